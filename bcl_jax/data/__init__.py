@@ -1,0 +1,1 @@
+"""Sources give a `Dataset`; streams cut it into tasks."""

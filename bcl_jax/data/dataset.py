@@ -1,0 +1,76 @@
+"""A labelled data set in host memory, in its stored type."""
+
+import dataclasses
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+
+from bcl_jax.errors import UserError, check_count
+
+
+class Split(NamedTuple):
+    """Inputs `x[N, ...]` and their classes `y[N]`, counted from 0."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """Training and test examples of the classes 0 to `classes` − 1."""
+
+    train: Split
+    test: Split
+
+    def __post_init__(self) -> None:
+        for name, (x, y) in (("training", self.train), ("test", self.test)):
+            if y.ndim != 1 or x.ndim < 2 or len(x) != len(y) or not x.size:
+                raise UserError(
+                    f"The {name} data needs one label for each of at least one example, but its "
+                    f"inputs have shape {x.shape} and its labels {y.shape}."
+                )
+            if y.dtype.kind not in "iu" or y.min() < 0:
+                raise UserError(f"The {name} labels must be integers counted from 0.")
+            if x.dtype.kind == "f" and not np.isfinite(x).all():
+                row = np.argwhere(~np.isfinite(x))[0, 0]
+                raise UserError(f"Row {row} of the {name} inputs holds NaN or infinity. Mend it.")
+        if self.train.x.shape[1:] != self.test.x.shape[1:]:
+            raise UserError(
+                f"Training inputs have shape {self.train.x.shape[1:]} but test inputs "
+                f"{self.test.x.shape[1:]}. Give both the same shape."
+            )
+        if len(unseen := np.setdiff1d(self.test.y, self.train.y)):
+            raise UserError(f"Label {unseen[0]} is in the test data but not in the training data.")
+
+    @property
+    def classes(self) -> int:
+        return int(self.train.y.max()) + 1
+
+    def padded(self, border: int) -> "Dataset":
+        """Adds `border` black pixels to each side of images `[N, height, width, ...]`."""
+        check_count("The padding", border, 0, 64)
+
+        def pad(split: Split) -> Split:
+            widths = [(border, border) if axis in (1, 2) else (0, 0) for axis in range(split.x.ndim)]
+            return Split(np.pad(split.x, widths), split.y)
+
+        return Dataset(pad(self.train), pad(self.test))
+
+    def moments(self) -> tuple[float, float]:
+        """The mean and standard deviation of all training inputs' entries."""
+        x = self.train.x
+        # Piece by piece, since NumPy's own variance would copy all images to float64.
+        pieces = np.array_split(x.reshape(-1), x.size // 2**20 + 1)
+        mean = x.mean(dtype=np.float64)
+        variance = sum(np.square(piece - mean).sum() for piece in pieces) / x.size
+        return float(mean), float(np.sqrt(variance))
+
+    def fingerprint(self) -> str:
+        """A SHA-256 sum of the contents, which does not depend on the files they came from."""
+        digest = hashlib.sha256()
+        for x, y in (self.train, self.test):
+            digest.update(f"{x.shape}{x.dtype}".encode())
+            digest.update(np.ascontiguousarray(x).data)
+            digest.update(y.astype("<i4").data)
+        return digest.hexdigest()

@@ -1,0 +1,79 @@
+"""Tasks and batches, as compiled code sees them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+Transform = Callable[[jax.Array, jax.Array], jax.Array]
+"""`(x, task) → x`: what each example's task does to it. A `jax.tree_util.Partial`, so a pytree."""
+
+
+class Batch(NamedTuple):
+    """Examples along a leading axis."""
+
+    x: jax.Array
+    """Inputs in their stored type: after the task's transform, before normalisation."""
+    y: jax.Array
+    """Labels, counted from 0 within each example's task."""
+    task: jax.Array
+    """Each example's task, counted from 0."""
+    weight: jax.Array
+    """1 for an example that counts, and 0 for a real example that only pads the batch."""
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        """The weighted mean of one value per example, or 0 if the batch is all padding."""
+        chex.assert_equal_shape([values, self.weight])
+        total = self.weight.sum()
+        return jnp.sum(self.weight * values) / jnp.where(total > 0, total, 1)
+
+    def join(self, other: "Batch") -> "Batch":
+        """This batch followed by `other`."""
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), self, other)
+
+    def where(self, keep: jax.Array, other: "Batch") -> "Batch":
+        """Row by row, this batch's example where `keep` holds, and otherwise `other`'s."""
+        return jax.tree.map(
+            lambda a, b: jnp.where(jnp.expand_dims(keep, range(1, a.ndim)), a, b), self, other
+        )
+
+
+@struct.dataclass
+class Task:
+    """One task's examples. All tasks of a stream have the same shapes, so they share programs.
+
+    Attributes:
+        index: the task's place in the stream, counted from 0.
+        size: its number of examples.
+        inputs: the inputs of the whole data set, shared by all tasks and seeds.
+        rows: each example's row in `inputs`, padded to the largest task.
+        labels: each example's label within its task.
+        origins: each example's task, which is `index` unless the stream was merged.
+        transform: what is done to inputs as they are drawn.
+    """
+
+    index: jax.Array
+    size: jax.Array
+    inputs: jax.Array
+    rows: jax.Array
+    labels: jax.Array
+    origins: jax.Array
+    transform: Transform
+
+    def take(self, positions: jax.Array) -> Batch:
+        """The examples at `positions`. Those from `size` on wrap around, with weight 0."""
+        chex.assert_rank(positions, 1)
+        wrapped = positions % self.size
+        origins = self.origins[wrapped]
+        x = self.transform(self.inputs[self.rows[wrapped]], origins)
+        return Batch(x, self.labels[wrapped], origins, (positions < self.size).astype(jnp.float32))
+
+
+def shuffled(key: jax.Array, size: chex.Numeric, capacity: int) -> jax.Array:
+    """0 to `size` − 1 in random order, then `size` to `capacity` − 1. `size` may be traced."""
+    positions = jnp.arange(capacity)
+    noise = jnp.where(positions < size, jax.random.bits(key, (capacity,), jnp.uint32), ~jnp.uint32(0))
+    return jnp.argsort(noise, stable=True)

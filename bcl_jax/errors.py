@@ -1,0 +1,42 @@
+"""The library's exception for a user's mistake, and the checks that raise it."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in settings or data. The text names the cause and the remedy."""
+
+
+def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    """Refuses a name that is not among `choices`, and suggests the nearest ones."""
+    names = sorted(choices)
+    if value in names:
+        return
+    nearest = difflib.get_close_matches(str(value), names)
+    hint = f"Did you mean {' or '.join(nearest)}?\n" if nearest else ""
+    raise UserError(f"Unknown {what} {value!r}. {hint}Choose from: {', '.join(names)}.")
+
+
+def check_range(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
+    """Refuses a number that is not finite or lies outside [low, high].
+
+    Arrays and schedules pass unchecked, so that a setting can be a traced value.
+    """
+    if isinstance(value, numbers.Real) and not (math.isfinite(value) and low <= float(value) <= high):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise UserError(f"{name} must be a finite number {bounds}, not {value}.")
+
+
+def check_positive(name: str, value: object) -> None:
+    """As `check_range`, for a number that must exceed 0."""
+    if isinstance(value, numbers.Real) and not 0 < float(value) < math.inf:
+        raise UserError(f"{name} must be a finite number above 0, not {value}.")
+
+
+def check_count(name: str, value: object, low: int = 1, high: int = 2**31 - 1) -> None:
+    """Refuses anything but a whole number in [low, high]. Counts are int32 on the device."""
+    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise UserError(f"{name} must be a whole number from {low} to {high:,}, not {value}.")

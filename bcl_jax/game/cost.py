@@ -1,0 +1,152 @@
+"""The cost H over which the players play, its three terms and its two gradients."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import chex
+import jax
+import optax
+
+PyTree = Any
+Cost = Callable[[PyTree, PyTree], jax.Array]
+"""J: a scalar function of the weights θ and the inputs x."""
+
+T = TypeVar("T")
+
+
+class Terms(NamedTuple):
+    """The three terms of H (Eq. 7)."""
+
+    cost: jax.Array
+    """β·J(θ; x)"""
+    forgetting: jax.Array
+    """J(θ^ζ; x) − J(θ; x)"""
+    generalization: jax.Array
+    """J(θ; x + Δx) − J(θ; x)"""
+
+
+def repeat(step: Callable[[T], T], value: T, times: int) -> T:
+    """Applies `step` `times` times.
+
+    The first application stands outside the loop, where the compiler can share its passes with
+    those of the caller.
+    """
+    if times == 0:
+        return value
+    if times == 1:
+        return step(value)
+    return jax.lax.fori_loop(1, times, lambda _, value: step(value), step(value))
+
+
+def _look_ahead(cost: Cost, params: PyTree, x: PyTree, steps: int, rate: chex.Numeric) -> PyTree:
+    """θ^ζ: the weights after ζ plain gradient steps on J(·; x)."""
+    return repeat(lambda p: optax.tree.add_scale(p, -rate, jax.grad(cost)(p, x)), params, steps)
+
+
+def hamiltonian_terms(
+    cost: Cost,
+    params: PyTree,
+    x: PyTree,
+    delta_x: PyTree,
+    *,
+    beta: chex.Numeric,
+    lookahead_steps: int,
+    lookahead_rate: chex.Numeric,
+    exact: bool = False,
+) -> Terms:
+    """The three terms whose sum is `hamiltonian`, which describes the arguments."""
+    chex.assert_trees_all_equal_shapes(x, delta_x)
+    # The terms are small differences, which a TPU's default bfloat16 products would round away.
+    with jax.default_matmul_precision("highest"):
+        clean = cost(params, x)
+        chex.assert_rank(clean, 0)
+        ahead = _look_ahead(cost, params, x, lookahead_steps, lookahead_rate)
+        if not exact:
+            ahead = jax.tree.map(lambda a, p: p + jax.lax.stop_gradient(a - p), ahead, params)
+        perturbed = cost(params, optax.tree.add(x, delta_x))
+        return Terms(beta * clean, cost(ahead, x) - clean, perturbed - clean)
+
+
+def hamiltonian(
+    cost: Cost,
+    params: PyTree,
+    x: PyTree,
+    delta_x: PyTree,
+    *,
+    beta: chex.Numeric,
+    lookahead_steps: int,
+    lookahead_rate: chex.Numeric,
+    exact: bool = False,
+) -> jax.Array:
+    """The cost that player 1 raises through Δx and player 2 lowers through θ.
+
+        H(Δx, θ) = β·J(θ; x) + [J(θ^ζ; x) − J(θ; x)] + [J(θ; x + Δx) − J(θ; x)]
+
+    This is Proposition 2, Eq. 7 of Raghavan & Balaprakash 2021 (supplement). −H estimates the
+    change that a new task makes to the optimal cost (Proposition 1).
+
+    Args:
+        cost: J, any scalar function `cost(params, x)` of two pytrees.
+        params: θ.
+        x: the inputs.
+        delta_x: Δx, shaped like `x`.
+        beta: β, from 0 to 1.
+        lookahead_steps: ζ, the number of plain gradient steps that lead from θ to θ^ζ.
+        lookahead_rate: their rate. Keep it near 0.001: the forgetting term is about
+            −ζ·rate·‖∇J‖², so a large rate rewards steep gradients and wrecks training.
+        exact: whether `jax.grad` differentiates through the look-ahead. If not, θ^ζ − θ counts as
+            a constant. The value is the same.
+
+    >>> cost = lambda w, x: (w * x) ** 2
+    >>> float(hamiltonian(cost, 1.0, 1.0, 1.0, beta=1.0, lookahead_steps=1, lookahead_rate=0.25))
+    3.25
+    """
+    terms = hamiltonian_terms(
+        cost,
+        params,
+        x,
+        delta_x,
+        beta=beta,
+        lookahead_steps=lookahead_steps,
+        lookahead_rate=lookahead_rate,
+        exact=exact,
+    )
+    return terms.cost + terms.forgetting + terms.generalization
+
+
+def delta_x_gradient(cost: Cost, params: PyTree, x: PyTree, delta_x: PyTree) -> PyTree:
+    """Player 1's gradient, ∇_Δx H = ∇_x J(θ; x + Δx) (Eq. 14)."""
+    chex.assert_trees_all_equal_shapes(x, delta_x)
+    return jax.grad(cost, argnums=1)(params, optax.tree.add(x, delta_x))
+
+
+def params_gradient(
+    cost: Cost,
+    params: PyTree,
+    x: PyTree,
+    delta_x: PyTree,
+    *,
+    beta: chex.Numeric,
+    lookahead_steps: int,
+    lookahead_rate: chex.Numeric,
+    exact: bool = False,
+) -> PyTree:
+    """Player 2's gradient, with the arguments of `hamiltonian` (Eq. 20).
+
+        ∇_θ H = (β − 2)·∇J(θ; x) + ∇J(θ^ζ; x) + ∇J(θ; x + Δx)
+
+    The middle term is the gradient at θ^ζ, or with `exact` the gradient through the look-ahead.
+    This equals `jax.grad` of `hamiltonian`, and under `jit` saves one backward pass.
+    """
+    chex.assert_trees_all_equal_shapes(x, delta_x)
+
+    def look_ahead(params: PyTree) -> PyTree:
+        return _look_ahead(cost, params, x, lookahead_steps, lookahead_rate)
+
+    gradient = jax.grad(cost)
+    if exact:
+        ahead = jax.grad(lambda params: cost(look_ahead(params), x))(params)
+    else:
+        ahead = gradient(look_ahead(params), x)
+    perturbed = gradient(params, optax.tree.add(x, delta_x))
+    return optax.tree.add_scale(optax.tree.add(ahead, perturbed), beta - 2, gradient(params, x))

@@ -1,0 +1,104 @@
+"""One move of each player. The leaves of Δx are floats with a leading example axis."""
+
+import functools
+from collections.abc import Callable
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from bcl_jax.errors import check_choice
+from bcl_jax.game.cost import PyTree
+
+
+def _divide(tree: PyTree, by: jax.Array) -> PyTree:
+    """Divides each example by its own number."""
+    return jax.tree.map(lambda a: a / jnp.expand_dims(by, range(1, a.ndim)), tree)
+
+
+def _norms(tree: PyTree) -> jax.Array:
+    """Each example's L2 norm over all leaves, with a finite gradient at 0."""
+    chex.assert_equal_shape_prefix(jax.tree.leaves(tree), 1)
+    rows = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)]
+    # Dividing by the largest entry keeps the squares from overflowing or vanishing.
+    peak = functools.reduce(jnp.maximum, [jnp.abs(row).max(axis=1) for row in rows])
+    peak = jax.lax.stop_gradient(peak)
+    squares = sum(jnp.square(row).sum(axis=1) for row in _divide(rows, _nonzero(peak)))
+    return peak * jnp.sqrt(jnp.maximum(squares, 0.5))  # Only a zero row has squares below 1.
+
+
+def _nonzero(norm: jax.Array) -> jax.Array:
+    return jnp.where(norm > 0, norm, 1)
+
+
+def _unit(g: PyTree) -> PyTree:
+    return _divide(g, _nonzero(_norms(g)))
+
+
+def _inverse(g: PyTree) -> PyTree:
+    norm = _nonzero(_norms(_norms(g)[None])[0])
+    # The step's length is 1/‖g‖. The floor holds it finite, and still far beyond any radius.
+    floor = jnp.finfo(norm.dtype).tiny ** 0.5
+    direction = jax.lax.optimization_barrier(jax.tree.map(lambda a: a / norm, g))
+    return jax.tree.map(lambda a: a / jnp.maximum(norm, floor), direction)
+
+
+def _sign(g: PyTree) -> PyTree:
+    return jax.tree.map(jnp.sign, g)
+
+
+RULES: dict[str, Callable[[PyTree], PyTree]] = {"paper": _inverse, "unit": _unit, "sign": _sign}
+
+
+def project(delta_x: PyTree, radius: chex.Numeric) -> PyTree:
+    """Π: the nearest point at which each example's L2 norm, over all leaves, is at most `radius`.
+
+    The paper asks only that Δx stay in a compact set Ω_x. The ball is this library's choice.
+
+    >>> project(jnp.array([[0.0, 4.0], [0.5, 0.0]]), radius=2.0).tolist()
+    [[0.0, 2.0], [0.5, 0.0]]
+    """
+    norms = _norms(delta_x)
+    outside = norms > radius
+    return _divide(delta_x, jnp.where(outside, norms, 1) / jnp.where(outside, radius, 1))
+
+
+def player1_step(
+    delta_x: PyTree,
+    gradient: PyTree,
+    *,
+    rate: chex.Numeric,
+    radius: chex.Numeric | None,
+    rule: str = "paper",
+) -> PyTree:
+    """Player 1 makes generalization harder: Δx ← Π(Δx + α·step(g)), with g = ∇_Δx H.
+
+    Args:
+        delta_x: Δx.
+        gradient: g, from `delta_x_gradient`. Where it is 0, so is the step.
+        rate: α.
+        radius: that of `project`, or None for no projection.
+        rule: "paper" steps by g/‖g‖² with the norm over the whole batch, which raises H by α to
+            first order (Raghavan & Balaprakash 2021, Lemma 2). "unit" steps by g/‖g‖ with each
+            example's own norm, and "sign" by the sign of g.
+    """
+    check_choice("rule", rule, RULES)
+    chex.assert_trees_all_equal_shapes(delta_x, gradient)
+    moved = optax.tree.add_scale(delta_x, rate, RULES[rule](gradient))
+    return moved if radius is None else project(moved, radius)
+
+
+def player2_step(
+    params: PyTree,
+    gradient: PyTree,
+    optimizer: optax.GradientTransformation,
+    opt_state: optax.OptState,
+) -> tuple[PyTree, optax.OptState]:
+    """Player 2 forgets less: θ follows ∇_θ H, from `params_gradient`, through any optimiser.
+
+    With `optax.sgd(α)` this is θ ← θ − α·∇_θ H (Raghavan & Balaprakash 2021, Lemma 3).
+    """
+    chex.assert_trees_all_equal_shapes(params, gradient)
+    updates, opt_state = optimizer.update(gradient, opt_state, params)
+    return optax.apply_updates(params, updates), opt_state

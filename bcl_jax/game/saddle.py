@@ -1,0 +1,115 @@
+"""The saddle-point step: player 1 moves, then player 2."""
+
+import dataclasses
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from bcl_jax.errors import check_choice, check_count, check_positive, check_range
+from bcl_jax.game.cost import Cost, PyTree, delta_x_gradient, params_gradient, repeat
+from bcl_jax.game.players import RULES, player1_step, player2_step
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Game:
+    """The settings of the game. Real-valued ones may be traced.
+
+    Attributes:
+        beta: β, the weight of J in H.
+        ascent_steps: ζ_x, player 1's moves in one step. 0 leaves Δx as it is.
+        ascent_rate: α, or an optax schedule of the number of steps played.
+        radius: r, the largest L2 norm of one example's Δx, or None for no bound.
+        rule: player 1's rule, as in `player1_step`.
+        lookahead_steps: ζ_θ, as in `hamiltonian`. 0 drops the forgetting term.
+        lookahead_rate: as in `hamiltonian`. Keep it small.
+        exact: whether player 2 differentiates through the look-ahead.
+    """
+
+    beta: chex.Numeric = 1.0
+    ascent_steps: int = 1
+    ascent_rate: optax.ScalarOrSchedule = 0.1
+    radius: chex.Numeric | None = 3.0
+    rule: str = "paper"
+    lookahead_steps: int = 1
+    lookahead_rate: chex.Numeric = 0.001
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        check_range("beta", self.beta, 0, 1)
+        check_count("ascent_steps", self.ascent_steps, 0)
+        check_range("ascent_rate", self.ascent_rate)
+        check_positive("radius", self.radius)
+        check_choice("rule", self.rule, RULES)
+        check_count("lookahead_steps", self.lookahead_steps, 0)
+        check_range("lookahead_rate", self.lookahead_rate)
+
+
+class SaddleState(NamedTuple):
+    """Player 2's weights and optimiser state, and the number of steps played."""
+
+    params: PyTree
+    opt_state: optax.OptState
+    step: jax.Array
+
+
+class SaddleInfo(NamedTuple):
+    """J before player 2's move, on the clean inputs and on player 1's."""
+
+    clean_cost: jax.Array
+    perturbed_cost: jax.Array
+
+
+def saddle_init(params: PyTree, optimizer: optax.GradientTransformation) -> SaddleState:
+    """The state before the first `saddle_step`."""
+    return SaddleState(params, optimizer.init(params), jnp.zeros((), jnp.int32))
+
+
+def saddle_step(
+    cost: Cost,
+    state: SaddleState,
+    x: PyTree,
+    delta_x: PyTree,
+    *,
+    optimizer: optax.GradientTransformation,
+    game: Game,
+) -> tuple[SaddleState, PyTree, SaddleInfo]:
+    """One round of the game over H (Raghavan & Balaprakash 2021, Theorem 2).
+
+        ζ_x times:  Δx ← Π(Δx + α·g/‖g‖²),  g = ∇_Δx H(Δx, θ)
+        once:       θ ← optimizer(θ, ∇_θ H(Δx, θ))
+
+    Returns the next state, the next Δx and diagnostics. Carry Δx along to play on a fixed batch,
+    and start from zeros on a fresh one. Make those zeros inside the jitted function: the compiler
+    then lets one pass serve the cost, the first ascent step and the first look-ahead step.
+
+    >>> cost = lambda w, x: jnp.mean((x @ w - 1) ** 2)
+    >>> x, sgd = jnp.eye(2), optax.sgd(0.1)
+    >>> state = saddle_init(jnp.array([0.5, 2.0]), sgd)
+    >>> state, delta_x, info = saddle_step(cost, state, x, 0 * x, optimizer=sgd, game=Game())
+    >>> bool(info.perturbed_cost > info.clean_cost)
+    True
+    """
+    params = state.params
+    rate = game.ascent_rate(state.step) if callable(game.ascent_rate) else game.ascent_rate
+
+    def ascend(delta_x: PyTree) -> PyTree:
+        gradient = delta_x_gradient(cost, params, x, delta_x)
+        return player1_step(delta_x, gradient, rate=rate, radius=game.radius, rule=game.rule)
+
+    delta_x = repeat(ascend, delta_x, game.ascent_steps)
+    gradient = params_gradient(
+        cost,
+        params,
+        x,
+        delta_x,
+        beta=game.beta,
+        lookahead_steps=game.lookahead_steps,
+        lookahead_rate=game.lookahead_rate,
+        exact=game.exact,
+    )
+    info = SaddleInfo(cost(params, x), cost(params, optax.tree.add(x, delta_x)))
+    params, opt_state = player2_step(params, gradient, optimizer, state.opt_state)
+    return SaddleState(params, opt_state, optax.safe_increment(state.step)), delta_x, info

@@ -1,0 +1,1 @@
+"""What every method shares: the Learner protocol, scenarios, memories and optimisers."""

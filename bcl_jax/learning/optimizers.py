@@ -1,0 +1,100 @@
+"""Optimisers that know where a run stands, and the state that they train.
+
+Every method takes any optax optimiser, and hands it the run's `Clock` as the extra argument `clock`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from bcl_jax.game.cost import PyTree
+from bcl_jax.game.players import player2_step
+from bcl_jax.learning.learner import Clock
+from bcl_jax.learning.problem import Weights
+
+
+class TrainState(NamedTuple):
+    """A network in training. One optimiser state lasts the whole run."""
+
+    weights: Weights
+    opt_state: optax.OptState
+
+
+def start_training(weights: Weights, optimizer: optax.GradientTransformation) -> TrainState:
+    """The state before the first step."""
+    return TrainState(weights, optimizer.init(weights.params))
+
+
+def with_clock(optimizer: optax.GradientTransformation, clock: Clock) -> optax.GradientTransformation:
+    """`optimizer` with its argument `clock` filled in, if it has one."""
+    update = optax.with_extra_args_support(optimizer).update
+    return optax.GradientTransformation(optimizer.init, functools.partial(update, clock=clock))
+
+
+def descend(
+    state: TrainState,
+    gradient: PyTree,
+    stats: PyTree,
+    optimizer: optax.GradientTransformation,
+    clock: Clock,
+) -> TrainState:
+    """Takes one optimiser step along `gradient`, and adopts the statistics `stats`."""
+    params, opt_state = player2_step(
+        state.weights.params, gradient, with_clock(optimizer, clock), state.opt_state
+    )
+    return TrainState(Weights(params, stats), opt_state)
+
+
+def scale_by_task_progress(
+    schedule: Callable[[jax.Array], chex.Numeric],
+) -> optax.GradientTransformationExtraArgs:
+    """Scales updates by `schedule(p)`, where p runs from 0 towards 1 within each task.
+
+    Adam with a rate that falls linearly to 0 and restarts with each task:
+
+    >>> optimizer = optax.chain(optax.adam(3e-4), scale_by_task_progress(lambda p: 1 - p))
+    """
+
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, *, clock: Clock, **_: Any
+    ) -> tuple[PyTree, PyTree]:
+        progress = clock.step.astype(jnp.float32) / clock.steps.astype(jnp.float32)
+        return optax.tree.scale(schedule(progress), updates), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+def with_late_heads(
+    optimizer: optax.GradientTransformation, starts: np.ndarray, layer: str = "head"
+) -> optax.GradientTransformationExtraArgs:
+    """Leaves each unit of the output layer, and its optimiser state, alone until its task starts.
+
+    PyTorch's Adam counts steps per head, from the head's first gradient. Under one count for all,
+    a new head misses its bias correction and its first steps are up to 6.6 times too large.
+
+    Args:
+        optimizer: one that treats each weight by itself, as SGD, Adam and Adagrad do.
+        starts: for each output, the task at which it starts, such as `Scenario.owners`.
+        layer: the name of the output layer in the parameters.
+    """
+
+    def update(
+        gradient: PyTree, state: PyTree, params: PyTree = None, *, clock: Clock, **_: Any
+    ) -> tuple[PyTree, PyTree]:
+        def update_unit(started: jax.Array, gradient: PyTree, state: PyTree, params: PyTree) -> PyTree:
+            stepped = with_clock(optimizer, clock).update(gradient, state, params)
+            return optax.tree.where(started, stepped, (optax.tree.zeros_like(gradient), state))
+
+        return jax.vmap(update_unit, -1, -1)(starts <= clock.task, gradient, state, params)
+
+    by_unit = optax.GradientTransformationExtraArgs(jax.vmap(optimizer.init, -1, -1), update)
+    return optax.partition(
+        {"body": optimizer, "head": by_unit},
+        lambda params: {name: "head" if name == layer else "body" for name in params},
+    )

@@ -1,0 +1,1 @@
+"""Each method is a factory `(problem, optimizer, **settings) → Learner`."""

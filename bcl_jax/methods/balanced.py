@@ -1,0 +1,105 @@
+"""Balanced Continual Learning, as the paper's equations state it."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from bcl_jax.data.tasks import Batch
+from bcl_jax.errors import UserError
+from bcl_jax.game.cost import PyTree
+from bcl_jax.game.gamma import Gamma, task_weights
+from bcl_jax.game.saddle import Game, SaddleState, saddle_step
+from bcl_jax.learning.learner import Clock, Info, Learner
+from bcl_jax.learning.memory import TaskMemory
+from bcl_jax.learning.optimizers import TrainState, with_clock
+from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.rehearsal import rehearsal_learner
+
+
+def _weigh(batch: Batch, shares: jax.Array) -> Batch:
+    """Gives each real example an equal part of its entry in `shares`."""
+    return batch._replace(weight=shares * batch.weight / batch.weight.sum())
+
+
+def _replay(memory: TaskMemory, gamma: jax.Array, key: jax.Array, count: int) -> Batch:
+    """A memory batch whose weighted loss estimates Σ γ_τ ℓ_τ over the earlier tasks without bias."""
+    batch = memory.sample(key, count)
+    frequency = memory.counts[batch.task].astype(jnp.float32) / memory.size.astype(jnp.float32)
+    return _weigh(batch, gamma[batch.task] / frequency)
+
+
+def bcl(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    memory_size: int = 16_000,
+    gamma: Gamma = "equal",
+    discount: chex.Numeric = 0.9,
+    updates_per_batch: int = 1,
+    game: Game = Game(),
+) -> Learner:
+    """Balanced Continual Learning (Raghavan & Balaprakash 2021, arXiv:2109.14035).
+
+    Each update joins the batch with as many examples from the memory into an estimate of
+
+        J(θ; x) = Σ_τ γ_τ ℓ_τ(θ; x),
+
+    and plays one `saddle_step` on it, starting from Δx = 0. On the first task the batch stands
+    alone. The authors' released code takes another gradient: see `bcl_released`.
+
+    Args:
+        problem: what is learned.
+        optimizer: player 2's. The paper's is `optax.adam(0.001)`.
+        memory_size: the number of stored examples, shared equally by the earlier tasks.
+        gamma, discount: the weights γ, as in `task_weights`.
+        updates_per_batch: κ, the updates on each batch, each with a fresh memory batch.
+        game: the settings of the game. Its `beta` may hold one value per task. A schedule in its
+            `ascent_rate` sees the number of the batch within the task.
+    """
+    tasks = problem.scenario.tasks
+    if jnp.shape(game.beta) not in ((), (tasks,)):
+        raise UserError(f"beta must be one number, or {tasks} numbers, one per task.")
+
+    def play(train: TrainState, batch: Batch, clock: Clock, key: jax.Array) -> tuple[TrainState, Info]:
+        def cost(params: PyTree, x: jax.Array) -> jax.Array:
+            logits, _ = problem.forward(Weights(params, train.weights.stats), x, key)
+            return jnp.sum(batch.weight * problem.scenario.losses(logits, batch, clock.task))
+
+        x = problem.inputs(batch.x)
+        beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
+        played, _, info = saddle_step(
+            cost,
+            SaddleState(train.weights.params, train.opt_state, clock.step),
+            x,
+            jnp.zeros_like(x),
+            optimizer=with_clock(optimizer, clock),
+            game=dataclasses.replace(game, beta=beta),
+        )
+        # Running statistics move once per update, on the clean batch.
+        _, stats = problem.forward(train.weights, x, key)
+        train = TrainState(Weights(played.params, stats), played.opt_state)
+        return train, {"loss": info.clean_cost, "perturbed_loss": info.perturbed_cost}
+
+    def step(
+        train: TrainState, memory: TaskMemory, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[TrainState, Info]:
+        memory_key, key = jax.random.split(key)
+        weights = task_weights(gamma, clock.task, tasks, discount=discount)
+        new = _weigh(batch, weights[clock.task])
+        return jax.lax.cond(
+            clock.task == 0,
+            lambda: play(train, new, clock, key),
+            lambda: play(train, new.join(_replay(memory, weights, memory_key, len(new.y))), clock, key),
+        )
+
+    return rehearsal_learner(
+        problem,
+        optimizer,
+        step,
+        memory_size=memory_size,
+        mixed=False,
+        updates_per_batch=updates_per_batch,
+    )

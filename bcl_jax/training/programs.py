@@ -1,0 +1,92 @@
+"""What one run does on the device. The loop adds the seed axis and compiles each function once."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from bcl_jax.data.streams import Stream
+from bcl_jax.data.tasks import Task, Transform, shuffled
+from bcl_jax.learning.learner import Clock, Learner, State
+from bcl_jax.learning.problem import Problem
+from bcl_jax.seeds import seed_key
+from bcl_jax.training.schedule import Schedule
+
+EVALUATION_BATCH = 500
+
+
+class Run(NamedTuple):
+    """All that differs between seeds."""
+
+    seed: jax.Array
+    transform: Transform
+    state: State
+
+    def view(self, task: Task) -> Task:
+        """`task` as this run sees it."""
+        return dataclasses.replace(task, transform=self.transform)
+
+
+class Chunk(NamedTuple):
+    """The steps `start` to `stop` − 1 of a task, which lie within one epoch."""
+
+    start: jax.Array
+    stop: jax.Array
+    epoch: jax.Array
+    epoch_size: jax.Array
+    epoch_start: jax.Array
+    task_steps: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Programs:
+    """Pure functions of one run. What changes from task to task is traced, never static."""
+
+    learner: Learner
+    problem: Problem
+    stream: Stream
+    schedule: Schedule
+
+    def init(self, seed: jax.Array) -> Run:
+        return Run(seed, self.stream.transform(seed), self.learner.init(seed_key(seed, "init")))
+
+    def shuffle(self, seed: jax.Array, task: Task, chunk: Chunk) -> jax.Array:
+        """The order of the chunk's epoch."""
+        key = seed_key(seed, "shuffle", task.index, chunk.epoch)
+        return shuffled(key, chunk.epoch_size, max(self.schedule.epoch_sizes))
+
+    def advance(self, run: Run, order: jax.Array, task: Task, chunk: Chunk) -> tuple[Run, jax.Array]:
+        """Trains through a chunk. Returns the run and its mean loss."""
+        task, batch_size = run.view(task), self.schedule.batch_size
+
+        def step(step: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            state, total = carry
+            places = (step - chunk.epoch_start) * batch_size + jnp.arange(batch_size)
+            # The short last batch wraps around to real examples, which batch norm needs.
+            batch = self.learner.epoch.take(state, task, order[places % chunk.epoch_size])
+            batch = batch._replace(weight=jnp.where(places < chunk.epoch_size, batch.weight, 0))
+            key = seed_key(run.seed, "update", task.index, step)
+            state, info = self.learner.update(state, batch, Clock(task.index, step, chunk.task_steps), key)
+            return state, total + info["loss"].astype(total.dtype)
+
+        state, total = jax.lax.fori_loop(chunk.start, chunk.stop, step, (run.state, jnp.float32(0)))
+        return run._replace(state=state), total / (chunk.stop - chunk.start).astype(total.dtype)
+
+    def end_task(self, run: Run, task: Task) -> Run:
+        key = seed_key(run.seed, "end_task", task.index)
+        return run._replace(state=self.learner.end_task(run.state, run.view(task), key))
+
+    def evaluate(self, run: Run, task: Task) -> tuple[jax.Array, jax.Array]:
+        """The number of correct predictions on a test task, and whether all logits were finite."""
+        task, weights = run.view(task), self.learner.weights(run.state)
+        size = min(EVALUATION_BATCH, len(task.rows))
+
+        def score(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            hits, finite = carry
+            batch = task.take(index * size + jnp.arange(size))
+            logits = self.problem.predict(weights, self.problem.inputs(batch.x))
+            correct = self.problem.scenario.correct(logits, batch) & (batch.weight > 0)
+            return hits + correct.sum(dtype=jnp.int32), finite & jnp.isfinite(logits).all()
+
+        return jax.lax.fori_loop(0, -(-task.size // size), score, (jnp.int32(0), jnp.array(True)))

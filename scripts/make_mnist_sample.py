@@ -1,0 +1,31 @@
+"""Writes the MNIST sample that ships in the package: the first examples of each digit.
+
+python scripts/make_mnist_sample.py [FOLDER_OF_THE_ORIGINAL_FILES]
+"""
+
+import gzip
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from bcl_jax.data import idx, sources
+
+PER_DIGIT = (600, 200)
+
+
+def main(directory: str | None = None) -> None:
+    mnist = sources.load_dataset("mnist", directory)
+    arrays = []
+    for (x, y), count in zip((mnist.train, mnist.test), PER_DIGIT, strict=True):
+        rows = np.sort(np.concatenate([np.flatnonzero(y == d)[:count] for d in range(10)]))
+        arrays += [x[rows], y[rows]]
+    for name, array in zip(idx.FILES, arrays, strict=True):
+        header = struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape)
+        path = Path(sources.__file__).with_name(sources.SAMPLE) / f"{name}.gz"
+        path.write_bytes(gzip.compress(header + array.tobytes(), mtime=0))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
