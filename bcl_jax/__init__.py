@@ -1,0 +1,101 @@
+"""Balanced Continual Learning (Raghavan & Balaprakash 2021) and its baselines in functional JAX.
+
+The names below are the public API. The modules that define them may move.
+"""
+
+from bcl_jax.data.dataset import Dataset, Split
+from bcl_jax.data.sources import load_dataset
+from bcl_jax.data.streams import Stream, permuted_stream, split_stream
+from bcl_jax.data.tasks import Batch, Task
+from bcl_jax.errors import UserError
+from bcl_jax.experiment.config import make_config
+from bcl_jax.experiment.loading import load_config
+from bcl_jax.experiment.runner import run_experiment
+from bcl_jax.game.cost import (
+    Terms,
+    delta_x_gradient,
+    hamiltonian,
+    hamiltonian_terms,
+    params_gradient,
+)
+from bcl_jax.game.gamma import task_weights
+from bcl_jax.game.players import player1_step, player2_step, project
+from bcl_jax.game.saddle import Game, SaddleInfo, SaddleState, saddle_init, saddle_step
+from bcl_jax.learning.learner import Clock, Epoch, Learner
+from bcl_jax.learning.memory import TaskMemory
+from bcl_jax.learning.optimizers import (
+    TrainState,
+    descend,
+    scale_by_task_progress,
+    start_training,
+    with_late_heads,
+)
+from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.scenario import Scenario
+from bcl_jax.methods.balanced import bcl
+from bcl_jax.methods.finetune import finetune, naive_rehearsal
+from bcl_jax.methods.released import bcl_released, dpmcl
+from bcl_jax.models.mlp import MLP
+from bcl_jax.results import read_results
+from bcl_jax.training.loop import Outcome, Progress, train
+from bcl_jax.training.metrics import (
+    average_accuracy,
+    backward_transfer,
+    forgetting,
+    forward_transfer,
+)
+
+__all__ = [
+    "MLP",
+    "Batch",
+    "Clock",
+    "Dataset",
+    "Epoch",
+    "Game",
+    "Learner",
+    "Outcome",
+    "Problem",
+    "Progress",
+    "SaddleInfo",
+    "SaddleState",
+    "Scenario",
+    "Split",
+    "Stream",
+    "Task",
+    "TaskMemory",
+    "Terms",
+    "TrainState",
+    "UserError",
+    "Weights",
+    "average_accuracy",
+    "backward_transfer",
+    "bcl",
+    "bcl_released",
+    "delta_x_gradient",
+    "descend",
+    "dpmcl",
+    "finetune",
+    "forgetting",
+    "forward_transfer",
+    "hamiltonian",
+    "hamiltonian_terms",
+    "load_config",
+    "load_dataset",
+    "make_config",
+    "naive_rehearsal",
+    "params_gradient",
+    "permuted_stream",
+    "player1_step",
+    "player2_step",
+    "project",
+    "read_results",
+    "run_experiment",
+    "saddle_init",
+    "saddle_step",
+    "scale_by_task_progress",
+    "split_stream",
+    "start_training",
+    "task_weights",
+    "train",
+    "with_late_heads",
+]

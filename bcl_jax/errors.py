@@ -25,7 +25,9 @@ def check_range(name: str, value: object, low: float = 0, high: float = math.inf
 
     Arrays and schedules pass unchecked, so that a setting can be a traced value.
     """
-    if isinstance(value, numbers.Real) and not (math.isfinite(value) and low <= float(value) <= high):
+    if isinstance(value, numbers.Real) and not (
+        math.isfinite(value) and low <= float(value) <= high
+    ):
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise UserError(f"{name} must be a finite number {bounds}, not {value}.")
 

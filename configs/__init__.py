@@ -1,0 +1,1 @@
+"""The shipped experiments. Installed as `bcl_jax.configs`."""

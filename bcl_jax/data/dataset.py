@@ -52,7 +52,9 @@ class Dataset:
         check_count("The padding", border, 0, 64)
 
         def pad(split: Split) -> Split:
-            widths = [(border, border) if axis in (1, 2) else (0, 0) for axis in range(split.x.ndim)]
+            widths = [
+                (border, border) if axis in (1, 2) else (0, 0) for axis in range(split.x.ndim)
+            ]
             return Split(np.pad(split.x, widths), split.y)
 
         return Dataset(pad(self.train), pad(self.test))

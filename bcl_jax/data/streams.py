@@ -135,7 +135,9 @@ def permuted_stream(dataset: Dataset, tasks: int) -> Stream:
 
         return Partial(_permute, jax.vmap(permutation)(jnp.arange(tasks)))
 
-    train, test = ([_Selection(np.arange(len(y)), y)] * tasks for _, y in (dataset.train, dataset.test))
+    train, test = (
+        [_Selection(np.arange(len(y)), y)] * tasks for _, y in (dataset.train, dataset.test)
+    )
     return Stream(dataset, (dataset.classes,) * tasks, transform, train, test)
 
 
@@ -145,4 +147,6 @@ def _unchanged(x: jax.Array, task: jax.Array) -> jax.Array:
 
 def _permute(permutations: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:
     flat = x.reshape(len(x), -1)
-    return jnp.take_along_axis(flat, permutations[task], 1, mode="promise_in_bounds").reshape(x.shape)
+    return jnp.take_along_axis(flat, permutations[task], 1, mode="promise_in_bounds").reshape(
+        x.shape
+    )

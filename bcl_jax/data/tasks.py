@@ -75,5 +75,7 @@ class Task:
 def shuffled(key: jax.Array, size: chex.Numeric, capacity: int) -> jax.Array:
     """0 to `size` − 1 in random order, then `size` to `capacity` − 1. `size` may be traced."""
     positions = jnp.arange(capacity)
-    noise = jnp.where(positions < size, jax.random.bits(key, (capacity,), jnp.uint32), ~jnp.uint32(0))
+    noise = jnp.where(
+        positions < size, jax.random.bits(key, (capacity,), jnp.uint32), ~jnp.uint32(0)
+    )
     return jnp.argsort(noise, stable=True)

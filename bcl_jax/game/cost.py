@@ -26,16 +26,18 @@ class Terms(NamedTuple):
 
 
 def repeat(step: Callable[[T], T], value: T, times: int) -> T:
-    """Applies `step` `times` times.
+    """Applies `step` `times` times, in a loop unless that is at most once."""
+    if times > 1:
+        return jax.lax.fori_loop(0, times, lambda _, value: step(value), value)
+    return step(value) if times == 1 else value
 
-    The first application stands outside the loop, where the compiler can share its passes with
-    those of the caller.
-    """
-    if times == 0:
-        return value
-    if times == 1:
-        return step(value)
-    return jax.lax.fori_loop(1, times, lambda _, value: step(value), step(value))
+
+def perturb(x: PyTree, delta_x: PyTree | None) -> PyTree:
+    """x + Δx, where None stands for Δx = 0."""
+    if delta_x is None:
+        return x
+    chex.assert_trees_all_equal_shapes(x, delta_x)
+    return optax.tree.add(x, delta_x)
 
 
 def _look_ahead(cost: Cost, params: PyTree, x: PyTree, steps: int, rate: chex.Numeric) -> PyTree:
@@ -55,7 +57,6 @@ def hamiltonian_terms(
     exact: bool = False,
 ) -> Terms:
     """The three terms whose sum is `hamiltonian`, which describes the arguments."""
-    chex.assert_trees_all_equal_shapes(x, delta_x)
     # The terms are small differences, which a TPU's default bfloat16 products would round away.
     with jax.default_matmul_precision("highest"):
         clean = cost(params, x)
@@ -63,7 +64,7 @@ def hamiltonian_terms(
         ahead = _look_ahead(cost, params, x, lookahead_steps, lookahead_rate)
         if not exact:
             ahead = jax.tree.map(lambda a, p: p + jax.lax.stop_gradient(a - p), ahead, params)
-        perturbed = cost(params, optax.tree.add(x, delta_x))
+        perturbed = cost(params, perturb(x, delta_x))
         return Terms(beta * clean, cost(ahead, x) - clean, perturbed - clean)
 
 
@@ -89,7 +90,7 @@ def hamiltonian(
         cost: J, any scalar function `cost(params, x)` of two pytrees.
         params: θ.
         x: the inputs.
-        delta_x: Δx, shaped like `x`.
+        delta_x: Δx, shaped like `x`, or None for 0.
         beta: β, from 0 to 1.
         lookahead_steps: ζ, the number of plain gradient steps that lead from θ to θ^ζ.
         lookahead_rate: their rate. Keep it near 0.001: the forgetting term is about
@@ -116,8 +117,7 @@ def hamiltonian(
 
 def delta_x_gradient(cost: Cost, params: PyTree, x: PyTree, delta_x: PyTree) -> PyTree:
     """Player 1's gradient, ∇_Δx H = ∇_x J(θ; x + Δx) (Eq. 14)."""
-    chex.assert_trees_all_equal_shapes(x, delta_x)
-    return jax.grad(cost, argnums=1)(params, optax.tree.add(x, delta_x))
+    return jax.grad(cost, argnums=1)(params, perturb(x, delta_x))
 
 
 def params_gradient(
@@ -130,23 +130,27 @@ def params_gradient(
     lookahead_steps: int,
     lookahead_rate: chex.Numeric,
     exact: bool = False,
+    clean_gradient: PyTree | None = None,
 ) -> PyTree:
     """Player 2's gradient, with the arguments of `hamiltonian` (Eq. 20).
 
         ∇_θ H = (β − 2)·∇J(θ; x) + ∇J(θ^ζ; x) + ∇J(θ; x + Δx)
 
     The middle term is the gradient at θ^ζ, or with `exact` the gradient through the look-ahead.
-    This equals `jax.grad` of `hamiltonian`, and under `jit` saves one backward pass.
+    This equals `jax.grad` of `hamiltonian` in fewer passes, and saves one more if given ∇J(θ; x)
+    as `clean_gradient`.
     """
-    chex.assert_trees_all_equal_shapes(x, delta_x)
-
-    def look_ahead(params: PyTree) -> PyTree:
-        return _look_ahead(cost, params, x, lookahead_steps, lookahead_rate)
-
     gradient = jax.grad(cost)
-    if exact:
-        ahead = jax.grad(lambda params: cost(look_ahead(params), x))(params)
+    clean = gradient(params, x) if clean_gradient is None else clean_gradient
+    if lookahead_steps == 0:
+        ahead = clean
+    elif exact:
+        through = jax.grad(
+            lambda p: cost(_look_ahead(cost, p, x, lookahead_steps, lookahead_rate), x)
+        )
+        ahead = through(params)
     else:
-        ahead = gradient(look_ahead(params), x)
-    perturbed = gradient(params, optax.tree.add(x, delta_x))
-    return optax.tree.add_scale(optax.tree.add(ahead, perturbed), beta - 2, gradient(params, x))
+        first = optax.tree.add_scale(params, -lookahead_rate, clean)
+        ahead = gradient(_look_ahead(cost, first, x, lookahead_steps - 1, lookahead_rate), x)
+    perturbed = clean if delta_x is None else gradient(params, perturb(x, delta_x))
+    return optax.tree.add_scale(optax.tree.add(ahead, perturbed), beta - 2, clean)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from bcl_jax.errors import check_choice
-from bcl_jax.game.cost import PyTree
+from bcl_jax.game.cost import PyTree, perturb
 
 
 def _divide(tree: PyTree, by: jax.Array) -> PyTree:
@@ -75,7 +75,7 @@ def player1_step(
     """Player 1 makes generalization harder: Δx ← Π(Δx + α·step(g)), with g = ∇_Δx H.
 
     Args:
-        delta_x: Δx.
+        delta_x: Δx, or None for 0.
         gradient: g, from `delta_x_gradient`. Where it is 0, so is the step.
         rate: α.
         radius: that of `project`, or None for no projection.
@@ -84,8 +84,7 @@ def player1_step(
             example's own norm, and "sign" by the sign of g.
     """
     check_choice("rule", rule, RULES)
-    chex.assert_trees_all_equal_shapes(delta_x, gradient)
-    moved = optax.tree.add_scale(delta_x, rate, RULES[rule](gradient))
+    moved = perturb(optax.tree.scale(rate, RULES[rule](gradient)), delta_x)
     return moved if radius is None else project(moved, radius)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from bcl_jax.errors import check_choice, check_count, check_positive, check_range
-from bcl_jax.game.cost import Cost, PyTree, delta_x_gradient, params_gradient, repeat
+from bcl_jax.game.cost import Cost, PyTree, delta_x_gradient, params_gradient, perturb, repeat
 from bcl_jax.game.players import RULES, player1_step, player2_step
 
 
@@ -82,24 +82,27 @@ def saddle_step(
         once:       θ ← optimizer(θ, ∇_θ H(Δx, θ))
 
     Returns the next state, the next Δx and diagnostics. Carry Δx along to play on a fixed batch,
-    and start from zeros on a fresh one. Make those zeros inside the jitted function: the compiler
-    then lets one pass serve the cost, the first ascent step and the first look-ahead step.
+    and pass None to start from Δx = 0 on a fresh one. One pass then serves the cost,
+    the first ascent step and the first look-ahead step.
 
     >>> cost = lambda w, x: jnp.mean((x @ w - 1) ** 2)
     >>> x, sgd = jnp.eye(2), optax.sgd(0.1)
     >>> state = saddle_init(jnp.array([0.5, 2.0]), sgd)
-    >>> state, delta_x, info = saddle_step(cost, state, x, 0 * x, optimizer=sgd, game=Game())
+    >>> state, delta_x, info = saddle_step(cost, state, x, None, optimizer=sgd, game=Game())
     >>> bool(info.perturbed_cost > info.clean_cost)
     True
     """
     params = state.params
     rate = game.ascent_rate(state.step) if callable(game.ascent_rate) else game.ascent_rate
 
-    def ascend(delta_x: PyTree) -> PyTree:
-        gradient = delta_x_gradient(cost, params, x, delta_x)
+    def move(delta_x: PyTree, gradient: PyTree) -> PyTree:
         return player1_step(delta_x, gradient, rate=rate, radius=game.radius, rule=game.rule)
 
-    delta_x = repeat(ascend, delta_x, game.ascent_steps)
+    clean_cost, (clean_gradient, x_gradient) = jax.value_and_grad(cost, (0, 1))(params, x)
+    moves = game.ascent_steps
+    if delta_x is None and moves:
+        delta_x, moves = move(None, x_gradient), moves - 1
+    delta_x = repeat(lambda d: move(d, delta_x_gradient(cost, params, x, d)), delta_x, moves)
     gradient = params_gradient(
         cost,
         params,
@@ -109,7 +112,8 @@ def saddle_step(
         lookahead_steps=game.lookahead_steps,
         lookahead_rate=game.lookahead_rate,
         exact=game.exact,
+        clean_gradient=clean_gradient,
     )
-    info = SaddleInfo(cost(params, x), cost(params, optax.tree.add(x, delta_x)))
+    info = SaddleInfo(clean_cost, cost(params, perturb(x, delta_x)))
     params, opt_state = player2_step(params, gradient, optimizer, state.opt_state)
     return SaddleState(params, opt_state, optax.safe_increment(state.step)), delta_x, info

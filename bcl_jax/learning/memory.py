@@ -15,7 +15,9 @@ from bcl_jax.learning.problem import Problem
 def empty_batch(problem: Problem, size: int) -> Batch:
     """Room for `size` examples."""
     x = jnp.zeros((size, *problem.example.shape), problem.example.dtype)
-    return Batch(x, jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.float32))
+    return Batch(
+        x, jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.float32)
+    )
 
 
 def rows(examples: Batch, positions: jax.Array) -> Batch:
@@ -81,7 +83,9 @@ class TaskMemory(NamedTuple):
         old = rows(self.examples, (jnp.cumsum(self.counts) - self.counts)[owner] + rank)
         new = task.take(shuffled(key, task.size, len(task.rows))[rank])
         examples = old.where(owner < task.index, new)
-        return TaskMemory(examples._replace(weight=(positions < ends[-1]).astype(jnp.float32)), counts)
+        return TaskMemory(
+            examples._replace(weight=(positions < ends[-1]).astype(jnp.float32)), counts
+        )
 
     def sample(self, key: jax.Array, count: int) -> Batch:
         """`count` different examples; a smaller memory gives all it has, padded with weight 0."""

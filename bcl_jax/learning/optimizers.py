@@ -31,7 +31,9 @@ def start_training(weights: Weights, optimizer: optax.GradientTransformation) ->
     return TrainState(weights, optimizer.init(weights.params))
 
 
-def with_clock(optimizer: optax.GradientTransformation, clock: Clock) -> optax.GradientTransformation:
+def with_clock(
+    optimizer: optax.GradientTransformation, clock: Clock
+) -> optax.GradientTransformation:
     """`optimizer` with its argument `clock` filled in, if it has one."""
     update = optax.with_extra_args_support(optimizer).update
     return optax.GradientTransformation(optimizer.init, functools.partial(update, clock=clock))
@@ -81,19 +83,21 @@ def with_late_heads(
     Args:
         optimizer: one that treats each weight by itself, as SGD, Adam and Adagrad do.
         starts: for each output, the task at which it starts, such as `Scenario.owners`.
-        layer: the name of the output layer in the parameters.
+        layer: the name of the output layer. Its parameters lead with the output axis, as in `MLP`.
     """
 
     def update(
         gradient: PyTree, state: PyTree, params: PyTree = None, *, clock: Clock, **_: Any
     ) -> tuple[PyTree, PyTree]:
-        def update_unit(started: jax.Array, gradient: PyTree, state: PyTree, params: PyTree) -> PyTree:
+        def update_unit(
+            started: jax.Array, gradient: PyTree, state: PyTree, params: PyTree
+        ) -> PyTree:
             stepped = with_clock(optimizer, clock).update(gradient, state, params)
             return optax.tree.where(started, stepped, (optax.tree.zeros_like(gradient), state))
 
-        return jax.vmap(update_unit, -1, -1)(starts <= clock.task, gradient, state, params)
+        return jax.vmap(update_unit)(starts <= clock.task, gradient, state, params)
 
-    by_unit = optax.GradientTransformationExtraArgs(jax.vmap(optimizer.init, -1, -1), update)
+    by_unit = optax.GradientTransformationExtraArgs(jax.vmap(optimizer.init), update)
     return optax.partition(
         {"body": optimizer, "head": by_unit},
         lambda params: {name: "head" if name == layer else "body" for name in params},

@@ -64,7 +64,9 @@ class Problem:
         variables = {"params": weights.params, **weights.stats}
         return jnp.asarray(self.model.apply(variables, inputs, **self._mode(train=False)))
 
-    def forward(self, weights: Weights, inputs: jax.Array, key: jax.Array) -> tuple[jax.Array, PyTree]:
+    def forward(
+        self, weights: Weights, inputs: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
         """Logits for normalised inputs in training mode, and the statistics after that pass."""
         return self.model.apply(
             {"params": weights.params, **weights.stats},
@@ -88,4 +90,6 @@ class Problem:
         return jax.value_and_grad(self.loss, has_aux=True)(*weights, batch, task, key)
 
     def _mode(self, train: bool) -> dict[str, bool]:
-        return {"train": train} if "train" in inspect.signature(self.model.__call__).parameters else {}
+        return (
+            {"train": train} if "train" in inspect.signature(self.model.__call__).parameters else {}
+        )

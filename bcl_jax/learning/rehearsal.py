@@ -20,11 +20,20 @@ class RehearsalState(NamedTuple):
     memory: TaskMemory
 
 
+Carry = tuple[TrainState, Info]
+
+
 class RehearsalStep(Protocol):
     def __call__(
-        self, train: TrainState, memory: TaskMemory, batch: Batch, clock: Clock, key: jax.Array, /
+        self,
+        train: TrainState,
+        memory: TaskMemory | None,
+        batch: Batch,
+        clock: Clock,
+        key: jax.Array,
+        /,
     ) -> tuple[TrainState, Info]:
-        """One optimiser step. The memory is empty while `clock.task` is 0."""
+        """One optimiser step. On the first task there is no memory to draw from: it is None."""
 
 
 def mixed_epoch(memory_size: int) -> Epoch:
@@ -32,11 +41,15 @@ def mixed_epoch(memory_size: int) -> Epoch:
 
     def size(sizes: Sequence[int]) -> int:
         *earlier, current = sizes
-        return current + max(current // memory_size, 1) * TaskMemory.size_after(memory_size, earlier)
+        return current + max(current // memory_size, 1) * TaskMemory.size_after(
+            memory_size, earlier
+        )
 
     def take(state: RehearsalState, task: Task, positions: jax.Array) -> Batch:
         stored = (positions - task.size) % jnp.maximum(state.memory.size, 1)
-        return task.take(positions).where(positions < task.size, rows(state.memory.examples, stored))
+        return task.take(positions).where(
+            positions < task.size, rows(state.memory.examples, stored)
+        )
 
     return Epoch(size, take)
 
@@ -70,17 +83,26 @@ def rehearsal_learner(
     def update(
         state: RehearsalState, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[RehearsalState, Info]:
-        train, infos = jax.lax.scan(
-            lambda train, key: step(train, state.memory, batch, clock, key),
-            state.train,
-            jax.random.split(key, updates_per_batch),
-        )
-        return state._replace(train=train), jax.tree.map(jnp.mean, infos)
+        def repeat_if(wanted: jax.Array, memory: TaskMemory | None, carry: Carry) -> Carry:
+            def once(index: jax.Array, carry: Carry) -> Carry:
+                return step(carry[0], memory, batch, clock, jax.random.fold_in(key, index))
+
+            return jax.lax.fori_loop(0, jnp.where(wanted, updates_per_batch, 0), once, carry)
+
+        # Of these two loops one runs. A `lax.cond` would copy the weights and the optimiser's state.
+        _, info = jax.eval_shape(step, state.train, None, batch, clock, key)
+        carry = repeat_if(clock.task == 0, None, (state.train, optax.tree.zeros_like(info)))
+        train, info = repeat_if(clock.task > 0, state.memory, carry)
+        return state._replace(train=train), info
 
     def end_task(state: RehearsalState, task: Task, key: jax.Array) -> RehearsalState:
         return state._replace(memory=state.memory.add(task, key))
 
     learner = Learner(
-        init, update, lambda state: state.train.weights, end_task, updates_per_batch=updates_per_batch
+        init,
+        update,
+        lambda state: state.train.weights,
+        end_task,
+        updates_per_batch=updates_per_batch,
     )
     return learner._replace(epoch=mixed_epoch(memory_size)) if mixed else learner

@@ -63,7 +63,15 @@ def bcl(
     if jnp.shape(game.beta) not in ((), (tasks,)):
         raise UserError(f"beta must be one number, or {tasks} numbers, one per task.")
 
-    def play(train: TrainState, batch: Batch, clock: Clock, key: jax.Array) -> tuple[TrainState, Info]:
+    def step(
+        train: TrainState, memory: TaskMemory | None, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[TrainState, Info]:
+        memory_key, key = jax.random.split(key)
+        weights = task_weights(gamma, clock.task, tasks, discount=discount)
+        batch = _weigh(batch, weights[clock.task])
+        if memory is not None:
+            batch = batch.join(_replay(memory, weights, memory_key, len(batch.y)))
+
         def cost(params: PyTree, x: jax.Array) -> jax.Array:
             logits, _ = problem.forward(Weights(params, train.weights.stats), x, key)
             return jnp.sum(batch.weight * problem.scenario.losses(logits, batch, clock.task))
@@ -74,7 +82,7 @@ def bcl(
             cost,
             SaddleState(train.weights.params, train.opt_state, clock.step),
             x,
-            jnp.zeros_like(x),
+            None,
             optimizer=with_clock(optimizer, clock),
             game=dataclasses.replace(game, beta=beta),
         )
@@ -82,18 +90,6 @@ def bcl(
         _, stats = problem.forward(train.weights, x, key)
         train = TrainState(Weights(played.params, stats), played.opt_state)
         return train, {"loss": info.clean_cost, "perturbed_loss": info.perturbed_cost}
-
-    def step(
-        train: TrainState, memory: TaskMemory, batch: Batch, clock: Clock, key: jax.Array
-    ) -> tuple[TrainState, Info]:
-        memory_key, key = jax.random.split(key)
-        weights = task_weights(gamma, clock.task, tasks, discount=discount)
-        new = _weigh(batch, weights[clock.task])
-        return jax.lax.cond(
-            clock.task == 0,
-            lambda: play(train, new, clock, key),
-            lambda: play(train, new.join(_replay(memory, weights, memory_key, len(new.y))), clock, key),
-        )
 
     return rehearsal_learner(
         problem,

@@ -13,7 +13,7 @@ import optax
 
 from bcl_jax.data.tasks import Batch
 from bcl_jax.errors import check_range
-from bcl_jax.game.cost import Cost, PyTree, delta_x_gradient
+from bcl_jax.game.cost import Cost, PyTree
 from bcl_jax.game.players import player1_step
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
@@ -42,9 +42,11 @@ def _released(
 ) -> Learner:
     """Follows 0.99·∇L(b) + memory_gradient(L, θ, m) from the second task on."""
 
-    def later_step(
-        train: TrainState, memory: TaskMemory, batch: Batch, clock: Clock, key: jax.Array
+    def step(
+        train: TrainState, memory: TaskMemory | None, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[TrainState, Info]:
+        if memory is None:
+            return finetune_step(problem, optimizer, train, batch, clock, key)
         memory_key, key = jax.random.split(key)
         drawn = _draw(memory, batch, memory_key)
 
@@ -56,15 +58,6 @@ def _released(
         extra = memory_gradient(cost, train.weights.params, problem.inputs(drawn.x))
         gradient = optax.tree.add_scale(extra, BATCH_WEIGHT, gradient)
         return descend(train, gradient, stats, optimizer, clock), {"loss": loss}
-
-    def step(
-        train: TrainState, memory: TaskMemory, batch: Batch, clock: Clock, key: jax.Array
-    ) -> tuple[TrainState, Info]:
-        return jax.lax.cond(
-            clock.task == 0,
-            lambda: finetune_step(problem, optimizer, train, batch, clock, key),
-            lambda: later_step(train, memory, batch, clock, key),
-        )
 
     return rehearsal_learner(
         problem,
@@ -94,10 +87,9 @@ def bcl_released(
     check_range("epsilon", epsilon)
 
     def memory_gradient(cost: Cost, params: PyTree, x: jax.Array) -> PyTree:
-        zero = jnp.zeros_like(x)
-        ascent = delta_x_gradient(cost, params, x, zero)
-        delta_x = player1_step(zero, ascent, rate=epsilon, radius=None, rule="sign")
-        return optax.tree.sub(jax.grad(cost)(params, x + delta_x), jax.grad(cost)(params, x))
+        clean, ascent = jax.grad(cost, (0, 1))(params, x)
+        delta_x = player1_step(None, ascent, rate=epsilon, radius=None, rule="sign")
+        return optax.tree.sub(jax.grad(cost)(params, x + delta_x), clean)
 
     return _released(problem, optimizer, memory_gradient, memory_size, updates_per_batch)
 

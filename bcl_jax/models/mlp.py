@@ -2,23 +2,32 @@
 
 from collections.abc import Sequence
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 
-def dense(x: jax.Array, features: int, name: str) -> jax.Array:
-    """A dense layer whose weights and biases start uniform on ±1/√fan_in.
+class Linear(nn.Module):
+    """A dense layer as PyTorch has it, under which the published figures were measured.
 
-    That is PyTorch's default, under which the published figures were measured.
+    Weights and biases start uniform on ±1/√fan_in. The kernel is `[features, fan_in]`: JAX
+    computes its gradient in that layout, and on a CPU transposing it costs more than the product.
     """
-    bound = x.shape[-1] ** -0.5
 
-    def uniform(key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
-        return jax.random.uniform(key, shape, dtype, -bound, bound)
+    features: int
 
-    return nn.Dense(features, kernel_init=uniform, bias_init=uniform, name=name)(x)
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        chex.assert_rank(x, 2)
+        bound = x.shape[1] ** -0.5
+
+        def uniform(key: jax.Array, shape: Sequence[int]) -> jax.Array:
+            return jax.random.uniform(key, shape, jnp.float32, -bound, bound)
+
+        kernel = self.param("kernel", uniform, (self.features, x.shape[1]))
+        bias = self.param("bias", uniform, (self.features,))
+        return jnp.einsum("bi,oi->bo", x, kernel) + bias[None]
 
 
 class MLP(nn.Module):
@@ -32,5 +41,5 @@ class MLP(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.reshape(len(x), -1)
         for layer in range(self.depth):
-            x = nn.relu(dense(x, self.width, f"hidden_{layer}"))
-        return dense(x, self.outputs, "head")
+            x = nn.relu(Linear(self.width, name=f"hidden_{layer}")(x))
+        return Linear(self.outputs, name="head")(x)

@@ -3,21 +3,20 @@
 import collections
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from bcl_jax.data.streams import Stream
-from bcl_jax.data.tasks import Task
 from bcl_jax.errors import UserError, check_count
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.problem import Problem
 from bcl_jax.seeds import MAX_SEED
 from bcl_jax.training.footprint import check_footprint
 from bcl_jax.training.programs import Chunk, Programs, Run
-from bcl_jax.training.schedule import Schedule, make_schedule
+from bcl_jax.training.schedule import make_schedule
 
 CHUNK_SECONDS = 2.0
 
@@ -120,7 +119,9 @@ def train(
     def evaluate(runs: Run) -> np.ndarray:
         scores = []
         for test in tests:
-            hits, finite = device.call(programs.evaluate, (runs,), (test,), account="evaluate_seconds")
+            hits, finite = device.call(
+                programs.evaluate, (runs,), (test,), account="evaluate_seconds"
+            )
             scores.append(np.where(finite, np.asarray(hits) / int(test.size), np.nan))
         return np.stack(scores, axis=1)
 
@@ -134,7 +135,9 @@ def train(
         while step < steps and healthy.any():
             epoch, offset = divmod(step, per_epoch)
             stop = min(step + length, step - offset + per_epoch, steps)
-            chunk = Chunk(*np.int32([step, stop, epoch, schedule.epoch_sizes[t], step - offset, steps]))
+            chunk = Chunk(
+                *np.int32([step, stop, epoch, schedule.epoch_sizes[t], step - offset, steps])
+            )
             if offset == 0:
                 order = device.call(programs.shuffle, (runs.seed,), (task, chunk))
             runs, loss = device.call(programs.advance, (runs, order), (task, chunk), donate=True)

@@ -56,7 +56,9 @@ class Programs:
         key = seed_key(seed, "shuffle", task.index, chunk.epoch)
         return shuffled(key, chunk.epoch_size, max(self.schedule.epoch_sizes))
 
-    def advance(self, run: Run, order: jax.Array, task: Task, chunk: Chunk) -> tuple[Run, jax.Array]:
+    def advance(
+        self, run: Run, order: jax.Array, task: Task, chunk: Chunk
+    ) -> tuple[Run, jax.Array]:
         """Trains through a chunk. Returns the run and its mean loss."""
         task, batch_size = run.view(task), self.schedule.batch_size
 
@@ -67,7 +69,9 @@ class Programs:
             batch = self.learner.epoch.take(state, task, order[places % chunk.epoch_size])
             batch = batch._replace(weight=jnp.where(places < chunk.epoch_size, batch.weight, 0))
             key = seed_key(run.seed, "update", task.index, step)
-            state, info = self.learner.update(state, batch, Clock(task.index, step, chunk.task_steps), key)
+            state, info = self.learner.update(
+                state, batch, Clock(task.index, step, chunk.task_steps), key
+            )
             return state, total + info["loss"].astype(total.dtype)
 
         state, total = jax.lax.fori_loop(chunk.start, chunk.stop, step, (run.state, jnp.float32(0)))
@@ -82,7 +86,9 @@ class Programs:
         task, weights = run.view(task), self.learner.weights(run.state)
         size = min(EVALUATION_BATCH, len(task.rows))
 
-        def score(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def score(
+            index: jax.Array, carry: tuple[jax.Array, jax.Array]
+        ) -> tuple[jax.Array, jax.Array]:
             hits, finite = carry
             batch = task.take(index * size + jnp.arange(size))
             logits = self.problem.predict(weights, self.problem.inputs(batch.x))

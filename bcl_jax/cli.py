@@ -1,0 +1,101 @@
+"""The `bcl-jax` command."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from bcl_jax.data import idx, sources
+from bcl_jax.errors import UserError
+from bcl_jax.experiment.loading import apply_flags, load_config
+from bcl_jax.experiment.progress import show_progress
+from bcl_jax.experiment.runner import run_experiment
+from bcl_jax.experiment.workdir import default_workdir
+from bcl_jax.methods.table import METHODS
+from bcl_jax.report.summary import summary, title
+from bcl_jax.results import FILENAME
+
+FAILED, MISTAKE, INTERRUPTED = 1, 2, 130
+
+
+def _run(args: argparse.Namespace) -> int:
+    config = load_config(args.config)
+    apply_flags(config, args.flags)
+    workdir = args.workdir or default_workdir(config)
+    with show_progress(title(config.to_dict())) as on_progress:
+        results = run_experiment(config, workdir, on_progress=on_progress)
+    Console().print(summary(results))
+    print(f"Results: {workdir / FILENAME}")
+    return 0 if any(run["status"] == "ok" for run in results["runs"]) else FAILED
+
+
+def _prepare(args: argparse.Namespace) -> int:
+    paths = sources.locate(args.source, args.dir)
+    dataset = idx.read_files(paths)
+    sizes = f"{len(dataset.train.y):,} training and {len(dataset.test.y):,} test examples"
+    print(f"{args.source} is ready: {sizes} in {paths[0].parent}")
+    return 0
+
+
+def _methods(args: argparse.Namespace) -> int:
+    table = Table("Method", "What it is", "Defaults of --config.method.*", box=box.SIMPLE)
+    for name, method in METHODS.items():
+        table.add_row(
+            name, method.summary, " ".join(f"{k}={v}" for k, v in method.settings().items())
+        )
+    Console().print(table)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("bcl-jax", description="Balanced Continual Learning in JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser(
+        "run",
+        help="train and test a config",
+        epilog="Set any key with --config.KEY=VALUE, as in --config.seeds=5.",
+        allow_abbrev=False,
+    )
+    run.add_argument(
+        "--config",
+        required=True,
+        metavar="CONFIG[:METHOD,quick]",
+        help="a config file, or the name of a shipped one such as pmnist_icl",
+    )
+    run.add_argument(
+        "--workdir", type=Path, help="where results go (default: a folder under runs/)"
+    )
+    run.set_defaults(command=_run)
+
+    prepare = commands.add_parser("prepare", help="download a data set if need be, and check it")
+    prepare.add_argument("source", help=", ".join(sources.PUBLISHED))
+    prepare.add_argument("--dir", help="check this folder of the original files instead")
+    prepare.set_defaults(command=_prepare)
+
+    commands.add_parser("methods", help="list the methods").set_defaults(command=_methods)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit code."""
+    parser = _parser()
+    args, flags = parser.parse_known_args(argv)
+    if flags and args.command is not _run:
+        parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    args.flags = flags
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("bcl_jax").setLevel(logging.INFO)
+    try:
+        return args.command(args)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return MISTAKE
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED

@@ -1,0 +1,1 @@
+"""Config → checked plan → training → results. A ConfigDict goes no deeper than this package."""

@@ -1,0 +1,74 @@
+"""A run's folder, which belongs to one config and one data set."""
+
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bcl_jax.errors import UserError
+from bcl_jax.experiment.config import flatten
+from bcl_jax.results import FILENAME, FORMAT, Results, read_results
+
+# These say which runs to make and where the files lie. They change no run's result.
+_FREE_KEYS = ("seeds", "first_seed", "data.dir")
+_REMEDY = "Choose another --workdir; this one is left as it is."
+
+
+def _identity(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(config).items() if key not in _FREE_KEYS}
+
+
+def default_workdir(config: ConfigDict) -> Path:
+    """A folder under `runs/` that is named after the config, and differs when its settings do."""
+    digest = hashlib.sha256(json.dumps(_identity(config), sort_keys=True).encode()).hexdigest()
+    words = [config.name[:60], config.method.name, *["quick"] * config.quick, digest[:8]]
+    return Path("runs", re.sub(r"[^\w-]", "_", "-".join(words)))
+
+
+def results_so_far(workdir: Path, config: ConfigDict, data_sha256: str) -> Results:
+    """What the folder holds for this config, if anything. Another config's results are refused."""
+    if not (workdir / FILENAME).exists():
+        return Results(
+            format=FORMAT,
+            config=config.to_dict(),
+            metrics=["accuracy"] * config.stream.tasks,
+            runs=[],
+            timing={},
+            environments=[],
+            data_sha256=data_sha256,
+        )
+    try:
+        results = read_results(workdir)
+    except UserError as error:
+        raise UserError(f"{error}\n{_REMEDY}") from None
+    there, here = _identity(results["config"]), _identity(config)
+    # Once the methods differ, their settings do too, and listing those would only bury the cause.
+    keys = sorted(
+        here.keys() & there.keys()
+        if there.get("method.name") != here["method.name"]
+        else here | there
+    )
+    lines = [
+        f"  {key}: {there.get(key)!r} there, {here.get(key)!r} here"
+        for key in keys
+        if there.get(key) != here.get(key)
+    ]
+    if lines:
+        raise UserError("\n".join([f"{workdir} holds another config's run:", *lines, _REMEDY]))
+    if results["data_sha256"] != data_sha256:
+        raise UserError(f"{workdir} holds a run of this config on other data. {_REMEDY}")
+    return results
+
+
+def check_writable(workdir: Path) -> None:
+    """Finds out before training, rather than after it, whether results can be saved."""
+    existing = next(folder for folder in (workdir, *workdir.absolute().parents) if folder.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise UserError(f"Cannot write to {workdir}: {error.strerror}. {_REMEDY}") from None

@@ -1,0 +1,21 @@
+"""Split-MNIST, domain-incremental: five pairs of digits, each told apart as even or odd.
+
+python launch/main.py --config configs/smnist_idl.py
+"""
+
+from bcl_jax.configs import smnist_icl as base
+from ml_collections import ConfigDict
+
+from bcl_jax import make_config
+
+SETTINGS = base.SETTINGS | {"name": "smnist_idl", "scenario": "domain", "train.epochs": 4}
+
+# In the authors' logs the baselines get 4 epochs here, and BCL gets 2.
+METHODS = base.METHODS | {
+    "bcl": {"train.epochs": 2},
+    "bcl_released": {"train.epochs": 2, "optimizer.learning_rate": 0.01},
+}
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return make_config(variant, SETTINGS, METHODS, base.QUICK)
