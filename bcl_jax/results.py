@@ -72,6 +72,6 @@ def read_results(workdir: str | os.PathLike[str]) -> Results:
 
 def _check_fields(record: dict[str, Any], kind: type) -> None:
     for name, annotation in kind.__annotations__.items():
-        expected = getattr(annotation, "__origin__", annotation)
+        expected: Any = getattr(annotation, "__origin__", annotation)
         if not isinstance(record[name], expected):
             raise TypeError(f"its field {name!r} holds a {type(record[name]).__name__}")

@@ -1,6 +1,8 @@
 """Permuted-MNIST, class-incremental: ten permutations of the pixels, and 100 classes.
 
 python launch/main.py --config configs/pmnist_icl.py
+
+Expect about 97.0% from BCL (Raghavan & Balaprakash 2021), in 16 minutes on two CPU cores.
 """
 
 from ml_collections import ConfigDict
@@ -27,6 +29,7 @@ METHODS: dict[str, dict[str, object]] = {
         "method.gamma": "half",
         "method.radius": 5.0,
     },
+    "bcl,quick": {"optimizer.learning_rate": 0.003},  # It has a twentieth of the updates.
     "bcl_released": {"optimizer.learning_rate": 0.1},
     "dpmcl": {"optimizer.learning_rate": 0.1},
     "naive_rehearsal": {"method.memory_size": 16_000},

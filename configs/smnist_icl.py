@@ -1,6 +1,8 @@
 """Split-MNIST, class-incremental: five tasks of two digits, and ten outputs.
 
 python launch/main.py --config configs/smnist_icl.py
+
+Expect about 97.4% from BCL (Raghavan & Balaprakash 2021), in a minute on two CPU cores.
 """
 
 from ml_collections import ConfigDict

@@ -8,6 +8,7 @@ import concurrent.futures
 import hashlib
 import http.client
 import logging
+import os
 import threading
 import urllib.request
 import uuid
@@ -27,7 +28,8 @@ def cached_files(name: str, filenames: Sequence[str]) -> list[Path]:
     import tensorflow_datasets as tfds  # Takes a second, which local files need not wait for.
     from tensorflow_datasets.core.download import resource
 
-    builder = tfds.builder(name)
+    # TFDS reads the variable only once, as it is imported.
+    builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR") or None)
     downloads = Path(builder.data_dir_root).expanduser() / "downloads"
     urls = {info.filename: url for url, info in builder.url_infos.items()}
 
@@ -80,7 +82,7 @@ def _download(name: str, url: str, info: Any) -> bytes:
 
 
 def _open(url: str) -> http.client.HTTPResponse:
-    """`urlopen` with a deadline. Its own time-out skips the name look-up and restarts per address."""
+    """`urlopen` with a deadline. Its time-out skips the name look-up and restarts per address."""
     opened: concurrent.futures.Future[http.client.HTTPResponse] = concurrent.futures.Future()
 
     def connect() -> None:

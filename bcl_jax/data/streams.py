@@ -96,8 +96,8 @@ class Stream:
             ).astype(np.int32)
             size = columns.shape[1]
             rows, labels, origins = np.pad(columns, ((0, 0), (0, capacity - size)), "edge")
-            on_device = jax.device_put((np.int32(group[-1]), np.int32(size), rows, labels, origins))
-            yield Task(*on_device[:2], inputs, *on_device[2:], transform)
+            fields = np.int32(group[-1]), np.int32(size), inputs, rows, labels, origins, transform
+            yield Task(*jax.device_put(fields))
 
 
 def split_stream(dataset: Dataset, tasks: int) -> Stream:

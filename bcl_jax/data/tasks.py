@@ -1,12 +1,12 @@
 """Tasks and batches, as compiled code sees them."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 Transform = Callable[[jax.Array, jax.Array], jax.Array]
 """`(x, task) → x`: what each example's task does to it. A `jax.tree_util.Partial`, so a pytree."""
@@ -41,7 +41,8 @@ class Batch(NamedTuple):
         )
 
 
-@struct.dataclass
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Task:
     """One task's examples. All tasks of a stream have the same shapes, so they share programs.
 

@@ -47,7 +47,8 @@ def make_config(
         variant: the text after the colon: a method (by default bcl), `quick`, or both.
         settings: what the experiment changes in `default_config`.
         methods: what each method changes in that.
-        quick: what `quick` changes at the end. Settings that the method lacks are passed over.
+        quick: what `quick` changes after that; settings that the method lacks are passed over.
+            An entry of `methods` under a name such as "bcl,quick" has the last word.
     """
     words = [word.strip() for word in variant.split(",") if word.strip()]
     for word in words:
@@ -61,7 +62,7 @@ def make_config(
         own = {
             k: v for k, v in quick.items() if not k.startswith("method.") or k in flatten(config)
         }
-        update(config, {"quick": True, **own})
+        update(config, {"quick": True, **own, **methods.get(f"{method},quick", {})})
     return config
 
 
@@ -95,7 +96,7 @@ def describe(kind: type) -> str:
     return {bool: "True or False", int: "a whole number", float: "a number"}.get(kind, "text")
 
 
-def checked(config: ConfigDict) -> ConfigDict:
+def checked(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     """A copy with every key of `default_config`, and no other."""
     given = flatten(config)
     complete = default_config(given.get("method.name", "bcl"))

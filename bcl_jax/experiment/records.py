@@ -27,7 +27,7 @@ def _environment() -> dict[str, Any]:
         | {"python": platform.python_version()},
         "devices": [jax.local_devices()[0].device_kind],
         "cpu_count": os.cpu_count(),
-        "matmul_precision": jax.config.jax_default_matmul_precision or "default",
+        "matmul_precision": jax.config.values["jax_default_matmul_precision"] or "default",
     }
 
 

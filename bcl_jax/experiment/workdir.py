@@ -11,7 +11,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bcl_jax.errors import UserError
-from bcl_jax.experiment.config import flatten
+from bcl_jax.experiment.config import checked, default_config, flatten
 from bcl_jax.results import FILENAME, FORMAT, Results, read_results
 
 # These say which runs to make and where the files lie. They change no run's result.
@@ -20,12 +20,16 @@ _REMEDY = "Choose another --workdir; this one is left as it is."
 
 
 def _identity(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flatten(config).items() if key not in _FREE_KEYS}
+    """The settings that decide a result. Keys that a stored config lacks have their default."""
+    return {k: v for k, v in flatten(checked(config)).items() if k not in _FREE_KEYS}
 
 
 def default_workdir(config: ConfigDict) -> Path:
     """A folder under `runs/` that is named after the config, and differs when its settings do."""
-    digest = hashlib.sha256(json.dumps(_identity(config), sort_keys=True).encode()).hexdigest()
+    # Defaults are left out, so that the name survives a release that adds keys.
+    defaults = flatten(default_config(config.method.name))
+    changed = {key: value for key, value in _identity(config).items() if value != defaults[key]}
+    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
     words = [config.name[:60], config.method.name, *["quick"] * config.quick, digest[:8]]
     return Path("runs", re.sub(r"[^\w-]", "_", "-".join(words)))
 
@@ -44,19 +48,13 @@ def results_so_far(workdir: Path, config: ConfigDict, data_sha256: str) -> Resul
         )
     try:
         results = read_results(workdir)
+        there = _identity(results["config"])
     except UserError as error:
         raise UserError(f"{error}\n{_REMEDY}") from None
-    there, here = _identity(results["config"]), _identity(config)
-    # Once the methods differ, their settings do too, and listing those would only bury the cause.
-    keys = sorted(
-        here.keys() & there.keys()
-        if there.get("method.name") != here["method.name"]
-        else here | there
-    )
     lines = [
-        f"  {key}: {there.get(key)!r} there, {here.get(key)!r} here"
-        for key in keys
-        if there.get(key) != here.get(key)
+        f"  {key}: {there[key]!r} there, {value!r} here"
+        for key, value in _identity(config).items()
+        if there.get(key, value) != value
     ]
     if lines:
         raise UserError("\n".join([f"{workdir} holds another config's run:", *lines, _REMEDY]))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import chex
 import jax
+import jax.numpy as jnp
 import optax
 
 PyTree = Any
@@ -36,6 +37,7 @@ def perturb(x: PyTree, delta_x: PyTree | None) -> PyTree:
     """x + Δx, where None stands for Δx = 0."""
     if delta_x is None:
         return x
+    x, delta_x = jax.tree.map(jnp.asarray, (x, delta_x))
     chex.assert_trees_all_equal_shapes(x, delta_x)
     return optax.tree.add(x, delta_x)
 

@@ -98,6 +98,6 @@ def player2_step(
 
     With `optax.sgd(α)` this is θ ← θ − α·∇_θ H (Raghavan & Balaprakash 2021, Lemma 3).
     """
-    chex.assert_trees_all_equal_shapes(params, gradient)
+    chex.assert_trees_all_equal_shapes(*jax.tree.map(jnp.asarray, (params, gradient)))
     updates, opt_state = optimizer.update(gradient, opt_state, params)
     return optax.apply_updates(params, updates), opt_state

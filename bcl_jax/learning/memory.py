@@ -1,4 +1,4 @@
-"""Memories of fixed capacity. They hold examples in their stored type, never indices into old tasks."""
+"""Memories of fixed capacity. They hold examples, never indices into old tasks."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,6 +1,6 @@
 """Optimisers that know where a run stands, and the state that they train.
 
-Every method takes any optax optimiser, and hands it the run's `Clock` as the extra argument `clock`.
+Every method takes any optax optimiser, and hands it the `Clock` as the extra argument `clock`.
 """
 
 import functools
@@ -95,7 +95,7 @@ def with_late_heads(
             stepped = with_clock(optimizer, clock).update(gradient, state, params)
             return optax.tree.where(started, stepped, (optax.tree.zeros_like(gradient), state))
 
-        return jax.vmap(update_unit)(starts <= clock.task, gradient, state, params)
+        return jax.vmap(update_unit)(clock.task >= starts, gradient, state, params)
 
     by_unit = optax.GradientTransformationExtraArgs(jax.vmap(optimizer.init), update)
     return optax.partition(

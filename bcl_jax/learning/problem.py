@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import flax.linen as nn
@@ -89,7 +89,7 @@ class Problem:
         """`(L, statistics), ∇L`."""
         return jax.value_and_grad(self.loss, has_aux=True)(*weights, batch, task, key)
 
-    def _mode(self, train: bool) -> dict[str, bool]:
+    def _mode(self, train: bool) -> dict[str, Any]:
         return (
             {"train": train} if "train" in inspect.signature(self.model.__call__).parameters else {}
         )

@@ -89,7 +89,7 @@ def rehearsal_learner(
 
             return jax.lax.fori_loop(0, jnp.where(wanted, updates_per_batch, 0), once, carry)
 
-        # Of these two loops one runs. A `lax.cond` would copy the weights and the optimiser's state.
+        # One of these loops runs. A `lax.cond` would copy the weights and the optimiser's state.
         _, info = jax.eval_shape(step, state.train, None, batch, clock, key)
         carry = repeat_if(clock.task == 0, None, (state.train, optax.tree.zeros_like(info)))
         train, info = repeat_if(clock.task > 0, state.memory, carry)

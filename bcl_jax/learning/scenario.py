@@ -67,7 +67,7 @@ class Scenario:
         return jnp.asarray(np.cumsum((0, *self.classes)), batch.y.dtype)[batch.task] + batch.y
 
     def mask(self, origins: jax.Array, task: chex.Numeric) -> jax.Array:
-        """`[examples, outputs]`: what examples of the tasks `origins` use while `task` is learned."""
+        """`[examples, outputs]`: what examples from `origins` use while `task` is learned."""
         chex.assert_rank(origins, 1)
         owners = jnp.broadcast_to(self.owners, (len(origins), self.outputs))
         return owners == origins[:, None] if self.kind == "task" else owners <= task

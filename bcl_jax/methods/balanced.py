@@ -25,7 +25,7 @@ def _weigh(batch: Batch, shares: jax.Array) -> Batch:
 
 
 def _replay(memory: TaskMemory, gamma: jax.Array, key: jax.Array, count: int) -> Batch:
-    """A memory batch whose weighted loss estimates Σ γ_τ ℓ_τ over the earlier tasks without bias."""
+    """A memory batch whose weighted loss estimates the earlier tasks' Σ γ_τ ℓ_τ without bias."""
     batch = memory.sample(key, count)
     frequency = memory.counts[batch.task].astype(jnp.float32) / memory.size.astype(jnp.float32)
     return _weigh(batch, gamma[batch.task] / frequency)
@@ -60,6 +60,7 @@ def bcl(
             `ascent_rate` sees the number of the batch within the task.
     """
     tasks = problem.scenario.tasks
+    jax.eval_shape(lambda: task_weights(gamma, 0, tasks, discount=discount))  # Checks both.
     if jnp.shape(game.beta) not in ((), (tasks,)):
         raise UserError(f"beta must be one number, or {tasks} numbers, one per task.")
 

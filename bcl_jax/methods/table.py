@@ -47,8 +47,8 @@ class Method(NamedTuple):
             check_choice("setting", name, defaults)
         values = {**defaults, **settings}
         arguments = {
-            name: type(default)(**{field: values[field] for field in vars(default)})
-            if dataclasses.is_dataclass(default)
+            name: dataclasses.replace(default, **{field: values[field] for field in vars(default)})
+            if dataclasses.is_dataclass(default) and not isinstance(default, type)
             else values[name]
             for name, default in self._arguments().items()
         }

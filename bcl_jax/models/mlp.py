@@ -31,7 +31,7 @@ class Linear(nn.Module):
 
 
 class MLP(nn.Module):
-    """Flattened inputs → `depth` ReLU layers of `width` units → `outputs` logits (Hsu et al. 2018)."""
+    """Flattened inputs → `depth` ReLU layers of `width` units → `outputs` logits."""
 
     outputs: int
     width: int = 400

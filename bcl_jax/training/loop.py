@@ -135,9 +135,8 @@ def train(
         while step < steps and healthy.any():
             epoch, offset = divmod(step, per_epoch)
             stop = min(step + length, step - offset + per_epoch, steps)
-            chunk = Chunk(
-                *np.int32([step, stop, epoch, schedule.epoch_sizes[t], step - offset, steps])
-            )
+            bounds = step, stop, epoch, schedule.epoch_sizes[t], step - offset, steps
+            chunk = Chunk(*np.array(bounds, np.int32))
             if offset == 0:
                 order = device.call(programs.shuffle, (runs.seed,), (task, chunk))
             runs, loss = device.call(programs.advance, (runs, order), (task, chunk), donate=True)
