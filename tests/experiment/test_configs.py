@@ -1,0 +1,70 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import toys
+
+import bcl_jax as bj
+from bcl_jax.experiment.loading import apply_flags
+from bcl_jax.experiment.plan import make_plan
+from bcl_jax.methods.table import METHODS
+
+CONFIGS = sorted(Path(__file__).parents[2].glob("configs/[!_]*.py"))
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+def test_every_config_plans_every_method(path, tmp_path):
+    dataset = bj.load_dataset("mnist", toys.write_idx(tmp_path))
+    kind = {"itl": "task", "idl": "domain", "icl": "class"}[path.stem[-3:]]
+    for method in METHODS:
+        full, quick = (
+            bj.load_config(f"{path}:{method}"),
+            bj.load_config(f"{path.stem}:quick,{method}"),
+        )
+        assert (full.name, full.method.name, quick.method.name) == (path.stem, method, method)
+        assert (full.quick, full.data.source) == (False, "mnist")
+        assert (quick.quick, quick.data.source) == (True, "mnist_sample")
+        assert make_plan(full, dataset).problem.scenario.kind == kind
+
+
+def test_flags_set_keys_of_every_type_and_unset_ones():
+    config = bj.load_config("smnist_icl")
+    assert config.data.dir is None
+    flags = "--config.data.dir=a=b --config.seeds 5 --config.method.beta=0 --config.method.exact"
+    apply_flags(config, flags.split())
+    assert (config.data.dir, config.seeds, config.method.exact) == ("a=b", 5, True)
+    assert repr(config.method.beta) == "0.0"
+    apply_flags(config, ["--config.method.exact=false"])
+    assert config.method.exact is False
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("config.train.epoch = 3", r"(?s)line 4.*epochs"),
+        ("config.unlock().seed = 3", "Did you mean seeds"),
+        ("config = None", "must define get_config"),
+        ("config =", "SyntaxError.*line 4"),
+    ],
+)
+def test_a_mistake_in_a_users_config_is_named(tmp_path, body, message):
+    path = tmp_path / "a:b.py"
+    lines = ["def get_config():", "config = bj.load_config('smnist_icl')", body, "return config"]
+    path.write_text("import bcl_jax as bj\n" + "\n ".join(lines))
+    with pytest.raises(bj.UserError, match=message):
+        bj.load_config(str(path))
+
+
+def test_importing_and_loading_a_config_has_no_side_effects():
+    program = """
+import sys, jax
+before = dict(jax.config.values)
+import bcl_jax
+from absl import flags
+assert bcl_jax.load_config("pmnist_icl").seeds == 1
+assert not flags.FLAGS.is_parsed()
+assert before.items() <= jax.config.values.items()
+assert not {"tensorflow_datasets", "tensorflow", "matplotlib"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program, "--config.seeds=5", "--unknown"], check=True)

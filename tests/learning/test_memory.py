@@ -1,0 +1,86 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import toys
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bcl_jax as bj
+from bcl_jax.learning.memory import spread
+from bcl_jax.training.schedule import make_schedule
+
+
+def stored(memory):
+    examples = toys.host(memory.examples)
+    assert examples.weight.sum() == memory.size
+    return examples.x[examples.weight > 0, 0].astype(int), examples.task[examples.weight > 0]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "counts"),
+    [
+        ([10, 500, 500], [[10], [10, 50], [10, 33, 33]]),
+        ([500, 10, 500], [[100], [50, 10], [33, 10, 33]]),
+    ],
+)
+def test_tasks_share_the_capacity_without_duplicates_or_empty_slots(sizes, counts):
+    stream = toys.tagged(sizes)
+    memory, before = bj.TaskMemory.empty(toys.problem_for(stream), 100), set()
+    for t, task in enumerate(stream):
+        memory = jax.jit(bj.TaskMemory.add)(memory, task, jax.random.key(t))
+        tags, tasks = stored(memory)
+        assert np.bincount(tasks).tolist() == counts[t]
+        assert len(set(tags)) == len(tags) == bj.TaskMemory.size_after(100, sizes[: t + 1])
+        np.testing.assert_array_equal(stream.dataset.train.y[tags], tasks)
+        assert set(tags[tasks < t]) <= before
+        before = set(tags)
+        sample = toys.host(memory.sample(jax.random.key(t), 32))
+        assert set(sample.x[:, 0]) <= before
+        assert len(set(sample.x[sample.weight > 0, 0])) == sample.weight.sum() == min(32, len(tags))
+
+
+draw = jax.jit(lambda seed, size: spread(jax.random.key(seed), size, 16))
+
+
+@given(st.integers(0, 1000), st.integers(0, 40) | st.integers(0, 2**30))
+def test_a_draw_has_no_repeats(seed, size):
+    positions, weight = toys.host(draw(seed, size))
+    assert len(set(positions[weight > 0])) == weight.sum() == min(size, 16)
+    assert 0 <= positions.min() <= positions.max() < max(size, 1)
+
+
+def test_every_position_is_equally_likely():
+    positions, _ = jax.vmap(draw, (0, None))(jnp.arange(4000), 23)
+    np.testing.assert_allclose(np.bincount(positions.ravel()) / 4000, 16 / 23, atol=0.03)
+
+
+def test_a_mixed_epoch_holds_the_task_once_and_copies_of_the_memory():
+    stream = toys.tagged([3, 10])
+    (first, second), learner = (
+        stream,
+        bj.naive_rehearsal(toys.problem_for(stream), optax.sgd(0.1), memory_size=4),
+    )
+    state = learner.end_task(learner.init(jax.random.key(0)), first, jax.random.key(0))
+    batch = toys.host(learner.epoch.take(state, second, jnp.arange(learner.epoch.size([3, 10]))))
+    assert sorted(batch.x[:, 0]) == [0, 0, 1, 1, 2, 2, *range(3, 13)]
+    assert batch.weight.all()
+
+
+SPLIT_MNIST = [12665, 12089, 11263, 12183, 11791]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "memory_size", "steps"),
+    [
+        (SPLIT_MNIST, 1100, (99, 181, 174, 190, 179)),
+        (SPLIT_MNIST, 4400, (99, 164, 157, 164, 161)),
+        ([60_000] * 2, 4000, (469, 938)),
+        ([60_000] * 2, 16_000, (469, 844)),
+    ],
+)
+def test_steps_per_epoch_equal_the_reference_codes(sizes, memory_size, steps):
+    stream = toys.tagged(sizes)
+    learner = bj.naive_rehearsal(toys.problem_for(stream), optax.sgd(0.1), memory_size=memory_size)
+    assert make_schedule(learner, stream, epochs=1, batch_size=128).task_steps == steps

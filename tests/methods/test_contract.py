@@ -1,0 +1,70 @@
+"""What every registered method must do."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import toys
+
+import bcl_jax as bj
+from bcl_jax.methods.table import METHODS
+
+pytestmark = pytest.mark.parametrize("name", METHODS)
+STREAM = bj.split_stream(toys.blobs(), 3)
+SMALL = {"memory_size": 30, "updates_per_batch": 2, "radius": 0.5}
+KEY = jax.random.key(0)
+
+
+def build(name, problem, rate=0.02, **settings):
+    small = {key: value for key, value in SMALL.items() if key in METHODS[name].settings()}
+    return METHODS[name].build(problem, optax.adam(rate), small | settings)
+
+
+def test_it_learns_a_toy_problem(name):
+    problem = toys.problem_for(STREAM, "task")
+    outcome = bj.train(build(name, problem), problem, STREAM, seeds=[0, 1], epochs=8, batch_size=32)
+    assert outcome.scores.diagonal(0, 1, 2).min() >= 0.95
+    assert outcome.initial_scores.mean() < 0.75
+
+
+@pytest.mark.parametrize("kind", ["task", "domain", "class"])
+def test_its_state_keeps_its_shapes_and_types_with_traced_settings(name, kind):
+    problem = toys.problem_for(
+        STREAM, kind, toys.Normalised(bj.Scenario(kind, STREAM.classes).outputs)
+    )
+    real = {
+        key: value for key, value in METHODS[name].settings().items() if isinstance(value, float)
+    }
+
+    def states(rate, real, task):
+        learner = build(name, problem, rate, **real)
+        first = learner.init(KEY)
+        batch = learner.epoch.take(first, task, jnp.arange(8))
+        updated, info = learner.update(first, batch, toys.clock(1), KEY)
+        chex.assert_rank([info["loss"], *info.values()], 0)
+        chex.assert_trees_all_equal_shapes(learner.weights(updated), problem.init(KEY))
+        return first, updated, learner.end_task(updated, task, KEY)
+
+    chex.assert_trees_all_equal_shapes_and_dtypes(
+        *jax.eval_shape(states, 0.01, real, next(iter(STREAM)))
+    )
+
+
+def test_padding_does_not_count(name):
+    learner, (first, second, _) = build(name, toys.problem_for(STREAM)), STREAM
+    state, update = (
+        jax.jit(lambda: learner.end_task(learner.init(KEY), first, KEY))(),
+        jax.jit(learner.update),
+    )
+
+    def weights_after(positions):
+        batch = second.take(jnp.array(positions))._replace(weight=jnp.array([1.0, 1.0, 1.0, 0.0]))
+        stepped = state
+        for _ in range(2):
+            stepped, _ = update(stepped, batch, toys.clock(1), KEY)
+        return np.asarray(learner.weights(stepped).params["hidden_0"]["kernel"])
+
+    np.testing.assert_array_equal(weights_after([0, 1, 2, 3]), weights_after([0, 1, 2, 9]))
+    assert (weights_after([0, 1, 2, 3]) != weights_after([0, 1, 9, 3])).any()
