@@ -5,6 +5,9 @@ import math
 import numbers
 from collections.abc import Iterable
 
+import jax
+import numpy as np
+
 
 class UserError(ValueError):
     """A mistake in settings or data. The text names the cause and the remedy."""
@@ -20,21 +23,24 @@ def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
     raise UserError(f"Unknown {what} {value!r}. {hint}Choose from: {', '.join(names)}.")
 
 
-def check_range(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
-    """Refuses a number that is not finite or lies outside [low, high].
+def _known(value: object) -> np.ndarray:
+    """The numbers in `value`. A traced value, a schedule or None has none that can be checked."""
+    unknown = value is None or callable(value) or isinstance(value, jax.core.Tracer)
+    return np.asarray(() if unknown else value, float)
 
-    Arrays and schedules pass unchecked, so that a setting can be a traced value.
-    """
-    if isinstance(value, numbers.Real) and not (
-        math.isfinite(value) and low <= float(value) <= high
-    ):
+
+def check_range(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
+    """Refuses numbers that are not finite or lie outside [low, high]."""
+    known = _known(value)
+    if not np.all(np.isfinite(known) & (low <= known) & (known <= high)):
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise UserError(f"{name} must be a finite number {bounds}, not {value}.")
 
 
 def check_positive(name: str, value: object) -> None:
-    """As `check_range`, for a number that must exceed 0."""
-    if isinstance(value, numbers.Real) and not 0 < float(value) < math.inf:
+    """Refuses numbers that are not finite or do not exceed 0."""
+    known = _known(value)
+    if not np.all(np.isfinite(known) & (known > 0)):
         raise UserError(f"{name} must be a finite number above 0, not {value}.")
 
 

@@ -54,8 +54,9 @@ def write_results(workdir: Path, results: Results) -> None:
 
 
 def read_results(workdir: str | os.PathLike[str]) -> Results:
-    """Reads and checks the results.json in a run's folder."""
-    path = Path(workdir).expanduser() / FILENAME
+    """Reads and checks the results.json in a run's folder. The file's own path serves too."""
+    path = Path(workdir).expanduser()
+    path = path if path.is_file() else path / FILENAME
     try:
         results = json.loads(path.read_bytes())
         if results["format"] > FORMAT:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from bcl_jax.errors import check_count, check_range
+
 PyTree = Any
 Cost = Callable[[PyTree, PyTree], jax.Array]
 """J: a scalar function of the weights θ and the inputs x."""
@@ -42,6 +44,13 @@ def perturb(x: PyTree, delta_x: PyTree | None) -> PyTree:
     return optax.tree.add(x, delta_x)
 
 
+def check_settings(beta: chex.Numeric, lookahead_steps: int, lookahead_rate: chex.Numeric) -> None:
+    """Refuses settings for which H is not defined."""
+    check_range("beta", beta, 0, 1)
+    check_count("lookahead_steps", lookahead_steps, 0)
+    check_range("lookahead_rate", lookahead_rate)
+
+
 def _look_ahead(cost: Cost, params: PyTree, x: PyTree, steps: int, rate: chex.Numeric) -> PyTree:
     """θ^ζ: the weights after ζ plain gradient steps on J(·; x)."""
     return repeat(lambda p: optax.tree.add_scale(p, -rate, jax.grad(cost)(p, x)), params, steps)
@@ -59,6 +68,7 @@ def hamiltonian_terms(
     exact: bool = False,
 ) -> Terms:
     """The three terms whose sum is `hamiltonian`, which describes the arguments."""
+    check_settings(beta, lookahead_steps, lookahead_rate)
     # The terms are small differences, which a TPU's default bfloat16 products would round away.
     with jax.default_matmul_precision("highest"):
         clean = cost(params, x)
@@ -142,6 +152,7 @@ def params_gradient(
     This equals `jax.grad` of `hamiltonian` in fewer passes, and saves one more if given ∇J(θ; x)
     as `clean_gradient`.
     """
+    check_settings(beta, lookahead_steps, lookahead_rate)
     gradient = jax.grad(cost)
     clean = gradient(params, x) if clean_gradient is None else clean_gradient
     if lookahead_steps == 0:

@@ -30,6 +30,7 @@ def task_weights(
     [0.25, 0.25, 0.5, 0.0]
     """
     check_range("discount", discount, 0, 1)
+    check_range("task", task, 0, tasks - 1)
     tau = jnp.arange(tasks)
     age = jnp.maximum(task - tau, 0).astype(float)
     if isinstance(gamma, str):
@@ -41,6 +42,7 @@ def task_weights(
         check_choice("gamma", gamma, rules)
         weights = jnp.where(tau <= task, rules[gamma], 0)
         return weights / weights.sum()
+    check_range("gamma", gamma)
     weights = jnp.asarray(gamma(tau, jnp.asarray(task)) if callable(gamma) else gamma, float)
     if weights.shape != (tasks,):
         raise UserError(f"gamma must give {tasks} weights, one per task, not {weights.shape}.")

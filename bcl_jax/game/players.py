@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.errors import check_choice
+from bcl_jax.errors import check_choice, check_positive, check_range
 from bcl_jax.game.cost import PyTree, perturb
 
 
@@ -39,7 +39,8 @@ def _unit(g: PyTree) -> PyTree:
 def _inverse(g: PyTree) -> PyTree:
     norm = _nonzero(_norms(_norms(g)[None])[0])
     # The step's length is 1/‖g‖. The floor holds it finite, and still far beyond any radius.
-    floor = jnp.finfo(norm.dtype).tiny ** 0.5
+    floor = float(jnp.finfo(norm.dtype).max) ** -0.75
+    # Without the barrier XLA would merge the two divisions into one by ‖g‖², which underflows.
     direction = jax.lax.optimization_barrier(jax.tree.map(lambda a: a / norm, g))
     return jax.tree.map(lambda a: a / jnp.maximum(norm, floor), direction)
 
@@ -59,6 +60,7 @@ def project(delta_x: PyTree, radius: chex.Numeric) -> PyTree:
     >>> project(jnp.array([[0.0, 4.0], [0.5, 0.0]]), radius=2.0).tolist()
     [[0.0, 2.0], [0.5, 0.0]]
     """
+    check_positive("radius", radius)
     norms = _norms(delta_x)
     outside = norms > radius
     return _divide(delta_x, jnp.where(outside, norms, 1) / jnp.where(outside, radius, 1))
@@ -84,6 +86,7 @@ def player1_step(
             example's own norm, and "sign" by the sign of g.
     """
     check_choice("rule", rule, RULES)
+    check_range("rate", rate)
     moved = perturb(optax.tree.scale(rate, RULES[rule](gradient)), delta_x)
     return moved if radius is None else project(moved, radius)
 
@@ -94,9 +97,10 @@ def player2_step(
     optimizer: optax.GradientTransformation,
     opt_state: optax.OptState,
 ) -> tuple[PyTree, optax.OptState]:
-    """Player 2 forgets less: θ follows ∇_θ H, from `params_gradient`, through any optimiser.
+    """Player 2 forgets less: θ follows ∇_θ H, from `params_gradient`, through an optimiser.
 
-    With `optax.sgd(α)` this is θ ← θ − α·∇_θ H (Raghavan & Balaprakash 2021, Lemma 3).
+    With `optax.sgd(α)` this is θ ← θ − α·∇_θ H (Raghavan & Balaprakash 2021, Lemma 3). An
+    optimiser that takes extra arguments, such as a line search, needs them bound beforehand.
     """
     chex.assert_trees_all_equal_shapes(*jax.tree.map(jnp.asarray, (params, gradient)))
     updates, opt_state = optimizer.update(gradient, opt_state, params)

@@ -9,13 +9,25 @@ import jax.numpy as jnp
 import optax
 
 from bcl_jax.errors import check_choice, check_count, check_positive, check_range
-from bcl_jax.game.cost import Cost, PyTree, delta_x_gradient, params_gradient, perturb, repeat
+from bcl_jax.game.cost import (
+    Cost,
+    PyTree,
+    check_settings,
+    delta_x_gradient,
+    params_gradient,
+    perturb,
+    repeat,
+)
 from bcl_jax.game.players import RULES, player1_step, player2_step
 
+_REAL = ("beta", "ascent_rate", "radius", "lookahead_rate")
+_STATIC = ("ascent_steps", "rule", "lookahead_steps", "exact")
 
+
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Game:
-    """The settings of the game. Real-valued ones may be traced.
+    """The settings of the game: a pytree whose leaves are the real-valued ones.
 
     Attributes:
         beta: β, the weight of J in H.
@@ -38,13 +50,23 @@ class Game:
     exact: bool = False
 
     def __post_init__(self) -> None:
-        check_range("beta", self.beta, 0, 1)
+        check_settings(self.beta, self.lookahead_steps, self.lookahead_rate)
         check_count("ascent_steps", self.ascent_steps, 0)
         check_range("ascent_rate", self.ascent_rate)
         check_positive("radius", self.radius)
         check_choice("rule", self.rule, RULES)
-        check_count("lookahead_steps", self.lookahead_steps, 0)
-        check_range("lookahead_rate", self.lookahead_rate)
+
+    def tree_flatten(self) -> tuple[list[PyTree], tuple[object, ...]]:
+        return [getattr(self, name) for name in _REAL], tuple(
+            getattr(self, name) for name in _STATIC
+        )
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[object, ...], real: list[PyTree]) -> "Game":
+        # This passes the checks by, since JAX also builds trees of gradients and of placeholders.
+        game = object.__new__(cls)
+        vars(game).update(zip(_STATIC + _REAL, (*static, *real), strict=True))
+        return game
 
 
 class SaddleState(NamedTuple):

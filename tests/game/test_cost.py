@@ -113,3 +113,9 @@ def test_reported_terms_use_the_highest_precision():
 def test_a_delta_x_that_would_broadcast_is_refused():
     with pytest.raises(AssertionError, match="shapes"):
         bj.delta_x_gradient(quadratic, W, X, DX[:1])
+
+
+@pytest.mark.parametrize("function", [bj.hamiltonian, bj.params_gradient])
+def test_settings_without_meaning_are_refused(function):
+    with pytest.raises(bj.UserError, match="lookahead_steps"):
+        function(quadratic, W, X, DX, beta=1.0, lookahead_steps=-1, lookahead_rate=RATE)

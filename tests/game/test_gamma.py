@@ -36,8 +36,14 @@ def test_lemma_1_and_corollary_1(k):
 
 
 @pytest.mark.parametrize(
-    ("gamma", "message"), [("equl", "Did you mean equal"), ([1, 2], "4 weights")]
+    ("gamma", "message"),
+    [("equl", "Did you mean equal"), ([1, 2], "4 weights"), ([1, -1, 1, 1], "at least 0")],
 )
 def test_bad_weights_are_refused(gamma, message):
     with pytest.raises(bj.UserError, match=message):
         bj.task_weights(gamma, 0, 4)
+
+
+def test_a_task_counted_from_1_is_refused():
+    with pytest.raises(bj.UserError, match="from 0 to 2"):
+        bj.task_weights("half", 3, 3)

@@ -117,6 +117,17 @@ def test_the_step_can_be_vmapped_and_differentiated_in_its_settings(setting):
     np.testing.assert_allclose(slopes[1], (values[2] - values[0]) / 2e-6, rtol=1e-4)
 
 
+def test_a_game_is_a_pytree_of_its_real_settings():
+    def result(game):
+        sgd = optax.sgd(0.1)
+        state = bj.saddle_init(jnp.zeros(2), sgd)
+        return bj.saddle_step(cost, state, X, None, optimizer=sgd, game=game)[0].params.sum()
+
+    slopes = jax.jit(jax.grad(lambda game: -result(game)))(bj.Game(ascent_steps=0))
+    np.testing.assert_allclose(slopes.beta, -0.1 * (Y @ X).sum() / 80)
+    assert (slopes.radius, slopes.ascent_steps) == (0, 0)
+
+
 def test_a_default_step_takes_three_passes_and_one_input_gradient():
     def network(params, x):
         return jnp.mean(jnp.tanh(x @ params) ** 2)
@@ -133,6 +144,7 @@ def test_a_default_step_takes_three_passes_and_one_input_gradient():
     "settings",
     [
         {"beta": 1.5},
+        {"beta": np.array([0.5, -3])},
         {"radius": 0},
         {"ascent_rate": float("nan")},
         {"lookahead_steps": 0.5},
