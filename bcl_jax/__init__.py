@@ -21,6 +21,8 @@ from bcl_jax.game.cost import (
 from bcl_jax.game.gamma import task_weights
 from bcl_jax.game.players import player1_step, player2_step, project
 from bcl_jax.game.saddle import Game, SaddleInfo, SaddleState, saddle_init, saddle_step
+from bcl_jax.learning.distillation import distillation, logit_distance
+from bcl_jax.learning.importance import fisher, sensitivity
 from bcl_jax.learning.learner import Clock, Epoch, Learner
 from bcl_jax.learning.memory import TaskMemory
 from bcl_jax.learning.optimizers import (
@@ -28,13 +30,21 @@ from bcl_jax.learning.optimizers import (
     descend,
     scale_by_task_progress,
     start_training,
-    with_late_heads,
+    with_clock,
 )
+from bcl_jax.learning.penalty import Penalty, PenaltyState, penalised
 from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.reservoir import Reservoir
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.balanced import bcl
 from bcl_jax.methods.finetune import finetune, naive_rehearsal
+from bcl_jax.methods.gem import agem, gem, gem_projection
+from bcl_jax.methods.generative import dgr, dgr_distill, rtf
+from bcl_jax.methods.lwf import lwf
+from bcl_jax.methods.mer import mer
+from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
 from bcl_jax.methods.released import bcl_released, dpmcl
+from bcl_jax.methods.replay import derpp, er, er_ace
 from bcl_jax.models.mlp import MLP
 from bcl_jax.results import read_results
 from bcl_jax.training.loop import Outcome, Progress, train
@@ -54,8 +64,11 @@ __all__ = [
     "Game",
     "Learner",
     "Outcome",
+    "Penalty",
+    "PenaltyState",
     "Problem",
     "Progress",
+    "Reservoir",
     "SaddleInfo",
     "SaddleState",
     "Scenario",
@@ -67,35 +80,56 @@ __all__ = [
     "TrainState",
     "UserError",
     "Weights",
+    "agem",
     "average_accuracy",
     "backward_transfer",
     "bcl",
     "bcl_released",
     "delta_x_gradient",
+    "derpp",
     "descend",
+    "dgr",
+    "dgr_distill",
+    "distillation",
     "dpmcl",
+    "er",
+    "er_ace",
+    "ewc",
     "finetune",
+    "fisher",
     "forgetting",
     "forward_transfer",
+    "gem",
+    "gem_projection",
     "hamiltonian",
     "hamiltonian_terms",
+    "l2",
     "load_config",
     "load_dataset",
+    "logit_distance",
+    "lwf",
     "make_config",
+    "mas",
+    "mer",
     "naive_rehearsal",
+    "online_ewc",
     "params_gradient",
+    "penalised",
     "permuted_stream",
     "player1_step",
     "player2_step",
     "project",
     "read_results",
+    "rtf",
     "run_experiment",
     "saddle_init",
     "saddle_step",
     "scale_by_task_progress",
+    "sensitivity",
+    "si",
     "split_stream",
     "start_training",
     "task_weights",
     "train",
-    "with_late_heads",
+    "with_clock",
 ]

@@ -12,8 +12,10 @@ from rich.table import Table
 
 from bcl_jax.data import idx, sources
 from bcl_jax.errors import UserError
+from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.loading import apply_flags, load_config
 from bcl_jax.experiment.progress import show_progress
+from bcl_jax.experiment.reproduction_table import reproduction_table
 from bcl_jax.experiment.runner import run_experiment
 from bcl_jax.experiment.workdir import default_workdir
 from bcl_jax.methods.table import METHODS
@@ -34,11 +36,28 @@ def _run(args: argparse.Namespace) -> int:
     return 0 if any(run["status"] == "ok" for run in results["runs"]) else FAILED
 
 
+def _reproduce(args: argparse.Namespace) -> int:
+    cells = list(reproduction.cells(args.benchmark, args.methods, args.scenarios, args.seeds))
+
+    def compare(cell: reproduction.Cell) -> list[reproduction.Comparison]:
+        return reproduction.compare(cell, args.workdir)
+
+    # Comparing all cells first refuses a folder of other runs now, rather than hours from now.
+    unfinished = [cell for cell in cells if not compare(cell)[0].finished]
+    for cell in [] if args.no_train else unfinished:
+        cell.config.data.dir = args.data_dir
+        with show_progress(cell.folder) as on_progress:
+            run_experiment(cell.config, args.workdir / cell.folder, on_progress=on_progress)
+    comparisons = [comparison for cell in cells for comparison in compare(cell)]
+    print(reproduction_table(comparisons))
+    return FAILED if any(comparison.failed for comparison in comparisons) else 0
+
+
 def _prepare(args: argparse.Namespace) -> int:
     paths = sources.locate(args.source, args.dir)
     dataset = idx.read_files(paths)
     sizes = f"{len(dataset.train.y):,} training and {len(dataset.test.y):,} test examples"
-    print(f"{args.source} is ready: {sizes} in {paths[0].parent}")
+    print(f"Read {sizes} from {paths[0].parent}")
     return 0
 
 
@@ -50,6 +69,10 @@ def _methods(args: argparse.Namespace) -> int:
         )
     Console().print(table)
     return 0
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -72,6 +95,18 @@ def _parser() -> argparse.ArgumentParser:
         "--workdir", type=Path, help="where results go (default: a folder under runs/)"
     )
     run.set_defaults(command=_run)
+
+    reproduce = commands.add_parser("reproduce", help="compare a benchmark's runs with the papers")
+    reproduce.add_argument("benchmark", help=" or ".join(reproduction.BENCHMARKS))
+    reproduce.add_argument("--methods", type=_words, help="as in ewc,si (default: all)")
+    reproduce.add_argument("--scenarios", type=_words, help="of itl,idl,icl (default: all)")
+    reproduce.add_argument("--seeds", type=int, help="per cell (default: 1 to 5, by its cost)")
+    reproduce.add_argument(
+        "--workdir", type=Path, default=Path("runs/reproduce"), help="%(default)s"
+    )
+    reproduce.add_argument("--data-dir", help="a folder of MNIST's original files")
+    reproduce.add_argument("--no-train", action="store_true", help="only show the finished runs")
+    reproduce.set_defaults(command=_reproduce)
 
     prepare = commands.add_parser("prepare", help="download a data set if need be, and check it")
     prepare.add_argument("source", help=", ".join(sources.PUBLISHED))

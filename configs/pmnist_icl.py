@@ -21,6 +21,7 @@ SETTINGS = {
     "optimizer.learning_rate": 0.0001,
 }
 
+# The methods' settings are those of Hsu et al. 2018 and of the BCL authors' logs, where they exist.
 METHODS: dict[str, dict[str, object]] = {
     # These depart from the supplement, whose constant rate of 0.001 falls short on this benchmark.
     "bcl": {
@@ -29,21 +30,53 @@ METHODS: dict[str, dict[str, object]] = {
         "method.gamma": "half",
         "method.radius": 5.0,
     },
-    "bcl,quick": {"optimizer.learning_rate": 0.003},  # It has a twentieth of the updates.
     "bcl_released": {"optimizer.learning_rate": 0.1},
     "dpmcl": {"optimizer.learning_rate": 0.1},
     "naive_rehearsal": {"method.memory_size": 16_000},
     "sgd": {"optimizer.learning_rate": 0.001},
     "adagrad": {"optimizer.learning_rate": 0.001},
+    "l2": {"method.strength": 0.0},
+    "ewc": {"method.strength": 10.0},
+    "online_ewc": {"method.strength": 50.0},
+    "si": {"method.strength": 0.3},
+    "mas": {"method.strength": 0.003},
+    "er": {"method.memory_size": 16_000},
+    "derpp": {"method.memory_size": 16_000, "method.alpha": 0.5, "method.beta": 1.0},
+    "er_ace": {"method.memory_size": 16_000},
+    "agem": {"optimizer.learning_rate": 0.1, "method.memory_size": 16_000},
+    "gem": {"optimizer.learning_rate": 0.1, "method.memory_size": 4000},
+    "mer": {"optimizer.learning_rate": 0.1},
+    "dgr": {"method.generator_width": 1000},
+    "dgr_distill": {"method.generator_width": 1000},
+    "rtf": {"method.generator_width": 1000},
 }
 
-QUICK = {
-    "data.source": "mnist_sample",
-    "model.width": 128,
-    "train.epochs": 1,
-    "method.memory_size": 4000,
+OPTIONS: dict[str, dict[str, object]] = {
+    # The protocol of van de Ven & Tolias 2018, behind the figures for LwF, DGR and RtF.
+    "van_de_ven": {
+        "data.normalize": False,
+        "stream.randomize": True,
+        "train.steps": 5000,
+        "optimizer.head_start": "first_task",
+    },
+    "quick": {
+        "data.source": "mnist_sample",
+        "model.width": 128,
+        "train.epochs": 1,
+        "method.memory_size": 4000,
+        "method.generator_width": 128,
+    },
+    "gem,quick": {"method.memory_size": 500},  # Each of its steps passes over the whole memory.
+    "van_de_ven,quick": {"train.steps": 100},
 }
+
+
+def with_quick_rate(config: ConfigDict) -> ConfigDict:
+    """A quick run has a twentieth of the updates, too few for Adam at the published rates."""
+    if config.quick and config.optimizer.name == "adam":
+        config.optimizer.learning_rate *= 10
+    return config
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return make_config(variant, SETTINGS, METHODS, QUICK)
+    return with_quick_rate(make_config(variant, SETTINGS, METHODS, OPTIONS))

@@ -10,8 +10,14 @@ from bcl_jax import make_config
 
 SETTINGS = base.SETTINGS | {"name": "pmnist_idl", "scenario": "domain"}
 
-METHODS = base.METHODS
+METHODS = base.METHODS | {
+    "l2": {"method.strength": 0.02},
+    "ewc": {"method.strength": 150.0, "method.fisher_form": "batch"},
+    "online_ewc": {"method.strength": 250.0, "method.fisher_form": "batch"},
+    "si": {"method.strength": 10.0},
+    "mas": {"method.strength": 0.1},
+}
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return make_config(variant, SETTINGS, METHODS, base.QUICK)
+    return base.with_quick_rate(make_config(variant, SETTINGS, METHODS, base.OPTIONS))

@@ -4,14 +4,22 @@ python launch/main.py --config configs/pmnist_itl.py
 """
 
 from bcl_jax.configs import pmnist_icl as base
+from bcl_jax.configs.smnist_itl import ALL_HEADS
 from ml_collections import ConfigDict
 
 from bcl_jax import make_config
 
 SETTINGS = base.SETTINGS | {"name": "pmnist_itl", "scenario": "task"}
 
-METHODS = base.METHODS | {"sgd": {"optimizer.learning_rate": 0.01}}
+METHODS = base.METHODS | {
+    "sgd": {"optimizer.learning_rate": 0.01},
+    "l2": {"method.strength": 0.001, **ALL_HEADS},
+    "ewc": {"method.strength": 500.0, **ALL_HEADS},
+    "online_ewc": {"method.strength": 500.0, **ALL_HEADS},
+    "si": {"method.strength": 1.0, **ALL_HEADS},
+    "mas": {"method.strength": 0.01, **ALL_HEADS},
+}
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return make_config(variant, SETTINGS, METHODS, base.QUICK)
+    return base.with_quick_rate(make_config(variant, SETTINGS, METHODS, base.OPTIONS))

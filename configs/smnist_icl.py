@@ -21,16 +21,43 @@ SETTINGS = {
     "optimizer.learning_rate": 0.001,
 }
 
+# The methods' settings are those of Hsu et al. 2018 and of the BCL authors' logs, where they exist.
 METHODS: dict[str, dict[str, object]] = {
     "bcl_released": {"optimizer.learning_rate": 0.01},
     "dpmcl": {"optimizer.learning_rate": 0.01},
     "naive_rehearsal": {"method.memory_size": 4400},
     "sgd": {"optimizer.learning_rate": 0.01},
     "adagrad": {"optimizer.learning_rate": 0.01},
+    "l2": {"method.strength": 100.0},
+    "ewc": {"method.strength": 600.0},
+    "online_ewc": {"method.strength": 100.0},
+    "si": {"method.strength": 600.0},
+    "mas": {"method.strength": 1.0},
+    "agem": {"optimizer.learning_rate": 0.01},
+    "gem": {"optimizer.learning_rate": 0.01, "method.memory_size": 1100},
+    "mer": {"optimizer.learning_rate": 0.1},  # Chosen by benchmarks/tune_mer.py.
 }
 
-QUICK = {"data.source": "mnist_sample", "model.width": 128, "method.memory_size": 1000}
+OPTIONS: dict[str, dict[str, object]] = {
+    # The protocol of van de Ven & Tolias 2018, behind the figures for LwF, DGR and RtF.
+    "van_de_ven": {
+        "data.padding": 0,
+        "data.normalize": False,
+        "stream.randomize": True,
+        "train.steps": 2000,
+        "optimizer.head_start": "first_task",
+    },
+    "quick": {
+        "data.source": "mnist_sample",
+        "model.width": 128,
+        "train.batch_size": 32,
+        "method.memory_size": 1000,
+        "method.generator_width": 128,
+    },
+    "gem,quick": {"method.memory_size": 200},  # Each of its steps passes over the whole memory.
+    "van_de_ven,quick": {"train.steps": 200},
+}
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return make_config(variant, SETTINGS, METHODS, QUICK)
+    return make_config(variant, SETTINGS, METHODS, OPTIONS)

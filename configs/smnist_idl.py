@@ -10,12 +10,17 @@ from bcl_jax import make_config
 
 SETTINGS = base.SETTINGS | {"name": "smnist_idl", "scenario": "domain", "train.epochs": 4}
 
-# In the authors' logs the baselines get 4 epochs here, and BCL gets 2.
 METHODS = base.METHODS | {
+    # In the authors' logs the baselines get 4 epochs here, and BCL gets 2.
     "bcl": {"train.epochs": 2},
     "bcl_released": {"train.epochs": 2, "optimizer.learning_rate": 0.01},
+    "l2": {"method.strength": 0.5},
+    "ewc": {"method.strength": 100.0},
+    "online_ewc": {"method.strength": 700.0},
+    "si": {"method.strength": 3000.0},
+    "mas": {"method.strength": 10000.0},
 }
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return make_config(variant, SETTINGS, METHODS, base.QUICK)
+    return make_config(variant, SETTINGS, METHODS, base.OPTIONS)

@@ -10,8 +10,17 @@ from bcl_jax import make_config
 
 SETTINGS = base.SETTINGS | {"name": "smnist_itl", "scenario": "task"}
 
-METHODS = base.METHODS
+# In the reference code a penalty gives every head a gradient, and so starts its Adam count.
+ALL_HEADS = {"optimizer.head_start": "second_task"}
+
+METHODS = base.METHODS | {
+    "l2": {"method.strength": 0.01, **ALL_HEADS},
+    "ewc": {"method.strength": 100.0, **ALL_HEADS},
+    "online_ewc": {"method.strength": 400.0, **ALL_HEADS},
+    "si": {"method.strength": 300.0, **ALL_HEADS},
+    "mas": {"method.strength": 1.0, **ALL_HEADS},
+}
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return make_config(variant, SETTINGS, METHODS, base.QUICK)
+    return make_config(variant, SETTINGS, METHODS, base.OPTIONS)

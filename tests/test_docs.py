@@ -3,21 +3,40 @@
 import re
 from pathlib import Path
 
+import optax
 import pytest
+import toys
 
+import bcl_jax as bj
 from bcl_jax.experiment.config import default_config, flatten
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def run_blocks(page):
+    namespace = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        exec(block, namespace)
+    return namespace
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page):
-    text, namespace = page.read_text(encoding="utf-8"), {}
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(block, namespace)
+    run_blocks(page)
+    text = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize(
+    ("page", "name"), [("architecture", "my_method"), ("methods", "ewc_with_replay")]
+)
+def test_the_docs_own_methods_remember(page, name):
+    factory = run_blocks(ROOT / f"docs/{page}.md")[name]
+    stream = bj.split_stream(toys.blobs(), 3)
+    outcome = bj.train(factory(toys.problem_for(stream), optax.adam(0.02)), stream, epochs=20)
+    assert outcome.scores[0, -1, 0] > 0.9
 
 
 def test_every_config_key_is_described():

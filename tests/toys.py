@@ -118,6 +118,10 @@ class Linear:
         error = self.error(theta, x, y, task) * weight[:, None]
         return self.backward(error, x), error @ theta[:, :-1]
 
+    def fisher(self, theta, x, y, task):
+        """The mean of the examples' squared gradients."""
+        return np.mean([self.gradient(theta, x[[i]], y[[i]], task) ** 2 for i in range(len(y))], 0)
+
     def gradient(self, *args):
         return self.gradients(*args)[0]
 

@@ -8,6 +8,9 @@ import numpy as np
 
 from bcl_jax.errors import UserError, check_count
 
+WHITE = 255.0
+"""The brightest pixel of a uint8 image."""
+
 
 class Split(NamedTuple):
     """Inputs `x[N, ...]` and their classes `y[N]`, counted from 0."""
@@ -24,6 +27,8 @@ class Dataset:
     test: Split
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "train", Split(*map(np.asarray, self.train)))
+        object.__setattr__(self, "test", Split(*map(np.asarray, self.test)))
         for name, (x, y) in (("training", self.train), ("test", self.test)):
             if y.ndim != 1 or x.ndim < 2 or len(x) != len(y) or not x.size:
                 raise UserError(
@@ -50,6 +55,8 @@ class Dataset:
     def padded(self, border: int) -> "Dataset":
         """Adds `border` black pixels to each side of images `[N, height, width, ...]`."""
         check_count("The padding", border, 0, 64)
+        if border and self.train.x.ndim < 3:
+            raise UserError(f"Only images can be padded, not shape {self.train.x.shape}.")
 
         def pad(split: Split) -> Split:
             widths = [

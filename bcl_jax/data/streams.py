@@ -27,7 +27,7 @@ class _Selection(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stream:
-    """Tasks in the order in which they are learned. See `split_stream` and `permuted_stream`.
+    """Tasks in the order in which they are learned. Made by `split_stream` or `permuted_stream`.
 
     A stream can be iterated any number of times, which gives the training tasks of seed 0.
 
@@ -100,8 +100,8 @@ class Stream:
             yield Task(*jax.device_put(fields))
 
 
-def split_stream(dataset: Dataset, tasks: int) -> Stream:
-    """Deals the classes out in order: with five tasks, MNIST's are 0 and 1, 2 and 3, and so on."""
+def split_stream(dataset: Dataset, tasks: int, *, order: Sequence[int] | None = None) -> Stream:
+    """Deals the classes out to the tasks, by default as 0, 1, 2 and so on, or in `order`."""
     check_count("The number of tasks", tasks, 1, MAX_TASKS)
     if dataset.classes % tasks:
         divisors = [str(n) for n in range(1, dataset.classes + 1) if dataset.classes % n == 0]
@@ -109,20 +109,23 @@ def split_stream(dataset: Dataset, tasks: int) -> Stream:
             f"{dataset.classes} classes do not divide into {tasks} tasks. "
             f"Set stream.tasks to one of {', '.join(divisors)}."
         )
-    width = dataset.classes // tasks
+    order = range(dataset.classes) if order is None else order
+    if sorted(order) != list(range(dataset.classes)):
+        raise UserError(f"The order must name each class from 0 to {dataset.classes - 1} once.")
+    width, places = dataset.classes // tasks, np.argsort(order)
 
     def select(y: np.ndarray) -> list[_Selection]:
-        task, label = np.divmod(y.astype(int), width)
+        task, label = np.divmod(places[y], width)
         return [_Selection(np.flatnonzero(task == t), label[task == t]) for t in range(tasks)]
 
     train, test = select(dataset.train.y), select(dataset.test.y)
     return Stream(dataset, (width,) * tasks, lambda seed: Partial(_unchanged), train, test)
 
 
-def permuted_stream(dataset: Dataset, tasks: int) -> Stream:
+def permuted_stream(dataset: Dataset, tasks: int, *, permute_first: bool = False) -> Stream:
     """Every task has all examples, with the entries of each input in an order of its own.
 
-    The first task keeps the original order. The others' permutations depend on the run's seed.
+    Permutations depend on the run's seed. The first task has none, unless `permute_first`.
     """
     check_count("The number of tasks", tasks, 1, MAX_TASKS)
     entries = dataset.train.x[0].size
@@ -131,7 +134,8 @@ def permuted_stream(dataset: Dataset, tasks: int) -> Stream:
     def transform(seed: int | jax.Array) -> Transform:
         def permutation(task: jax.Array) -> jax.Array:
             key = jax.random.fold_in(seed_key(seed, "stream"), task)
-            return jnp.where(task == 0, jnp.arange(entries), jax.random.permutation(key, entries))
+            keep = (task == 0) & (not permute_first)
+            return jnp.where(keep, jnp.arange(entries), jax.random.permutation(key, entries))
 
         return Partial(_permute, jax.vmap(permutation)(jnp.arange(tasks)))
 

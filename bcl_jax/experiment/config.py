@@ -23,14 +23,20 @@ def default_config(method: str = "bcl") -> ConfigDict:
             "seeds": 1,
             "first_seed": 0,
             "scenario": "class",
-            "data": {"source": "mnist", "dir": config_dict.placeholder(str), "padding": 2},
-            "stream": {"kind": "split", "tasks": 5},
+            "data": {
+                "source": "mnist",
+                "dir": config_dict.placeholder(str),
+                "padding": 2,
+                "normalize": True,
+            },
+            "stream": {"kind": "split", "tasks": 5, "randomize": False},
             "model": {"width": 400, "depth": 2},
-            "train": {"epochs": 2, "batch_size": 128},
+            "train": {"epochs": 2, "batch_size": 128, "steps": config_dict.placeholder(int)},
             "optimizer": {
                 "name": METHODS[method].optimizer,
                 "learning_rate": 0.001,
                 "schedule": "constant",
+                "head_start": "own_task",
             },
             "method": {"name": method, **METHODS[method].settings()},
         }
@@ -39,31 +45,41 @@ def default_config(method: str = "bcl") -> ConfigDict:
 
 
 def make_config(
-    variant: str, settings: Settings, methods: Mapping[str, Settings], quick: Settings
+    variant: str,
+    settings: Settings,
+    methods: Mapping[str, Settings],
+    options: Mapping[str, Settings],
 ) -> ConfigDict:
     """The config that a file's `get_config(variant)` returns.
 
     Args:
-        variant: the text after the colon: a method (by default bcl), `quick`, or both.
+        variant: the words after the colon: at most one method (by default bcl), and any options.
         settings: what the experiment changes in `default_config`.
         methods: what each method changes in that.
-        quick: what `quick` changes after that; settings that the method lacks are passed over.
-            An entry of `methods` under a name such as "bcl,quick" has the last word.
+        options: what each other word, such as "quick", changes after that, in this order. An entry
+            such as "gem,quick" needs all its words. Settings of other methods are passed over.
     """
-    words = [word.strip() for word in variant.split(",") if word.strip()]
-    for word in words:
-        check_choice("method", word, [*METHODS, "quick"])
-    method, *others = [word for word in words if word != "quick"] or ["bcl"]
+    for name in methods:
+        check_choice("method", name, METHODS)
+    words = _words(variant)
+    for word in sorted(words.union(*map(_words, options))):
+        check_choice("method or option", word, {*METHODS, *(k for k in options if "," not in k)})
+    method, *others = words & METHODS.keys() or {"bcl"}
     if others:
         raise UserError(f"A run has one method, but {variant!r} names {len(others) + 1}.")
     config = default_config(method)
-    update(config, {**settings, **methods.get(method, {})})
-    if "quick" in words:
-        own = {
-            k: v for k, v in quick.items() if not k.startswith("method.") or k in flatten(config)
-        }
-        update(config, {"quick": True, **own, **methods.get(f"{method},quick", {})})
+    update(config, {**settings, **methods.get(method, {}), "quick": "quick" in words})
+    foreign = {f"method.{k}" for other in METHODS.values() for k in other.settings()} - flatten(
+        config
+    ).keys()
+    for name, changes in options.items():
+        if _words(name) <= {method, *words}:
+            update(config, {key: value for key, value in changes.items() if key not in foreign})
     return config
+
+
+def _words(text: str) -> set[str]:
+    return {word.strip() for word in text.split(",")} - {""}
 
 
 def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
@@ -107,7 +123,10 @@ def checked(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
 def _locate(config: ConfigDict, key: str) -> tuple[ConfigDict, str]:
     keys = flatten(config)
     if key.startswith("method.") and key not in keys:
-        check_choice(f"setting of {config.method.name}", key, (k for k in keys if "method." in k))
+        own = [k for k in keys if k.startswith("method.") and k != "method.name"]
+        if not own:
+            raise UserError(f"The method {config.method.name} has no settings, so it has no {key}.")
+        check_choice(f"setting of {config.method.name}", key, own)
     check_choice("key", key, keys)
     section, _, name = key.rpartition(".")
     return config[section] if section else config, name

@@ -1,6 +1,7 @@
 """Configs from files and names, with the overrides of a command line."""
 
 import importlib.resources
+import os
 import re
 import runpy
 import traceback
@@ -16,12 +17,13 @@ FLAG = "--config."
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
-def load_config(spec: str) -> ConfigDict:
+def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
     """Loads `path.py[:variant]`, or `name[:variant]` for a config that ships with the package.
 
     >>> load_config("smnist_icl:adam,quick").method.name
     'adam'
     """
+    spec = os.fspath(spec)
     # Colons may be part of a path, so the variant starts only after its suffix.
     in_file = re.fullmatch(r"(.*\.py)(?::(.*))?", spec)
     name, variant = in_file.groups("") if in_file else spec.partition(":")[::2]
@@ -29,10 +31,13 @@ def load_config(spec: str) -> ConfigDict:
         path.stem: path
         for path in Path(str(importlib.resources.files("bcl_jax.configs"))).glob("[!_]*.py")
     }
-    path = Path(name).expanduser() if in_file else shipped.get(name)
-    if path is None or not path.is_file():
-        # No shipped config has this name, so this raises, naming the nearest.
-        check_choice("config file" if in_file else "config", name, shipped)
+    if not in_file:
+        check_choice("config", name, shipped)
+    path = Path(name).expanduser() if in_file else shipped[name]
+    if not path.is_file():
+        raise UserError(
+            f"There is no file {path}. These configs need none: {', '.join(sorted(shipped))}."
+        )
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config and (get_config(variant) if variant else get_config())

@@ -1,14 +1,15 @@
 """From a config to the objects that train, with every setting checked on the way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import optax
 from ml_collections import ConfigDict
 
-from bcl_jax.data.dataset import Dataset
-from bcl_jax.data.streams import Stream, permuted_stream, split_stream
-from bcl_jax.errors import check_choice, check_count, check_positive
+from bcl_jax.data.dataset import WHITE, Dataset
+from bcl_jax.data.streams import MAX_TASKS, Stream, permuted_stream, split_stream
+from bcl_jax.errors import UserError, check_choice, check_count, check_positive
 from bcl_jax.learning.learner import Learner
 from bcl_jax.learning.optimizers import scale_by_task_progress, with_late_heads
 from bcl_jax.learning.problem import Problem
@@ -16,7 +17,6 @@ from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.table import METHODS
 from bcl_jax.models.mlp import MLP
 
-STREAMS = {"split": split_stream, "permuted": permuted_stream}
 OPTIMIZERS: dict[str, Callable[[float], optax.GradientTransformation]] = {
     "sgd": optax.sgd,
     "adam": optax.adam,
@@ -24,13 +24,14 @@ OPTIMIZERS: dict[str, Callable[[float], optax.GradientTransformation]] = {
     "adagrad": lambda rate: optax.adagrad(rate, initial_accumulator_value=0.0, eps=1e-20),
 }
 SCHEDULES = {"constant": lambda progress: 1.0, "linear": lambda progress: 1 - progress}
+# The latest task, counted from 0, at which a head's optimiser state starts.
+HEAD_STARTS = {"own_task": MAX_TASKS, "second_task": 1, "first_task": 0}
 
 
 class Plan(NamedTuple):
     """The positional arguments of `train`."""
 
     learner: Learner
-    problem: Problem
     stream: Stream
 
 
@@ -38,24 +39,46 @@ def make_optimizer(config: ConfigDict, scenario: Scenario) -> optax.GradientTran
     """The optimiser that a config's `optimizer` section describes."""
     check_choice("optimizer.name", config.name, OPTIMIZERS)
     check_choice("optimizer.schedule", config.schedule, SCHEDULES)
+    check_choice("optimizer.head_start", config.head_start, HEAD_STARTS)
     check_positive("optimizer.learning_rate", config.learning_rate)
     optimizer = OPTIMIZERS[config.name](config.learning_rate)
-    if scenario.kind == "task":
-        optimizer = with_late_heads(optimizer, scenario.owners)
+    starts = np.minimum(scenario.owners, HEAD_STARTS[config.head_start])
+    if scenario.kind == "task" and starts.any():
+        optimizer = with_late_heads(optimizer, starts)
     return optax.chain(optimizer, scale_by_task_progress(SCHEDULES[config.schedule]))
 
 
-def make_plan(config: ConfigDict, dataset: Dataset) -> Plan:
-    """Builds what `config` describes. Nothing compiles yet."""
-    check_choice("stream.kind", config.stream.kind, STREAMS)
+def seed_groups(config: ConfigDict, seeds: Sequence[int]) -> list[Sequence[int]]:
+    """Seeds that can share a plan. A class order fixes the step counts, so each needs its own."""
+    apart = config.stream.kind == "split" and config.stream.randomize
+    return [[seed] for seed in seeds] if apart or not seeds else [seeds]
+
+
+def _make_stream(config: ConfigDict, dataset: Dataset, seed: int) -> Stream:
+    check_choice("stream.kind", config.kind, ("split", "permuted"))
+    if config.kind == "permuted":
+        return permuted_stream(dataset, config.tasks, permute_first=config.randomize)
+    # NumPy promises that RandomState, unlike Generator, keeps its numbers across versions.
+    order = np.random.RandomState(seed).permutation(dataset.classes).tolist()
+    return split_stream(dataset, config.tasks, order=order if config.randomize else None)
+
+
+def make_plan(config: ConfigDict, dataset: Dataset, seed: int = 0) -> Plan:
+    """Builds what `config` describes, for the group that `seed` is in. Nothing compiles."""
     check_count("model.width", config.model.width)
     check_count("model.depth", config.model.depth, 0, 100)
     dataset = dataset.padded(config.data.padding)
-    stream = STREAMS[config.stream.kind](dataset, config.stream.tasks)
+    stream = _make_stream(config.stream, dataset, seed)
     scenario = Scenario(config.scenario, stream.classes)
     model = MLP(scenario.outputs, config.model.width, config.model.depth)
-    problem = Problem(model, scenario, stream.example, *dataset.moments())
+    mean, std = dataset.moments() if config.data.normalize else (0.0, WHITE)
+    problem = Problem(model, scenario, stream.example, mean, std)
     settings = config.method.to_dict()
     method = METHODS[settings.pop("name")]
+    if config.method.name in OPTIMIZERS and config.method.name != config.optimizer.name:
+        raise UserError(
+            f"The method {config.method.name} is named after its optimiser, but optimizer.name is "
+            f"{config.optimizer.name}. Choose the method after the config's colon."
+        )
     learner = method.build(problem, make_optimizer(config.optimizer, scenario), settings)
-    return Plan(learner, problem, stream)
+    return Plan(learner, stream.merged() if method.merged else stream)

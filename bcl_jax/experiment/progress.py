@@ -16,7 +16,7 @@ LINE_SECONDS = 30.0
 
 @contextlib.contextmanager
 def show_progress(label: str) -> Iterator[Callable[[Progress], None]]:
-    """Gives an `on_progress` for one call of `train`."""
+    """Gives an `on_progress` for one experiment."""
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     text = rich.progress.TextColumn("{task.description}", markup=False)
     status = rich.progress.TextColumn("{task.fields[status]}", markup=False)
@@ -31,9 +31,10 @@ def show_progress(label: str) -> Iterator[Callable[[Progress], None]]:
     def on_progress(progress: Progress) -> None:
         nonlocal first, printed
         now = time.monotonic()
-        first = first or (now, progress.step)
+        if first is None or progress.step <= first[1]:  # Each group of seeds starts afresh.
+            first = now, progress.step
         line = f"task {progress.task + 1}/{progress.tasks}  {progress.step / progress.steps:4.0%}"
-        finite = progress.loss[np.isfinite(progress.loss)]
+        finite = progress.info["loss"][np.isfinite(progress.info["loss"])]
         line += f"  loss {finite.mean():.3g}" if len(finite) else "  diverged"
         if progress.step > first[1]:
             left = (now - first[0]) * (progress.steps - progress.step) / (progress.step - first[1])

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from bcl_jax.data.sources import load_dataset
 from bcl_jax.errors import check_count
 from bcl_jax.experiment.config import checked
-from bcl_jax.experiment.plan import make_plan
+from bcl_jax.experiment.plan import make_plan, seed_groups
 from bcl_jax.experiment.records import with_outcome
 from bcl_jax.experiment.workdir import check_writable, results_so_far
 from bcl_jax.results import Results, write_results
@@ -37,7 +37,6 @@ def run_experiment(
     check_count("first_seed", config.first_seed, 0, MAX_SEED - config.seeds + 1)
     seeds = range(config.first_seed, config.first_seed + config.seeds)
     dataset = load_dataset(config.data.source, config.data.dir)
-    plan = make_plan(config, dataset)
     fingerprint = dataset.fingerprint()
     results = results_so_far(workdir, config, fingerprint)
     missing = sorted(set(seeds) - {run["seed"] for run in results["runs"]})
@@ -45,9 +44,10 @@ def run_experiment(
         _log.info(
             "%s already holds %d of %d seeds.", workdir, len(seeds) - len(missing), len(seeds)
         )
-    if missing:
+    for group in seed_groups(config, missing):
+        plan = make_plan(config, dataset, group[0])
         check_writable(workdir)
-        outcome = train(*plan, seeds=missing, **config.train, on_progress=on_progress)
+        outcome = train(*plan, seeds=group, **config.train, on_progress=on_progress)
         # Read again, since another process may have saved other seeds here in the meantime.
         results = with_outcome(results_so_far(workdir, config, fingerprint), outcome)
         workdir.mkdir(parents=True, exist_ok=True)

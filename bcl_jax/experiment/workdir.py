@@ -34,18 +34,10 @@ def default_workdir(config: ConfigDict) -> Path:
     return Path("runs", re.sub(r"[^\w-]", "_", "-".join(words)))
 
 
-def results_so_far(workdir: Path, config: ConfigDict, data_sha256: str) -> Results:
-    """What the folder holds for this config, if anything. Another config's results are refused."""
+def stored_results(workdir: Path, config: ConfigDict) -> Results | None:
+    """The folder's results, if it has any. Another config's are refused, with the difference."""
     if not (workdir / FILENAME).exists():
-        return Results(
-            format=FORMAT,
-            config=config.to_dict(),
-            metrics=["accuracy"] * config.stream.tasks,
-            runs=[],
-            timing={},
-            environments=[],
-            data_sha256=data_sha256,
-        )
+        return None
     try:
         results = read_results(workdir)
         there = _identity(results["config"])
@@ -58,6 +50,20 @@ def results_so_far(workdir: Path, config: ConfigDict, data_sha256: str) -> Resul
     ]
     if lines:
         raise UserError("\n".join([f"{workdir} holds another config's run:", *lines, _REMEDY]))
+    return results
+
+
+def results_so_far(workdir: Path, config: ConfigDict, data_sha256: str) -> Results:
+    """The results that new runs of this config on this data are added to."""
+    results = stored_results(workdir, config) or Results(
+        format=FORMAT,
+        config=config.to_dict(),
+        metrics=["accuracy"] * config.stream.tasks,
+        runs=[],
+        timing={},
+        environments=[],
+        data_sha256=data_sha256,
+    )
     if results["data_sha256"] != data_sha256:
         raise UserError(f"{workdir} holds a run of this config on other data. {_REMEDY}")
     return results

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from bcl_jax.data.tasks import Batch, Task
-from bcl_jax.learning.problem import Weights
+from bcl_jax.learning.problem import Problem, Weights
 
 State = Any
 """A method's own pytree. It keeps its structure, shapes and types throughout a run."""
@@ -62,6 +62,8 @@ def _keep_state(state: State, task: Task, key: jax.Array) -> State:
 class Learner(NamedTuple):
     """A continual-learning method: pure functions over one pytree, written for a single seed."""
 
+    problem: Problem
+    """What it learns, and is tested on."""
     init: Callable[[jax.Array], State]
     """The first state, from a key."""
     update: UpdateFn

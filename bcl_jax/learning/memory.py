@@ -1,7 +1,7 @@
 """Memories of fixed capacity. They hold examples, never indices into old tasks."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import chex
 import jax
@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from bcl_jax.data.tasks import Batch, Task, shuffled
 from bcl_jax.errors import check_count
 from bcl_jax.learning.problem import Problem
+
+T = TypeVar("T")
 
 
 def empty_batch(problem: Problem, size: int) -> Batch:
@@ -20,8 +22,8 @@ def empty_batch(problem: Problem, size: int) -> Batch:
     )
 
 
-def rows(examples: Batch, positions: jax.Array) -> Batch:
-    """The examples at `positions`."""
+def rows(examples: T, positions: jax.Array) -> T:
+    """The entries at `positions` of each leaf."""
     return jax.tree.map(lambda column: column[positions], examples)
 
 

@@ -81,7 +81,7 @@ class Problem:
     ) -> tuple[jax.Array, PyTree]:
         """L, the mean cross-entropy of a batch while `task` is learned, and the new statistics."""
         logits, stats = self.forward(Weights(params, stats), self.inputs(batch.x), key)
-        return batch.mean(self.scenario.losses(logits, batch, task)), stats
+        return self.scenario.loss(logits, batch, task), stats
 
     def gradient(
         self, weights: Weights, batch: Batch, task: chex.Numeric, key: jax.Array

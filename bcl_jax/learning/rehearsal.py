@@ -12,15 +12,13 @@ from bcl_jax.errors import check_count
 from bcl_jax.learning.learner import Clock, Epoch, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
 from bcl_jax.learning.optimizers import TrainState, start_training
+from bcl_jax.learning.phases import in_phases
 from bcl_jax.learning.problem import Problem
 
 
 class RehearsalState(NamedTuple):
     train: TrainState
     memory: TaskMemory
-
-
-Carry = tuple[TrainState, Info]
 
 
 class RehearsalStep(Protocol):
@@ -83,22 +81,17 @@ def rehearsal_learner(
     def update(
         state: RehearsalState, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[RehearsalState, Info]:
-        def repeat_if(wanted: jax.Array, memory: TaskMemory | None, carry: Carry) -> Carry:
-            def once(index: jax.Array, carry: Carry) -> Carry:
-                return step(carry[0], memory, batch, clock, jax.random.fold_in(key, index))
+        def once(first: bool, train: TrainState, key: jax.Array) -> tuple[TrainState, Info]:
+            return step(train, None if first else state.memory, batch, clock, key)
 
-            return jax.lax.fori_loop(0, jnp.where(wanted, updates_per_batch, 0), once, carry)
-
-        # One of these loops runs. A `lax.cond` would copy the weights and the optimiser's state.
-        _, info = jax.eval_shape(step, state.train, None, batch, clock, key)
-        carry = repeat_if(clock.task == 0, None, (state.train, optax.tree.zeros_like(info)))
-        train, info = repeat_if(clock.task > 0, state.memory, carry)
+        train, info = in_phases(once, state.train, clock, key, updates_per_batch)
         return state._replace(train=train), info
 
     def end_task(state: RehearsalState, task: Task, key: jax.Array) -> RehearsalState:
         return state._replace(memory=state.memory.add(task, key))
 
     learner = Learner(
+        problem,
         init,
         update,
         lambda state: state.train.weights,

@@ -43,6 +43,7 @@ class Scenario:
 
     def __post_init__(self) -> None:
         check_choice("scenario", self.kind, ("task", "domain", "class"))
+        object.__setattr__(self, "classes", tuple(self.classes))
 
     @property
     def tasks(self) -> int:
@@ -76,6 +77,10 @@ class Scenario:
         """Each example's cross-entropy while `task` is learned."""
         chex.assert_shape(logits, (len(batch.y), self.outputs))
         return cross_entropy(masked(logits, self.mask(batch.task, task)), self.units(batch))
+
+    def loss(self, logits: jax.Array, batch: Batch, task: chex.Numeric) -> jax.Array:
+        """L, the mean of `losses`. Each example counts equally, whatever its head."""
+        return batch.mean(self.losses(logits, batch, task))
 
     def correct(self, logits: jax.Array, batch: Batch) -> jax.Array:
         """Whether each test example is predicted correctly."""

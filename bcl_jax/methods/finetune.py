@@ -31,6 +31,7 @@ def finetune(problem: Problem, optimizer: optax.GradientTransformation) -> Learn
     These are the SGD, Adam and Adagrad baselines of Hsu et al. 2018 (arXiv:1810.12488).
     """
     return Learner(
+        problem,
         init=lambda key: start_training(problem.init(key), optimizer),
         update=functools.partial(finetune_step, problem, optimizer),
         weights=lambda state: state.weights,

@@ -52,7 +52,7 @@ def _released(
 
         def cost(params: PyTree, x: jax.Array) -> jax.Array:
             logits, _ = problem.forward(Weights(params, train.weights.stats), x, key)
-            return drawn.mean(problem.scenario.losses(logits, drawn, clock.task))
+            return problem.scenario.loss(logits, drawn, clock.task)
 
         (loss, stats), gradient = problem.gradient(train.weights, batch, clock.task, key)
         extra = memory_gradient(cost, train.weights.params, problem.inputs(drawn.x))

@@ -12,7 +12,13 @@ from bcl_jax.learning.learner import Learner
 from bcl_jax.learning.problem import Problem
 from bcl_jax.methods.balanced import bcl
 from bcl_jax.methods.finetune import finetune, naive_rehearsal
+from bcl_jax.methods.gem import agem, gem
+from bcl_jax.methods.generative import dgr, dgr_distill, rtf
+from bcl_jax.methods.lwf import lwf
+from bcl_jax.methods.mer import mer
+from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
 from bcl_jax.methods.released import bcl_released, dpmcl
+from bcl_jax.methods.replay import derpp, er, er_ace
 
 
 class Method(NamedTuple):
@@ -26,6 +32,8 @@ class Method(NamedTuple):
     summary: str
     optimizer: str = "adam"
     """The optimiser that it is run with unless a config names another."""
+    merged: bool = False
+    """Whether it is run on `Stream.merged`."""
 
     def _arguments(self) -> dict[str, Any]:
         parameters = inspect.signature(self.factory).parameters.values()
@@ -63,4 +71,20 @@ METHODS = {
     "sgd": Method(finetune, "Fine-tuning with SGD", "sgd"),
     "adam": Method(finetune, "Fine-tuning with Adam"),
     "adagrad": Method(finetune, "Fine-tuning with Adagrad", "adagrad"),
+    "offline": Method(finetune, "Trains on all tasks at once: an upper bound", merged=True),
+    "l2": Method(l2, "Pulls all weights towards the last task's"),
+    "ewc": Method(ewc, "Elastic weight consolidation"),
+    "online_ewc": Method(online_ewc, "EWC anchored at the latest weights"),
+    "si": Method(si, "Synaptic intelligence"),
+    "mas": Method(mas, "Memory aware synapses"),
+    "er": Method(er, "Experience replay from a reservoir"),
+    "derpp": Method(derpp, "Dark experience replay, DER++"),
+    "er_ace": Method(er_ace, "Experience replay with asymmetric cross-entropy"),
+    "agem": Method(agem, "Averaged gradient episodic memory", "sgd"),
+    "gem": Method(gem, "Gradient episodic memory", "sgd"),
+    "mer": Method(mer, "Meta-experience replay", "sgd"),
+    "lwf": Method(lwf, "Learning without forgetting"),
+    "dgr": Method(dgr, "Deep generative replay"),
+    "dgr_distill": Method(dgr_distill, "Deep generative replay with distillation"),
+    "rtf": Method(rtf, "Replay through feedback"),
 }

@@ -54,6 +54,8 @@ def summary(results: Results) -> Group:
         )
     if runs:
         times = (f"{k.removesuffix('_seconds')} {v:.1f} s" for k, v in results["timing"].items())
-        notes.append(f"{runs[0]['updates']:,} updates per seed. Time: {', '.join(times)}.")
+        notes.append(
+            f"{runs[0]['updates']:,} updates per seed. Workdir's total time: {', '.join(times)}."
+        )
     heading = Text(f"{title(config)} on {config['data']['source']}", style="bold")
     return Group(heading, *[table] * bool(runs), *map(Text, notes))

@@ -9,7 +9,6 @@ from bcl_jax.data.streams import Stream
 from bcl_jax.errors import UserError
 from bcl_jax.game.cost import PyTree
 from bcl_jax.learning.learner import Learner
-from bcl_jax.learning.problem import Problem
 from bcl_jax.training.schedule import Schedule
 
 # Beside its state, a step holds several gradients and a few normalised copies of a joined batch.
@@ -21,11 +20,9 @@ def _bytes(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def estimate_bytes(
-    learner: Learner, problem: Problem, stream: Stream, schedule: Schedule, seeds: int
-) -> int:
+def estimate_bytes(learner: Learner, stream: Stream, schedule: Schedule, seeds: int) -> int:
     """Roughly the device memory that `train` needs."""
-    key = jax.eval_shape(lambda: jax.random.key(0))
+    problem, key = learner.problem, jax.eval_shape(lambda: jax.random.key(0))
     state, weights = jax.eval_shape(lambda key: (learner.init(key), problem.init(key)), key)
     batch = 4 * schedule.batch_size * math.prod(problem.example.shape)
     # Ending a task builds the new state beside the old one, and a shuffle sorts three columns.
@@ -34,11 +31,9 @@ def estimate_bytes(
     return seeds * per_seed + _bytes((stream.dataset.train.x, stream.dataset.test.x))
 
 
-def check_footprint(
-    learner: Learner, problem: Problem, stream: Stream, schedule: Schedule, seeds: int
-) -> None:
+def check_footprint(learner: Learner, stream: Stream, schedule: Schedule, seeds: int) -> None:
     """Refuses a job that the device cannot hold."""
-    needed = estimate_bytes(learner, problem, stream, schedule, seeds)
+    needed = estimate_bytes(learner, stream, schedule, seeds)
     device = jax.local_devices()[0]
     limit = (device.memory_stats() or {}).get("bytes_limit", psutil.virtual_memory().total)
     if needed > limit:

@@ -12,7 +12,6 @@ import numpy as np
 from bcl_jax.data.streams import Stream
 from bcl_jax.errors import UserError, check_count
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.learning.problem import Problem
 from bcl_jax.seeds import MAX_SEED
 from bcl_jax.training.footprint import check_footprint
 from bcl_jax.training.programs import Chunk, Programs, Run
@@ -30,8 +29,8 @@ class Progress(NamedTuple):
     step: int
     """The batches done in all tasks so far."""
     steps: int
-    loss: np.ndarray
-    """Each seed's mean loss over the chunk."""
+    info: dict[str, np.ndarray]
+    """The learner's diagnostics, such as "loss": each seed's mean over the chunk."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +60,7 @@ class _Device:
 
     def __init__(self) -> None:
         self.timing: dict[str, float] = collections.defaultdict(float)
+        self.last_seconds = 0.0
         self._compiled: dict[Callable[..., Any], Any] = {}
 
     def call(
@@ -87,33 +87,34 @@ class _Device:
 
 def train(
     learner: Learner,
-    problem: Problem,
     stream: Stream,
     *,
     seeds: Sequence[int] = (0,),
     epochs: int = 2,
     batch_size: int = 128,
+    steps: int | None = None,
     on_progress: Callable[[Progress], None] = lambda progress: None,
 ) -> Outcome:
     """Learns the stream's tasks in turn, once per seed, and tests on all tasks after each.
 
     Args:
         learner: the method.
-        problem: the one that the learner was made for.
         stream: the tasks.
         seeds: each fixes a run's initial weights, permutations, batches and memory.
-        epochs: the passes over each task.
+        epochs: the passes over each task. Each keeps its short last batch.
         batch_size: the examples in one batch.
+        steps: if given, each task gets this many full batches instead of `epochs`.
         on_progress: called every few seconds.
     """
-    check_count("The number of seeds", len(seeds))
+    if not np.ndim(seeds) or not len(seeds):
+        raise UserError(f"seeds must list the seeds to run, as range(5) does, not be {seeds}.")
     for seed in seeds:
         check_count("A seed", seed, 0, MAX_SEED)
-    if problem.scenario.classes != stream.classes:
+    if learner.problem.scenario.classes != stream.classes:
         raise UserError("The scenario does not fit the stream. Make it from `stream.classes`.")
-    schedule = make_schedule(learner, stream, epochs=epochs, batch_size=batch_size)
-    check_footprint(learner, problem, stream, schedule, len(seeds))
-    programs, device = Programs(learner, problem, stream, schedule), _Device()
+    schedule = make_schedule(learner, stream, epochs=epochs, batch_size=batch_size, steps=steps)
+    check_footprint(learner, stream, schedule, len(seeds))
+    programs, device = Programs(learner, stream, schedule), _Device()
     tests = list(stream.test_tasks())
 
     def evaluate(runs: Run) -> np.ndarray:
@@ -139,11 +140,13 @@ def train(
             chunk = Chunk(*np.array(bounds, np.int32))
             if offset == 0:
                 order = device.call(programs.shuffle, (runs.seed,), (task, chunk))
-            runs, loss = device.call(programs.advance, (runs, order), (task, chunk), donate=True)
+            runs, info = device.call(programs.advance, (runs, order), (task, chunk), donate=True)
             length = max(1, round(CHUNK_SECONDS * (stop - step) / device.last_seconds))
             done, step = done + stop - step, stop
-            healthy &= np.isfinite(loss)
-            on_progress(Progress(t, len(stream), done, sum(schedule.task_steps), np.asarray(loss)))
+            healthy &= np.isfinite(info["loss"])
+            on_progress(
+                Progress(t, len(stream), done, sum(schedule.task_steps), jax.device_get(info))
+            )
         if not healthy.any():
             break
         runs = device.call(programs.end_task, (runs,), (task,), donate=True)

@@ -1,15 +1,16 @@
 """What one run does on the device. The loop adds the seed axis and compiles each function once."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import Task, Transform, shuffled
-from bcl_jax.learning.learner import Clock, Learner, State
-from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.learner import Clock, Info, Learner, State
 from bcl_jax.seeds import seed_key
 from bcl_jax.training.schedule import Schedule
 
@@ -44,7 +45,6 @@ class Programs:
     """Pure functions of one run. What changes from task to task is traced, never static."""
 
     learner: Learner
-    problem: Problem
     stream: Stream
     schedule: Schedule
 
@@ -56,26 +56,28 @@ class Programs:
         key = seed_key(seed, "shuffle", task.index, chunk.epoch)
         return shuffled(key, chunk.epoch_size, max(self.schedule.epoch_sizes))
 
-    def advance(
-        self, run: Run, order: jax.Array, task: Task, chunk: Chunk
-    ) -> tuple[Run, jax.Array]:
-        """Trains through a chunk. Returns the run and its mean loss."""
+    def advance(self, run: Run, order: jax.Array, task: Task, chunk: Chunk) -> tuple[Run, Info]:
+        """Trains through a chunk. Returns the run and the means of its diagnostics."""
         task, batch_size = run.view(task), self.schedule.batch_size
 
-        def step(step: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-            state, total = carry
+        @functools.partial(jax.jit, inline=True)  # So that `eval_shape` and the loop share a trace.
+        def update(state: State, step: jax.Array) -> tuple[State, Info]:
             places = (step - chunk.epoch_start) * batch_size + jnp.arange(batch_size)
             # The short last batch wraps around to real examples, which batch norm needs.
             batch = self.learner.epoch.take(state, task, order[places % chunk.epoch_size])
             batch = batch._replace(weight=jnp.where(places < chunk.epoch_size, batch.weight, 0))
-            key = seed_key(run.seed, "update", task.index, step)
-            state, info = self.learner.update(
-                state, batch, Clock(task.index, step, chunk.task_steps), key
+            clock = Clock(task.index, step, chunk.task_steps)
+            return self.learner.update(
+                state, batch, clock, seed_key(run.seed, "update", task.index, step)
             )
-            return state, total + info["loss"].astype(total.dtype)
 
-        state, total = jax.lax.fori_loop(chunk.start, chunk.stop, step, (run.state, jnp.float32(0)))
-        return run._replace(state=state), total / (chunk.stop - chunk.start).astype(total.dtype)
+        def add(step: jax.Array, carry: tuple[State, Info]) -> tuple[State, Info]:
+            state, info = update(carry[0], step)
+            return state, optax.tree.add(carry[1], info)
+
+        zeros = optax.tree.zeros_like(jax.eval_shape(update, run.state, chunk.start)[1], float)
+        state, totals = jax.lax.fori_loop(chunk.start, chunk.stop, add, (run.state, zeros))
+        return run._replace(state=state), optax.tree.scale(1 / (chunk.stop - chunk.start), totals)
 
     def end_task(self, run: Run, task: Task) -> Run:
         key = seed_key(run.seed, "end_task", task.index)
@@ -84,15 +86,15 @@ class Programs:
     def evaluate(self, run: Run, task: Task) -> tuple[jax.Array, jax.Array]:
         """The number of correct predictions on a test task, and whether all logits were finite."""
         task, weights = run.view(task), self.learner.weights(run.state)
-        size = min(EVALUATION_BATCH, len(task.rows))
+        problem, size = self.learner.problem, min(EVALUATION_BATCH, len(task.rows))
 
         def score(
             index: jax.Array, carry: tuple[jax.Array, jax.Array]
         ) -> tuple[jax.Array, jax.Array]:
             hits, finite = carry
             batch = task.take(index * size + jnp.arange(size))
-            logits = self.problem.predict(weights, self.problem.inputs(batch.x))
-            correct = self.problem.scenario.correct(logits, batch) & (batch.weight > 0)
+            logits = problem.predict(weights, problem.inputs(batch.x))
+            correct = problem.scenario.correct(logits, batch) & (batch.weight > 0)
             return hits + correct.sum(dtype=jnp.int32), finite & jnp.isfinite(logits).all()
 
         return jax.lax.fori_loop(0, -(-task.size // size), score, (jnp.int32(0), jnp.array(True)))

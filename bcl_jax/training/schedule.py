@@ -16,13 +16,19 @@ class Schedule(NamedTuple):
     task_steps: tuple[int, ...]
 
 
-def make_schedule(learner: Learner, stream: Stream, *, epochs: int, batch_size: int) -> Schedule:
-    """Counts the steps of `epochs` epochs per task, each of which keeps its short last batch."""
+def make_schedule(
+    learner: Learner, stream: Stream, *, epochs: int, batch_size: int, steps: int | None = None
+) -> Schedule:
+    """Counts the batches, from the arguments of `train`."""
     check_count("epochs", epochs, 1, 100_000)
     check_count("batch_size", batch_size, 1, 2**15)
     sizes = stream.sizes
     epoch_sizes = tuple(learner.epoch.size(sizes[: t + 1]) for t in range(len(sizes)))
-    epoch_steps = tuple(-(-size // batch_size) for size in epoch_sizes)
-    task_steps = tuple(epochs * steps for steps in epoch_steps)
-    check_count("The number of steps in a task", max(task_steps))
+    if steps is None:
+        epoch_steps = tuple(-(-size // batch_size) for size in epoch_sizes)
+        task_steps = tuple(epochs * count for count in epoch_steps)
+    else:
+        epoch_steps = tuple(max(size // batch_size, 1) for size in epoch_sizes)
+        task_steps = (steps,) * len(sizes)
+    check_count("The steps in a task", max(task_steps))
     return Schedule(batch_size, epoch_sizes, epoch_steps, task_steps)

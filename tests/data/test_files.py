@@ -87,3 +87,11 @@ def test_moments_come_from_the_training_data():
 def test_bad_arrays_are_refused(x, y, message):
     with pytest.raises(bj.UserError, match=message):
         bj.Dataset(bj.Split(np.zeros((1, 1)), np.zeros(1, int)), bj.Split(np.array(x), np.array(y)))
+
+
+def test_plain_pairs_serve_as_splits_but_vectors_cannot_be_padded():
+    pair = [[1.0, 2.0], [3.0, 4.0]], [0, 1]
+    dataset = bj.Dataset(pair, pair)
+    assert bj.split_stream(dataset, 2).sizes == (1, 1)
+    with pytest.raises(bj.UserError, match="Only images"):
+        dataset.padded(2)

@@ -73,3 +73,14 @@ def test_a_shuffle_covers_its_size_whatever_the_capacity():
 def test_classes_must_divide_into_tasks():
     with pytest.raises(bj.UserError, match=r"6 classes do not divide into 4 tasks.*1, 2, 3, 6"):
         bj.split_stream(toys.blobs(), 4)
+
+
+def test_a_class_order_decides_tasks_and_labels():
+    dataset = toys.blobs()
+    first = everything(next(iter(bj.split_stream(dataset, 3, order=[4, 1, 0, 5, 2, 3]))))
+    for label, original in enumerate([4, 1]):
+        np.testing.assert_array_equal(
+            first.x[first.y == label], dataset.train.x[dataset.train.y == original]
+        )
+    with pytest.raises(bj.UserError, match="each class from 0 to 5 once"):
+        bj.split_stream(dataset, 3, order=[0, 0, 1, 2, 3, 4])

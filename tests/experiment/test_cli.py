@@ -100,6 +100,18 @@ def test_results_are_added_to_and_never_overwritten(run, tmp_path, request):
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["results.json"]
 
 
+def test_offline_has_one_row_of_scores_and_no_transfer(run, tmp_path):
+    code, output = run(config="smnist_itl:offline")
+    (record,) = bj.read_results(tmp_path / "run")["runs"]
+    assert (code, np.shape(record["scores"]), record["forgetting"], record["updates"]) == (
+        0,
+        (1, 5),
+        None,
+        2,
+    )
+    assert "undefined" in output
+
+
 def test_divergence_exits_with_1_and_leaves_strict_json(run, tmp_path):
     code, output = run("--config.optimizer.learning_rate=1e30")
     (record,) = json.loads((tmp_path / "run/results.json").read_text(), parse_constant=pytest.fail)[
@@ -119,12 +131,14 @@ def test_divergence_exits_with_1_and_leaves_strict_json(run, tmp_path):
     ("config", "flags", "message"),
     [
         ("smnist_ic", "", "Did you mean smnist_icl"),
-        ("configs/none.py", "", "Unknown config file 'configs/none.py'"),
+        ("configs/none.py", "", "There is no file configs/none.py"),
         ("smnist_icl:adm", "", "Did you mean adam"),
         ("smnist_icl:adam,sgd", "", "one method"),
         ("smnist_icl:quick", "", "data.dir is set"),
         ("smnist_icl", "--config.train.epoch=3", "Did you mean train.epochs"),
-        ("smnist_icl:adam", "--config.method.memory_size=3", "Unknown setting of adam"),
+        ("smnist_icl:adam", "--config.method.memory_size=3", "adam has no settings"),
+        ("smnist_icl:dpmcl", "--config.method.beta=1", "Unknown setting of dpmcl"),
+        ("smnist_icl:adam", "--config.optimizer.name=sgd", "named after its optimiser"),
         ("smnist_icl", "--config.method.exact False", "Unexpected argument 'False'"),
         ("smnist_icl", "--config.method.name=adam", "after the config's colon"),
         ("smnist_icl", "--config.seeds", "needs a value"),
@@ -181,7 +195,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     with show_progress("label") as on_progress:
         for step in (1, 5):
-            on_progress(bj.Progress(0, 2, step, 10, np.array([0.25, np.nan])))
+            on_progress(bj.Progress(0, 2, step, 10, {"loss": np.array([0.25, np.nan])}))
     output = capsys.readouterr().err
     assert "━" in output
     assert "task 1/2   50%  loss 0.25  0:00:00 left" in output

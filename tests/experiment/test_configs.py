@@ -2,12 +2,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import toys
 
 import bcl_jax as bj
 from bcl_jax.experiment.loading import apply_flags
-from bcl_jax.experiment.plan import make_plan
+from bcl_jax.experiment.plan import make_plan, seed_groups
 from bcl_jax.methods.table import METHODS
 
 CONFIGS = sorted(Path(__file__).parents[2].glob("configs/[!_]*.py"))
@@ -25,7 +26,7 @@ def test_every_config_plans_every_method(path, tmp_path):
         assert (full.name, full.method.name, quick.method.name) == (path.stem, method, method)
         assert (full.quick, full.data.source) == (False, "mnist")
         assert (quick.quick, quick.data.source) == (True, "mnist_sample")
-        assert make_plan(full, dataset).problem.scenario.kind == kind
+        assert make_plan(full, dataset).learner.problem.scenario.kind == kind
 
 
 def test_flags_set_keys_of_every_type_and_unset_ones():
@@ -68,3 +69,36 @@ assert before.items() <= jax.config.values.items()
 assert not {"tensorflow_datasets", "tensorflow", "matplotlib"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program, "--config.seeds=5", "--unknown"], check=True)
+
+
+def test_van_de_vens_protocol():
+    dataset = bj.load_dataset("mnist_sample")
+    config = bj.load_config("smnist_itl:lwf,van_de_ven")
+    plans = [make_plan(config, dataset, seed) for (seed,) in seed_groups(config, [0, 1])]
+    first, second = (set(dataset.train.y[next(iter(plan.stream)).rows]) for plan in plans)
+    assert (len(first), len(second), first == second) == (2, 2, False)
+    inputs = plans[0].learner.problem.inputs(dataset.train.x[:10])
+    assert (inputs.shape, inputs.min(), inputs.max(), config.train.steps) == (
+        (10, 28, 28),
+        0,
+        1,
+        2000,
+    )
+
+    config = bj.load_config("pmnist_icl:lwf,van_de_ven")
+    assert seed_groups(config, [0, 1]) == [[0, 1]]
+    image = next(iter(make_plan(config, dataset).stream)).take(np.arange(1)).x[0]
+    assert (image != dataset.padded(2).train.x[0]).any()
+
+
+@pytest.mark.parametrize(
+    ("methods", "options", "message"),
+    [
+        ({"sgb": {}}, {"quick": {}}, "Did you mean sgd"),
+        ({}, {"quick": {}, "gme,quick": {}}, "Did you mean gem"),
+        ({}, {"quick": {"method.memory_sise": 5}}, "Did you mean method.memory_size"),
+    ],
+)
+def test_a_typo_in_a_configs_tables_is_not_passed_over(methods, options, message):
+    with pytest.raises(bj.UserError, match=message):
+        bj.make_config("quick", {}, methods, options)

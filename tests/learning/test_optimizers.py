@@ -28,6 +28,16 @@ def test_a_new_heads_first_adam_step_is_the_learning_rate():
     np.testing.assert_allclose(first_steps(optax.chain(optax.adam(0.001)))[1], shared, rtol=1e-4)
 
 
+def test_under_a_penalty_all_heads_start_with_the_second_task():
+    config = bj.load_config("smnist_itl:ewc").optimizer
+    optimizer, zero = make_optimizer(config, bj.Scenario("task", (1, 1, 1))), {"head": jnp.zeros(3)}
+    state = optimizer.init(zero)
+    for task in (0, 0, 1):
+        _, state = optimizer.update(zero, state, zero, clock=toys.clock(task))
+    counts = [count.tolist() for _, count in optax.tree.get_all_with_path(state, "count")]
+    assert [3, 1, 1] in counts
+
+
 def test_the_linear_schedule_restarts_with_each_task():
     optimizer = configured("smnist_icl:sgd", schedule="linear", learning_rate=2.0)
     state, steps = optimizer.init(0.0), []

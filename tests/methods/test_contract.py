@@ -13,7 +13,13 @@ from bcl_jax.methods.table import METHODS
 
 pytestmark = pytest.mark.parametrize("name", METHODS)
 STREAM = bj.split_stream(toys.blobs(), 3)
-SMALL = {"memory_size": 30, "updates_per_batch": 2, "radius": 0.5}
+SMALL = {
+    "memory_size": 30,
+    "updates_per_batch": 2,
+    "radius": 0.5,
+    "generator_width": 16,
+    "strength": 0.01,
+}
 KEY = jax.random.key(0)
 
 
@@ -24,7 +30,7 @@ def build(name, problem, rate=0.02, **settings):
 
 def test_it_learns_a_toy_problem(name):
     problem = toys.problem_for(STREAM, "task")
-    outcome = bj.train(build(name, problem), problem, STREAM, seeds=[0, 1], epochs=8, batch_size=32)
+    outcome = bj.train(build(name, problem), STREAM, seeds=[0, 1], epochs=8, batch_size=32)
     assert outcome.scores.diagonal(0, 1, 2).min() >= 0.95
     assert outcome.initial_scores.mean() < 0.75
 
@@ -61,7 +67,7 @@ def test_padding_does_not_count(name):
 
     def weights_after(positions):
         batch = second.take(jnp.array(positions))._replace(weight=jnp.array([1.0, 1.0, 1.0, 0.0]))
-        stepped = state
+        stepped, _ = update(state, first.take(jnp.arange(4)), toys.clock(1), KEY)
         for _ in range(2):
             stepped, _ = update(stepped, batch, toys.clock(1), KEY)
         return np.asarray(learner.weights(stepped).params["hidden_0"]["kernel"])

@@ -17,7 +17,7 @@ def learn(method, tasks=5, **settings):
     stream = bj.split_stream(bj.load_dataset("mnist_sample"), tasks)
     problem = toys.problem_for(stream, width=64)
     learner = method(problem, optax.adam(0.002), **settings)
-    return problem, stream, bj.train(learner, problem, stream, epochs=3, batch_size=64)
+    return problem, stream, bj.train(learner, stream, epochs=3, batch_size=64)
 
 
 def test_without_replay_only_the_last_task_is_known():

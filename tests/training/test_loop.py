@@ -17,18 +17,21 @@ def spy(problem, rows):
     def update(state, batch, clock, key):
         tags = batch.x[:, 0].astype(int)
         seen = state["seen"].at[clock.step, tags].add(batch.weight)
-        return state | {"seen": seen, "steps": clock.steps}, {"loss": jnp.float32(0)}
+        return state | {"seen": seen, "steps": clock.steps}, {
+            "loss": jnp.float32(0),
+            "step": clock.step,
+        }
 
     def init(key):
         return {"seen": jnp.zeros((6, rows)), "steps": jnp.int32(0), "weights": problem.init(key)}
 
-    return bj.Learner(init, update, lambda state: state["weights"])
+    return bj.Learner(problem, init, update, lambda state: state["weights"])
 
 
 def test_each_epoch_is_a_new_shuffle_that_keeps_its_short_last_batch():
     stream = toys.tagged([3, 20])
     problem = toys.problem_for(stream)
-    outcome = bj.train(spy(problem, 23), problem, stream, epochs=2, batch_size=8)
+    outcome = bj.train(spy(problem, 23), stream, epochs=2, batch_size=8)
     seen = np.asarray(outcome.state["seen"][0])
     np.testing.assert_array_equal(seen[:2, :3], 1)
     first, second = seen[:, 3:].reshape(2, 3, 20)
@@ -39,13 +42,28 @@ def test_each_epoch_is_a_new_shuffle_that_keeps_its_short_last_batch():
     assert (outcome.updates, outcome.state["steps"][0]) == (2 + 6, 6)
 
 
+def test_progress_carries_each_chunks_mean_diagnostics(monkeypatch):
+    monkeypatch.setattr(loop, "CHUNK_SECONDS", 1e6)
+    stream, reports = toys.tagged([20]), []
+    bj.train(spy(toys.problem_for(stream), 20), stream, batch_size=8, on_progress=reports.append)
+    np.testing.assert_allclose([report.info["step"] for report in reports], [[0], [1.5], [4]])
+
+
+def test_a_fixed_number_of_steps_takes_only_full_batches():
+    stream = toys.tagged([20])
+    problem = toys.problem_for(stream)
+    seen = bj.train(spy(problem, 20), stream, steps=5, batch_size=8).state["seen"][0]
+    assert seen.sum(1).tolist() == [8, 8, 8, 8, 8, 0]
+    assert seen[:2].sum(0).max() == 1
+
+
 def test_exactly_the_test_examples_are_scored(monkeypatch):
     monkeypatch.setattr(programs, "EVALUATION_BATCH", 32)
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(101, 3)).astype(np.float32), rng.integers(0, 2, 101)
     stream = bj.split_stream(bj.Dataset(bj.Split(x, y), bj.Split(x, y)), 1)
     problem = bj.Problem(bj.MLP(2, depth=0), bj.Scenario("class", (2,)), stream.example)
-    outcome = bj.train(bj.finetune(problem, optax.sgd(0.1)), problem, stream)
+    outcome = bj.train(bj.finetune(problem, optax.sgd(0.1)), stream)
     theta = toys.Linear.matrix(jax.tree.map(lambda leaf: leaf[0], outcome.state.weights.params))
     assert outcome.scores[0, 0, 0] == (toys.Linear.logits(theta, x).argmax(1) == y).sum() / 101
 
@@ -54,7 +72,7 @@ def run(seeds, tasks=3, method=bj.bcl, **arguments):
     stream = bj.permuted_stream(toys.blobs(), tasks)
     problem = toys.problem_for(stream)
     return bj.train(
-        method(problem, optax.sgd(0.1), memory_size=30), problem, stream, seeds=seeds, **arguments
+        method(problem, optax.sgd(0.1), memory_size=30), stream, seeds=seeds, **arguments
     )
 
 
@@ -72,7 +90,7 @@ def test_a_seed_draws_the_same_alone_and_in_any_company():
 def test_another_seed_changes_the_initial_weights_and_the_batches():
     stream = toys.tagged([20])
     problem = toys.problem_for(stream)
-    state = bj.train(spy(problem, 20), problem, stream, seeds=[3, 4], batch_size=8).state
+    state = bj.train(spy(problem, 20), stream, seeds=[3, 4], batch_size=8).state
     for three, four in jax.tree.leaves([state["seen"], state["weights"]]):
         assert (three != four).any()
 
@@ -123,13 +141,15 @@ def test_a_diverged_seed_is_marked_while_the_other_finishes():
         train, info = bj.finetune(problem, optax.sgd(rate)).update(state[0], batch, clock, key)
         return (train, state[1]), info
 
-    learner = bj.Learner(init, update, lambda state: state[0].weights)
-    scores = bj.train(learner, problem, stream, seeds=[0, 1]).scores
+    learner = bj.Learner(problem, init, update, lambda state: state[0].weights)
+    scores = bj.train(learner, stream, seeds=[0, 1]).scores
     assert np.isnan(scores).all(2).tolist() == [[False] * 3, [False, True, True]]
     assert np.isfinite(scores[0]).all()
 
 
-@pytest.mark.parametrize("arguments", [{"seeds": []}, {"seeds": [-1]}, {"seeds": [0], "epochs": 0}])
+@pytest.mark.parametrize(
+    "arguments", [{"seeds": []}, {"seeds": 5}, {"seeds": [-1]}, {"seeds": [0], "epochs": 0}]
+)
 def test_bad_arguments_are_refused(arguments):
-    with pytest.raises(bj.UserError, match="must be a whole number"):
+    with pytest.raises(bj.UserError, match="must"):
         run(**arguments)

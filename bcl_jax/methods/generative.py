@@ -1,0 +1,155 @@
+"""Replay of images that a VAE generates, as van de Ven & Tolias 2018 run it (arXiv:1809.10635).
+
+On the t-th task the loss is (1/t)·(L + L_vae) on the batch, plus (1 − 1/t)·(L_replay + L_vae) on
+as many images from the frozen VAE, which the frozen classifier labels. In the task scenario the
+earlier heads take turns at those images.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from bcl_jax.data.dataset import WHITE
+from bcl_jax.data.tasks import Batch
+from bcl_jax.errors import UserError, check_count, check_positive
+from bcl_jax.game.cost import PyTree
+from bcl_jax.learning.distillation import distillation
+from bcl_jax.learning.learner import Learner
+from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.scenario import cross_entropy, masked
+from bcl_jax.learning.teacher import blend, teacher_learner
+from bcl_jax.models.taps import tap_dense_layers
+from bcl_jax.models.vae import VAE
+
+# The VAE's parameters lie beside the classifier's under this name. One optimiser that treats each
+# weight by itself, as Adam does, then equals the paper's one for each network.
+GENERATOR = "replay_generator"
+
+_ReplayLoss = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+"""`(student, teacher, student_mask, teacher_mask)` → each example's loss."""
+
+
+def _classifier(weights: Weights) -> Weights:
+    return weights._replace(params={k: v for k, v in weights.params.items() if k != GENERATOR})
+
+
+def _generator(weights: Weights) -> PyTree:
+    return {"params": weights.params[GENERATOR]}
+
+
+def _hard(
+    student: jax.Array, teacher: jax.Array, mask: jax.Array, teacher_mask: jax.Array
+) -> jax.Array:
+    return cross_entropy(masked(student, mask), masked(teacher, teacher_mask).argmax(axis=1))
+
+
+def _soft(temperature: chex.Numeric, divide_by_classes: bool) -> _ReplayLoss:
+    check_positive("temperature", temperature)
+    return functools.partial(
+        distillation, temperature=temperature, divide_by_classes=divide_by_classes
+    )
+
+
+def _generative(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    replay_loss: _ReplayLoss,
+    width: int,
+    latents: int,
+    shared_encoder: bool,
+) -> Learner:
+    check_count("generator_width", width)
+    check_count("latents", latents)
+    if problem.example.dtype != jnp.uint8:
+        raise UserError(f"Generative replay needs uint8 images, not {problem.example.dtype}.")
+    scenario, shape = problem.scenario, problem.example.shape
+    vae = VAE(math.prod(shape), width, latents, encoder_depth=0 if shared_encoder else 2)
+
+    def classify(
+        weights: Weights, x: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, PyTree, PyTree]:
+        """The logits, the new statistics, and the VAE's inputs and targets."""
+        inputs = problem.inputs(x)
+        with tap_dense_layers() as features:
+            logits, stats = problem.forward(weights, inputs, key)
+        if shared_encoder and not features:
+            raise UserError("rtf needs a network that ends in a dense layer.")
+        encoded = list(features.values())[-1] if shared_encoder else inputs
+        return logits, stats, (encoded, x.reshape(len(x), -1) / WHITE)
+
+    def init(key: jax.Array) -> Weights:
+        weights = problem.init(key)
+        *_, arguments = classify(weights, jnp.zeros((1, *shape), jnp.float32), key)
+        generator = vae.init(jax.random.fold_in(key, 1), *arguments, key)["params"]
+        return weights._replace(params={**weights.params, GENERATOR: generator})
+
+    def loss(
+        weights: Weights, teacher: Weights | None, batch: Batch, task: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
+        dream_key, latent_key, key = jax.random.split(key, 3)
+        x, count = batch.x.astype(jnp.float32), len(batch.y)
+        if teacher is not None:
+            images = jnp.asarray(vae.apply(_generator(teacher), dream_key, count, method="sample"))
+            x = jnp.concatenate([x, WHITE * images.reshape(x.shape)])
+        logits, stats, arguments = classify(_classifier(weights), x, key)
+        vae_losses = jnp.asarray(vae.apply(_generator(weights), *arguments, latent_key))
+        current = scenario.loss(logits[:count], batch, task) + batch.mean(vae_losses[:count])
+        if teacher is None:
+            return current, stats
+        targets = problem.predict(_classifier(teacher), problem.inputs(x[count:]))
+        masks = (scenario.mask(jnp.arange(count) % task, t) for t in (task, task - 1))
+        replay = replay_loss(logits[count:], targets, *masks) + vae_losses[count:]
+        return blend(task, current, replay.mean()), stats
+
+    learner = teacher_learner(problem, optimizer, loss, init)
+    return learner._replace(weights=lambda state: _classifier(learner.weights(state)))
+
+
+def dgr(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    generator_width: int = 400,
+    latents: int = 100,
+) -> Learner:
+    """Deep generative replay (Shin et al. 2017), with a VAE that is a network of its own.
+
+    L_replay is the cross-entropy against the frozen classifier's most likely class.
+    """
+    return _generative(problem, optimizer, _hard, generator_width, latents, shared_encoder=False)
+
+
+def dgr_distill(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    generator_width: int = 400,
+    latents: int = 100,
+    temperature: chex.Numeric = 2.0,
+    divide_by_classes: bool = True,
+) -> Learner:
+    """`dgr` with `distillation` as L_replay (van de Ven & Tolias 2018)."""
+    soft = _soft(temperature, divide_by_classes)
+    return _generative(problem, optimizer, soft, generator_width, latents, shared_encoder=False)
+
+
+def rtf(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    generator_width: int = 400,
+    latents: int = 100,
+    temperature: chex.Numeric = 2.0,
+    divide_by_classes: bool = True,
+) -> Learner:
+    """Replay through feedback (van de Ven & Tolias 2018): `dgr_distill` in one network.
+
+    The classifier up to its last dense layer is also the VAE's encoder.
+    """
+    soft = _soft(temperature, divide_by_classes)
+    return _generative(problem, optimizer, soft, generator_width, latents, shared_encoder=True)

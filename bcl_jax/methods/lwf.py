@@ -1,0 +1,58 @@
+"""Learning without forgetting."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from bcl_jax.data.tasks import Batch
+from bcl_jax.errors import check_positive
+from bcl_jax.game.cost import PyTree
+from bcl_jax.learning.distillation import distillation
+from bcl_jax.learning.learner import Learner
+from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.teacher import blend, teacher_learner
+
+
+def lwf(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    temperature: chex.Numeric = 2.0,
+    divide_by_classes: bool = True,
+) -> Learner:
+    """LwF (Li & Hoiem 2017) as van de Ven & Tolias 2018 run it: (1/t)·L + (1 − 1/t)·KD.
+
+    KD is `distillation` on the batch's own inputs, from the network as the last task left it.
+    In the task scenario it is the mean over the earlier heads.
+    """
+    check_positive("temperature", temperature)
+    scenario = problem.scenario
+    heads = scenario.tasks if scenario.kind == "task" else 1
+
+    def loss(
+        weights: Weights, teacher: Weights | None, batch: Batch, task: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
+        inputs = problem.inputs(batch.x)
+        logits, stats = problem.forward(weights, inputs, key)
+        current = scenario.loss(logits, batch, task)
+        if teacher is None:
+            return current, stats
+        targets = problem.predict(teacher, inputs)
+
+        def through(head: jax.Array) -> jax.Array:
+            masks = (scenario.mask(jnp.full_like(batch.task, head), t) for t in (task, task - 1))
+            return batch.mean(
+                distillation(
+                    logits,
+                    targets,
+                    *masks,
+                    temperature=temperature,
+                    divide_by_classes=divide_by_classes,
+                )
+            )
+
+        replay = jax.vmap(through)(jnp.arange(heads)).mean(where=jnp.arange(heads) < task)
+        return blend(task, current, replay), stats
+
+    return teacher_learner(problem, optimizer, loss, problem.init)

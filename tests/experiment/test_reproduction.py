@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import pytest
+import toys
+
+import bcl_jax as bj
+from bcl_jax import cli
+from bcl_jax.experiment import reproduction
+from bcl_jax.experiment.published import SOURCES, published_figures
+from bcl_jax.methods.table import METHODS
+
+ROOT = Path(__file__).parents[2]
+
+
+def figure(config, method):
+    return next(f for f in published_figures() if (f.config, f.method) == (config, method))
+
+
+@pytest.mark.parametrize(
+    ("config", "method", "seeds", "tolerance"),
+    [
+        ("smnist_icl", "adam", 5, 0.5),
+        ("smnist_itl", "adam", 5, 3 * 2.14 * 0.4**0.5),
+        ("smnist_idl", "lwf", 5, 3 * 1.26 * 20**0.5 * 0.5),  # Published as a standard error.
+        ("smnist_idl", "bcl_released", 2, 0.5),  # Published without a spread.
+    ],
+)
+def test_the_tolerance_rule(config, method, seeds, tolerance):
+    assert figure(config, method).tolerance(seeds) == pytest.approx(tolerance)
+
+
+@pytest.mark.parametrize(
+    ("finals", "diverged", "verdict"),
+    [
+        ([19.3], 0, "ok"),
+        ([19.2], 0, "MISS"),
+        ([20.3], 0, "MISS"),
+        ([19.7], 1, "DIVERGED"),
+        ([], 0, "not run"),
+    ],
+)
+def test_verdicts(finals, diverged, verdict):
+    (cell,) = reproduction.cells("smnist", ["adam"], ["icl"])
+    comparison = reproduction.Comparison(cell, finals, diverged, *cell.figures)
+    assert (comparison.verdict, comparison.failed) == (verdict, verdict.isupper())
+
+
+def test_every_figure_has_a_source_and_a_cell_with_its_protocol():
+    cells = [
+        cell for benchmark in reproduction.BENCHMARKS for cell in reproduction.cells(benchmark)
+    ]
+    assert len({cell.folder for cell in cells}) == len(cells) >= 6 * len(METHODS)
+    assert sum(len(cell.figures) for cell in cells) == len(published_figures())
+    for cell in cells:
+        for published in cell.figures:
+            assert published.source in SOURCES
+            assert published.memory == cell.memory
+            assert published.epochs == (
+                None if cell.config.train.steps else cell.config.train.epochs
+            )
+
+
+def test_reproduce_runs_a_cell_once_and_fails_on_a_miss(tmp_path, capsys, monkeypatch):
+    data = toys.write_idx(tmp_path / "noise")
+    command = ["reproduce", "smnist", "--methods=sgd", "--scenarios=itl", "--seeds=2"]
+    command += [f"--workdir={tmp_path}", f"--data-dir={data}"]
+    assert cli.main([*command, "--no-train"]) == 0
+    assert "not run" in capsys.readouterr().out
+    assert cli.main(command) == 1
+    table = capsys.readouterr().out
+    mean = 50 * sum(run["final"] for run in bj.read_results(tmp_path / "smnist_itl-sgd")["runs"])
+    for text in (f"{mean:.2f} ±", "97.65 ± 0.28", f"{mean - 97.65:.2f}", "MISS", "0 of 1 compared"):
+        assert text in table
+    monkeypatch.setattr(
+        "bcl_jax.experiment.runner.train", lambda *args, **kwargs: pytest.fail("It ran again.")
+    )
+    assert cli.main(command) == 1
+    assert capsys.readouterr().out == table
+
+
+@pytest.mark.parametrize("benchmark", reproduction.BENCHMARKS)
+def test_the_docs_show_the_recorded_runs(benchmark, capsys):
+    cli.main(["reproduce", benchmark, "--no-train", f"--workdir={ROOT}/benchmarks/reproduction"])
+    assert capsys.readouterr().out in (ROOT / "docs/reproduction.md").read_text(encoding="utf-8")

@@ -1,0 +1,82 @@
+"""One update of each reservoir method, worked in NumPy. The memory is replayed whole."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import toys
+
+import bcl_jax as bj
+
+TOY, SGD = toys.Linear(), optax.sgd(1.0)
+
+
+def er(theta, first):
+    return TOY.gradient(theta, TOY.x[:8], TOY.y[:8], 1)
+
+
+def derpp(theta, first):
+    x, y = TOY.data(0)
+    dark = TOY.backward(2 * (TOY.logits(theta, x) - TOY.logits(first, x)) / (4 * 6), x)
+    return TOY.gradient(theta, *TOY.data(1), 1) + 0.2 * dark + 0.5 * TOY.gradient(theta, x, y, 1)
+
+
+def er_ace(theta, first):
+    x, y = TOY.data(1)
+    error = toys.softmax(TOY.logits(theta, x), np.isin(np.arange(6), y)) - np.eye(6)[y]
+    return TOY.backward(error / 4, x) + TOY.gradient(theta, *TOY.data(0), 1)
+
+
+@pytest.mark.parametrize(
+    ("method", "gradient"), [(bj.er, er), (bj.derpp, derpp), (bj.er_ace, er_ace)]
+)
+def test_an_update_on_each_of_two_tasks(method, gradient):
+    learner = method(TOY.problem, SGD, memory_size=10)
+    state = TOY.after(learner, 0)
+    first = TOY.theta(learner, state)
+    theta = first - TOY.gradient(first, *TOY.data(0), 0)
+    state = TOY.update(learner, state, 0)
+    np.testing.assert_allclose(TOY.theta(learner, state), theta, atol=1e-6)
+    state = TOY.update(learner, state, 1)
+    np.testing.assert_allclose(TOY.theta(learner, state), theta - gradient(theta, first), atol=1e-6)
+
+
+def test_er_ace_is_plain_training_on_the_first_task():
+    thetas = []
+    for learner in (bj.er_ace(TOY.problem, SGD), bj.finetune(TOY.problem, SGD)):
+        state = TOY.after(learner, 0)
+        for rows in ([2, 3], [0, 1]):  # One class at a time, with the other in the memory.
+            state, _ = learner.update(
+                state, TOY.tasks[0].take(jnp.array(rows)), toys.clock(0), jax.random.key(0)
+            )
+        thetas.append(TOY.theta(learner, state))
+    np.testing.assert_allclose(*thetas, atol=1e-6)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(("stored", "replays"), [(0, 0), (2, 2), (8, 3)])
+def test_mer(stored, replays, count):
+    learner = bj.mer(
+        TOY.problem,
+        optax.sgd(0.3),
+        memory_size=20,
+        replay_steps=3,
+        within_rate=0.4,
+        across_rate=0.7,
+    )
+    state = TOY.after(learner, 0)
+    if stored:  # Copies of one example, so that it does not matter which are drawn.
+        copies = TOY.tasks[0].take(jnp.zeros(stored * count, int))
+        state = state._replace(memory=state.memory.add(copies, jax.random.key(0)))
+    start = theta = TOY.theta(learner, state)
+    for _ in range(2):
+        before = theta
+        for rows in [4 + np.arange(count)] + [[0]] * replays:
+            theta = theta - 0.3 * TOY.gradient(theta, TOY.x[rows], TOY.y[rows], 1)
+        theta = before + 0.4 * (theta - before)
+    state, _ = jax.jit(learner.update)(
+        state, TOY.tasks[1].take(jnp.arange(count)), toys.clock(1), jax.random.key(0)
+    )
+    np.testing.assert_allclose(TOY.theta(learner, state), start + 0.7 * (theta - start), atol=1e-6)
+    assert (state.memory.size, learner.updates_per_batch) == ((stored + 1) * count, 8)
