@@ -21,24 +21,20 @@ from bcl_jax.game.cost import (
 from bcl_jax.game.gamma import task_weights
 from bcl_jax.game.players import player1_step, player2_step, project
 from bcl_jax.game.saddle import Game, SaddleInfo, SaddleState, saddle_init, saddle_step
+from bcl_jax.learning.descent import TrainState, descend, start_training
 from bcl_jax.learning.distillation import distillation, logit_distance
-from bcl_jax.learning.importance import fisher, sensitivity
+from bcl_jax.learning.importance import fisher, mas_importance
 from bcl_jax.learning.learner import Clock, Epoch, Learner
 from bcl_jax.learning.memory import TaskMemory
-from bcl_jax.learning.optimizers import (
-    TrainState,
-    descend,
-    scale_by_task_progress,
-    start_training,
-    with_clock,
-)
-from bcl_jax.learning.penalty import Penalty, PenaltyState, penalised
+from bcl_jax.learning.optimizers import scale_by_task_progress, with_clock, with_late_heads
+from bcl_jax.learning.penalty import Penalty, PenaltyState, penalized
 from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.projection import gem_projection
 from bcl_jax.learning.reservoir import Reservoir
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.balanced import bcl
 from bcl_jax.methods.finetune import finetune, naive_rehearsal
-from bcl_jax.methods.gem import agem, gem, gem_projection
+from bcl_jax.methods.gem import agem, gem
 from bcl_jax.methods.generative import dgr, dgr_distill, rtf
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.mer import mer
@@ -110,11 +106,12 @@ __all__ = [
     "lwf",
     "make_config",
     "mas",
+    "mas_importance",
     "mer",
     "naive_rehearsal",
     "online_ewc",
     "params_gradient",
-    "penalised",
+    "penalized",
     "permuted_stream",
     "player1_step",
     "player2_step",
@@ -125,11 +122,11 @@ __all__ = [
     "saddle_init",
     "saddle_step",
     "scale_by_task_progress",
-    "sensitivity",
     "si",
     "split_stream",
     "start_training",
     "task_weights",
     "train",
     "with_clock",
+    "with_late_heads",
 ]

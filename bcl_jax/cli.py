@@ -38,17 +38,11 @@ def _run(args: argparse.Namespace) -> int:
 
 def _reproduce(args: argparse.Namespace) -> int:
     cells = list(reproduction.cells(args.benchmark, args.methods, args.scenarios, args.seeds))
-
-    def compare(cell: reproduction.Cell) -> list[reproduction.Comparison]:
-        return reproduction.compare(cell, args.workdir)
-
-    # Comparing all cells first refuses a folder of other runs now, rather than hours from now.
-    unfinished = [cell for cell in cells if not compare(cell)[0].finished]
-    for cell in [] if args.no_train else unfinished:
-        cell.config.data.dir = args.data_dir
-        with show_progress(cell.folder) as on_progress:
-            run_experiment(cell.config, args.workdir / cell.folder, on_progress=on_progress)
-    comparisons = [comparison for cell in cells for comparison in compare(cell)]
+    if not args.no_train:
+        reproduction.run_cells(cells, args.workdir, args.data_dir)
+    elif not args.workdir.is_dir():
+        raise UserError(f"{args.workdir} is no folder of runs. Name one with --workdir.")
+    comparisons = [c for cell in cells for c in reproduction.compare(cell, args.workdir)]
     print(reproduction_table(comparisons))
     return FAILED if any(comparison.failed for comparison in comparisons) else 0
 
@@ -72,7 +66,11 @@ def _methods(args: argparse.Namespace) -> int:
 
 
 def _words(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",")]
+    return [word.strip().lower() for word in text.split(",")]
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()  # A shell leaves the ~ of --workdir=~/runs alone.
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -92,19 +90,23 @@ def _parser() -> argparse.ArgumentParser:
         help="a config file, or the name of a shipped one such as pmnist_icl",
     )
     run.add_argument(
-        "--workdir", type=Path, help="where results go (default: a folder under runs/)"
+        "--workdir", type=_path, help="where results go (default: a folder under runs/)"
     )
     run.set_defaults(command=_run)
 
     reproduce = commands.add_parser("reproduce", help="compare a benchmark's runs with the papers")
     reproduce.add_argument("benchmark", help=" or ".join(reproduction.BENCHMARKS))
-    reproduce.add_argument("--methods", type=_words, help="as in ewc,si (default: all)")
-    reproduce.add_argument("--scenarios", type=_words, help="of itl,idl,icl (default: all)")
+    reproduce.add_argument(
+        "--methods", type=_words, action="extend", help="as in ewc,si (default: all)"
+    )
+    reproduce.add_argument(
+        "--scenarios", type=_words, action="extend", help="of itl,idl,icl (default: all)"
+    )
     reproduce.add_argument("--seeds", type=int, help="per cell (default: 1 to 5, by its cost)")
     reproduce.add_argument(
-        "--workdir", type=Path, default=Path("runs/reproduce"), help="%(default)s"
+        "--workdir", type=_path, default=Path("runs/reproduce"), help="%(default)s"
     )
-    reproduce.add_argument("--data-dir", help="a folder of MNIST's original files")
+    reproduce.add_argument("--data-dir", help="a folder of MNIST's files: each cell's data.dir")
     reproduce.add_argument("--no-train", action="store_true", help="only show the finished runs")
     reproduce.set_defaults(command=_reproduce)
 

@@ -1,5 +1,6 @@
 """The cells of a benchmark's table, and how each compares with what was published."""
 
+import logging
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,9 +8,12 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
-from bcl_jax.errors import check_choice, check_count
+from bcl_jax.data.sources import load_dataset
+from bcl_jax.errors import UserError, check_choice, check_count
 from bcl_jax.experiment.loading import load_config
-from bcl_jax.experiment.published import Published, published_figures
+from bcl_jax.experiment.progress import show_progress
+from bcl_jax.experiment.published import MNIST_SHA256, Published, published_figures
+from bcl_jax.experiment.runner import run_experiment
 from bcl_jax.experiment.workdir import stored_results
 from bcl_jax.methods.table import METHODS
 
@@ -18,6 +22,8 @@ SCENARIOS = ("itl", "idl", "icl")
 # Split-MNIST gets 5 seeds but for these costly methods. Permuted-MNIST gets 1.
 _FEWER_SEEDS = {"gem": 3, "bcl_released": 2, "dgr": 2, "dgr_distill": 2, "rtf": 2}
 _VAN_DE_VEN = ("lwf", "dgr", "dgr_distill", "rtf")
+
+_log = logging.getLogger(__name__)
 
 
 class Cell(NamedTuple):
@@ -104,10 +110,32 @@ def cells(
                 yield Cell(config, [figure for figure in own if figure.memory == memory])
 
 
+def _check_data(sha256: str, folder: object) -> None:
+    # Fashion-MNIST and KMNIST have the same file names.
+    if sha256 != MNIST_SHA256:
+        raise UserError(f"The published figures are for MNIST, but {folder} has other data.")
+
+
 def compare(cell: Cell, workdir: Path) -> list[Comparison]:
-    """All the runs that `workdir` holds for a cell, beside each of its published figures."""
-    results = stored_results(workdir / cell.folder, cell.config)
-    runs = results["runs"] if results else []
+    """Those of a cell's seeds that `workdir` holds, beside each of its published figures."""
+    runs = []
+    if results := stored_results(workdir / cell.folder, cell.config):
+        _check_data(results["data_sha256"], workdir / cell.folder)
+        runs = [run for run in results["runs"] if run["seed"] < cell.config.seeds]
     finals = [100 * run["final"] for run in runs if run["final"] is not None]
     figures: Sequence[Published | None] = cell.figures or [None]
     return [Comparison(cell, finals, len(runs) - len(finals), figure) for figure in figures]
+
+
+def run_cells(chosen: Sequence[Cell], workdir: Path, data_dir: str | None = None) -> None:
+    """Trains the seeds that `workdir` lacks, and logs each cell's verdict as it ends."""
+    # Comparing all cells first refuses a folder of other runs now, rather than hours from now.
+    unfinished = [cell for cell in chosen if not compare(cell, workdir)[0].finished]
+    if unfinished:
+        _check_data(load_dataset("mnist", data_dir).fingerprint(), data_dir or "the data folder")
+        _log.info("%d of %d cells are still to run.", len(unfinished), len(chosen))
+    for cell in unfinished:
+        cell.config.data.dir = data_dir
+        with show_progress(cell.folder) as on_progress:
+            run_experiment(cell.config, workdir / cell.folder, on_progress=on_progress)
+        _log.info("%s: %s", cell.folder, ", ".join(c.verdict for c in compare(cell, workdir)))

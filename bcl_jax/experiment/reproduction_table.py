@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from bcl_jax.experiment.published import SOURCES
 from bcl_jax.experiment.reproduction import Comparison
 from bcl_jax.report.summary import percent
 
@@ -9,6 +10,7 @@ COLUMNS = (
     "Scenario",
     "Method",
     "Memory",
+    "Training",
     "Seeds",
     "Ours",
     "Published",
@@ -21,11 +23,13 @@ COLUMNS = (
 
 def _row(comparison: Comparison) -> tuple[str, ...]:
     cell, figure, seeds = comparison.cell, comparison.published, len(comparison.finals)
+    train = cell.config.train
     spread = f" ± {figure.std:.2f}" if figure and figure.std else ""
     return (
         cell.config.name.partition("_")[2].upper(),
         cell.config.method.name,
         str(cell.memory or ""),
+        f"{train.steps} steps" if train.steps else f"{train.epochs} epochs",
         str(seeds) if comparison.finished else f"{seeds} of {cell.config.seeds}",
         percent([final / 100 for final in comparison.finals]) if seeds else "",
         f"{figure.mean:.2f}{spread}" if figure else "",
@@ -37,7 +41,7 @@ def _row(comparison: Comparison) -> tuple[str, ...]:
 
 
 def reproduction_table(comparisons: Sequence[Comparison]) -> str:
-    """One row per comparison, then a count of the verdicts."""
+    """One row per comparison, then the sources and a count of the verdicts."""
     rows = [COLUMNS, *map(_row, comparisons)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, tuple("-" * width for width in widths))
@@ -47,4 +51,6 @@ def reproduction_table(comparisons: Sequence[Comparison]) -> str:
     count = (
         f"{verdicts.count('ok')} of {len(verdicts) - waiting} compared figures are within tolerance"
     )
-    return "\n".join([*lines, "", f"{count}; {waiting} more are not run."])
+    cited = {comparison.published.source for comparison in comparisons if comparison.published}
+    sources = [f"- {name}: {text}" for name, text in SOURCES.items() if name in cited]
+    return "\n".join([*lines, "", *sources, "", f"{count}; {waiting} more are not run."])

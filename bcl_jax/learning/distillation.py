@@ -14,7 +14,7 @@ def distillation(
     teacher_mask: jax.Array,
     *,
     temperature: chex.Numeric = 2.0,
-    divide_by_classes: bool = False,
+    divide_by_classes: bool,
 ) -> jax.Array:
     """Each example's −τ² Σ_k p_k log q_k, with p = softmax(teacher/τ) and q = softmax(student/τ).
 
@@ -24,7 +24,7 @@ def distillation(
             must include the teacher's; p is 0 on the rest.
         temperature: τ.
         divide_by_classes: divides by the number of the student's active logits, as the code behind
-            the figures of van de Ven & Tolias 2018 (arXiv:1809.10635) did.
+            the figures of van de Ven & Tolias 2018 (arXiv:1809.10635) did. The usual form does not.
     """
     chex.assert_rank(student, 2)
     chex.assert_equal_shape([student, teacher, student_mask, teacher_mask])

@@ -113,7 +113,7 @@ def fisher(
     return optax.tree.scale(batches / task.size, mean) if form == "per_example" else mean
 
 
-def sensitivity(
+def mas_importance(
     problem: Problem, weights: Weights, task: Task, key: jax.Array, *, batch_size: int = 128
 ) -> PyTree:
     """The importance of MAS as Hsu et al. 2018 compute it: (1/n) Σ_b |∇_θ q_b|.

@@ -74,3 +74,5 @@ class Learner(NamedTuple):
     """By default, each of the task's examples once."""
     updates_per_batch: int = 1
     """The optimiser steps that one call of `update` takes, for the record."""
+    extra_gradients: int = 0
+    """How many gradients it holds at once beyond the usual few, for the estimate of its memory."""

@@ -89,8 +89,10 @@ class TaskMemory(NamedTuple):
             examples._replace(weight=(positions < ends[-1]).astype(jnp.float32)), counts
         )
 
-    def sample(self, key: jax.Array, count: int) -> Batch:
-        """`count` different examples; a smaller memory gives all it has, padded with weight 0."""
+    def sample(self, key: jax.Array, like: Batch) -> Batch:
+        """As many different examples as `like` has, or all there are, padded with weight 0."""
         chex.assert_rank(self.counts, 1)
-        positions, weight = spread(key, self.size, count)
-        return rows(self.examples, positions)._replace(weight=weight)
+        positions, weight = spread(key, self.size, len(like.y))
+        # An empty memory has no real example to pad with.
+        batch = rows(self.examples, positions).where(jnp.full(len(like.y), self.size > 0), like)
+        return batch._replace(weight=weight)

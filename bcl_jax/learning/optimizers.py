@@ -1,11 +1,11 @@
-"""Optimisers that know where a run stands, and the state that they train.
+"""Optimisers that know where a run stands.
 
 Every method takes any optax optimiser, and hands it the `Clock` as the extra argument `clock`.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
@@ -14,21 +14,7 @@ import numpy as np
 import optax
 
 from bcl_jax.game.cost import PyTree
-from bcl_jax.game.players import player2_step
 from bcl_jax.learning.learner import Clock
-from bcl_jax.learning.problem import Weights
-
-
-class TrainState(NamedTuple):
-    """A network in training. One optimiser state lasts the whole run."""
-
-    weights: Weights
-    opt_state: optax.OptState
-
-
-def start_training(weights: Weights, optimizer: optax.GradientTransformation) -> TrainState:
-    """The state before the first step."""
-    return TrainState(weights, optimizer.init(weights.params))
 
 
 def with_clock(
@@ -37,20 +23,6 @@ def with_clock(
     """`optimizer` with its argument `clock` filled in, if it has one."""
     update = optax.with_extra_args_support(optimizer).update
     return optax.GradientTransformation(optimizer.init, functools.partial(update, clock=clock))
-
-
-def descend(
-    state: TrainState,
-    gradient: PyTree,
-    stats: PyTree,
-    optimizer: optax.GradientTransformation,
-    clock: Clock,
-) -> TrainState:
-    """Takes one optimiser step along `gradient`, and adopts the statistics `stats`."""
-    params, opt_state = player2_step(
-        state.weights.params, gradient, with_clock(optimizer, clock), state.opt_state
-    )
-    return TrainState(Weights(params, stats), opt_state)
 
 
 def scale_by_task_progress(

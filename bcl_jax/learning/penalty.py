@@ -43,7 +43,7 @@ class Penalty(NamedTuple):
 
 
 class PenaltyState(NamedTuple):
-    """What `penalised` keeps around the state of an optimiser."""
+    """What `penalized` keeps around the state of an optimiser."""
 
     penalty: Penalty
     path: PyTree | None
@@ -64,10 +64,10 @@ def _with_penalty(
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: PyTree) -> PenaltyState:
-        zeros = optax.tree.zeros_like(params)
-        return PenaltyState(
-            Penalty(zeros, params), zeros if track_path else None, inner.init(params)
-        )
+        zeros, inner_state = optax.tree.zeros_like(params), inner.init(params)
+        if _anchored(inner_state):
+            raise UserError("A penalty's base cannot be a penalty too. Use `Penalty.plus` in one.")
+        return PenaltyState(Penalty(zeros, params), zeros if track_path else None, inner_state)
 
     def update(
         gradient: PyTree, state: PenaltyState, params: PyTree, **extra: Any
@@ -80,7 +80,7 @@ def _with_penalty(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def penalised(
+def penalized(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     base: Base,
@@ -97,18 +97,27 @@ def penalised(
     Args:
         problem: what is learned.
         optimizer: takes the summed gradient.
-        base: any method whose optimiser trains just the network's parameters.
+        base: a method without a penalty, whose optimiser trains just the network's parameters.
         consolidate: renews the penalty as each task ends. It starts as Ω = 0 at the first weights.
         strength: λ.
         track_path: whether `PenaltyState.path` is kept.
     """
     check_range("strength", strength)
+    if not callable(base):
+        raise UserError(
+            "base must be a function (problem, optimizer) → Learner, such as bcl_jax.er, not a "
+            f"{type(base).__name__}. Give λ by name: strength=100.0."
+        )
     learner = base(problem, _with_penalty(optimizer, strength, track_path))
+
+    def init(key: jax.Array) -> State:
+        state = learner.init(key)
+        if jax.tree.structure(learner.weights(state).params) not in _anchored(state):
+            raise UserError("A penalty needs a base method that trains just the network itself.")
+        return state
 
     def end_task(state: State, task: Task, key: jax.Array) -> State:
         weights, own_key = learner.weights(state), jax.random.fold_in(key, 2**31 - 1)
-        if jax.tree.structure(weights.params) not in _anchored(state):
-            raise UserError("A penalty needs a base method that trains just the network itself.")
 
         def renew(node: Any) -> Any:
             if not _is_penalty(node):
@@ -118,7 +127,7 @@ def penalised(
 
         return jax.tree.map(renew, learner.end_task(state, task, key), is_leaf=_is_penalty)
 
-    return learner._replace(end_task=end_task)
+    return learner._replace(init=init, end_task=end_task)
 
 
 def _is_penalty(node: Any) -> bool:

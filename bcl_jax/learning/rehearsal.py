@@ -9,9 +9,9 @@ import optax
 
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.errors import check_count
+from bcl_jax.learning.descent import TrainState, start_training
 from bcl_jax.learning.learner import Clock, Epoch, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
-from bcl_jax.learning.optimizers import TrainState, start_training
 from bcl_jax.learning.phases import in_phases
 from bcl_jax.learning.problem import Problem
 

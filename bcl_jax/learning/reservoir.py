@@ -9,9 +9,9 @@ import optax
 from bcl_jax.data.tasks import Batch
 from bcl_jax.errors import check_count
 from bcl_jax.game.cost import PyTree
+from bcl_jax.learning.descent import TrainState, start_training
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import empty_batch, rows, spread
-from bcl_jax.learning.optimizers import TrainState, start_training
 from bcl_jax.learning.problem import Problem
 
 
@@ -66,8 +66,12 @@ class Reservoir(NamedTuple):
         batch = rows(self.examples, positions).where(weight > 0, padding)
         return batch._replace(weight=weight), rows(self.extras, positions)
 
-    def sample(self, key: jax.Array, like: Batch) -> tuple[Batch, PyTree]:
-        """As many different examples as `like` has, or all there are, and their extras."""
+    def sample(self, key: jax.Array, like: Batch) -> Batch:
+        """As many different examples as `like` has, or all there are, padded with weight 0."""
+        return self.sample_with_extras(key, like)[0]
+
+    def sample_with_extras(self, key: jax.Array, like: Batch) -> tuple[Batch, PyTree]:
+        """`sample`, and what was stored beside those examples."""
         return self.take(*spread(key, self.size, len(like.y)), like)
 
 

@@ -8,8 +8,8 @@ import optax
 
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.game.cost import PyTree
+from bcl_jax.learning.descent import TrainState, minimize, start_training
 from bcl_jax.learning.learner import Clock, Info, Learner
-from bcl_jax.learning.optimizers import TrainState, descend, start_training
 from bcl_jax.learning.phases import in_phases
 from bcl_jax.learning.problem import Problem, Weights
 
@@ -55,14 +55,12 @@ def teacher_learner(
         state: TeacherState, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[TeacherState, Info]:
         def step(first: bool, train: TrainState, key: jax.Array) -> tuple[TrainState, Info]:
-            def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
-                weights = Weights(params, train.weights.stats)
-                return loss(weights, None if first else state.teacher, batch, clock.task, key)
+            def objective(weights: Weights) -> tuple[jax.Array, tuple[PyTree, None]]:
+                teacher = None if first else state.teacher
+                value, stats = loss(weights, teacher, batch, clock.task, key)
+                return value, (stats, None)
 
-            (value, stats), gradient = jax.value_and_grad(objective, has_aux=True)(
-                train.weights.params
-            )
-            return descend(train, gradient, stats, optimizer, clock), {"loss": value}
+            return minimize(objective, train, optimizer, clock)[:2]
 
         train, info = in_phases(step, state.train, clock, key)
         return state._replace(train=train), info

@@ -12,9 +12,10 @@ from bcl_jax.errors import UserError
 from bcl_jax.game.cost import PyTree
 from bcl_jax.game.gamma import Gamma, task_weights
 from bcl_jax.game.saddle import Game, SaddleState, saddle_step
+from bcl_jax.learning.descent import TrainState
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory
-from bcl_jax.learning.optimizers import TrainState, with_clock
+from bcl_jax.learning.optimizers import with_clock
 from bcl_jax.learning.problem import Problem, Weights
 from bcl_jax.learning.rehearsal import rehearsal_learner
 
@@ -24,9 +25,9 @@ def _weigh(batch: Batch, shares: jax.Array) -> Batch:
     return batch._replace(weight=shares * batch.weight / batch.weight.sum())
 
 
-def _replay(memory: TaskMemory, gamma: jax.Array, key: jax.Array, count: int) -> Batch:
+def _replay(memory: TaskMemory, gamma: jax.Array, key: jax.Array, like: Batch) -> Batch:
     """A memory batch whose weighted loss estimates the earlier tasks' Σ γ_τ ℓ_τ without bias."""
-    batch = memory.sample(key, count)
+    batch = memory.sample(key, like)
     frequency = memory.counts[batch.task].astype(jnp.float32) / memory.size.astype(jnp.float32)
     return _weigh(batch, gamma[batch.task] / frequency)
 
@@ -71,7 +72,7 @@ def bcl(
         weights = task_weights(gamma, clock.task, tasks, discount=discount)
         batch = _weigh(batch, weights[clock.task])
         if memory is not None:
-            batch = batch.join(_replay(memory, weights, memory_key, len(batch.y)))
+            batch = batch.join(_replay(memory, weights, memory_key, batch))
 
         def cost(params: PyTree, x: jax.Array) -> jax.Array:
             logits, _ = problem.forward(Weights(params, train.weights.stats), x, key)

@@ -6,8 +6,8 @@ import jax
 import optax
 
 from bcl_jax.data.tasks import Batch
+from bcl_jax.learning.descent import TrainState, descend, start_training
 from bcl_jax.learning.learner import Clock, Info, Learner
-from bcl_jax.learning.optimizers import TrainState, descend, start_training
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.rehearsal import rehearsal_learner
 

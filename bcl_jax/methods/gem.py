@@ -10,35 +10,12 @@ import optax
 from bcl_jax.data.tasks import Batch
 from bcl_jax.errors import check_range
 from bcl_jax.game.cost import PyTree
+from bcl_jax.learning.descent import TrainState, descend
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
-from bcl_jax.learning.optimizers import TrainState, descend
 from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.projection import gem_projection
 from bcl_jax.learning.rehearsal import rehearsal_learner
-from bcl_jax.methods.quadratic import solve_nonnegative
-
-
-def gem_projection(
-    gradient: PyTree, references: PyTree, *, margin: chex.Numeric = 0.5, ridge: chex.Numeric = 0.001
-) -> PyTree:
-    """g if Gg ≥ 0, and otherwise g + Gᵀv (Lopez-Paz & Ranzato 2017), where
-
-        v minimises ½·vᵀ(GGᵀ + ridge·I)v + (Gg)ᵀv  subject to  v ≥ margin.
-
-    `references` holds the rows of G along the leading axis of each leaf. Zero rows have no effect.
-    """
-    chex.assert_equal_shape_prefix(jax.tree.leaves(references), 1)
-
-    def total(product: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
-        pairs = zip(jax.tree.leaves(references), jax.tree.leaves(gradient), strict=True)
-        return jnp.asarray(sum(product(r.reshape(len(r), -1), g.ravel()) for r, g in pairs))
-
-    with jax.default_matmul_precision("highest"):
-        gram, overlap = total(lambda r, g: r @ r.T), total(lambda r, g: r @ g)
-        gram += ridge * jnp.eye(len(gram), dtype=gram.dtype)
-        v = margin + solve_nonnegative(gram, overlap + margin * gram.sum(axis=1))
-        v = jnp.where((overlap < 0).any(), v, 0)
-        return jax.tree.map(lambda g, r: g + jnp.tensordot(v, r, 1), gradient, references)
 
 
 def _block_size(capacity: int, tasks: int) -> int:
@@ -130,7 +107,8 @@ def gem(
         references = _slot_gradients(problem, weights, memory, task, key)
         return gem_projection(g, references, margin=margin, ridge=ridge)
 
-    return _constrained(problem, optimizer, bend, memory_size, mixed=rehearse)
+    learner = _constrained(problem, optimizer, bend, memory_size, mixed=rehearse)
+    return learner._replace(extra_gradients=problem.scenario.tasks - 1)
 
 
 def agem(
@@ -147,7 +125,7 @@ def agem(
         key: jax.Array,
     ) -> PyTree:
         memory_key, key = jax.random.split(key)
-        _, r = problem.gradient(weights, memory.sample(memory_key, len(batch.y)), task, key)
+        _, r = problem.gradient(weights, memory.sample(memory_key, batch), task, key)
         overlap, length = optax.tree.vdot(g, r), optax.tree.vdot(r, r)
         return optax.tree.add_scale(
             g, -jnp.minimum(overlap, 0) / jnp.where(length > 0, length, 1), r

@@ -7,8 +7,8 @@ import optax
 
 from bcl_jax.data.tasks import Batch
 from bcl_jax.errors import check_count, check_range
+from bcl_jax.learning.descent import TrainState
 from bcl_jax.learning.learner import Clock, Info, Learner
-from bcl_jax.learning.optimizers import TrainState
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.reservoir import Reservoir, reservoir_learner
 from bcl_jax.methods.finetune import finetune_step

@@ -15,9 +15,9 @@ from bcl_jax.data.tasks import Batch
 from bcl_jax.errors import check_range
 from bcl_jax.game.cost import Cost, PyTree
 from bcl_jax.game.players import player1_step
+from bcl_jax.learning.descent import TrainState, descend
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
-from bcl_jax.learning.optimizers import TrainState, descend
 from bcl_jax.learning.problem import Problem, Weights
 from bcl_jax.learning.rehearsal import rehearsal_learner
 from bcl_jax.methods.finetune import finetune_step

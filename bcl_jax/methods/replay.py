@@ -10,9 +10,9 @@ import optax
 from bcl_jax.data.tasks import Batch
 from bcl_jax.errors import check_range
 from bcl_jax.game.cost import PyTree
+from bcl_jax.learning.descent import TrainState, minimize
 from bcl_jax.learning.distillation import logit_distance
 from bcl_jax.learning.learner import Clock, Info, Learner
-from bcl_jax.learning.optimizers import TrainState, descend
 from bcl_jax.learning.problem import Problem, Weights
 from bcl_jax.learning.reservoir import Reservoir, reservoir_learner
 from bcl_jax.learning.scenario import masked
@@ -33,15 +33,12 @@ def _joint_step(
     """Descends `loss(logits of each batch)` after one joint pass. Also gives the first's logits."""
     inputs = problem.inputs(jnp.concatenate([batch.x for batch in batches]))
 
-    def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
-        logits, stats = problem.forward(Weights(params, train.weights.stats), inputs, key)
+    def objective(weights: Weights) -> tuple[jax.Array, PyTree]:
+        logits, stats = problem.forward(weights, inputs, key)
         parts = jnp.split(logits, len(batches))
         return loss(*parts), (stats, parts[0])
 
-    (value, (stats, logits)), gradient = jax.value_and_grad(objective, has_aux=True)(
-        train.weights.params
-    )
-    return descend(train, gradient, stats, optimizer, clock), {"loss": value}, logits
+    return minimize(objective, train, optimizer, clock)
 
 
 def er(
@@ -53,7 +50,7 @@ def er(
         train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
     ) -> _Step:
         memory_key, key = jax.random.split(key)
-        replay, _ = memory.sample(memory_key, batch)
+        replay = memory.sample(memory_key, batch)
         return *finetune_step(problem, optimizer, train, batch.join(replay), clock, key), None
 
     return reservoir_learner(problem, optimizer, step, memory_size=memory_size)
@@ -80,8 +77,8 @@ def derpp(
         train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
     ) -> _Step:
         dark_key, replay_key, key = jax.random.split(key, 3)
-        dark, stored = memory.sample(dark_key, batch)
-        replay, _ = memory.sample(replay_key, batch)
+        dark, stored = memory.sample_with_extras(dark_key, batch)
+        replay = memory.sample(replay_key, batch)
 
         def loss(z: jax.Array, dark_z: jax.Array, replay_z: jax.Array) -> jax.Array:
             distance = logit_distance(dark_z, stored, scenario.mask(dark.task, scenario.tasks - 1))
@@ -111,7 +108,7 @@ def er_ace(
         train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
     ) -> _Step:
         memory_key, key = jax.random.split(key)
-        replay, _ = memory.sample(memory_key, batch)
+        replay = memory.sample(memory_key, batch)
         replay = replay._replace(weight=jnp.where(clock.task > 0, replay.weight, 0))
         present = jnp.zeros(scenario.outputs, bool).at[scenario.units(batch)].max(batch.weight > 0)
         allowed = present[None] | (clock.task == 0) | (scenario.kind != "class")

@@ -26,7 +26,11 @@ def estimate_bytes(learner: Learner, stream: Stream, schedule: Schedule, seeds: 
     state, weights = jax.eval_shape(lambda key: (learner.init(key), problem.init(key)), key)
     batch = 4 * schedule.batch_size * math.prod(problem.example.shape)
     # Ending a task builds the new state beside the old one, and a shuffle sorts three columns.
-    per_seed = 2 * _bytes(state) + GRADIENT_COPIES * _bytes(weights) + BATCH_COPIES * batch
+    per_seed = (
+        2 * _bytes(state)
+        + (GRADIENT_COPIES + learner.extra_gradients) * _bytes(weights)
+        + BATCH_COPIES * batch
+    )
     per_seed += 12 * max(schedule.epoch_sizes)
     return seeds * per_seed + _bytes((stream.dataset.train.x, stream.dataset.test.x))
 

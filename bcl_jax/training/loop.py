@@ -54,6 +54,10 @@ class Outcome:
     updates: int
     timing: dict[str, float]
 
+    def state_of(self, run: int) -> State:
+        """One run's state on the default device, as the learner's own functions take it."""
+        return jax.tree.map(lambda leaf: jax.device_put(leaf[run]), self.state)
+
 
 class _Device:
     """Runs `Programs` over the seed axis, compiling each on first use and timing both."""

@@ -95,7 +95,7 @@ def test_van_de_vens_protocol():
     ("methods", "options", "message"),
     [
         ({"sgb": {}}, {"quick": {}}, "Did you mean sgd"),
-        ({}, {"quick": {}, "gme,quick": {}}, "Did you mean gem"),
+        ({}, {"quick": {}, "gme,quick": {}}, "Did you mean .*gem"),
         ({}, {"quick": {"method.memory_sise": 5}}, "Did you mean method.memory_size"),
     ],
 )

@@ -62,8 +62,13 @@ def test_every_figure_has_a_source_and_a_cell_with_its_protocol():
 
 def test_reproduce_runs_a_cell_once_and_fails_on_a_miss(tmp_path, capsys, monkeypatch):
     data = toys.write_idx(tmp_path / "noise")
-    command = ["reproduce", "smnist", "--methods=sgd", "--scenarios=itl", "--seeds=2"]
-    command += [f"--workdir={tmp_path}", f"--data-dir={data}"]
+    command = ["reproduce", "smnist", "--methods=sgd", "--scenarios=ITL", "--seeds=2"]
+    command += ["--workdir=~", f"--data-dir={data}"]
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cli.main(command) == 2
+    assert "figures are for MNIST" in capsys.readouterr().err
+    monkeypatch.setattr(reproduction, "MNIST_SHA256", bj.load_dataset("mnist", data).fingerprint())
+    assert cli.main([*command, "--no-train", "--workdir=~/none"]) == 2
     assert cli.main([*command, "--no-train"]) == 0
     assert "not run" in capsys.readouterr().out
     assert cli.main(command) == 1
@@ -76,6 +81,11 @@ def test_reproduce_runs_a_cell_once_and_fails_on_a_miss(tmp_path, capsys, monkey
     )
     assert cli.main(command) == 1
     assert capsys.readouterr().out == table
+    (cell,) = reproduction.cells("smnist", ["sgd"], ["itl"], seeds=1)
+    assert len(reproduction.compare(cell, tmp_path)[0].finals) == 1
+    monkeypatch.undo()
+    with pytest.raises(bj.UserError, match="has other data"):
+        reproduction.compare(cell, tmp_path)
 
 
 @pytest.mark.parametrize("benchmark", reproduction.BENCHMARKS)

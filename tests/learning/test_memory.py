@@ -36,7 +36,7 @@ def test_tasks_share_the_capacity_without_duplicates_or_empty_slots(sizes, count
         np.testing.assert_array_equal(stream.dataset.train.y[tags], tasks)
         assert set(tags[tasks < t]) <= before
         before = set(tags)
-        sample = toys.host(memory.sample(jax.random.key(t), 32))
+        sample = toys.host(memory.sample(jax.random.key(t), task.take(np.arange(32))))
         assert set(sample.x[:, 0]) <= before
         assert len(set(sample.x[sample.weight > 0, 0])) == sample.weight.sum() == min(32, len(tags))
 

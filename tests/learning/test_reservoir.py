@@ -37,6 +37,6 @@ def test_every_example_is_equally_likely_to_be_kept_with_its_extras():
 def test_an_empty_slot_is_never_replayed():
     like = TASK.take(jnp.arange(10, 20))
     for batches in (0, 1):
-        batch, _ = toys.host(fill(jax.random.key(0), 30, batches).sample(jax.random.key(1), like))
+        batch = toys.host(fill(jax.random.key(0), 30, batches).sample(jax.random.key(1), like))
         assert sorted(batch.x[batch.weight > 0, 0]) == list(range(8 * batches))
         assert (batch.x[batch.weight == 0] >= 10).all()

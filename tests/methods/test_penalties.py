@@ -102,8 +102,11 @@ def test_ewc_with_replay_adds_both_gradients():
     )
 
 
-def test_a_base_that_trains_more_than_the_network_is_refused():
-    stream = bj.split_stream(toys.blobs(), 3)
-    problem = toys.problem_for(stream)
-    with pytest.raises(bj.UserError, match="trains just the network"):
-        bj.train(bj.ewc(problem, optax.sgd(RATE), bj.dgr), stream)
+@pytest.mark.parametrize(
+    ("base", "message"),
+    [(bj.dgr, "trains just the network"), (bj.l2, "cannot be a penalty"), (100.0, "strength=")],
+)
+def test_an_unfit_base_is_refused_before_any_training(base, message):
+    problem = toys.problem_for(bj.split_stream(toys.blobs(), 3))
+    with pytest.raises(bj.UserError, match=message):
+        jax.eval_shape(bj.ewc(problem, optax.sgd(RATE), base).init, jax.random.key(0))

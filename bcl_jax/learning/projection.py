@@ -1,10 +1,13 @@
-"""GEM's quadratic program, solved on the device."""
+"""GEM's projection of a gradient, with its quadratic program solved on the device."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
+
+from bcl_jax.game.cost import PyTree
 
 
 class _Search(NamedTuple):
@@ -14,7 +17,7 @@ class _Search(NamedTuple):
     steps_left: jax.Array
 
 
-def solve_nonnegative(a: jax.Array, b: jax.Array) -> jax.Array:
+def _solve_nonnegative(a: jax.Array, b: jax.Array) -> jax.Array:
     """The u ≥ 0 that minimises ½·uᵀAu + bᵀu, for a positive semi-definite A.
 
     This is an active-set method of the kind used for non-negative least squares. It frees one
@@ -48,3 +51,26 @@ def solve_nonnegative(a: jax.Array, b: jax.Array) -> jax.Array:
     start = _Search(jnp.zeros_like(b), jnp.zeros(len(b), bool), jnp.int32(5 * len(b) + 5))
     with jax.default_matmul_precision("highest"):
         return scale * jax.lax.while_loop(lambda search: search.steps_left > 0, step, start).u
+
+
+def gem_projection(
+    gradient: PyTree, references: PyTree, *, margin: chex.Numeric = 0.5, ridge: chex.Numeric = 0.001
+) -> PyTree:
+    """g if Gg ≥ 0, and otherwise g + Gᵀv (Lopez-Paz & Ranzato 2017), where
+
+        v minimises ½·vᵀ(GGᵀ + ridge·I)v + (Gg)ᵀv  subject to  v ≥ margin.
+
+    `references` holds the rows of G along the leading axis of each leaf. Zero rows have no effect.
+    """
+    chex.assert_equal_shape_prefix(jax.tree.leaves(references), 1)
+
+    def total(product: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+        pairs = zip(jax.tree.leaves(references), jax.tree.leaves(gradient), strict=True)
+        return jnp.asarray(sum(product(r.reshape(len(r), -1), g.ravel()) for r, g in pairs))
+
+    with jax.default_matmul_precision("highest"):
+        gram, overlap = total(lambda r, g: r @ r.T), total(lambda r, g: r @ g)
+        gram += ridge * jnp.eye(len(gram), dtype=gram.dtype)
+        v = margin + _solve_nonnegative(gram, overlap + margin * gram.sum(axis=1))
+        v = jnp.where((overlap < 0).any(), v, 0)
+        return jax.tree.map(lambda g, r: g + jnp.tensordot(v, r, 1), gradient, references)
