@@ -43,7 +43,8 @@ from bcl_jax.methods.released import bcl_released, dpmcl
 from bcl_jax.methods.replay import derpp, er, er_ace
 from bcl_jax.models.mlp import MLP
 from bcl_jax.results import read_results
-from bcl_jax.training.loop import Outcome, Progress, train
+from bcl_jax.training.cohort import Progress
+from bcl_jax.training.loop import Outcome, train
 from bcl_jax.training.metrics import (
     average_accuracy,
     backward_transfer,

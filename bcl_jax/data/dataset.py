@@ -21,15 +21,17 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """Training and test examples of the classes 0 to `classes` − 1."""
+    """Training, test and perhaps validation examples of the classes 0 to `classes` − 1."""
 
     train: Split
     test: Split
+    validation: Split | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "train", Split(*map(np.asarray, self.train)))
-        object.__setattr__(self, "test", Split(*map(np.asarray, self.test)))
-        for name, (x, y) in (("training", self.train), ("test", self.test)):
+        for field, split in self._splits().items():
+            x, y = map(np.asarray, split)
+            object.__setattr__(self, field, Split(x, y))
+            name = field.replace("train", "training")
             if y.ndim != 1 or x.ndim < 2 or len(x) != len(y) or not x.size:
                 raise UserError(
                     f"The {name} data needs one label for each of at least one example, but its "
@@ -40,13 +42,23 @@ class Dataset:
             if x.dtype.kind == "f" and not np.isfinite(x).all():
                 row = np.argwhere(~np.isfinite(x))[0, 0]
                 raise UserError(f"Row {row} of the {name} inputs holds NaN or infinity. Mend it.")
-        if self.train.x.shape[1:] != self.test.x.shape[1:]:
-            raise UserError(
-                f"Training inputs have shape {self.train.x.shape[1:]} but test inputs "
-                f"{self.test.x.shape[1:]}. Give both the same shape."
-            )
-        if len(unseen := np.setdiff1d(self.test.y, self.train.y)):
-            raise UserError(f"Label {unseen[0]} is in the test data but not in the training data.")
+            if x.shape[1:] != self.train.x.shape[1:]:
+                raise UserError(
+                    f"Training inputs have shape {self.train.x.shape[1:]} but {name} inputs "
+                    f"{x.shape[1:]}. Give both the same shape."
+                )
+            if len(unseen := np.setdiff1d(y, self.train.y)):
+                raise UserError(
+                    f"Label {unseen[0]} is in the {name} data but not in the training data."
+                )
+
+    def _splits(self) -> dict[str, Split]:
+        return {name: split for name, split in vars(self).items() if split is not None}
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all inputs."""
+        return sum(split.x.nbytes for split in self._splits().values())
 
     @property
     def classes(self) -> int:
@@ -64,7 +76,30 @@ class Dataset:
             ]
             return Split(np.pad(split.x, widths), split.y)
 
-        return Dataset(pad(self.train), pad(self.test))
+        return Dataset(**{name: pad(split) for name, split in self._splits().items()})
+
+    def with_validation(self, fraction: float) -> "Dataset":
+        """Moves `fraction` of each class's training examples, and at least one, to `validation`.
+
+        The choice is random but always the same, so all seeds and settings are scored alike.
+        """
+        if not 0 < fraction < 1:
+            raise UserError(f"The validation fraction must lie between 0 and 1, not be {fraction}.")
+        if self.validation is not None:
+            raise UserError("This data set has validation examples already.")
+        x, y = self.train
+        labels, counts = np.unique(y, return_counts=True)
+        quotas = np.maximum(np.round(fraction * counts), 1)
+        if (quotas >= counts).any():
+            label = labels[np.argmax(quotas >= counts)]
+            raise UserError(
+                f"A validation fraction of {fraction} leaves class {label} no training example."
+            )
+        # NumPy promises that RandomState, unlike Generator, keeps its numbers across versions.
+        by_class = np.lexsort((np.random.RandomState(0).permutation(len(y)), y))
+        held = np.empty(len(y), bool)
+        held[by_class] = np.arange(len(y)) < np.repeat(counts.cumsum() - counts + quotas, counts)
+        return Dataset(Split(x[~held], y[~held]), self.test, Split(x[held], y[held]))
 
     def moments(self) -> tuple[float, float]:
         """The mean and standard deviation of all training inputs' entries."""
@@ -78,7 +113,7 @@ class Dataset:
     def fingerprint(self) -> str:
         """A SHA-256 sum of the contents, which does not depend on the files they came from."""
         digest = hashlib.sha256()
-        for x, y in (self.train, self.test):
+        for x, y in self._splits().values():
             digest.update(f"{x.shape}{x.dtype}".encode())
             digest.update(np.ascontiguousarray(x).data)
             digest.update(y.astype("<i4").data)

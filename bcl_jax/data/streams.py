@@ -3,19 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from bcl_jax.data.dataset import Dataset
+from bcl_jax.data.dataset import Dataset, Split
 from bcl_jax.data.tasks import Task, Transform
 from bcl_jax.errors import UserError, check_count
 from bcl_jax.seeds import seed_key
 
 MAX_TASKS = 1000
+
+Put = Callable[[Any], Any]
+"""Takes a pytree of arrays to the device."""
 
 
 class _Selection(NamedTuple):
@@ -40,15 +43,18 @@ class Stream:
     dataset: Dataset
     classes: tuple[int, ...]
     transform: Callable[[int | jax.Array], Transform]
-    _train: Sequence[_Selection]
-    _test: Sequence[_Selection]
+    _select: Callable[[np.ndarray], Sequence[_Selection]]
     _merged: bool = False
 
     def __post_init__(self) -> None:
-        for name, selections in (("training", self._train), ("test", self._test)):
-            for index, selection in enumerate(selections):
+        splits = self.dataset.train, self.dataset.test, self.dataset.validation
+        for name, split in zip(("training", "test", "validation"), splits, strict=True):
+            for index, selection in enumerate(self._selections(split) if split else ()):
                 if not len(selection.rows):
                     raise UserError(f"Task {index + 1} has no {name} examples. Use fewer tasks.")
+
+    def _selections(self, split: Split) -> Sequence[_Selection]:
+        return self._select(split.y)[: len(self.classes)]
 
     def __iter__(self) -> Iterator[Task]:
         return self.train_tasks()
@@ -56,10 +62,10 @@ class Stream:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    @property
+    @functools.cached_property
     def sizes(self) -> tuple[int, ...]:
         """The number of examples in each training task."""
-        sizes = tuple(len(selection.rows) for selection in self._train)
+        sizes = tuple(len(selection.rows) for selection in self._selections(self.dataset.train))
         return (sum(sizes),) if self._merged else sizes
 
     @property
@@ -72,32 +78,40 @@ class Stream:
         """One training task with all tasks' examples, still tested task by task."""
         return dataclasses.replace(self, _merged=True)
 
-    def train_tasks(self, seed: int = 0) -> Iterator[Task]:
-        """The training tasks as the run with this seed sees them."""
-        return self._tasks(self._inputs[0], self._train, self._merged, seed)
+    def first(self, tasks: int) -> "Stream":
+        """The first tasks alone."""
+        check_count("The number of first tasks", tasks, 1, len(self.classes))
+        return dataclasses.replace(self, classes=self.classes[:tasks])
 
-    def test_tasks(self, seed: int = 0) -> Iterator[Task]:
+    def train_tasks(self, seed: int = 0, *, put: Put = jax.device_put) -> Iterator[Task]:
+        """The training tasks as the run with this seed sees them. `put` places their arrays."""
+        return self._tasks(self.dataset.train, self._merged, seed, put)
+
+    def test_tasks(self, seed: int = 0, *, put: Put = jax.device_put) -> Iterator[Task]:
         """The test examples of each task, under the same transforms."""
-        return self._tasks(self._inputs[1], self._test, False, seed)
+        return self._tasks(self.dataset.test, False, seed, put)
 
-    @functools.cached_property
-    def _inputs(self) -> tuple[jax.Array, jax.Array]:
-        return jax.device_put((self.dataset.train.x, self.dataset.test.x))
+    def validation_tasks(self, seed: int = 0, *, put: Put = jax.device_put) -> Iterator[Task]:
+        """The validation examples of each task, under the same transforms."""
+        if self.dataset.validation is None:
+            raise UserError("The data set has no validation examples. See Dataset.with_validation.")
+        return self._tasks(self.dataset.validation, False, seed, put)
 
-    def _tasks(
-        self, inputs: jax.Array, selections: Sequence[_Selection], merged: bool, seed: int
-    ) -> Iterator[Task]:
+    def _tasks(self, split: Split, merged: bool, seed: int, put: Put) -> Iterator[Task]:
+        selections = self._selections(split)
         groups = [list(range(len(selections)))] if merged else [[t] for t in range(len(selections))]
         capacity = max(sum(len(selections[t].rows) for t in group) for group in groups)
-        transform = self.transform(seed)
+        inputs, transform = put((split.x, self.transform(seed)))
         for group in groups:
             columns = np.hstack(
                 [[*selections[t], np.full(len(selections[t].rows), t)] for t in group]
             ).astype(np.int32)
             size = columns.shape[1]
-            rows, labels, origins = np.pad(columns, ((0, 0), (0, capacity - size)), "edge")
-            fields = np.int32(group[-1]), np.int32(size), inputs, rows, labels, origins, transform
-            yield Task(*jax.device_put(fields))
+            rows, labels, origins = put(
+                tuple(np.pad(columns, ((0, 0), (0, capacity - size)), "edge"))
+            )
+            index, size = put((np.int32(group[-1]), np.int32(size)))
+            yield Task(index, size, inputs, rows, labels, origins, transform)
 
 
 def split_stream(dataset: Dataset, tasks: int, *, order: Sequence[int] | None = None) -> Stream:
@@ -118,8 +132,7 @@ def split_stream(dataset: Dataset, tasks: int, *, order: Sequence[int] | None = 
         task, label = np.divmod(places[y], width)
         return [_Selection(np.flatnonzero(task == t), label[task == t]) for t in range(tasks)]
 
-    train, test = select(dataset.train.y), select(dataset.test.y)
-    return Stream(dataset, (width,) * tasks, lambda seed: Partial(_unchanged), train, test)
+    return Stream(dataset, (width,) * tasks, lambda seed: Partial(_unchanged), select)
 
 
 def permuted_stream(dataset: Dataset, tasks: int, *, permute_first: bool = False) -> Stream:
@@ -139,10 +152,10 @@ def permuted_stream(dataset: Dataset, tasks: int, *, permute_first: bool = False
 
         return Partial(_permute, jax.vmap(permutation)(jnp.arange(tasks)))
 
-    train, test = (
-        [_Selection(np.arange(len(y)), y)] * tasks for _, y in (dataset.train, dataset.test)
-    )
-    return Stream(dataset, (dataset.classes,) * tasks, transform, train, test)
+    def select(y: np.ndarray) -> list[_Selection]:
+        return [_Selection(np.arange(len(y)), y)] * tasks
+
+    return Stream(dataset, (dataset.classes,) * tasks, transform, select)
 
 
 def _unchanged(x: jax.Array, task: jax.Array) -> jax.Array:

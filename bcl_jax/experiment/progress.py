@@ -9,7 +9,7 @@ import numpy as np
 import rich.progress
 from rich.console import Console
 
-from bcl_jax.training.loop import Progress
+from bcl_jax.training.cohort import Progress
 
 LINE_SECONDS = 30.0
 

@@ -25,7 +25,7 @@ def _environment() -> dict[str, Any]:
     return {
         "versions": {name: importlib.metadata.version(name) for name in packages}
         | {"python": platform.python_version()},
-        "devices": [jax.local_devices()[0].device_kind],
+        "devices": [device.device_kind for device in jax.devices()],
         "cpu_count": os.cpu_count(),
         "matmul_precision": jax.config.values["jax_default_matmul_precision"] or "default",
     }

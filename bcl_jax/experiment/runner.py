@@ -15,7 +15,8 @@ from bcl_jax.experiment.records import with_outcome
 from bcl_jax.experiment.workdir import check_writable, results_so_far
 from bcl_jax.results import Results, write_results
 from bcl_jax.seeds import MAX_SEED
-from bcl_jax.training.loop import Progress, train
+from bcl_jax.training.cohort import Progress
+from bcl_jax.training.loop import train
 
 MAX_SEEDS = 100_000
 

@@ -1,47 +1,75 @@
-"""An estimate of a job's memory, made from shapes alone."""
+"""An estimate of a job's memory, made from shapes alone, and the cohorts that follow from it."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import psutil
 
-from bcl_jax.data.streams import Stream
-from bcl_jax.errors import UserError
+from bcl_jax.errors import UserError, check_count
 from bcl_jax.game.cost import PyTree
-from bcl_jax.learning.learner import Learner
-from bcl_jax.training.schedule import Schedule
+from bcl_jax.training.devices import spread
+from bcl_jax.training.hosts import largest
+from bcl_jax.training.job import Job
 
 # Beside its state, a step holds several gradients and a few normalised copies of a joined batch.
 GRADIENT_COPIES = 6
 BATCH_COPIES = 12
+USABLE = 0.8
 
 
-def _bytes(tree: PyTree) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+class Footprint(NamedTuple):
+    """A device's bytes: for the data, and for each of its runs."""
+
+    shared: int
+    per_run: int
+    capacity: int
+    """How many runs all devices together take at once."""
+
+    def bytes_per_device(self, runs: int) -> int:
+        return self.shared + spread(runs)[1] * self.per_run
+
+    def cohorts(self, runs: int) -> list[range]:
+        """Cuts the runs into as few parts as fit, of nearly equal size, that fill their devices."""
+        parts = -(-runs // self.capacity)
+        size = min(math.prod(spread(-(-runs // parts))), self.capacity)
+        return [range(start, min(start + size, runs)) for start in range(0, runs, size)]
 
 
-def estimate_bytes(learner: Learner, stream: Stream, schedule: Schedule, seeds: int) -> int:
-    """Roughly the device memory that `train` needs."""
-    problem, key = learner.problem, jax.eval_shape(lambda: jax.random.key(0))
-    state, weights = jax.eval_shape(lambda key: (learner.init(key), problem.init(key)), key)
-    batch = 4 * schedule.batch_size * math.prod(problem.example.shape)
-    # Ending a task builds the new state beside the old one, and a shuffle sorts three columns.
-    per_seed = (
-        2 * _bytes(state)
-        + (GRADIENT_COPIES + learner.extra_gradients) * _bytes(weights)
-        + BATCH_COPIES * batch
+def _sizes(tree: PyTree) -> list[int]:
+    return [math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree)]
+
+
+def device_bytes() -> int:
+    """The memory of the smallest device. A host's CPU devices share its memory."""
+    host = psutil.virtual_memory().total // jax.local_device_count()
+    own = min(
+        (device.memory_stats() or {}).get("bytes_limit", host) for device in jax.local_devices()
     )
-    per_seed += 12 * max(schedule.epoch_sizes)
-    return seeds * per_seed + _bytes((stream.dataset.train.x, stream.dataset.test.x))
+    return int(-largest(-own)[0])
 
 
-def check_footprint(learner: Learner, stream: Stream, schedule: Schedule, seeds: int) -> None:
-    """Refuses a job that the device cannot hold."""
-    needed = estimate_bytes(learner, stream, schedule, seeds)
-    device = jax.local_devices()[0]
-    limit = (device.memory_stats() or {}).get("bytes_limit", psutil.virtual_memory().total)
-    if needed > limit:
+def estimate_footprint(job: Job, runs_at_once: int | None = None) -> Footprint:
+    """Refuses a job of which not even one run fits a device."""
+    learner, schedule, key = job.learner, job.schedule, jax.eval_shape(lambda: jax.random.key(0))
+    state, weights = jax.eval_shape(lambda key: (learner.init(key), learner.problem.init(key)), key)
+    per_run = (
+        2 * sum(_sizes(state))  # Ending a task builds the new state beside the old one.
+        + (GRADIENT_COPIES + learner.extra_gradients) * sum(_sizes(weights))
+        + BATCH_COPIES * 4 * schedule.batch_size * math.prod(learner.problem.example.shape)
+        + 12 * max(schedule.epoch_sizes)  # A shuffle sorts three columns.
+    )
+    if jax.process_count() > 1:  # Hosts exchange a leaf by giving every device the whole of it.
+        per_run += jax.device_count() * max(_sizes(state))
+    shared, limit = job.stream.dataset.nbytes, device_bytes()
+    if shared + per_run > limit:
         raise UserError(
-            f"This job needs about {needed / 1e9:,.1f} GB, but the {device.platform} device has "
-            f"{limit / 1e9:,.1f} GB. Use fewer seeds, or a smaller memory, batch or network."
+            f"One run needs about {(shared + per_run) / 1e9:,.1f} GB, but a "
+            f"{jax.default_backend()} device has {limit / 1e9:,.1f} GB. "
+            "Use a smaller memory, batch or network."
         )
+    if runs_at_once is None:
+        runs_at_once = jax.device_count() * max(int((USABLE * limit - shared) // per_run), 1)
+    else:
+        check_count("runs_at_once", runs_at_once)
+    return Footprint(shared, per_run, runs_at_once)

@@ -1,56 +1,50 @@
-"""The training loop: compiled chunks of steps, with all seeds under one `vmap`."""
+"""`train`: seeds and grids of real-valued settings as one compiled program, in memory."""
 
 import collections
 import dataclasses
-import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bcl_jax.data.streams import Stream
 from bcl_jax.errors import UserError, check_count
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.seeds import MAX_SEED
-from bcl_jax.training.footprint import check_footprint
-from bcl_jax.training.programs import Chunk, Programs, Run
-from bcl_jax.training.schedule import make_schedule
+from bcl_jax.training.cohort import Cohort, Progress
+from bcl_jax.training.footprint import estimate_footprint
+from bcl_jax.training.job import RunSpec, make_job
 
-CHUNK_SECONDS = 2.0
-
-
-class Progress(NamedTuple):
-    """What the host hears after each chunk."""
-
-    task: int
-    """The task being learned, counted from 0."""
-    tasks: int
-    step: int
-    """The batches done in all tasks so far."""
-    steps: int
-    info: dict[str, np.ndarray]
-    """The learner's diagnostics, such as "loss": each seed's mean over the chunk."""
+MAX_RUNS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """What `train` gives. Arrays, and the leaves of `state`, lead with the seed axis.
+    """What `train` gives, on the host. Arrays, and the leaves of `state`, lead with the run axis.
 
     Attributes:
         seeds: the seed of each run.
+        settings: each run's point of the grid. The runs of one point stand together.
         state: the learner's final state.
-        scores: `scores[s, t, j]` is the test accuracy on task j after learning task t, from 0 to
+        scores: `scores[r, t, j]` is the test accuracy on task j after learning task t, from 0 to
             1. It is NaN from the task at which a run diverged.
-        initial_scores: `initial_scores[s, j]` is that of the untrained network.
+        initial_scores: `initial_scores[r, j]` is that of the untrained network.
+        validation_scores: `validation_scores[r, j]` is the final accuracy on task j's validation
+            examples, and NaN if the data set has none.
         updates: the optimiser steps of one run.
-        timing: `compile_seconds`, `train_seconds` and `evaluate_seconds`, for all seeds together.
+        timing: `compile_seconds`, `train_seconds` and `evaluate_seconds`, for all runs together.
     """
 
     seeds: tuple[int, ...]
+    settings: tuple[Mapping[str, float], ...]
     state: State
     scores: np.ndarray
     initial_scores: np.ndarray
+    validation_scores: np.ndarray
     updates: int
     timing: dict[str, float]
 
@@ -59,103 +53,81 @@ class Outcome:
         return jax.tree.map(lambda leaf: jax.device_put(leaf[run]), self.state)
 
 
-class _Device:
-    """Runs `Programs` over the seed axis, compiling each on first use and timing both."""
+def _specs(seeds: Sequence[int], grid: Mapping[str, Sequence[float]]) -> list[RunSpec]:
+    if not np.ndim(seeds) or not len(seeds):
+        raise UserError(f"seeds must list the seeds to run, as range(5) does, not be {seeds}.")
+    for name, values in grid.items():
+        if (
+            np.ndim(values) != 1
+            or not len(values)
+            or not all(isinstance(v, numbers.Real) for v in np.asarray(values))
+        ):
+            raise UserError(f"The grid's {name} must list at least one number, not be {values!r}.")
+    check_count("The number of runs", len(seeds) * math.prod(map(len, grid.values())), 1, MAX_RUNS)
+    for seed in seeds:
+        check_count("A seed", seed, 0, MAX_SEED)
+    points = (
+        dict(zip(grid, map(float, point), strict=True))
+        for point in itertools.product(*grid.values())
+    )
+    return [RunSpec(seed, point) for point in points for seed in seeds]
 
-    def __init__(self) -> None:
-        self.timing: dict[str, float] = collections.defaultdict(float)
-        self.last_seconds = 0.0
-        self._compiled: dict[Callable[..., Any], Any] = {}
 
-    def call(
-        self,
-        program: Callable[..., Any],
-        per_seed: tuple[Any, ...],
-        shared: tuple[Any, ...] = (),
-        *,
-        donate: bool = False,
-        account: str = "train_seconds",
-    ) -> Any:
-        start = time.perf_counter()
-        if program not in self._compiled:
-            over_seeds = jax.vmap(program, (0,) * len(per_seed) + (None,) * len(shared))
-            jitted = jax.jit(over_seeds, donate_argnums=0 if donate else ())
-            self._compiled[program] = jitted.lower(*per_seed, *shared).compile()
-        compiled = time.perf_counter()
-        result = jax.block_until_ready(self._compiled[program](*per_seed, *shared))
-        self.timing["compile_seconds"] += compiled - start
-        self.last_seconds = time.perf_counter() - compiled
-        self.timing[account] += self.last_seconds
-        return result
+def _join(*parts: np.ndarray) -> np.ndarray | jax.Array:
+    # Random keys are the one kind of leaf that NumPy cannot hold.
+    return (np if isinstance(parts[0], np.ndarray) else jnp).concatenate(parts)
 
 
 def train(
-    learner: Learner,
+    learner: Learner | Callable[..., Learner],
     stream: Stream,
     *,
     seeds: Sequence[int] = (0,),
+    grid: Mapping[str, Sequence[float]] | None = None,
     epochs: int = 2,
     batch_size: int = 128,
     steps: int | None = None,
+    runs_at_once: int | None = None,
     on_progress: Callable[[Progress], None] = lambda progress: None,
 ) -> Outcome:
-    """Learns the stream's tasks in turn, once per seed, and tests on all tasks after each.
+    """Learns the stream's tasks in turn and tests on all of them after each, on every device.
 
     Args:
-        learner: the method.
+        learner: the method. With a grid, a function that makes it from one value of each setting,
+            given by keyword. The values are traced, so they cannot fix a shape or a loop count.
         stream: the tasks.
         seeds: each fixes a run's initial weights, permutations, batches and memory.
+        grid: the values of each real-valued setting. Every combination is run with every seed.
         epochs: the passes over each task. Each keeps its short last batch.
         batch_size: the examples in one batch.
         steps: if given, each task gets this many full batches instead of `epochs`.
+        runs_at_once: the most runs that train side by side. By default, as many as fit.
         on_progress: called every few seconds.
     """
-    if not np.ndim(seeds) or not len(seeds):
-        raise UserError(f"seeds must list the seeds to run, as range(5) does, not be {seeds}.")
-    for seed in seeds:
-        check_count("A seed", seed, 0, MAX_SEED)
-    if learner.problem.scenario.classes != stream.classes:
-        raise UserError("The scenario does not fit the stream. Make it from `stream.classes`.")
-    schedule = make_schedule(learner, stream, epochs=epochs, batch_size=batch_size, steps=steps)
-    check_footprint(learner, stream, schedule, len(seeds))
-    programs, device = Programs(learner, stream, schedule), _Device()
-    tests = list(stream.test_tasks())
-
-    def evaluate(runs: Run) -> np.ndarray:
-        scores = []
-        for test in tests:
-            hits, finite = device.call(
-                programs.evaluate, (runs,), (test,), account="evaluate_seconds"
-            )
-            scores.append(np.where(finite, np.asarray(hits) / int(test.size), np.nan))
-        return np.stack(scores, axis=1)
-
-    runs = device.call(programs.init, (np.asarray(seeds, np.int32),))
-    initial_scores = evaluate(runs)
-    scores = np.full((len(seeds), len(stream), len(tests)), np.nan)
-    healthy = np.ones(len(seeds), bool)
-    done, length = 0, 1
-    for t, task in enumerate(stream):
-        step, steps, per_epoch = 0, schedule.task_steps[t], schedule.epoch_steps[t]
-        while step < steps and healthy.any():
-            epoch, offset = divmod(step, per_epoch)
-            stop = min(step + length, step - offset + per_epoch, steps)
-            bounds = step, stop, epoch, schedule.epoch_sizes[t], step - offset, steps
-            chunk = Chunk(*np.array(bounds, np.int32))
-            if offset == 0:
-                order = device.call(programs.shuffle, (runs.seed,), (task, chunk))
-            runs, info = device.call(programs.advance, (runs, order), (task, chunk), donate=True)
-            length = max(1, round(CHUNK_SECONDS * (stop - step) / device.last_seconds))
-            done, step = done + stop - step, stop
-            healthy &= np.isfinite(info["loss"])
-            on_progress(
-                Progress(t, len(stream), done, sum(schedule.task_steps), jax.device_get(info))
-            )
-        if not healthy.any():
-            break
-        runs = device.call(programs.end_task, (runs,), (task,), donate=True)
-        row = evaluate(runs)
-        healthy &= np.isfinite(row).all(axis=1)
-        scores[healthy, t] = row[healthy]
-    updates = done * learner.updates_per_batch
-    return Outcome(tuple(seeds), runs.state, scores, initial_scores, updates, dict(device.timing))
+    if grid and not callable(learner):
+        raise UserError(f"With a grid, learner must be a function of {', '.join(grid)}.")
+    make_learner = learner if callable(learner) else lambda: learner
+    specs = _specs(seeds, grid or {})
+    job = make_job(
+        make_learner, stream, grid or {}, epochs=epochs, batch_size=batch_size, steps=steps
+    )
+    parts, batches, timing = [], 0, collections.Counter[str]()
+    for rows in estimate_footprint(job, runs_at_once).cohorts(len(specs)):
+        cohort = Cohort(job, specs[rows.start : rows.stop])
+        for progress in cohort.chunks():
+            on_progress(progress._replace(runs_done=rows.start, runs=len(specs)))
+        parts.append((cohort.state(), cohort.scores))
+        batches = max(batches, cohort.batches)
+        timing.update(cohort.timing)
+        del cohort  # The next one needs its memory.
+    state, scores = jax.tree.map(_join, *parts)
+    return Outcome(
+        seeds=tuple(spec.seed for spec in specs),
+        settings=tuple(spec.settings for spec in specs),
+        state=state,
+        scores=scores.test,
+        initial_scores=scores.initial,
+        validation_scores=scores.validation,
+        updates=batches * job.learner.updates_per_batch,
+        timing=dict(timing),
+    )

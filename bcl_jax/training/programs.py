@@ -1,4 +1,4 @@
-"""What one run does on the device. The loop adds the seed axis and compiles each function once."""
+"""What one run does on the device. What changes from task to task is traced, never static."""
 
 import dataclasses
 import functools
@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import Task, Transform, shuffled
-from bcl_jax.learning.learner import Clock, Info, Learner, State
+from bcl_jax.learning.learner import Clock, Info, State
 from bcl_jax.seeds import seed_key
-from bcl_jax.training.schedule import Schedule
+from bcl_jax.training.job import Job
 
 EVALUATION_BATCH = 500
 
 
 class Run(NamedTuple):
-    """All that differs between seeds."""
+    """All that differs between the runs of a job."""
 
     seed: jax.Array
+    settings: dict[str, jax.Array]
     transform: Transform
     state: State
 
@@ -40,61 +40,56 @@ class Chunk(NamedTuple):
     task_steps: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Programs:
-    """Pure functions of one run. What changes from task to task is traced, never static."""
+def init(job: Job, seed: jax.Array, settings: dict[str, jax.Array]) -> Run:
+    state = job.make_learner(**settings).init(seed_key(seed, "init"))
+    return Run(seed, settings, job.stream.transform(seed), state)
 
-    learner: Learner
-    stream: Stream
-    schedule: Schedule
 
-    def init(self, seed: jax.Array) -> Run:
-        return Run(seed, self.stream.transform(seed), self.learner.init(seed_key(seed, "init")))
+def shuffle(job: Job, seed: jax.Array, task: Task, chunk: Chunk) -> jax.Array:
+    """The order of the chunk's epoch."""
+    key = seed_key(seed, "shuffle", task.index, chunk.epoch)
+    return shuffled(key, chunk.epoch_size, max(job.schedule.epoch_sizes))
 
-    def shuffle(self, seed: jax.Array, task: Task, chunk: Chunk) -> jax.Array:
-        """The order of the chunk's epoch."""
-        key = seed_key(seed, "shuffle", task.index, chunk.epoch)
-        return shuffled(key, chunk.epoch_size, max(self.schedule.epoch_sizes))
 
-    def advance(self, run: Run, order: jax.Array, task: Task, chunk: Chunk) -> tuple[Run, Info]:
-        """Trains through a chunk. Returns the run and the means of its diagnostics."""
-        task, batch_size = run.view(task), self.schedule.batch_size
+def advance(job: Job, run: Run, order: jax.Array, task: Task, chunk: Chunk) -> tuple[Run, Info]:
+    """Trains through a chunk. Returns the run and the means of its diagnostics."""
+    learner = job.make_learner(**run.settings)
+    task, batch_size = run.view(task), job.schedule.batch_size
 
-        @functools.partial(jax.jit, inline=True)  # So that `eval_shape` and the loop share a trace.
-        def update(state: State, step: jax.Array) -> tuple[State, Info]:
-            places = (step - chunk.epoch_start) * batch_size + jnp.arange(batch_size)
-            # The short last batch wraps around to real examples, which batch norm needs.
-            batch = self.learner.epoch.take(state, task, order[places % chunk.epoch_size])
-            batch = batch._replace(weight=jnp.where(places < chunk.epoch_size, batch.weight, 0))
-            clock = Clock(task.index, step, chunk.task_steps)
-            return self.learner.update(
-                state, batch, clock, seed_key(run.seed, "update", task.index, step)
-            )
+    @functools.partial(jax.jit, inline=True)  # So that `eval_shape` and the loop share a trace.
+    def update(state: State, step: jax.Array) -> tuple[State, Info]:
+        places = (step - chunk.epoch_start) * batch_size + jnp.arange(batch_size)
+        # The short last batch wraps around to real examples, which batch norm needs.
+        batch = learner.epoch.take(state, task, order[places % chunk.epoch_size])
+        batch = batch._replace(weight=jnp.where(places < chunk.epoch_size, batch.weight, 0))
+        clock = Clock(task.index, step, chunk.task_steps)
+        return learner.update(state, batch, clock, seed_key(run.seed, "update", task.index, step))
 
-        def add(step: jax.Array, carry: tuple[State, Info]) -> tuple[State, Info]:
-            state, info = update(carry[0], step)
-            return state, optax.tree.add(carry[1], info)
+    def add(step: jax.Array, carry: tuple[State, Info]) -> tuple[State, Info]:
+        state, info = update(carry[0], step)
+        return state, optax.tree.add(carry[1], info)
 
-        zeros = optax.tree.zeros_like(jax.eval_shape(update, run.state, chunk.start)[1], float)
-        state, totals = jax.lax.fori_loop(chunk.start, chunk.stop, add, (run.state, zeros))
-        return run._replace(state=state), optax.tree.scale(1 / (chunk.stop - chunk.start), totals)
+    zeros = optax.tree.zeros_like(jax.eval_shape(update, run.state, chunk.start)[1], float)
+    state, totals = jax.lax.fori_loop(chunk.start, chunk.stop, add, (run.state, zeros))
+    return run._replace(state=state), optax.tree.scale(1 / (chunk.stop - chunk.start), totals)
 
-    def end_task(self, run: Run, task: Task) -> Run:
-        key = seed_key(run.seed, "end_task", task.index)
-        return run._replace(state=self.learner.end_task(run.state, run.view(task), key))
 
-    def evaluate(self, run: Run, task: Task) -> tuple[jax.Array, jax.Array]:
-        """The number of correct predictions on a test task, and whether all logits were finite."""
-        task, weights = run.view(task), self.learner.weights(run.state)
-        problem, size = self.learner.problem, min(EVALUATION_BATCH, len(task.rows))
+def end_task(job: Job, run: Run, task: Task) -> Run:
+    learner, key = job.make_learner(**run.settings), seed_key(run.seed, "end_task", task.index)
+    return run._replace(state=learner.end_task(run.state, run.view(task), key))
 
-        def score(
-            index: jax.Array, carry: tuple[jax.Array, jax.Array]
-        ) -> tuple[jax.Array, jax.Array]:
-            hits, finite = carry
-            batch = task.take(index * size + jnp.arange(size))
-            logits = problem.predict(weights, problem.inputs(batch.x))
-            correct = problem.scenario.correct(logits, batch) & (batch.weight > 0)
-            return hits + correct.sum(dtype=jnp.int32), finite & jnp.isfinite(logits).all()
 
-        return jax.lax.fori_loop(0, -(-task.size // size), score, (jnp.int32(0), jnp.array(True)))
+def evaluate(job: Job, run: Run, task: Task) -> tuple[jax.Array, jax.Array]:
+    """The number of correct predictions on a task, and whether all logits were finite."""
+    learner = job.make_learner(**run.settings)
+    task, weights = run.view(task), learner.weights(run.state)
+    problem, size = learner.problem, min(EVALUATION_BATCH, len(task.rows))
+
+    def score(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        hits, finite = carry
+        batch = task.take(index * size + jnp.arange(size))
+        logits = problem.predict(weights, problem.inputs(batch.x))
+        correct = problem.scenario.correct(logits, batch) & (batch.weight > 0)
+        return hits + correct.sum(dtype=jnp.int32), finite & jnp.isfinite(logits).all()
+
+    return jax.lax.fori_loop(0, -(-task.size // size), score, (jnp.int32(0), jnp.array(True)))

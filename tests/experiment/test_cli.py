@@ -11,7 +11,7 @@ import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.experiment.progress import show_progress
 from bcl_jax.methods.table import METHODS
-from bcl_jax.training import loop
+from bcl_jax.training.devices import Devices
 
 ROOT = Path(__file__).parents[2]
 
@@ -70,7 +70,7 @@ def run(tmp_path, capsys):
 
 @pytest.fixture
 def no_compiling(monkeypatch):
-    monkeypatch.setattr(loop._Device, "call", lambda *args, **kwargs: pytest.fail("It compiled."))
+    monkeypatch.setattr(Devices, "call", lambda *args, **kwargs: pytest.fail("It compiled."))
 
 
 def test_results_are_added_to_and_never_overwritten(run, tmp_path, request):

@@ -8,7 +8,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.seeds import seed_key
-from bcl_jax.training import loop, programs
+from bcl_jax.training import cohort, programs
 
 
 def spy(problem, rows):
@@ -43,7 +43,7 @@ def test_each_epoch_is_a_new_shuffle_that_keeps_its_short_last_batch():
 
 
 def test_progress_carries_each_chunks_mean_diagnostics(monkeypatch):
-    monkeypatch.setattr(loop, "CHUNK_SECONDS", 1e6)
+    monkeypatch.setattr(cohort, "CHUNK_SECONDS", 1e6)
     stream, reports = toys.tagged([20]), []
     bj.train(spy(toys.problem_for(stream), 20), stream, batch_size=8, on_progress=reports.append)
     np.testing.assert_allclose([report.info["step"] for report in reports], [[0], [1.5], [4]])
@@ -98,7 +98,7 @@ def test_another_seed_changes_the_initial_weights_and_the_batches():
 def test_results_do_not_depend_on_how_steps_are_chunked(monkeypatch):
     states, reports = [], []
     for seconds in (0.0, 1e6):
-        monkeypatch.setattr(loop, "CHUNK_SECONDS", seconds)
+        monkeypatch.setattr(cohort, "CHUNK_SECONDS", seconds)
         reports.append([])
         states.append(
             run([0], 2, bj.naive_rehearsal, batch_size=64, on_progress=reports[-1].append).state

@@ -1,0 +1,87 @@
+"""Spreads runs over the devices of all hosts: `shard_map` across devices, `vmap` within each."""
+
+import collections
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from bcl_jax.game.cost import PyTree
+from bcl_jax.training.job import Job
+
+PER_RUN, SHARED = PartitionSpec("runs"), PartitionSpec()
+
+
+def spread(runs: int) -> tuple[int, int]:
+    """How many devices take part, and how many runs each holds."""
+    each = -(-runs // jax.device_count())
+    # A host without a share could not take part in the computation, so a pod is used whole.
+    return (-(-runs // each) if jax.process_count() == 1 else jax.device_count()), each
+
+
+class Devices:
+    """Holds a number of runs of a job, and fills the last devices up with copies of the last."""
+
+    def __init__(self, job: Job, runs: int) -> None:
+        count, each = spread(runs)
+        self._job, self._runs = job, runs
+        self._mesh = Mesh(jax.devices()[:count], ("runs",))
+        self._rows = np.minimum(np.arange(count * each), runs - 1)
+        self.timing: dict[str, float] = collections.defaultdict(float)
+        self.last_seconds = 0.0
+
+    def _put(self, array: np.ndarray, spec: PartitionSpec) -> jax.Array:
+        sharding = NamedSharding(self._mesh, spec)
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    def share(self, tree: PyTree) -> PyTree:
+        """Gives each device the whole of each array."""
+        return jax.tree.map(lambda leaf: self._put(np.asarray(leaf), SHARED), tree)
+
+    def scatter(self, tree: PyTree) -> PyTree:
+        """Gives each device its runs' rows of each array."""
+        return jax.tree.map(lambda leaf: self._put(leaf[self._rows], PER_RUN), tree)
+
+    def gather(self, tree: PyTree) -> PyTree:
+        """The inverse of `scatter`: NumPy arrays on every host, which donation cannot touch."""
+
+        def fetch(leaf: jax.Array) -> np.ndarray:
+            return multihost_utils.process_allgather(leaf, tiled=True)[: self._runs].copy()
+
+        return jax.tree.map(fetch, tree)
+
+    def call(
+        self,
+        program: Callable[..., Any],
+        per_run: tuple[Any, ...],
+        shared: tuple[Any, ...] = (),
+        *,
+        donate: bool = False,
+        account: str = "train_seconds",
+    ) -> Any:
+        """`program(job, *per_run, *shared)` for each run. It compiles once per shape."""
+        start, arguments = time.perf_counter(), (*per_run, *shared)
+        key = program, self._mesh, tuple(leaf.shape for leaf in jax.tree.leaves(arguments))
+        if key not in self._job.compiled:
+            axes = (0,) * len(per_run) + (None,) * len(shared)
+            # Unlike automatic sharding, this never makes one device wait for another's loop.
+            sharded = jax.shard_map(
+                jax.vmap(functools.partial(program, self._job), axes),
+                mesh=self._mesh,
+                in_specs=tuple(SHARED if axis is None else PER_RUN for axis in axes),
+                out_specs=PER_RUN,
+                check_vma=False,
+            )
+            jitted = jax.jit(sharded, donate_argnums=0 if donate else ())
+            self._job.compiled[key] = jitted.lower(*arguments).compile()
+        compiled = time.perf_counter()
+        result = jax.block_until_ready(self._job.compiled[key](*arguments))
+        self.timing["compile_seconds"] += compiled - start
+        self.last_seconds = time.perf_counter() - compiled
+        self.timing[account] += self.last_seconds
+        return result

@@ -1,0 +1,56 @@
+"""What runs have in common when they share compiled programs, and what sets each apart."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from bcl_jax.data.streams import Stream
+from bcl_jax.errors import UserError
+from bcl_jax.learning.learner import Learner
+from bcl_jax.training.schedule import Schedule, make_schedule
+
+
+class RunSpec(NamedTuple):
+    """A run is a function of its seed and its real-valued settings."""
+
+    seed: int
+    settings: Mapping[str, float]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """A method on a stream.
+
+    Attributes:
+        make_learner: takes a run's settings as keyword arguments, which may be traced.
+        learner: that of one run, for all that the settings cannot change, such as shapes.
+        compiled: the programs so far, which last as long as the job.
+    """
+
+    make_learner: Callable[..., Learner]
+    learner: Learner
+    stream: Stream
+    schedule: Schedule
+    compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+
+def make_job(
+    make_learner: Callable[..., Learner],
+    stream: Stream,
+    grid: Mapping[str, Sequence[float]],
+    *,
+    epochs: int,
+    batch_size: int,
+    steps: int | None,
+) -> Job:
+    """Checks the arguments of `train`. Nothing compiles."""
+    first = {name: values[0] for name, values in grid.items()}
+    learner = make_learner(**first)
+    # A factory cannot check the range of a traced value, so it sees each one as a number first.
+    for name, values in grid.items():
+        for value in values[1:]:
+            make_learner(**first | {name: value})
+    if learner.problem.scenario.classes[: len(stream.classes)] != stream.classes:
+        raise UserError("The scenario does not fit the stream. Make it from `stream.classes`.")
+    schedule = make_schedule(learner, stream, epochs=epochs, batch_size=batch_size, steps=steps)
+    return Job(make_learner, learner, stream, schedule)
