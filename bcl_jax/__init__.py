@@ -7,7 +7,7 @@ from bcl_jax.data.dataset import Dataset, Split
 from bcl_jax.data.sources import load_dataset
 from bcl_jax.data.streams import Stream, permuted_stream, split_stream
 from bcl_jax.data.tasks import Batch, Task
-from bcl_jax.errors import UserError
+from bcl_jax.errors import Stopped, StorageError, UserError
 from bcl_jax.experiment.config import make_config
 from bcl_jax.experiment.loading import load_config
 from bcl_jax.experiment.runner import run_experiment
@@ -70,6 +70,8 @@ __all__ = [
     "SaddleState",
     "Scenario",
     "Split",
+    "Stopped",
+    "StorageError",
     "Stream",
     "Task",
     "TaskMemory",

@@ -11,28 +11,44 @@ from rich.console import Console
 from rich.table import Table
 
 from bcl_jax.data import idx, sources
-from bcl_jax.errors import UserError
+from bcl_jax.errors import Stopped, StorageError, UserError
 from bcl_jax.experiment import reproduction
-from bcl_jax.experiment.loading import apply_flags, load_config
+from bcl_jax.experiment.flags import apply_flags
+from bcl_jax.experiment.loading import load_config
+from bcl_jax.experiment.preview import preview
 from bcl_jax.experiment.progress import show_progress
 from bcl_jax.experiment.reproduction_table import reproduction_table
 from bcl_jax.experiment.runner import run_experiment
+from bcl_jax.experiment.startup import join_hosts, use_compilation_cache
+from bcl_jax.experiment.study import make_study
+from bcl_jax.experiment.sweep import sweep_values
 from bcl_jax.experiment.workdir import default_workdir
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report.summary import summary, title
 from bcl_jax.results import FILENAME
+from bcl_jax.training.hosts import is_leader
 
-FAILED, MISTAKE, INTERRUPTED = 1, 2, 130
+FAILED, MISTAKE, STOPPED, INTERRUPTED = 1, 2, 75, 130
 
 
 def _run(args: argparse.Namespace) -> int:
+    if args.distributed:
+        join_hosts(args.distributed)
+    console = Console(quiet=not is_leader(), markup=False, emoji=False, highlight=False)
+    logging.getLogger("bcl_jax").setLevel(logging.INFO if is_leader() else logging.ERROR)
     config = load_config(args.config)
-    apply_flags(config, args.flags)
+    apply_flags(config, args.flags, args.sweep)
+    config.sweep = sweep_values(config)
     workdir = args.workdir or default_workdir(config)
+    if args.dry_run:
+        console.print(
+            *preview(make_study(config)), f"\nWorkdir: {workdir}", sep="\n", soft_wrap=True
+        )
+        return 0
     with show_progress(title(config.to_dict())) as on_progress:
         results = run_experiment(config, workdir, on_progress=on_progress)
-    Console().print(summary(results))
-    print(f"Results: {workdir / FILENAME}")
+    console.print(summary(results), soft_wrap=True)
+    console.print(f"Results: {workdir / FILENAME}", soft_wrap=True)
     return 0 if any(run["status"] == "ok" for run in results["runs"]) else FAILED
 
 
@@ -92,6 +108,23 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--workdir", type=_path, help="where results go (default: a folder under runs/)"
     )
+    run.add_argument(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="KEY=A,B,C",
+        help="run each value of a key; repeat it for a grid",
+    )
+    run.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="show the tasks, groups and memory, and train nothing",
+    )
+    run.add_argument(
+        "--distributed",
+        metavar="CLUSTER",
+        help="join other hosts: slurm, tpu or HOST:PORT,PROCESSES,INDEX",
+    )
     run.set_defaults(command=_run)
 
     reproduce = commands.add_parser("reproduce", help="compare a benchmark's runs with the papers")
@@ -128,11 +161,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.flags = flags
     logging.basicConfig(format="%(message)s")
     logging.getLogger("bcl_jax").setLevel(logging.INFO)
+    use_compilation_cache()
     try:
         return args.command(args)
-    except UserError as error:
+    except (UserError, StorageError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        return MISTAKE
+        return MISTAKE if isinstance(error, UserError) else FAILED
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        return STOPPED
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED

@@ -1,8 +1,10 @@
-"""The library's exception for a user's mistake, and the checks that raise it."""
+"""The library's exceptions, and the checks for a user's mistakes."""
 
 import difflib
 import math
 import numbers
+import os
+import re
 from collections.abc import Iterable
 
 import jax
@@ -11,6 +13,25 @@ import numpy as np
 
 class UserError(ValueError):
     """A mistake in settings or data. The text names the cause and the remedy."""
+
+
+class StorageError(OSError):
+    """A file could not be written, or checkpoints are damaged. What was saved before is intact."""
+
+    @classmethod
+    def writing(cls, path: object, cause: Exception) -> "StorageError":
+        # TensorStore wraps the system's error number in a page of text.
+        wrapped = re.search(r"os_error_code='(\d+)'", str(cause))
+        number = int(wrapped[1]) if wrapped else getattr(cause, "errno", None)
+        reason = os.strerror(number) if number else cause
+        return cls(
+            f"Cannot write {path}: {reason}. What was saved before is intact. "
+            "Make room on that disk, and run it again to go on."
+        )
+
+
+class Stopped(Exception):
+    """A signal stopped the experiment after a checkpoint. Running it again goes on from there."""
 
 
 def check_choice(what: str, value: object, choices: Iterable[str]) -> None:

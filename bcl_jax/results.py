@@ -2,18 +2,19 @@
 
 import json
 import os
-import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypedDict
 
 from bcl_jax.errors import UserError
+from bcl_jax.files import write_json
 
 FORMAT = 1
 FILENAME = "results.json"
 
 
 class RunRecord(TypedDict):
-    """One seed's figures. Scores are fractions, and None where they are undefined."""
+    """One run's figures. Scores are fractions, and None where they are undefined."""
 
     seed: int
     overrides: dict[str, Any]
@@ -25,7 +26,16 @@ class RunRecord(TypedDict):
     forgetting: float | None
     backward_transfer: float | None
     forward_transfer: float | None
+    validation: float | None
     environment: int
+
+
+class Choice(TypedDict):
+    """A method's best settings on the validation data."""
+
+    overrides: dict[str, Any]
+    validation: float
+    edges: list[str]
 
 
 class Results(TypedDict):
@@ -35,22 +45,23 @@ class Results(TypedDict):
     config: dict[str, Any]
     metrics: list[str]
     runs: list[RunRecord]
+    trials: list[RunRecord]
+    selection: list[Choice]
     timing: dict[str, float]
     environments: list[dict[str, Any]]
     data_sha256: str
 
 
+def by_overrides(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:
+    """The runs of each point of a sweep, which differ only in their seed."""
+    points: dict[str, list[RunRecord]] = {}
+    for run in runs:
+        points.setdefault(json.dumps(run["overrides"], sort_keys=True), []).append(run)
+    return list(points.values())
+
+
 def write_results(workdir: Path, results: Results) -> None:
-    """Writes strict JSON in such a way that the file is always whole: the old one or the new."""
-    text = json.dumps(results, allow_nan=False)
-    partial = workdir / f".{uuid.uuid4().hex}.tmp"
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            print(text, file=file, flush=True)
-            os.fsync(file.fileno())
-        partial.replace(workdir / FILENAME)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_json(workdir / FILENAME, results)
 
 
 def read_results(workdir: str | os.PathLike[str]) -> Results:
@@ -61,12 +72,14 @@ def read_results(workdir: str | os.PathLike[str]) -> Results:
         results = json.loads(path.read_bytes())
         if results["format"] > FORMAT:
             raise UserError(f"it has format {results['format']}, which needs a newer bcl_jax")
+        results = {"trials": [], "selection": []} | results
         _check_fields(results, Results)
-        for run in results["runs"]:
+        for run in results["runs"] + results["trials"]:
+            run.setdefault("validation", None)
             _check_fields(run, RunRecord)
     except KeyError as error:
         raise UserError(f"Cannot read {path}: it lacks the field {error}.") from None
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         raise UserError(f"Cannot read {path}: {error}.") from None
     return results
 

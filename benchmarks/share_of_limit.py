@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 import bcl_jax
-from bcl_jax.experiment.loading import apply_flags
+from bcl_jax.experiment.flags import apply_flags
 from bcl_jax.experiment.plan import make_plan
 
 # Three forward and three backward passes of 256 examples through MLP400, and one input gradient.

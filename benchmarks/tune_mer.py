@@ -7,7 +7,7 @@ import itertools
 import sys
 
 import bcl_jax
-from bcl_jax.experiment.loading import apply_flags
+from bcl_jax.experiment.flags import apply_flags
 from bcl_jax.experiment.plan import make_plan
 
 HELD_OUT = 6000

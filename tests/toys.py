@@ -1,5 +1,7 @@
 """Tiny problems, and the NumPy mathematics that expected values come from."""
 
+import contextlib
+import functools
 import gzip
 import struct
 
@@ -9,6 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import bcl_jax as bj
+from bcl_jax.training.checkpoints import find_series
+
+
+@functools.cache
+def sample():
+    return bj.load_dataset("mnist_sample")
 
 
 def blobs(classes=6, train=40, test=10, features=12):
@@ -150,3 +158,25 @@ def write_idx(folder, rename=lambda name: name + ".gz", pack=gzip.compress):
     for name, array in zip(IDX_NAMES, idx_arrays(), strict=True):
         (folder / rename(name)).write_bytes(pack(idx_bytes(array)))
     return folder
+
+
+def latest_snapshot(workdir):
+    (group,) = (workdir / "checkpoints").iterdir()
+    return find_series(group)[0].load()
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry for each program that is compiled, starting from no cache."""
+    compiled = []
+
+    def count(event, seconds, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            compiled.append(seconds)
+
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(count)
+    try:
+        yield compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(count)

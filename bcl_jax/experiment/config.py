@@ -1,6 +1,7 @@
 """The keys of a config, their defaults, and how settings are put into it."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flax.traverse_util import flatten_dict
@@ -9,6 +10,8 @@ from ml_collections import ConfigDict, config_dict
 from bcl_jax.errors import UserError, check_choice
 from bcl_jax.methods.table import METHODS
 
+METHOD = "method.name"
+
 Settings = Mapping[str, Any]
 """Values by dotted key, such as `{"train.epochs": 4}`."""
 
@@ -16,32 +19,37 @@ Settings = Mapping[str, Any]
 def default_config(method: str = "bcl") -> ConfigDict:
     """Every key that a run of `method` has. docs/configs.md describes them."""
     check_choice("method", method, METHODS)
-    config = ConfigDict(
-        {
-            "name": "experiment",
-            "quick": False,
-            "seeds": 1,
-            "first_seed": 0,
-            "scenario": "class",
-            "data": {
-                "source": "mnist",
-                "dir": config_dict.placeholder(str),
-                "padding": 2,
-                "normalize": True,
-            },
-            "stream": {"kind": "split", "tasks": 5, "randomize": False},
-            "model": {"width": 400, "depth": 2},
-            "train": {"epochs": 2, "batch_size": 128, "steps": config_dict.placeholder(int)},
-            "optimizer": {
-                "name": METHODS[method].optimizer,
-                "learning_rate": 0.001,
-                "schedule": "constant",
-                "head_start": "own_task",
-            },
-            "method": {"name": method, **METHODS[method].settings()},
-        }
-    )
-    return config.lock()
+    defaults = {
+        "name": "experiment",
+        "quick": False,
+        "origin": config_dict.placeholder(str),
+        "seeds": 1,
+        "first_seed": 0,
+        "runs_at_once": config_dict.placeholder(int),
+        "matmul_precision": "default",
+        "scenario": "class",
+        "data": {
+            "source": "mnist",
+            "dir": config_dict.placeholder(str),
+            "padding": 2,
+            "normalize": True,
+        },
+        "stream": {"kind": "split", "tasks": 5, "randomize": False},
+        "model": {"width": 400, "depth": 2},
+        "train": {"epochs": 2, "batch_size": 128, "steps": config_dict.placeholder(int)},
+        "optimizer": {
+            "name": METHODS[method].optimizer,
+            "learning_rate": 0.001,
+            "schedule": "constant",
+            "head_start": "own_task",
+        },
+        "method": {"name": method, **METHODS[method].settings()},
+        "validation": {"fraction": 0.0, "tasks": config_dict.placeholder(int)},
+        "checkpoint": {"seconds": 300.0, "keep": True},
+    }
+    sections = {k: ConfigDict(v) if isinstance(v, dict) else v for k, v in defaults.items()}
+    # The sweep stays a plain dict, since its keys hold dots.
+    return ConfigDict(sections | {"sweep": {}}, convert_dict=False).lock()
 
 
 def make_config(
@@ -83,8 +91,23 @@ def _words(text: str) -> set[str]:
 
 
 def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
-    """A config's values by dotted key."""
-    return flatten_dict(ConfigDict(config).to_dict(), sep=".")
+    """A config's values by dotted key. The sweep counts as one value."""
+    sections = ConfigDict({key: value for key, value in config.items() if key != "sweep"})
+    sweep = config.get("sweep", {})
+    sweep = (
+        flatten_dict(sweep.to_dict(), sep=".")
+        if isinstance(sweep, ConfigDict)
+        else copy.copy(sweep)
+    )
+    return flatten_dict(sections.to_dict(), sep=".") | {"sweep": sweep}
+
+
+def holder(key: str, methods: Sequence[str]) -> ConfigDict:
+    """The default config of the first of `methods` that has this key."""
+    configs = [default_config(method) for method in methods]
+    config = next((config for config in configs if key in flatten(config)), configs[0])
+    _locate(config, key)
+    return config
 
 
 def key_type(config: ConfigDict, key: str) -> type:
@@ -109,13 +132,14 @@ def update(config: ConfigDict, settings: Settings) -> None:
 
 def describe(kind: type) -> str:
     """A type in the words of an error message."""
-    return {bool: "True or False", int: "a whole number", float: "a number"}.get(kind, "text")
+    words = {bool: "True or False", int: "a whole number", float: "a number", dict: "a dict"}
+    return words.get(kind, "text")
 
 
 def checked(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     """A copy with every key of `default_config`, and no other."""
     given = flatten(config)
-    complete = default_config(given.get("method.name", "bcl"))
+    complete = default_config(given.get(METHOD, "bcl"))
     update(complete, given)
     return complete
 
@@ -123,7 +147,7 @@ def checked(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
 def _locate(config: ConfigDict, key: str) -> tuple[ConfigDict, str]:
     keys = flatten(config)
     if key.startswith("method.") and key not in keys:
-        own = [k for k in keys if k.startswith("method.") and k != "method.name"]
+        own = [k for k in keys if k.startswith("method.") and k != METHOD]
         if not own:
             raise UserError(f"The method {config.method.name} has no settings, so it has no {key}.")
         check_choice(f"setting of {config.method.name}", key, own)

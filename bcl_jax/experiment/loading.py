@@ -1,20 +1,22 @@
-"""Configs from files and names, with the overrides of a command line."""
+"""Configs from files and names."""
 
 import importlib.resources
 import os
 import re
 import runpy
 import traceback
-from collections.abc import Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from bcl_jax.errors import UserError, check_choice
-from bcl_jax.experiment.config import checked, describe, key_type, update
+from bcl_jax.experiment.config import checked, default_config, flatten, update
 
-FLAG = "--config."
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+def _split(spec: str) -> tuple[str, str]:
+    # Colons may be part of a path, so the variant starts only after its suffix.
+    in_file = re.fullmatch(r"(.*\.py)(?::(.*))?", spec)
+    return (in_file[1], in_file[2] or "") if in_file else spec.partition(":")[::2]
 
 
 def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
@@ -23,10 +25,8 @@ def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
     >>> load_config("smnist_icl:adam,quick").method.name
     'adam'
     """
-    spec = os.fspath(spec)
-    # Colons may be part of a path, so the variant starts only after its suffix.
-    in_file = re.fullmatch(r"(.*\.py)(?::(.*))?", spec)
-    name, variant = in_file.groups("") if in_file else spec.partition(":")[::2]
+    name, variant = _split(os.fspath(spec))
+    in_file = name.endswith(".py")
     shipped = {
         path.stem: path
         for path in Path(str(importlib.resources.files("bcl_jax.configs"))).glob("[!_]*.py")
@@ -51,31 +51,35 @@ def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
         raise UserError(f"{place}: {type(error).__name__}: {error}") from error
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config(variant=''), which returns a ConfigDict.")
-    return checked(config)
+    config = checked(config)
+    config.origin = os.fspath(spec)
+    return config
 
 
-def apply_flags(config: ConfigDict, flags: Sequence[str]) -> None:
-    """Applies `--config.key=value` or `--config.key value`. A bare boolean key means True."""
-    words = list(flags)
-    while words:
-        word = words.pop(0)
-        if not word.startswith(FLAG):
-            raise UserError(f"Unexpected argument {word!r}. Write a setting as {FLAG}key=value.")
-        key, equals, text = word.removeprefix(FLAG).partition("=")
-        if key in ("method", "method.name", "quick"):
-            raise UserError(
-                f"{key} brings other settings with it, so it goes after the config's colon, "
-                "as in smnist_icl:adam,quick."
-            )
-        kind = key_type(config, key)
-        if not equals and kind is bool:
-            text = "True"
-        elif not equals:
-            if not words or words[0].startswith("--"):
-                raise UserError(f"{word} needs a value, as in {word}=VALUE.")
-            text = words.pop(0)
-        try:
-            value = _BOOLEANS[text.lower()] if kind is bool else kind(text)
-        except (KeyError, ValueError):
-            raise UserError(f"{key} takes {describe(kind)}, not {text!r}.") from None
-        update(config, {key: value})
+def for_method(config: ConfigDict, method: str) -> ConfigDict:
+    """`config` as its file gives it for another method, with the changes made since loading."""
+    if method == config.method.name:
+        return checked(config)
+    if config.origin is None:
+        loaded, other = default_config(config.method.name), default_config(method)
+    else:
+        name, variant = _split(config.origin)
+        options = [
+            word for word in variant.split(",") if word.strip() not in ("", config.method.name)
+        ]
+        loaded, other = (
+            load_config(config.origin),
+            load_config(f"{name}:{','.join([method, *options])}"),
+        )
+    if other.method.name != method:
+        raise UserError(
+            f"To sweep the method, get_config of {config.origin} must heed its variant."
+        )
+    before, keys = flatten(loaded), flatten(other)
+    changes = {
+        k: v
+        for k, v in flatten(config).items()
+        if k in keys and k != "sweep" and v != before.get(k)
+    }
+    update(other, changes)
+    return other

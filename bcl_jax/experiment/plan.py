@@ -1,15 +1,20 @@
 """From a config to the objects that train, with every setting checked on the way."""
 
+import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import chex
 import numpy as np
 import optax
+from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
 from bcl_jax.data.dataset import WHITE, Dataset
 from bcl_jax.data.streams import MAX_TASKS, Stream, permuted_stream, split_stream
 from bcl_jax.errors import UserError, check_choice, check_count, check_positive
+from bcl_jax.experiment.config import Settings, flatten
 from bcl_jax.learning.learner import Learner
 from bcl_jax.learning.optimizers import scale_by_task_progress, with_late_heads
 from bcl_jax.learning.problem import Problem
@@ -31,12 +36,14 @@ HEAD_STARTS = {"own_task": MAX_TASKS, "second_task": 1, "first_task": 0}
 class Plan(NamedTuple):
     """The positional arguments of `train`."""
 
-    learner: Learner
+    make_learner: Callable[..., Learner]
+    """Takes real-valued settings by dotted key, in place of the config's."""
     stream: Stream
 
 
-def make_optimizer(config: ConfigDict, scenario: Scenario) -> optax.GradientTransformation:
+def make_optimizer(settings: Settings, scenario: Scenario) -> optax.GradientTransformation:
     """The optimiser that a config's `optimizer` section describes."""
+    config = types.SimpleNamespace(**settings)
     check_choice("optimizer.name", config.name, OPTIMIZERS)
     check_choice("optimizer.schedule", config.schedule, SCHEDULES)
     check_choice("optimizer.head_start", config.head_start, HEAD_STARTS)
@@ -63,22 +70,37 @@ def _make_stream(config: ConfigDict, dataset: Dataset, seed: int) -> Stream:
     return split_stream(dataset, config.tasks, order=order if config.randomize else None)
 
 
+@functools.lru_cache(maxsize=1)  # The groups of a sweep mostly share their data.
+def _prepared(
+    dataset: Dataset, validation: float, padding: int, normalize: bool
+) -> tuple[Dataset, float, float]:
+    dataset = (dataset.with_validation(validation) if validation else dataset).padded(padding)
+    return dataset, *(dataset.moments() if normalize else (0.0, WHITE))
+
+
 def make_plan(config: ConfigDict, dataset: Dataset, seed: int = 0) -> Plan:
     """Builds what `config` describes, for the group that `seed` is in. Nothing compiles."""
     check_count("model.width", config.model.width)
     check_count("model.depth", config.model.depth, 0, 100)
-    dataset = dataset.padded(config.data.padding)
+    dataset, mean, std = _prepared(
+        dataset, config.validation.fraction, config.data.padding, config.data.normalize
+    )
     stream = _make_stream(config.stream, dataset, seed)
     scenario = Scenario(config.scenario, stream.classes)
     model = MLP(scenario.outputs, config.model.width, config.model.depth)
-    mean, std = dataset.moments() if config.data.normalize else (0.0, WHITE)
     problem = Problem(model, scenario, stream.example, mean, std)
-    settings = config.method.to_dict()
-    method = METHODS[settings.pop("name")]
+    method, values = METHODS[config.method.name], flatten(config)
     if config.method.name in OPTIMIZERS and config.method.name != config.optimizer.name:
         raise UserError(
             f"The method {config.method.name} is named after its optimiser, but optimizer.name is "
             f"{config.optimizer.name}. Choose the method after the config's colon."
         )
-    learner = method.build(problem, make_optimizer(config.optimizer, scenario), settings)
-    return Plan(learner, stream.merged() if method.merged else stream)
+
+    def make_learner(**changes: chex.Numeric) -> Learner:
+        sections = unflatten_dict(values | changes, sep=".")
+        del sections["method"]["name"]
+        return method.build(
+            problem, make_optimizer(sections["optimizer"], scenario), sections["method"]
+        )
+
+    return Plan(make_learner, stream.merged() if method.merged else stream)

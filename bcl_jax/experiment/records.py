@@ -3,15 +3,21 @@
 import importlib.metadata
 import os
 import platform
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bcl_jax.experiment.sweep import Group
 from bcl_jax.results import Results, RunRecord
 from bcl_jax.training import metrics
-from bcl_jax.training.loop import Outcome
+from bcl_jax.training.job import RunSpec
+from bcl_jax.training.resumable import Finished
+
+Stage = Literal["trials", "runs"]
+"""The list that a record goes to. Trials learn only the first tasks."""
 
 
 def _plain(values: ArrayLike) -> Any:
@@ -26,37 +32,46 @@ def _environment() -> dict[str, Any]:
         "versions": {name: importlib.metadata.version(name) for name in packages}
         | {"python": platform.python_version()},
         "devices": [device.device_kind for device in jax.devices()],
+        "hosts": jax.process_count(),
         "cpu_count": os.cpu_count(),
         "matmul_precision": jax.config.values["jax_default_matmul_precision"] or "default",
     }
 
 
-def with_outcome(results: Results, outcome: Outcome) -> Results:
-    """`results` with the outcome's runs and times added."""
+def records_of(records: Sequence[RunRecord], group: Group) -> dict[RunSpec, RunRecord]:
+    """Those records that belong to a group, at any seed and any value of its grid's settings."""
+    return {
+        RunSpec(run["seed"], {key: run["overrides"][key] for key in group.grid}): run
+        for run in records
+        if {k: v for k, v in run["overrides"].items() if k not in group.grid} == group.overrides
+    }
+
+
+def with_finished(results: Results, stage: Stage, group: Group, finished: Finished) -> Results:
+    """`results` with some runs and their times added."""
     environment, environments = _environment(), list(results["environments"])
     if environment not in environments:
         environments.append(environment)
     runs = [
         RunRecord(
-            seed=seed,
-            overrides={},
-            status="ok" if np.isfinite(scores).all() else "diverged",
-            updates=outcome.updates,
+            seed=spec.seed,
+            overrides={**group.overrides, **spec.settings},
+            status="ok" if healthy else "diverged",
+            updates=finished.updates,
             scores=_plain(scores),
             initial_scores=_plain(initial),
             final=_plain(metrics.average_accuracy(scores)),
             forgetting=_plain(metrics.forgetting(scores)),
             backward_transfer=_plain(metrics.backward_transfer(scores)),
             forward_transfer=_plain(metrics.forward_transfer(scores, initial)),
+            validation=_plain(validation.mean()),
             environment=environments.index(environment),
         )
-        for seed, scores, initial in zip(
-            outcome.seeds, outcome.scores, outcome.initial_scores, strict=True
+        for spec, initial, scores, validation, healthy in zip(
+            finished.specs, *finished.scores, strict=True
         )
     ]
-    return {
-        **results,
-        "runs": sorted(results["runs"] + runs, key=lambda run: run["seed"]),
-        "timing": {k: results["timing"].get(k, 0.0) + v for k, v in outcome.timing.items()},
-        "environments": environments,
-    }
+    timing = {k: results["timing"].get(k, 0.0) + v for k, v in finished.timing.items()}
+    added = results.copy()
+    added[stage] = sorted(results[stage] + runs, key=lambda run: run["seed"])
+    return {**added, "timing": results["timing"] | timing, "environments": environments}

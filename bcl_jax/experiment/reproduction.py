@@ -135,7 +135,7 @@ def run_cells(chosen: Sequence[Cell], workdir: Path, data_dir: str | None = None
         _check_data(load_dataset("mnist", data_dir).fingerprint(), data_dir or "the data folder")
         _log.info("%d of %d cells are still to run.", len(unfinished), len(chosen))
     for cell in unfinished:
-        cell.config.data.dir = data_dir
+        cell.config.data.dir, cell.config.checkpoint.keep = data_dir, False
         with show_progress(cell.folder) as on_progress:
             run_experiment(cell.config, workdir / cell.folder, on_progress=on_progress)
         _log.info("%s: %s", cell.folder, ", ".join(c.verdict for c in compare(cell, workdir)))

@@ -1,24 +1,27 @@
 """Runs a config."""
 
+import dataclasses
 import logging
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import jax
 from ml_collections import ConfigDict
 
-from bcl_jax.data.sources import load_dataset
-from bcl_jax.errors import check_count
-from bcl_jax.experiment.config import checked
-from bcl_jax.experiment.plan import make_plan, seed_groups
-from bcl_jax.experiment.records import with_outcome
-from bcl_jax.experiment.workdir import check_writable, results_so_far
-from bcl_jax.results import Results, write_results
-from bcl_jax.seeds import MAX_SEED
+from bcl_jax.experiment.plan import seed_groups
+from bcl_jax.experiment.records import Stage, records_of, with_finished
+from bcl_jax.experiment.selection import select
+from bcl_jax.experiment.study import Study, make_study
+from bcl_jax.experiment.sweep import Group
+from bcl_jax.experiment.workdir import checkpoint_folder, claim, results_so_far
+from bcl_jax.results import Results, RunRecord, write_results
 from bcl_jax.training.cohort import Progress
-from bcl_jax.training.loop import train
-
-MAX_SEEDS = 100_000
+from bcl_jax.training.hosts import on_leader
+from bcl_jax.training.job import RunSpec
+from bcl_jax.training.resumable import Saving, tidy, train_resumably
+from bcl_jax.training.signals import stop_requests
 
 _log = logging.getLogger(__name__)
 
@@ -29,28 +32,90 @@ def run_experiment(
     *,
     on_progress: Callable[[Progress], None] = lambda progress: None,
 ) -> Results:
-    """Trains those of the config's seeds that `workdir` lacks, and adds them to its results.json.
+    """Trains those of the config's runs that `workdir` lacks, going on from its checkpoints.
 
-    Returns the folder's results, with the runs of the config's seeds alone.
+    Returns the folder's results, with the runs that this config asks for alone.
+
+    Raises:
+        UserError: for a mistake, before anything compiles.
+        Stopped: after SIGTERM, SIGINT or SIGUSR1, once a checkpoint is written.
+        StorageError: if the disk is full or checkpoints are damaged.
     """
-    config, workdir = checked(config), Path(workdir).expanduser()
-    check_count("seeds", config.seeds, 1, MAX_SEEDS)
-    check_count("first_seed", config.first_seed, 0, MAX_SEED - config.seeds + 1)
-    seeds = range(config.first_seed, config.first_seed + config.seeds)
-    dataset = load_dataset(config.data.source, config.data.dir)
-    fingerprint = dataset.fingerprint()
-    results = results_so_far(workdir, config, fingerprint)
-    missing = sorted(set(seeds) - {run["seed"] for run in results["runs"]})
-    if len(missing) < len(seeds):
-        _log.info(
-            "%s already holds %d of %d seeds.", workdir, len(seeds) - len(missing), len(seeds)
+    study, workdir = make_study(config), Path(workdir).expanduser()
+    config, fingerprint = study.config, study.dataset.fingerprint()
+    with (
+        claim(workdir),
+        stop_requests() as stop,
+        jax.default_matmul_precision(config.matmul_precision),
+    ):
+        results = on_leader(lambda: results_so_far(workdir, config, fingerprint))
+        runner = _Runner(study, workdir, results, stop, on_progress)
+        # Saved at once, since it says which config the checkpoints belong to.
+        runner.save(results)
+        trials = runner.complete("trials", study.groups) if config.validation.tasks else []
+        winners = [choice["overrides"] for choice in select(trials, config.sweep)]
+        chosen = [
+            group.narrowed(winner)
+            for winner in winners
+            for group in study.groups
+            if group.overrides.items() <= winner.items()
+        ]
+        runs = runner.complete("runs", chosen if trials else study.groups)
+        selection = select(trials or runs, config.sweep) if config.sweep else []
+        runner.save({**runner.results, "selection": selection})
+    return {**runner.results, "config": config.to_dict(), "runs": runs, "trials": trials}
+
+
+@dataclasses.dataclass
+class _Runner:
+    """Fills a workdir. Every process holds the same results, and the leader writes them."""
+
+    study: Study
+    workdir: Path
+    results: Results
+    stop: threading.Event
+    on_progress: Callable[[Progress], None]
+    runs_done: int = 0
+    runs: int = 0
+
+    def save(self, results: Results) -> None:
+        on_leader(lambda: write_results(self.workdir, results))
+        self.results = results
+
+    def complete(self, stage: Stage, groups: Sequence[Group]) -> list[RunRecord]:
+        """The records of the groups' runs, after training those that have none."""
+        seeds = self.study.seeds
+        missing = [self._missing(stage, group) for group in groups]
+        self.runs = sum(len(group.specs(seeds)) for group in groups)
+        self.runs_done = self.runs - sum(map(len, missing))
+        if self.runs_done:
+            _log.info(
+                "%s already holds %d of %d %s.", self.workdir, self.runs_done, self.runs, stage
+            )
+        records: list[RunRecord] = []
+        for group, specs in zip(groups, missing, strict=True):
+            for together in seed_groups(group.config, sorted({spec.seed for spec in specs})):
+                members = set(together)
+                self._train(stage, group, [spec for spec in specs if spec.seed in members])
+            records += map(records_of(self.results[stage], group).__getitem__, group.specs(seeds))
+        return records
+
+    def _missing(self, stage: Stage, group: Group) -> list[RunSpec]:
+        held = records_of(self.results[stage], group)
+        return [spec for spec in group.specs(self.study.seeds) if spec not in held]
+
+    def _report(self, progress: Progress) -> None:
+        self.on_progress(progress._replace(runs_done=self.runs_done, runs=self.runs))
+
+    def _train(self, stage: Stage, group: Group, specs: Sequence[RunSpec]) -> None:
+        config, trial = self.study.config, stage == "trials"
+        job, footprint = self.study.work(
+            group, specs[0].seed, config.validation.tasks if trial else None
         )
-    for group in seed_groups(config, missing):
-        plan = make_plan(config, dataset, group[0])
-        check_writable(workdir)
-        outcome = train(*plan, seeds=group, **config.train, on_progress=on_progress)
-        # Read again, since another process may have saved other seeds here in the meantime.
-        results = with_outcome(results_so_far(workdir, config, fingerprint), outcome)
-        workdir.mkdir(parents=True, exist_ok=True)
-        write_results(workdir, results)
-    return {**results, "runs": [run for run in results["runs"] if run["seed"] in seeds]}
+        folder = checkpoint_folder(self.workdir, stage, group.overrides)
+        saving = Saving(folder, config.checkpoint.seconds, self.stop)
+        keep_task = len(job.stream) if config.checkpoint.keep and not trial else None
+        for finished in train_resumably(job, specs, footprint, saving, self._report):
+            self.save(with_finished(self.results, stage, group, finished))
+            self.runs_done += len(finished.specs)
+            on_leader(lambda: tidy(folder, records_of(self.results[stage], group), keep_task))

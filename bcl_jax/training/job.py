@@ -1,7 +1,8 @@
 """What runs have in common when they share compiled programs, and what sets each apart."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bcl_jax.data.streams import Stream
@@ -9,12 +10,22 @@ from bcl_jax.errors import UserError
 from bcl_jax.learning.learner import Learner
 from bcl_jax.training.schedule import Schedule, make_schedule
 
+MAX_RUNS = 100_000
+
 
 class RunSpec(NamedTuple):
     """A run is a function of its seed and its real-valued settings."""
 
     seed: int
     settings: Mapping[str, float]
+
+    def __hash__(self) -> int:
+        return hash((self.seed, frozenset(self.settings.items())))
+
+
+def combinations(values: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
+    """Every choice of one value per name, the last name changing fastest."""
+    return (dict(zip(values, point, strict=True)) for point in itertools.product(*values.values()))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -17,9 +16,7 @@ from bcl_jax.learning.learner import Learner, State
 from bcl_jax.seeds import MAX_SEED
 from bcl_jax.training.cohort import Cohort, Progress
 from bcl_jax.training.footprint import estimate_footprint
-from bcl_jax.training.job import RunSpec, make_job
-
-MAX_RUNS = 100_000
+from bcl_jax.training.job import MAX_RUNS, RunSpec, combinations, make_job
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +63,7 @@ def _specs(seeds: Sequence[int], grid: Mapping[str, Sequence[float]]) -> list[Ru
     check_count("The number of runs", len(seeds) * math.prod(map(len, grid.values())), 1, MAX_RUNS)
     for seed in seeds:
         check_count("A seed", seed, 0, MAX_SEED)
-    points = (
-        dict(zip(grid, map(float, point), strict=True))
-        for point in itertools.product(*grid.values())
-    )
+    points = combinations({name: list(map(float, values)) for name, values in grid.items()})
     return [RunSpec(seed, point) for point in points for seed in seeds]
 
 

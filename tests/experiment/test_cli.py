@@ -11,7 +11,6 @@ import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.experiment.progress import show_progress
 from bcl_jax.methods.table import METHODS
-from bcl_jax.training.devices import Devices
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,31 +47,6 @@ def test_the_launcher_runs_the_quick_experiment(tmp_path):
     assert "\x1b" not in done.stderr
 
 
-@pytest.fixture
-def run(tmp_path, capsys):
-    """Runs a tiny experiment. Gives its exit code and output."""
-    data = toys.write_idx(tmp_path / "data")
-
-    def run(*flags, config="smnist_icl:sgd"):
-        code = cli.main(
-            [
-                "run",
-                f"--config={config}",
-                f"--config.data.dir={data}",
-                f"--workdir={tmp_path}/run",
-                *flags,
-            ]
-        )
-        return code, "".join(capsys.readouterr())
-
-    return run
-
-
-@pytest.fixture
-def no_compiling(monkeypatch):
-    monkeypatch.setattr(Devices, "call", lambda *args, **kwargs: pytest.fail("It compiled."))
-
-
 def test_results_are_added_to_and_never_overwritten(run, tmp_path, request):
     name = "--config.name=[bold]mine:smile:"
     assert run(name)[0] == 0
@@ -97,7 +71,6 @@ def test_results_are_added_to_and_never_overwritten(run, tmp_path, request):
     code, output = run(name)
     assert (code, "on other data" in output) == (2, True)
     assert (tmp_path / "run/results.json").read_bytes() == saved
-    assert [path.name for path in (tmp_path / "run").iterdir()] == ["results.json"]
 
 
 def test_offline_has_one_row_of_scores_and_no_transfer(run, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.experiment.loading import apply_flags
+from bcl_jax.experiment.flags import apply_flags
 from bcl_jax.experiment.plan import make_plan, seed_groups
 from bcl_jax.methods.table import METHODS
 
@@ -26,7 +26,7 @@ def test_every_config_plans_every_method(path, tmp_path):
         assert (full.name, full.method.name, quick.method.name) == (path.stem, method, method)
         assert (full.quick, full.data.source) == (False, "mnist")
         assert (quick.quick, quick.data.source) == (True, "mnist_sample")
-        assert make_plan(full, dataset).learner.problem.scenario.kind == kind
+        assert make_plan(full, dataset).make_learner().problem.scenario.kind == kind
 
 
 def test_flags_set_keys_of_every_type_and_unset_ones():
@@ -77,7 +77,7 @@ def test_van_de_vens_protocol():
     plans = [make_plan(config, dataset, seed) for (seed,) in seed_groups(config, [0, 1])]
     first, second = (set(dataset.train.y[next(iter(plan.stream)).rows]) for plan in plans)
     assert (len(first), len(second), first == second) == (2, 2, False)
-    inputs = plans[0].learner.problem.inputs(dataset.train.x[:10])
+    inputs = plans[0].make_learner().problem.inputs(dataset.train.x[:10])
     assert (inputs.shape, inputs.min(), inputs.max(), config.train.steps) == (
         (10, 28, 28),
         0,

@@ -110,21 +110,11 @@ def test_results_do_not_depend_on_how_steps_are_chunked(monkeypatch):
 
 
 def test_ten_tasks_compile_no_more_programs_than_three():
-    compiled = []
-
-    def count(event, seconds, **_):
-        if event == "/jax/core/compile/backend_compile_duration":
-            compiled[-1] += 1
-
-    jax.monitoring.register_event_duration_secs_listener(count)
-    try:
-        for tasks in (3, 10):
-            jax.clear_caches()
-            compiled.append(0)
-            run([0], tasks, bj.naive_rehearsal)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(count)
-    assert 5 <= compiled[1] <= compiled[0]
+    with toys.compilations() as three:
+        run([0], 3, bj.naive_rehearsal)
+    with toys.compilations() as ten:
+        run([0], 10, bj.naive_rehearsal)
+    assert 5 <= len(ten) <= len(three)
 
 
 def test_a_diverged_seed_is_marked_while_the_other_finishes():

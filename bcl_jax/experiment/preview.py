@@ -1,0 +1,43 @@
+"""What `--dry-run` prints."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import jax
+
+from bcl_jax.experiment.plan import seed_groups
+from bcl_jax.experiment.study import Study
+from bcl_jax.report.summary import settings_text, title
+from bcl_jax.training.footprint import device_bytes
+
+
+def _counts(values: Sequence[int]) -> str:
+    """
+    >>> _counts([5000, 5000, 7])
+    '2 × 5,000; 7'
+    """
+    repeats = ((len(list(same)), value) for value, same in itertools.groupby(values))
+    return "; ".join(f"{n} × {value:,}" if n > 1 else f"{value:,}" for n, value in repeats)
+
+
+def preview(study: Study) -> Iterator[str]:
+    """Lines on the tasks, sizes, updates, groups and memory of a study."""
+    config, device = study.config, jax.devices()[0].device_kind
+    total = sum(len(group.specs(study.seeds)) for group in study.groups)
+    yield f"{title(config.to_dict())} on {config.data.source}"
+    yield f"Runs: {total}. Groups: {len(study.groups)}. Seeds: {len(study.seeds)}."
+    yield f"Devices: {jax.device_count()} × {device}, with {device_bytes() / 1e9:,.1f} GB each."
+    if config.validation.tasks:
+        yield f"Runs stop after task {config.validation.tasks}. The winners then run in full."
+    for number, group in enumerate(study.groups, 1):
+        seeds = seed_groups(group.config, study.seeds)[0]
+        job, footprint = study.work(group, seeds[0], config.validation.tasks)
+        at_once = len(footprint.cohorts(len(group.specs(seeds)))[0])
+        updates = sum(job.schedule.task_steps) * job.learner.updates_per_batch
+        swept = {key: value for key, value in group.overrides.items() if key in config.sweep}
+        yield f"\nGroup {number}  {settings_text(swept | group.grid)}".rstrip()
+        yield f"  Tasks: {len(job.stream.classes)}, with classes {_counts(job.stream.classes)}"
+        yield f"  Training examples: {_counts(job.stream.sizes)}"
+        yield f"  Updates per run: {updates:,}"
+        yield f"  Runs: {len(group.specs(study.seeds))}, of which {at_once} at once"
+        yield f"  Estimated memory per device: {footprint.bytes_per_device(at_once) / 1e9:,.2f} GB"

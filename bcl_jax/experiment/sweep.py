@@ -1,0 +1,113 @@
+"""From a config's `sweep` to groups of runs, each of which shares one compiled program."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from bcl_jax.errors import UserError, check_count
+from bcl_jax.experiment.config import METHOD, checked, flatten, holder, update
+from bcl_jax.experiment.loading import for_method
+from bcl_jax.training.job import MAX_RUNS, RunSpec, combinations
+
+MAX_GROUPS = 1000
+_SWEEPABLE = (
+    "scenario",
+    "data.padding",
+    "data.normalize",
+    "stream.",
+    "model.",
+    "train.",
+    "optimizer.",
+    "method.",
+)
+
+
+class Group(NamedTuple):
+    """Runs that differ only in their seed and in real-valued settings.
+
+    Attributes:
+        config: the experiment's config with `overrides` applied.
+        overrides: the settings that all these runs change.
+        grid: the values of the real-valued settings.
+    """
+
+    config: ConfigDict
+    overrides: dict[str, Any]
+    grid: dict[str, list[float]]
+
+    def specs(self, seeds: Sequence[int]) -> list[RunSpec]:
+        return [RunSpec(seed, point) for point in combinations(self.grid) for seed in seeds]
+
+    def narrowed(self, overrides: Mapping[str, Any]) -> "Group":
+        """The one point of the grid that has these settings."""
+        return self._replace(grid={key: [overrides[key]] for key in self.grid})
+
+
+def can_sweep(key: str) -> bool:
+    return key.startswith(_SWEEPABLE)
+
+
+def sweep_values(config: ConfigDict) -> dict[str, list[Any]]:
+    """`config.sweep` as lists of distinct plain values, each of its key's type."""
+    check_count("seeds", config.seeds, 1, MAX_RUNS)
+    listed = {}
+    for key, values in config.sweep.items():
+        if (
+            isinstance(values, str | Mapping)
+            or not isinstance(values, Iterable)
+            or not len(values := list(values))
+        ):
+            raise UserError(f"The sweep of {key} must list at least one value, not be {values!r}.")
+        listed[METHOD if key == "method" else key] = [
+            v.item() if isinstance(v, np.generic) else v for v in values
+        ]
+    check_count(
+        "The number of runs", config.seeds * math.prod(map(len, listed.values())), 1, MAX_RUNS
+    )
+    for key, values in listed.items():
+        scratch = holder(key, listed.get(METHOD, [config.method.name]))
+        if not can_sweep(key):
+            hint = (
+                "Set `seeds` to a count." if "seed" in key else "Give each value its own workdir."
+            )
+            raise UserError(f"{key} cannot be swept. {hint}")
+        typed = []
+        for value in values:
+            update(scratch, {key: value})
+            typed.append(scratch[key])
+        listed[key] = list(dict.fromkeys(typed))
+    return listed
+
+
+def sweep_groups(config: ConfigDict) -> list[Group]:
+    """One group per method and combination of the settings that fix shapes or loop counts."""
+    sweep, groups = sweep_values(config), []
+    methods = sweep.pop(METHOD, None)
+    for method in methods or [config.method.name]:
+        base = for_method(config, method)
+        values, given = flatten(base), flatten(config)
+        brought = {
+            key: value
+            for key, value in values.items()
+            if methods
+            and can_sweep(key)
+            and (key.startswith("method.") or value != given[key])
+            and key not in sweep
+        }
+        own = {key: sweep[key] for key in sorted(sweep) if key in values}
+        grid = {key: own.pop(key) for key in list(own) if _is_traced(key, values[key])}
+        check_count(
+            "The number of groups", len(groups) + math.prod(map(len, own.values())), 1, MAX_GROUPS
+        )
+        for point in combinations(own):
+            fixed = checked(base)
+            update(fixed, point)
+            groups.append(Group(fixed, brought | point, grid))
+    return groups
+
+
+def _is_traced(key: str, value: object) -> bool:
+    return isinstance(value, float) and key.startswith(("optimizer.", "method."))

@@ -1,0 +1,53 @@
+"""Writes a small stopped workdir and each method's state layout, which later releases must open.
+
+python scripts/make_format_samples.py tests/format_N
+"""
+
+import contextlib
+import json
+import signal
+import sys
+from pathlib import Path
+
+import jax
+
+import bcl_jax
+from bcl_jax.experiment.config import update
+from bcl_jax.experiment.plan import make_plan
+from bcl_jax.methods.table import METHODS
+from bcl_jax.training import cohort
+from bcl_jax.training.snapshots import named_leaves
+
+SETTINGS = {
+    "seeds": 2,
+    "data.padding": 0,
+    "stream.tasks": 2,
+    "model.width": 2,
+    "train.steps": 10,
+    "optimizer.schedule": "linear",
+    "method.memory_size": 4,
+}
+
+
+def stop(progress: bcl_jax.Progress) -> None:
+    if progress.step == 17:
+        signal.raise_signal(signal.SIGTERM)
+
+
+def layout(method: str, dataset: bcl_jax.Dataset) -> str:
+    learner = make_plan(bcl_jax.load_config(f"smnist_itl:{method},quick"), dataset).make_learner()
+    leaves = jax.eval_shape(lambda: named_leaves(learner.init(jax.random.key(0))))
+    return " ".join(f"{name}:{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items())
+
+
+if __name__ == "__main__":
+    folder, config = Path(sys.argv[1]), bcl_jax.load_config("smnist_icl:er,quick")
+    update(config, SETTINGS)
+    cohort.CHUNK_SECONDS = 0.0
+    with contextlib.suppress(bcl_jax.Stopped):
+        bcl_jax.run_experiment(config, folder / "workdir", on_progress=stop)
+    for marker in folder.rglob("commit_success.txt"):
+        marker.write_bytes(b"")  # Orbax notes the absolute path there, and never reads it.
+    sample = bcl_jax.load_dataset("mnist_sample")
+    layouts = {method: layout(method, sample) for method in METHODS}
+    (folder / "states.json").write_text(json.dumps(layouts, indent=0), "utf-8")

@@ -1,0 +1,37 @@
+"""The command line in a process that meets its fate at a chosen moment.
+
+    python driver.py FATE ARGUMENTS...
+
+FATE is "none", "SIGNAL@STEP" for a signal after that batch, "save@TASK" for SIGKILL while that
+task's checkpoint is half-written, or "full@STEP" for a disk that is full from that batch on.
+"""
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+
+from bcl_jax import cli
+from bcl_jax.training import cohort
+
+fate, _, moment = sys.argv[1].partition("@")
+
+
+def before_renaming(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith(f"task-{moment}-step-0"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def on_progress(progress):
+    if str(progress.step) == moment and fate == "full":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+    elif str(progress.step) == moment and fate.startswith("SIG"):
+        os.kill(os.getpid(), signal.Signals[fate])
+
+
+if fate == "save":
+    sys.addaudithook(before_renaming)
+cohort.CHUNK_SECONDS = 0.0
+cli.show_progress = lambda label: contextlib.nullcontext(on_progress)
+sys.exit(cli.main(sys.argv[2:]))

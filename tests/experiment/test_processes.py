@@ -1,0 +1,137 @@
+"""Real processes, on several devices and hosts, that get killed."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toys
+
+import bcl_jax as bj
+
+DRIVER = Path(toys.__file__).with_name("driver.py")
+# Six runs of two tasks of five batches: ten updates, with Adam, a schedule and a reservoir.
+COMMAND = """run --config=pmnist_icl:er --config.stream.tasks=2 --config.model.width=16
+--config.train.epochs=1 --config.train.batch_size=8 --config.method.memory_size=12
+--config.optimizer.schedule=linear --config.seeds=3 --sweep=optimizer.learning_rate=0.001,0.003"""
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("processes")
+    toys.write_idx(home / "data/mnist")
+    return home
+
+
+def start(home, workdir, fate="none", *flags, devices=1, **variables):
+    variables |= {
+        "BCL_JAX_DATA_DIR": str(home / "data"),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "XDG_CACHE_HOME": str(home / "cache"),
+    }
+    return subprocess.Popen(
+        [sys.executable, DRIVER, fate, *COMMAND.split(), f"--workdir={workdir}", *flags],
+        cwd=home,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+    )
+
+
+def finish(process, code=0):
+    try:
+        output, _ = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert (process.returncode, "Traceback" in output) == (code, False), output
+    return output
+
+
+@pytest.fixture(scope="module")
+def unbroken(home):
+    finish(start(home, "unbroken"))
+    return home / "unbroken"
+
+
+def assert_same_to_rounding(workdir, unbroken):
+    ours, theirs = toys.latest_snapshot(workdir), toys.latest_snapshot(unbroken)
+    assert (ours.task, ours.leaves.keys()) == (2, theirs.leaves.keys())
+    for name, leaf in ours.leaves.items():
+        # The reservoir holds whole numbers, so it is equal only if all the draws were.
+        np.testing.assert_allclose(leaf, theirs.leaves[name], rtol=0, atol=1e-5, err_msg=name)
+    runs, expected = (
+        [(run["seed"], run["overrides"], run["updates"], run["scores"]) for run in results["runs"]]
+        for results in map(bj.read_results, (workdir, unbroken))
+    )
+    assert (runs, [run[2] for run in runs]) == (expected, [10] * 6)
+
+
+def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(home, unbroken):
+    def saved(pattern="task-*"):
+        return sorted(path.name for path in home.glob(f"killed/checkpoints/*/*/{pattern}"))
+
+    finish(start(home, "killed", "SIGKILL@1"), -signal.SIGKILL)
+    assert saved() == []
+    finish(start(home, "killed", "SIGTERM@2"), 75)
+    assert saved() == ["task-0-step-2"]
+    finish(start(home, "killed", "save@1"), -signal.SIGKILL)
+    assert saved() == ["task-0-step-2", "task-1-step-0.orbax-checkpoint-tmp"]
+    output = finish(start(home, "killed", "full@4"), 1)
+    assert "File too large. What was saved before is intact" in output
+    assert saved() == ["task-0-step-2"]
+    finish(start(home, "killed", "SIGKILL@8", "--config.checkpoint.seconds=0"), -signal.SIGKILL)
+    assert saved() == ["task-1-step-1", "task-1-step-2"]
+    assert "Resuming after 1 tasks and 2 steps" in finish(start(home, "killed"))
+
+    assert saved() == ["task-2-step-0"]
+    np.testing.assert_equal(
+        toys.latest_snapshot(home / "killed").leaves, toys.latest_snapshot(unbroken).leaves
+    )
+    assert bj.read_results(home / "killed")["runs"] == bj.read_results(unbroken)["runs"]
+    assert any((home / "cache/bcl_jax/compiled").iterdir())
+
+
+def test_six_runs_on_four_devices_match_one_device(home, unbroken):
+    finish(start(home, "four", devices=4))
+    assert_same_to_rounding(home / "four", unbroken)
+    assert bj.read_results(home / "four")["environments"][0]["devices"] == ["cpu"] * 4
+
+
+def test_two_hosts_stop_together_and_one_host_goes_on_from_a_moved_folder(home, unbroken):
+    def hosts(*fates):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        # Four devices in all, so two rows are padding. Only the leader's workdir may be used.
+        return [
+            start(
+                home,
+                f"host{index}",
+                fate,
+                f"--distributed={address},2,{index}",
+                devices=2,
+                JAX_COORDINATOR_BIND_ADDRESS=address,
+            )
+            for index, fate in enumerate(fates)
+        ]
+
+    for process in hosts("none", "SIGTERM@7"):
+        finish(process, 75)
+    assert toys.latest_snapshot(home / "host0")[:2] == (1, 2)
+    shutil.copytree(home / "host0", home / "moved")
+
+    leader, follower = map(finish, hosts("none", "none"))
+    assert ("Resuming" in leader, "Results" in leader, "Results" in follower) == (True, True, False)
+    assert not (home / "host1").exists()
+    assert bj.read_results(home / "host0")["environments"][0]["hosts"] == 2
+    assert_same_to_rounding(home / "host0", unbroken)
+
+    assert "Resuming" in finish(start(home, "moved"))
+    assert_same_to_rounding(home / "moved", unbroken)

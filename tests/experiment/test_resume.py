@@ -1,0 +1,120 @@
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import filelock
+import jax
+import numpy as np
+import pytest
+import toys
+
+import bcl_jax as bj
+from bcl_jax.experiment.plan import make_plan
+from bcl_jax.training import cohort
+from bcl_jax.training.snapshots import named_leaves
+
+FORMAT_1 = Path(toys.__file__).with_name("format_1")
+LAYOUTS = json.loads((FORMAT_1 / "states.json").read_bytes())
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A workdir of format 1, with two runs stopped at step 7 of the second task, and its config."""
+    workdir = shutil.copytree(FORMAT_1 / "workdir", tmp_path / "saved")
+    return workdir, bj.read_results(workdir)["config"]
+
+
+def checkpoint(workdir, name):
+    (path,) = workdir.glob(f"checkpoints/*/*/{name}")
+    return path
+
+
+def flip_a_bit(path):
+    largest = max(path.rglob("d/*"), key=lambda file: file.stat().st_size)
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 2] ^= 1
+    largest.write_bytes(data)
+
+
+def first_step(config, workdir):
+    """Runs to the end, and gives the number of the first batch that it took."""
+    reports = []
+    runs = bj.run_experiment(config, workdir, on_progress=reports.append)["runs"]
+    return reports[0].step, runs
+
+
+def test_format_1_goes_on_as_if_never_stopped_even_one_run_at_a_time(saved, tmp_path):
+    workdir, config = saved
+    step, runs = first_step(config | {"runs_at_once": 1}, workdir)
+    unbroken = bj.run_experiment(config, tmp_path / "unbroken")["runs"]
+    assert step == 10 + 7 + 1
+    np.testing.assert_allclose(*([run["scores"] for run in r] for r in (runs, unbroken)), atol=0.01)
+    assert [path.name for path in workdir.glob("checkpoints/*/*/task-*")] == ["task-2-step-0"] * 2
+
+
+@pytest.mark.parametrize("method", LAYOUTS)
+def test_each_methods_state_still_has_the_layout_of_format_1(method):
+    config = bj.load_config(f"smnist_itl:{method},quick")
+    learner = make_plan(config, toys.sample()).make_learner()
+    leaves = jax.eval_shape(lambda: named_leaves(learner.init(jax.random.key(0))))
+    layout = " ".join(f"{name}:{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items())
+    assert layout == LAYOUTS[method], "Saved states need a migration."
+
+
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(saved, caplog):
+    workdir, config = saved
+    flip_a_bit(checkpoint(workdir, "task-1-step-7"))
+    assert first_step(config, workdir)[0] == 10 + 1
+    assert "task-1-step-7 is damaged" in caplog.text
+    assert checkpoint(workdir, "task-1-step-7.damaged").is_dir()
+
+
+@pytest.mark.usefixtures("no_compiling")
+@pytest.mark.parametrize("damage", ["both", "index", "newer", "results", "config", "lock"])
+def test_what_cannot_be_resumed_is_explained_and_left_alone(saved, damage):
+    workdir, config = saved
+    index, lock = checkpoint(workdir, "runs.json"), filelock.FileLock(workdir / ".lock")
+    if damage == "both":
+        flip_a_bit(checkpoint(workdir, "task-1-step-7"))
+        (checkpoint(workdir, "task-1-step-0") / "manifest.ocdbt").write_bytes(b"")
+    elif damage in ("index", "newer"):
+        index.write_text('{"format": 2}' if damage == "newer" else '{"for')
+    elif damage == "results":
+        (workdir / "results.json").unlink()
+    elif damage == "config":
+        config["matmul_precision"] = "highest"
+    else:
+        lock.acquire()
+    error, message = {
+        "both": (bj.StorageError, "are damaged. Restore"),
+        "index": (bj.StorageError, "are damaged. Restore"),
+        "newer": (bj.UserError, "needs a newer bcl_jax"),
+        "results": (bj.UserError, "no results.json"),
+        "config": (bj.UserError, "matmul_precision: 'default' there, 'highest' here"),
+        "lock": (bj.UserError, "Another process"),
+    }[damage]
+    before = sorted((workdir / "checkpoints").rglob("*"))
+    with pytest.raises(error, match=message):
+        bj.run_experiment(config, workdir)
+    assert sorted((workdir / "checkpoints").rglob("*")) == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_writes_a_checkpoint_and_the_old_handler_returns(saved, number, monkeypatch):
+    monkeypatch.setattr(cohort, "CHUNK_SECONDS", 0.0)
+    (workdir, config), handler = saved, signal.getsignal(number)
+    with pytest.raises(bj.Stopped):
+        bj.run_experiment(config, workdir, on_progress=lambda _: signal.raise_signal(number))
+    assert toys.latest_snapshot(workdir)[:2] == (1, 8)
+    assert signal.getsignal(number) is handler
+
+
+def test_more_seeds_resume_the_saved_ones_and_keep_no_checkpoint_if_told(saved):
+    (workdir, config), reports = saved, []
+    config |= {"seeds": 3, "checkpoint": {"keep": False}}
+    results = bj.run_experiment(config, workdir, on_progress=reports.append)
+    firsts = {report.runs_done: report for report in reversed(reports)}
+    assert [(r.step, len(r.info["loss"])) for r in firsts.values()] == [(1, 1), (18, 2)]
+    assert [run["seed"] for run in results["runs"]] == [0, 1, 2]
+    assert not list(workdir.glob("checkpoints/*/*"))

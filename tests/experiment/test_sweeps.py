@@ -1,0 +1,152 @@
+import numpy as np
+import pytest
+import toys
+
+import bcl_jax as bj
+from bcl_jax.experiment.config import flatten
+from bcl_jax.experiment.flags import apply_flags
+from bcl_jax.experiment.selection import select
+from bcl_jax.experiment.sweep import sweep_groups
+
+RATE = "optimizer.learning_rate"
+SMALL = "--config.model.width=8", "--config.stream.tasks=2", "--config.checkpoint.keep=false"
+
+
+def groups(spec, *sweeps, flags=()):
+    config = bj.load_config(spec)
+    apply_flags(config, flags, sweeps)
+    return sweep_groups(config)
+
+
+def test_real_values_share_a_group_and_the_others_split():
+    found = groups("smnist_icl", f"{RATE}=1e-3, 1,", "method.beta=0,1,1", "model.width=8,16")
+    assert [group.overrides for group in found] == [{"model.width": 8}, {"model.width": 16}]
+    assert [group.config.model.width for group in found] == [8, 16]
+    assert found[0].grid == {RATE: [0.001, 1.0], "method.beta": [0.0, 1.0]}
+
+
+def test_each_swept_method_brings_its_own_settings():
+    sgd, ewc = groups("smnist_icl:quick", "method=sgd,ewc", "method.strength=1,2")
+    for group, method in ((sgd, "sgd"), (ewc, "ewc")):
+        assert group.config.to_dict() == bj.load_config(f"smnist_icl:{method},quick").to_dict()
+    assert sgd.overrides == {"method.name": "sgd", "optimizer.name": "sgd", RATE: 0.01}
+    assert (sgd.grid, ewc.grid) == ({}, {"method.strength": [1.0, 2.0]})
+
+
+def test_a_users_settings_hold_for_every_swept_method():
+    # This rate is bcl's own, so only the flag shows that it was chosen.
+    flags = f"--config.{RATE}=0.001", "--config.method.strength=3"
+    sgd, ewc = groups("smnist_icl", "method=sgd,ewc", flags=flags)
+    assert (sgd.grid, ewc.grid) == ({RATE: [0.001]}, {RATE: [0.001], "method.strength": [3.0]})
+
+    config = bj.load_config("smnist_icl")
+    config.train.epochs, config.method.memory_size = 7, 50
+    config.sweep = {"method": ("sgd", "er"), RATE: np.logspace(-2, -1, 2)}
+    sgd, er = sweep_groups(config)
+    assert (sgd.config.train.epochs, flatten(er.config)["method.memory_size"]) == (7, 50)
+    assert er.grid == {RATE: [0.01, 0.1]}
+
+
+@pytest.mark.usefixtures("no_compiling")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--sweep=optimizer.lr=1,2", "Unknown key"),
+        (f"--sweep={RATE}", "key=a,b,c"),
+        (f"--sweep={RATE}=0.1,fast", "takes a number, not 'fast'"),
+        (f"--sweep={RATE}=0.1,-1", "learning_rate must be"),
+        (f"--sweep={RATE}=0.1,1 --config.{RATE}=1", "both set and swept"),
+        ("--sweep=model.width=8,0", "model.width must be"),
+        ("--sweep=seeds=1,2", "Set `seeds` to a count"),
+        ("--sweep=data.source=mnist,kmnist", "cannot be swept"),
+        ("--sweep=method=sgd,ewx", "Did you mean ewc"),
+        ("--sweep=method=sgd,adam --sweep=method.beta=0,1", "has no method.beta"),
+        (f"--sweep={RATE}=1,2 --config.seeds=60000", "number of runs"),
+        (f"--sweep={RATE}=1,2 --config.validation.tasks=2", "validation.fraction"),
+        (f"--sweep={RATE}=1 --config.validation.tasks=6 --config.validation.fraction=.3", "1 to 5"),
+        ("--config.validation.fraction=0.9", "no training example"),
+        ("--config.runs_at_once=0", "runs_at_once must be"),
+        ("--config.matmul_precision=hihgest", "Did you mean highest"),
+        ("--distributed=127.0.0.1:1,2,2", "INDEX counts from 0"),
+    ],
+)
+def test_a_mistake_in_a_sweep_is_found_first(run, flags, message, tmp_path):
+    code, output = run(*flags.split())
+    assert (code, message in output, (tmp_path / "run").exists()) == (2, True, False), output
+
+
+@pytest.mark.usefixtures("no_compiling")
+def test_a_dry_run_counts_and_writes_nothing(run, tmp_path):
+    flags = f"--sweep={RATE}=1,2,3 --sweep=train.batch_size=3,8 --config.runs_at_once=2 --dry-run"
+    code, output = run(*flags.split())
+    assert (code, (tmp_path / "run").exists()) == (0, False)
+    for text in ("Runs: 6. Groups: 2", "examples: 5 × 8", "run: 30", "run: 10", "2 at once", "GB"):
+        assert text in output
+
+
+def test_four_rates_by_four_seeds_compile_no_more_than_one_run(run, tmp_path):
+    with toys.compilations() as alone:
+        run(*SMALL, f"--config.{RATE}=0.1", f"--workdir={tmp_path}/alone")
+    with toys.compilations() as swept:
+        code, output = run(*SMALL, f"--sweep={RATE}=0.01,0.1,1e30,0.3", "--config.seeds=4")
+    assert 5 <= len(swept) <= len(alone)
+
+    runs = bj.read_results(tmp_path / "run")["runs"]
+    assert (code, len(runs)) == (0, 16)
+    assert all((r["status"] == "diverged") == (r["overrides"] == {RATE: 1e30}) for r in runs)
+    (solo,) = bj.read_results(tmp_path / "alone")["runs"]
+    assert solo | {"overrides": {RATE: 0.1}} in runs
+    assert ("0 of 4" in output, "Best" in output) == (True, False)
+
+
+def test_new_values_are_added_to_a_workdir_but_new_keys_refused(run, tmp_path):
+    run(*SMALL, f"--sweep={RATE}=0.1", "--config.matmul_precision=highest")
+    (first,) = bj.read_results(tmp_path / "run")["runs"]
+    run(*SMALL, f"--sweep={RATE}=0.2", "--config.matmul_precision=highest")
+    results = bj.read_results(tmp_path / "run")
+    assert (results["runs"][0], results["config"]["sweep"]) == (first, {RATE: [0.1, 0.2]})
+    assert results["environments"][0]["matmul_precision"] == "highest"
+    code, output = run(*SMALL, "--config.matmul_precision=highest")
+    assert (code, f"sweep: ['{RATE}'] there, [] here" in output) == (2, True)
+
+
+def test_scrambled_test_labels_choose_the_same_winner_on_the_first_task(tmp_path):
+    sample, outcomes = toys.sample(), []
+    config = bj.load_config("smnist_itl:sgd")
+    config.model.width, config.stream.tasks, config.checkpoint.keep = 8, 2, False
+    config.validation.fraction, config.validation.tasks = 0.1, 1
+    config.sweep = {RATE: [1e-6, 0.1]}
+    for name, labels in (("true", sample.test.y), ("scrambled", np.roll(sample.test.y[::-1], 7))):
+        (tmp_path / name).mkdir()
+        for file, array in zip(toys.IDX_NAMES, (*sample.train, sample.test.x, labels), strict=True):
+            (tmp_path / name / file).write_bytes(toys.idx_bytes(array.astype(np.uint8)))
+        config.data.dir = str(tmp_path / name)
+        outcomes.append(bj.run_experiment(config, tmp_path / name / "run"))
+    true, scrambled = outcomes
+    (choice,), (winner,) = true["selection"], true["runs"]
+    assert scrambled["selection"] == [choice]
+    assert (choice["overrides"], choice["edges"]) == (winner["overrides"], [RATE])
+    assert choice["validation"] == true["trials"][1]["validation"] > 0.8
+    assert [np.shape(run["scores"]) for run in (*true["trials"], winner)] == [
+        (1, 1),
+        (1, 1),
+        (2, 2),
+    ]
+    assert scrambled["runs"][0]["final"] < 0.5 < winner["final"]
+
+
+def test_selection_is_per_method_by_the_mean_and_passes_over_divergence():
+    def runs(method, rate, *scores):
+        overrides = {"method.name": method, RATE: rate}
+        return [{"overrides": overrides, "validation": score} for score in scores]
+
+    records = [
+        *runs("a", 0.0, 0.9, 0.1), *runs("a", 1.0, 0.6, 0.6), *runs("a", 2.0, 1.0, None),
+        *runs("b", 0.0, 0.3), *runs("b", 1.0, 0.3), *runs("c", 2.0, 0.1),
+    ]  # fmt: skip
+    chosen = select(records, {"method.name": ["a", "b", "c"], RATE: [0.0, 1.0, 2.0]})
+    assert [(c["overrides"][RATE], c["validation"], c["edges"]) for c in chosen] == [
+        (1.0, 0.6, []),
+        (0.0, 0.3, []),
+        (2.0, 0.1, [RATE]),
+    ]
