@@ -84,7 +84,7 @@ def sweep_values(config: ConfigDict) -> dict[str, list[Any]]:
 
 def sweep_groups(config: ConfigDict) -> list[Group]:
     """One group per method and combination of the settings that fix shapes or loop counts."""
-    sweep, groups = sweep_values(config), []
+    sweep, groups = sweep_values(config), list[Group]()
     methods = sweep.pop(METHOD, None)
     for method in methods or [config.method.name]:
         base = for_method(config, method)

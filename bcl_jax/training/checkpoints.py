@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax.serialization import msgpack_restore, msgpack_serialize
 
 from bcl_jax.errors import StorageError, UserError
 from bcl_jax.files import write_json
@@ -127,37 +128,17 @@ def _checkpointer() -> Iterator[Any]:
         logger.removeFilter(no_errors)
 
 
-def _checksum(arrays: Mapping[str, np.ndarray]) -> int:
-    total = 0
-    for name in sorted(arrays.keys() - {"crc32"}):
-        total = zlib.crc32(np.ascontiguousarray(arrays[name]).view(np.uint8).data, total)
-    return total
-
-
 def _pack(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    about = {
-        "format": FORMAT,
-        "task": snapshot.task,
-        "step": snapshot.step,
-        "timing": snapshot.timing,
-        "leaves": [(name, leaf.shape, leaf.dtype.name) for name, leaf in snapshot.leaves.items()],
-    }
-    arrays = {
-        "about": np.frombuffer(json.dumps(about).encode(), np.uint8),
-        **snapshot.scores._asdict(),
-        # Orbax refuses an empty array, which its shape describes anyway.
-        **{f"leaf_{i}": leaf for i, leaf in enumerate(snapshot.leaves.values()) if leaf.size},
-    }
-    return arrays | {"crc32": np.array([_checksum(arrays)])}
+    """One array, because orbax abandons its other writes, noisily, when one meets a full disk."""
+    fields = snapshot._asdict() | {"scores": snapshot.scores._asdict(), "format": FORMAT}
+    data = msgpack_serialize(fields)
+    return {"snapshot": np.frombuffer(zlib.crc32(data).to_bytes(4) + data, np.uint8)}
 
 
 def _unpack(arrays: Mapping[str, np.ndarray]) -> Snapshot:
-    if arrays["crc32"] != _checksum(arrays):
+    checksum, data = arrays["snapshot"][:4].tobytes(), arrays["snapshot"][4:].tobytes()
+    if checksum != zlib.crc32(data).to_bytes(4):
         raise ValueError("The checksum differs.")
-    about = json.loads(arrays["about"].tobytes())
-    leaves = {
-        name: arrays[f"leaf_{i}"] if all(shape) else np.empty(shape, dtype)
-        for i, (name, shape, dtype) in enumerate(about["leaves"])
-    }
-    scores = Scores(*(arrays[name] for name in Scores._fields))
-    return Snapshot(about["task"], about["step"], leaves, scores, about["timing"])
+    fields = msgpack_restore(data)
+    scores = Scores(*(fields["scores"][name].copy() for name in Scores._fields))
+    return Snapshot(fields["task"], fields["step"], fields["leaves"], scores, fields["timing"])
