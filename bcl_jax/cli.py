@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bcl_jax.data import idx, sources
+from bcl_jax.data import sources
 from bcl_jax.errors import Stopped, StorageError, UserError
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.flags import apply_flags
@@ -22,7 +22,7 @@ from bcl_jax.experiment.runner import run_experiment
 from bcl_jax.experiment.startup import join_hosts, use_compilation_cache
 from bcl_jax.experiment.study import make_study
 from bcl_jax.experiment.sweep import sweep_values
-from bcl_jax.experiment.workdir import default_workdir
+from bcl_jax.experiment.workdir import default_workdir, stored_results
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report.summary import summary, title
 from bcl_jax.results import FILENAME
@@ -41,6 +41,7 @@ def _run(args: argparse.Namespace) -> int:
     config.sweep = sweep_values(config)
     workdir = args.workdir or default_workdir(config)
     if args.dry_run:
+        stored_results(workdir, config)
         console.print(
             *preview(make_study(config)), f"\nWorkdir: {workdir}", sep="\n", soft_wrap=True
         )
@@ -64,10 +65,8 @@ def _reproduce(args: argparse.Namespace) -> int:
 
 
 def _prepare(args: argparse.Namespace) -> int:
-    paths = sources.locate(args.source, args.dir)
-    dataset = idx.read_files(paths)
-    sizes = f"{len(dataset.train.y):,} training and {len(dataset.test.y):,} test examples"
-    print(f"Read {sizes} from {paths[0].parent}")
+    dataset = sources.load_dataset(args.source, args.dir)
+    print(f"Read {len(dataset.train.y):,} training and {len(dataset.test.y):,} test examples.")
     return 0
 
 
@@ -144,7 +143,9 @@ def _parser() -> argparse.ArgumentParser:
     reproduce.set_defaults(command=_reproduce)
 
     prepare = commands.add_parser("prepare", help="download a data set if need be, and check it")
-    prepare.add_argument("source", help=", ".join(sources.PUBLISHED))
+    prepare.add_argument(
+        "source", help=f"{', '.join(sources.PUBLISHED)}, another TFDS name or an .npz"
+    )
     prepare.add_argument("--dir", help="check this folder of the original files instead")
     prepare.set_defaults(command=_prepare)
 

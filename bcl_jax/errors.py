@@ -1,6 +1,7 @@
 """The library's exceptions, and the checks for a user's mistakes."""
 
 import difflib
+import errno
 import math
 import numbers
 import os
@@ -9,6 +10,8 @@ from collections.abc import Iterable
 
 import jax
 import numpy as np
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(ValueError):
@@ -26,7 +29,7 @@ class StorageError(OSError):
         reason = os.strerror(number) if number else cause
         return cls(
             f"Cannot write {path}: {reason}. What was saved before is intact. "
-            "Make room on that disk, and run it again to go on."
+            f"{'Make room on that disk' if number in _FULL else 'Mend that'}, and run it again."
         )
 
 
@@ -34,14 +37,18 @@ class Stopped(Exception):
     """A signal stopped the experiment after a checkpoint. Running it again goes on from there."""
 
 
-def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
-    """Refuses a name that is not among `choices`, and suggests the nearest ones."""
+def unknown(what: str, value: object, choices: Iterable[str]) -> str:
+    """Says that a name is not among `choices`, and suggests the nearest ones."""
     names = sorted(choices)
-    if value in names:
-        return
     nearest = difflib.get_close_matches(str(value), names)
     hint = f"Did you mean {' or '.join(nearest)}?\n" if nearest else ""
-    raise UserError(f"Unknown {what} {value!r}. {hint}Choose from: {', '.join(names)}.")
+    return f"Unknown {what} {value!r}. {hint}Choose from: {', '.join(names)}."
+
+
+def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    """Refuses a name that is not among `choices`."""
+    if value not in (names := list(choices)):
+        raise UserError(unknown(what, value, names))
 
 
 def _known(value: object) -> np.ndarray:
@@ -67,5 +74,7 @@ def check_positive(name: str, value: object) -> None:
 
 def check_count(name: str, value: object, low: int = 1, high: int = 2**31 - 1) -> None:
     """Refuses anything but a whole number in [low, high]. Counts are int32 on the device."""
+    if isinstance(value, jax.core.Tracer):
+        raise UserError(f"{name} fixes a shape or a count, so no grid can vary it. Loop over it.")
     if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         raise UserError(f"{name} must be a whole number from {low} to {high:,}, not {value}.")

@@ -43,6 +43,7 @@ class Results(TypedDict):
 
     format: int
     config: dict[str, Any]
+    method_configs: dict[str, dict[str, Any]]
     metrics: list[str]
     runs: list[RunRecord]
     trials: list[RunRecord]
@@ -72,7 +73,7 @@ def read_results(workdir: str | os.PathLike[str]) -> Results:
         results = json.loads(path.read_bytes())
         if results["format"] > FORMAT:
             raise UserError(f"it has format {results['format']}, which needs a newer bcl_jax")
-        results = {"trials": [], "selection": []} | results
+        results = {"trials": [], "selection": [], "method_configs": {}} | results
         _check_fields(results, Results)
         for run in results["runs"] + results["trials"]:
             run.setdefault("validation", None)

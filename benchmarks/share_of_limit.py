@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 import bcl_jax
+from bcl_jax.experiment.feeding import load_data
 from bcl_jax.experiment.flags import apply_flags
 from bcl_jax.experiment.plan import make_plan
 
@@ -26,7 +27,7 @@ SIDE = 2048
 def main() -> None:
     config = bcl_jax.load_config("smnist_icl")
     apply_flags(config, sys.argv[1:])
-    plan = make_plan(config, bcl_jax.load_dataset(config.data.source, config.data.dir))
+    plan = make_plan(config, load_data(config))
     matrix = jax.random.normal(jax.random.key(0), (SIDE, SIDE))
     product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
     product(matrix).block_until_ready()

@@ -22,7 +22,9 @@ def main() -> None:
     kept, held_out = (bcl_jax.Split(x[s], y[s]) for s in (slice(-HELD_OUT), slice(-HELD_OUT, None)))
     for rate, within_rate in itertools.product(LEARNING_RATES, WITHIN_RATES):
         config.optimizer.learning_rate, config.method.within_rate = rate, within_rate
-        outcome = bcl_jax.train(*make_plan(config, bcl_jax.Dataset(kept, held_out)), **config.train)
+        outcome = bcl_jax.train(
+            *make_plan(config, (bcl_jax.Dataset(kept, held_out),)), **config.train
+        )
         score = bcl_jax.average_accuracy(outcome.scores[0])
         print(f"learning_rate={rate} within_rate={within_rate}: {score:.2%}", flush=True)
 

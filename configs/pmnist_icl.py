@@ -13,6 +13,7 @@ SETTINGS = {
     "name": "pmnist_icl",
     "scenario": "class",
     "data.source": "mnist",
+    "data.padding": 2,
     "stream.kind": "permuted",
     "stream.tasks": 10,
     "model.width": 1000,

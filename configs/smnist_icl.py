@@ -13,6 +13,7 @@ SETTINGS = {
     "name": "smnist_icl",
     "scenario": "class",
     "data.source": "mnist",
+    "data.padding": 2,
     "stream.kind": "split",
     "stream.tasks": 5,
     "model.width": 400,

@@ -13,12 +13,14 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# Pre-emption signals this script too, and the job would end before its checkpoint is written.
-trap : TERM
+# Pre-emption and scancel signal this script too, and the job would end before its checkpoint is
+# written. Slurm itself requeues after the one, and nothing should after the other.
+ended=false
+trap 'ended=true' TERM
 
 srun bcl-jax run --distributed slurm "$@"
 status=$?
-if [ "$status" -eq 75 ]; then
+if [ "$status" -eq 75 ] && ! "$ended"; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

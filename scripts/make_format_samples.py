@@ -1,15 +1,18 @@
-"""Writes a small stopped workdir and each method's state layout, which later releases must open.
+"""Writes a stopped workdir, a saved learner and the state layouts, for later releases to open.
 
 python scripts/make_format_samples.py tests/format_N
 """
 
 import contextlib
+import functools
 import json
 import signal
 import sys
 from pathlib import Path
 
 import jax
+import numpy as np
+import optax
 
 import bcl_jax
 from bcl_jax.experiment.config import update
@@ -35,7 +38,9 @@ def stop(progress: bcl_jax.Progress) -> None:
 
 
 def layout(method: str, dataset: bcl_jax.Dataset) -> str:
-    learner = make_plan(bcl_jax.load_config(f"smnist_itl:{method},quick"), dataset).make_learner()
+    learner = make_plan(
+        bcl_jax.load_config(f"smnist_itl:{method},quick"), (dataset,)
+    ).make_learner()
     leaves = jax.eval_shape(lambda: named_leaves(learner.init(jax.random.key(0))))
     return " ".join(f"{name}:{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items())
 
@@ -48,6 +53,17 @@ if __name__ == "__main__":
         bcl_jax.run_experiment(config, folder / "workdir", on_progress=stop)
     for marker in folder.rglob("commit_success.txt"):
         marker.write_bytes(b"")  # Orbax notes the absolute path there, and never reads it.
+    x, values = np.linspace(-1, 1, 8), np.linspace(0, 2, 8)
+    tasks = [
+        (x, np.where(x > 0, "up", "down")) * 2,
+        bcl_jax.Dataset(*[(x, values)] * 2, regression=True),
+    ]
+    method = functools.partial(bcl_jax.er, memory_size=8)
+    model = functools.partial(bcl_jax.MLP, width=8, depth=1)
+    recipe = bcl_jax.Recipe(
+        model, scenario="task", method=method, optimizer=optax.adam(0.02), epochs=200
+    )
+    recipe.fit(tasks, reserve=[2]).save(folder / "learner.bcl")
     sample = bcl_jax.load_dataset("mnist_sample")
     layouts = {method: layout(method, sample) for method in METHODS}
     (folder / "states.json").write_text(json.dumps(layouts, indent=0), "utf-8")

@@ -22,9 +22,12 @@ def launch(folder, script, *arguments, **commands):
     return done.returncode, done.stdout.splitlines()
 
 
-@pytest.mark.parametrize(("code", "after"), [(0, []), (2, []), (75, ["requeue", "7"])])
-def test_slurm_queues_a_stopped_job_again_and_no_other(tmp_path, code, after):
-    srun = f"kill -TERM $PPID; {ECHO}; exit {code}"
+@pytest.mark.parametrize(
+    ("first", "code", "after"),
+    [(":", 0, []), (":", 2, []), (":", 75, ["requeue", "7"]), ("kill -TERM $PPID", 75, [])],
+)
+def test_slurm_queues_a_job_again_if_it_stopped_for_time(tmp_path, first, code, after):
+    srun = f"{first}; {ECHO}; exit {code}"
     result = launch(tmp_path, "slurm.sh", *ARGUMENTS, srun=srun, scontrol=ECHO)
     assert result == (code, ["bcl-jax", "run", "--distributed", "slurm", *ARGUMENTS, *after])
 

@@ -7,7 +7,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "bcl_jax"
 LAYERS = [
-    *("errors", "files", "seeds", "results", "game", "data", "models"),
+    *("errors", "files", "layouts", "seeds", "results", "game", "data", "models"),
     *("learning", "methods", "training", "report", "experiment", "cli"),
 ]
 

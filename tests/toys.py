@@ -39,9 +39,9 @@ def tagged(sizes):
 
 
 def problem_for(stream, kind="class", model=None, **mlp):
-    scenario = bj.Scenario(kind, stream.classes)
+    scenario = bj.Scenario(kind, stream.heads)
     model = model or bj.MLP(scenario.outputs, **{"width": 16, "depth": 1, **mlp})
-    return bj.Problem(model, scenario, stream.example, *stream.dataset.moments())
+    return bj.Problem(model, scenario, stream.example, *stream.moments())
 
 
 def clock(task, step=0, steps=10):
@@ -50,6 +50,13 @@ def clock(task, step=0, steps=10):
 
 def host(tree):
     return jax.tree.map(np.asarray, tree)
+
+
+def everything(task):
+    return host(task.take(jnp.arange(int(task.size))))
+
+
+SmallMLP = functools.partial(bj.MLP, width=16, depth=1)
 
 
 class Normalised(nn.Module):
@@ -81,7 +88,7 @@ class Linear:
         split = bj.Split(self.x, self.y)
         self.stream = bj.split_stream(bj.Dataset(split, split), 3)
         self.tasks = list(self.stream)
-        scenario = bj.Scenario("class", self.stream.classes)
+        scenario = bj.Scenario("class", self.stream.heads)
         self.problem = bj.Problem(bj.MLP(6, depth=0), scenario, self.stream.example)
 
     def batch(self, task):

@@ -1,82 +1,86 @@
 """A labelled data set in host memory, in its stored type."""
 
-import dataclasses
 import hashlib
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from bcl_jax.errors import UserError, check_count
+from bcl_jax.data.inputs import alike, clean_inputs, pad_images
+from bcl_jax.data.labels import Head, Label, clean_labels, clean_targets, places, sorted_labels
+from bcl_jax.errors import UserError
 
-WHITE = 255.0
-"""The brightest pixel of a uint8 image."""
+KERAS_NAMES = ("x_train", "y_train", "x_test", "y_test")
+Pair = tuple[ArrayLike, ArrayLike]
 
 
 class Split(NamedTuple):
-    """Inputs `x[N, ...]` and their classes `y[N]`, counted from 0."""
+    """Inputs `x[N, ...]`, with their labels `y[N]` or regression targets `y[N, values]`."""
 
     x: np.ndarray
     y: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """Training, test and perhaps validation examples of the classes 0 to `classes` − 1."""
+    """Training, test and perhaps validation examples. docs/data.md lists the forms they may take.
 
-    train: Split
-    test: Split
-    validation: Split | None = None
+    >>> Dataset(([0.5, 1.5], ["dog", "cat"]), ([1.0], ["cat"])).head
+    Head(size=2, regression=False, labels=('cat', 'dog'))
 
-    def __post_init__(self) -> None:
-        for field, split in self._splits().items():
-            x, y = map(np.asarray, split)
-            object.__setattr__(self, field, Split(x, y))
-            name = field.replace("train", "training")
-            if y.ndim != 1 or x.ndim < 2 or len(x) != len(y) or not x.size:
-                raise UserError(
-                    f"The {name} data needs one label for each of at least one example, but its "
-                    f"inputs have shape {x.shape} and its labels {y.shape}."
-                )
-            if y.dtype.kind not in "iu" or y.min() < 0:
-                raise UserError(f"The {name} labels must be integers counted from 0.")
-            if x.dtype.kind == "f" and not np.isfinite(x).all():
-                row = np.argwhere(~np.isfinite(x))[0, 0]
-                raise UserError(f"Row {row} of the {name} inputs holds NaN or infinity. Mend it.")
-            if x.shape[1:] != self.train.x.shape[1:]:
-                raise UserError(
-                    f"Training inputs have shape {self.train.x.shape[1:]} but {name} inputs "
-                    f"{x.shape[1:]}. Give both the same shape."
-                )
-            if len(unseen := np.setdiff1d(y, self.train.y)):
-                raise UserError(
-                    f"Label {unseen[0]} is in the {name} data but not in the training data."
-                )
+    Args:
+        train, test, validation: inputs and their labels.
+        labels: the classes in order. By default those of `train`, sorted.
+        regression: whether the labels are real values to predict.
+    """
 
-    def _splits(self) -> dict[str, Split]:
-        return {name: split for name, split in vars(self).items() if split is not None}
+    def __init__(
+        self,
+        train: Pair,
+        test: Pair,
+        validation: Pair | None = None,
+        *,
+        labels: Sequence[Label] | None = None,
+        regression: bool = False,
+    ) -> None:
+        given = {"training": train, "test": test, "validation": validation}
+        pairs = {name: pair for name, pair in given.items() if pair is not None}
+        if any(not isinstance(pair, Sequence) or len(pair) != 2 for pair in pairs.values()):
+            raise UserError("Give pairs, as in Dataset((x_train, y_train), (x_test, y_test)).")
+        inputs = {f"{n} inputs": clean_inputs(x, f"{n} inputs") for n, (x, _) in pairs.items()}
+        clean = clean_targets if regression else clean_labels
+        self.splits = {
+            name: Split(x, clean(y, f"{name} labels"))
+            for (name, (_, y)), x in zip(pairs.items(), alike(inputs), strict=True)
+        }
+        self.train, self.test = self.splits["training"], self.splits["test"]
+        self.validation = self.splits.get("validation")
+        if regression:
+            self.head = Head(self.train.y.shape[1], regression=True)
+        else:
+            names = sorted_labels(self.train.y) if labels is None else _listed(labels)
+            self.head = Head(len(names), labels=names)
+        for name, split in self.splits.items():
+            self._check(name, split, "the training data" if labels is None else "`labels`")
 
-    @property
-    def nbytes(self) -> int:
-        """The size of all inputs."""
-        return sum(split.x.nbytes for split in self._splits().values())
+    def _check(self, name: str, split: Split, source: str) -> None:
+        x, y = split
+        if len(x) != len(y) or y.shape[1:] != self.train.y.shape[1:]:
+            raise UserError(
+                f"The {name} data needs one label for each example, shaped like the training "
+                f"labels, but its inputs have shape {x.shape} and its labels {y.shape}."
+            )
+        known = set(self.head.labels)
+        for label in () if self.head.regression else sorted_labels(y):
+            if label not in known:
+                raise UserError(f"Label {label!r} is in the {name} data but not in {source}.")
 
-    @property
-    def classes(self) -> int:
-        return int(self.train.y.max()) + 1
+    def _with(self, *splits: Split) -> "Dataset":
+        return Dataset(*splits, labels=self.head.labels, regression=self.head.regression)
 
     def padded(self, border: int) -> "Dataset":
         """Adds `border` black pixels to each side of images `[N, height, width, ...]`."""
-        check_count("The padding", border, 0, 64)
-        if border and self.train.x.ndim < 3:
-            raise UserError(f"Only images can be padded, not shape {self.train.x.shape}.")
-
-        def pad(split: Split) -> Split:
-            widths = [
-                (border, border) if axis in (1, 2) else (0, 0) for axis in range(split.x.ndim)
-            ]
-            return Split(np.pad(split.x, widths), split.y)
-
-        return Dataset(**{name: pad(split) for name, split in self._splits().items()})
+        return self._with(*(Split(pad_images(x, border), y) for x, y in self.splits.values()))
 
     def with_validation(self, fraction: float) -> "Dataset":
         """Moves `fraction` of each class's training examples, and at least one, to `validation`.
@@ -88,33 +92,54 @@ class Dataset:
         if self.validation is not None:
             raise UserError("This data set has validation examples already.")
         x, y = self.train
-        labels, counts = np.unique(y, return_counts=True)
+        strata = np.zeros(len(y), int) if self.head.regression else places(y, self.head.labels)
+        present, counts = np.unique(strata, return_counts=True)
         quotas = np.maximum(np.round(fraction * counts), 1)
-        if (quotas >= counts).any():
-            label = labels[np.argmax(quotas >= counts)]
+        if (emptied := quotas >= counts).any():
+            labels = self.head.labels
+            whom = f"class {labels[present[emptied.argmax()]]!r}" if labels else "a task"
             raise UserError(
-                f"A validation fraction of {fraction} leaves class {label} no training example."
+                f"A validation fraction of {fraction} leaves {whom} no training example."
             )
         # NumPy promises that RandomState, unlike Generator, keeps its numbers across versions.
-        by_class = np.lexsort((np.random.RandomState(0).permutation(len(y)), y))
+        by_class = np.lexsort((np.random.RandomState(0).permutation(len(y)), strata))
         held = np.empty(len(y), bool)
         held[by_class] = np.arange(len(y)) < np.repeat(counts.cumsum() - counts + quotas, counts)
-        return Dataset(Split(x[~held], y[~held]), self.test, Split(x[held], y[held]))
+        return self._with(Split(x[~held], y[~held]), self.test, Split(x[held], y[held]))
 
-    def moments(self) -> tuple[float, float]:
-        """The mean and standard deviation of all training inputs' entries."""
-        x = self.train.x
-        # Piece by piece, since NumPy's own variance would copy all images to float64.
-        pieces = np.array_split(x.reshape(-1), x.size // 2**20 + 1)
-        mean = x.mean(dtype=np.float64)
-        variance = sum(np.square(piece - mean).sum() for piece in pieces) / x.size
-        return float(mean), float(np.sqrt(variance))
 
-    def fingerprint(self) -> str:
-        """A SHA-256 sum of the contents, which does not depend on the files they came from."""
-        digest = hashlib.sha256()
-        for x, y in self._splits().values():
+def _listed(labels: Sequence[Label]) -> tuple[Label, ...]:
+    names = tuple(clean_labels(list(labels), "list of labels").tolist())
+    if len(set(names)) < len(names):
+        raise UserError("`labels` must name each class once.")
+    return names
+
+
+def fingerprint(*datasets: Dataset) -> str:
+    """A SHA-256 sum of the contents, which does not depend on the files they came from."""
+    digest = hashlib.sha256()
+    for dataset in datasets:
+        size, regression, labels = dataset.head
+        if labels != tuple(range(size)):
+            digest.update(ascii(labels).encode())
+        for x, y in dataset.splits.values():
             digest.update(f"{x.shape}{x.dtype}".encode())
             digest.update(np.ascontiguousarray(x).data)
-            digest.update(y.astype("<i4").data)
-        return digest.hexdigest()
+            digest.update(y.tobytes() if regression else places(y, labels).astype("<i4").data)
+    return digest.hexdigest()
+
+
+def as_dataset(data: Any) -> Dataset:
+    """A `Dataset` from one, from its pairs, or from four arrays in a tuple or by `KERAS_NAMES`."""
+    if isinstance(data, Mapping) and all(name in data for name in KERAS_NAMES):
+        data = [data[name] for name in KERAS_NAMES]
+    if isinstance(data, Dataset):
+        return data
+    if isinstance(data, Sequence) and len(data) == 4:
+        return Dataset(tuple(data[:2]), tuple(data[2:]))
+    if isinstance(data, Sequence) and len(data) == 2 and isinstance(data[1], tuple):
+        return Dataset(*data)
+    raise UserError(
+        f"Give training and test examples: a Dataset, ({', '.join(KERAS_NAMES)}), "
+        "a dict with those keys, or ((x_train, y_train), (x_test, y_test))."
+    )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bcl_jax.data.claims import MAX_INFLATION, check_claim, damaged
 from bcl_jax.data.dataset import Dataset, Split
 from bcl_jax.errors import UserError
 
@@ -18,34 +19,30 @@ FILES = (
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
-MAX_BYTES = 2**31
 
 
 def read_idx(path: Path, rank: int) -> np.ndarray:
     """Reads an array of unsigned bytes with `rank` axes."""
-
-    def damaged(cause: object) -> UserError:
-        return UserError(f"Cannot read {path}: {cause}. Replace it with a fresh copy.")
-
     try:
         with path.open("rb") as raw:
             # Browsers unpack downloads and keep the name, so the suffix cannot be trusted.
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             magic, *shape = struct.unpack(f">{rank + 1}I", file.read(4 * (rank + 1)))
             if magic != 0x800 + rank:
-                raise damaged(f"it is not an IDX file of {'images' if rank > 1 else 'labels'}")
+                raise damaged(
+                    path, f"it is not an IDX file of {'images' if rank > 1 else 'labels'}"
+                )
             size = math.prod(shape)
-            if size > MAX_BYTES:
-                raise damaged(f"its header claims {size:,} bytes; the limit is {MAX_BYTES:,}")
+            check_claim(path, size, path.stat().st_size * (1 if file is raw else MAX_INFLATION))
             # Asking for one byte more reaches the end, where gzip checks its CRC.
             content = file.read(size + 1)
     except (EOFError, struct.error):
-        raise damaged("it is truncated") from None
+        raise damaged(path, "it is truncated") from None
     except (OSError, zlib.error) as error:
-        raise damaged(error) from None
+        raise damaged(path, error) from None
     if len(content) != size:
         fault = "truncated" if len(content) < size else "too long"
-        raise damaged(f"it is {fault} for the {size:,} bytes that its header claims")
+        raise damaged(path, f"it is {fault} for the {size:,} bytes that its header claims")
     return np.frombuffer(content, np.uint8).reshape(shape)
 
 

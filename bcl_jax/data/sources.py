@@ -1,43 +1,70 @@
 """Data sets by name."""
 
 import os
+import re
 from pathlib import Path
 
-from bcl_jax.data import catalogue, idx
+from bcl_jax.data import catalogue, cifar, idx
 from bcl_jax.data.dataset import Dataset
-from bcl_jax.errors import UserError, check_choice
+from bcl_jax.data.npz import read_npz
+from bcl_jax.data.prepared import read_prepared
+from bcl_jax.errors import UserError, unknown
 
 SAMPLE = "mnist_sample"
 # Each TFDS name, with the folder that torchvision gives the same files.
-PUBLISHED = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "kmnist": "KMNIST"}
+IDX_FOLDERS = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "kmnist": "KMNIST"}
+PUBLISHED = (*IDX_FOLDERS, *cifar.LAYOUTS)
+# Other spellings would send TFDS to cloud storage.
+_TFDS_NAME = r"\w+(/[\w.-]+)?(:\d[\d.*]*)?"
+
+_Path = str | os.PathLike[str]
 
 
-def locate(source: str, directory: str | os.PathLike[str] | None = None) -> list[Path]:
-    """The files that `load_dataset` reads."""
-    check_choice("data source", source, [*PUBLISHED, SAMPLE])
-    if source == SAMPLE:
-        if directory:
-            raise UserError(
-                f"data.dir is set, but the source is the bundled {SAMPLE}, which would ignore it. "
-                "Leave data.dir out, or name its data set with --config.data.source=mnist."
-            )
-        return idx.find_files(Path(__file__).with_name(SAMPLE), SAMPLE)
+def _read_published(source: str, directory: _Path | None) -> Dataset:
     root = os.environ.get("BCL_JAX_DATA_DIR")
     if not directory and root and Path(root, source).expanduser().exists():
         directory = Path(root, source)
+    folder = Path(directory).expanduser() if directory else None
+    if layout := cifar.LAYOUTS.get(source):
+        if folder:
+            return cifar.read_files(cifar.find_files(folder, layout), layout)
+        return cifar.read_files(catalogue.cached_files(source, [layout.archive])[0], layout)
+    if folder:
+        return idx.read_files(idx.find_files(folder, IDX_FOLDERS[source]))
+    return idx.read_files(catalogue.cached_files(source, [f"{name}.gz" for name in idx.FILES]))
+
+
+def refuse_directory(source: str, directory: _Path | None) -> None:
     if directory:
-        return idx.find_files(Path(directory).expanduser(), PUBLISHED[source])
-    return catalogue.cached_files(source, [f"{name}.gz" for name in idx.FILES])
+        raise UserError(
+            f"data.dir is set, but the source is {source}, which would ignore it. "
+            "Leave data.dir out, or name its data set, as with --config.data.source=mnist."
+        )
 
 
-def load_dataset(source: str, directory: str | os.PathLike[str] | None = None) -> Dataset:
-    """Loads "mnist", "fashion_mnist", "kmnist" or the bundled "mnist_sample".
+def load_dataset(source: _Path, directory: _Path | None = None) -> Dataset:
+    """Loads an .npz file, the bundled "mnist_sample", or a data set by its TFDS name.
 
-    The original files are read from `directory` if it is given, else from
-    `$BCL_JAX_DATA_DIR/<source>` if that exists, else from the cache of tensorflow-datasets, into
-    which they are downloaded on first use.
+    "mnist", "fashion_mnist", "kmnist", "cifar10" and "cifar100" need no TensorFlow. Their original
+    files are read from `directory` if it is given, else from `$BCL_JAX_DATA_DIR/<source>` if that
+    exists, else from the cache of tensorflow-datasets, into which they are downloaded on first
+    use. For any other name, `directory` is TFDS's folder of prepared data sets.
 
     >>> load_dataset("mnist_sample").train.x.shape
     (6000, 28, 28)
     """
-    return idx.read_files(locate(source, directory))
+    source = os.fspath(source)
+    if source in PUBLISHED:
+        return _read_published(source, directory)
+    if source == SAMPLE:
+        refuse_directory(f"the bundled {SAMPLE}", directory)
+        return idx.read_files(idx.find_files(Path(__file__).with_name(SAMPLE), SAMPLE))
+    if source.lower().endswith(".npz"):
+        refuse_directory(source, directory)
+        return read_npz(Path(source).expanduser())
+    if re.fullmatch(_TFDS_NAME, source) and (dataset := read_prepared(source, directory)):
+        return dataset
+    raise UserError(
+        f"{unknown('data source', source, [*PUBLISHED, SAMPLE])} "
+        "Any other supervised TFDS name serves too, and so does the path of an .npz file."
+    )

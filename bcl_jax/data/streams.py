@@ -1,19 +1,17 @@
-"""Streams: a data set as a sequence of tasks."""
+"""A stream: examples on the host, handed out as a sequence of tasks."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from bcl_jax.data.dataset import Dataset, Split
+from bcl_jax.data.inputs import conform, moments, pad_images
+from bcl_jax.data.labels import Head, target_columns
 from bcl_jax.data.tasks import Task, Transform
 from bcl_jax.errors import UserError, check_count
-from bcl_jax.seeds import seed_key
 
 MAX_TASKS = 1000
 
@@ -21,58 +19,87 @@ Put = Callable[[Any], Any]
 """Takes a pytree of arrays to the device."""
 
 
-class _Selection(NamedTuple):
-    """The rows of one split that belong to a task, and their labels within it."""
+class Selection(NamedTuple):
+    """The rows of a split that belong to a task, and their classes within it or their targets."""
 
     rows: np.ndarray
-    labels: np.ndarray
+    targets: np.ndarray
+
+
+class Part(NamedTuple):
+    """One split of a stream: the inputs that its tasks share, and each task's selection."""
+
+    inputs: np.ndarray
+    tasks: Sequence[Selection]
+
+
+class Past(NamedTuple):
+    """The tasks that came before a stream: their heads and their numbers of training examples."""
+
+    heads: tuple[Head, ...] = ()
+    sizes: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stream:
-    """Tasks in the order in which they are learned. Made by `split_stream` or `permuted_stream`.
+    """Tasks in the order in which they are learned. Made by `split_stream` and its like.
 
     A stream can be iterated any number of times, which gives the training tasks of seed 0.
 
     Attributes:
-        dataset: the data that all tasks share.
-        classes: the number of classes in each task.
+        heads: what each task asks of the network.
         transform: gives a seed's transform, such as its permutations. The seed may be traced.
+        past: tasks that were learned before. This stream's are numbered on from them.
     """
 
-    dataset: Dataset
-    classes: tuple[int, ...]
+    heads: tuple[Head, ...]
     transform: Callable[[int | jax.Array], Transform]
-    _select: Callable[[np.ndarray], Sequence[_Selection]]
+    _parts: Mapping[str, Part] = dataclasses.field(repr=False)
+    past: Past = Past()
     _merged: bool = False
+    _columns: int = 0
 
     def __post_init__(self) -> None:
-        splits = self.dataset.train, self.dataset.test, self.dataset.validation
-        for name, split in zip(("training", "test", "validation"), splits, strict=True):
-            for index, selection in enumerate(self._selections(split) if split else ()):
+        for name, part in self._parts.items():
+            for index, selection in enumerate(part.tasks):
                 if not len(selection.rows):
                     raise UserError(f"Task {index + 1} has no {name} examples. Use fewer tasks.")
-
-    def _selections(self, split: Split) -> Sequence[_Selection]:
-        return self._select(split.y)[: len(self.classes)]
 
     def __iter__(self) -> Iterator[Task]:
         return self.train_tasks()
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return 1 if self._merged else len(self.heads)
 
-    @functools.cached_property
+    @property
     def sizes(self) -> tuple[int, ...]:
         """The number of examples in each training task."""
-        sizes = tuple(len(selection.rows) for selection in self._selections(self.dataset.train))
+        sizes = tuple(len(s.rows) for s in self._parts["training"].tasks[: len(self.heads)])
         return (sum(sizes),) if self._merged else sizes
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The name of each task's score: "accuracy" or "mse"."""
+        return tuple(head.metric for head in self.heads)
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:
         """The shape and stored type of one input."""
-        x = self.dataset.train.x
-        return jax.ShapeDtypeStruct(x.shape[1:], jax.dtypes.canonicalize_dtype(x.dtype))
+        inputs = self._parts["training"].inputs
+        return jax.ShapeDtypeStruct(inputs.shape[1:], inputs.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all inputs."""
+        return sum(part.inputs.nbytes for part in self._parts.values())
+
+    @property
+    def has_validation(self) -> bool:
+        return "validation" in self._parts
+
+    def moments(self, *, per_channel: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The training inputs' mean and deviation: over all entries, or by their last axis."""
+        return moments(self._parts["training"].inputs, per_channel)
 
     def merged(self) -> "Stream":
         """One training task with all tasks' examples, still tested task by task."""
@@ -80,90 +107,66 @@ class Stream:
 
     def first(self, tasks: int) -> "Stream":
         """The first tasks alone."""
-        check_count("The number of first tasks", tasks, 1, len(self.classes))
-        return dataclasses.replace(self, classes=self.classes[:tasks])
+        check_count("The number of first tasks", tasks, 1, len(self.heads))
+        return dataclasses.replace(self, heads=self.heads[:tasks])
 
     def train_tasks(self, seed: int = 0, *, put: Put = jax.device_put) -> Iterator[Task]:
         """The training tasks as the run with this seed sees them. `put` places their arrays."""
-        return self._tasks(self.dataset.train, self._merged, seed, put)
+        return self._tasks("training", seed, put)
 
     def test_tasks(self, seed: int = 0, *, put: Put = jax.device_put) -> Iterator[Task]:
         """The test examples of each task, under the same transforms."""
-        return self._tasks(self.dataset.test, False, seed, put)
+        return self._tasks("test", seed, put)
 
     def validation_tasks(self, seed: int = 0, *, put: Put = jax.device_put) -> Iterator[Task]:
         """The validation examples of each task, under the same transforms."""
-        if self.dataset.validation is None:
+        if not self.has_validation:
             raise UserError("The data set has no validation examples. See Dataset.with_validation.")
-        return self._tasks(self.dataset.validation, False, seed, put)
+        return self._tasks("validation", seed, put)
 
-    def _tasks(self, split: Split, merged: bool, seed: int, put: Put) -> Iterator[Task]:
-        selections = self._selections(split)
-        groups = [list(range(len(selections)))] if merged else [[t] for t in range(len(selections))]
-        capacity = max(sum(len(selections[t].rows) for t in group) for group in groups)
-        inputs, transform = put((split.x, self.transform(seed)))
-        for group in groups:
-            columns = np.hstack(
-                [[*selections[t], np.full(len(selections[t].rows), t)] for t in group]
-            ).astype(np.int32)
-            size = columns.shape[1]
-            rows, labels, origins = put(
-                tuple(np.pad(columns, ((0, 0), (0, capacity - size)), "edge"))
-            )
-            index, size = put((np.int32(group[-1]), np.int32(size)))
-            yield Task(index, size, inputs, rows, labels, origins, transform)
-
-
-def split_stream(dataset: Dataset, tasks: int, *, order: Sequence[int] | None = None) -> Stream:
-    """Deals the classes out to the tasks, by default as 0, 1, 2 and so on, or in `order`."""
-    check_count("The number of tasks", tasks, 1, MAX_TASKS)
-    if dataset.classes % tasks:
-        divisors = [str(n) for n in range(1, dataset.classes + 1) if dataset.classes % n == 0]
-        raise UserError(
-            f"{dataset.classes} classes do not divide into {tasks} tasks. "
-            f"Set stream.tasks to one of {', '.join(divisors)}."
+    def _tasks(self, name: str, seed: int, put: Put) -> Iterator[Task]:
+        part, tasks, start = self._parts[name], range(len(self.heads)), len(self.past.heads)
+        groups = (
+            [tasks] if self._merged and name == "training" else [range(t, t + 1) for t in tasks]
         )
-    order = range(dataset.classes) if order is None else order
-    if sorted(order) != list(range(dataset.classes)):
-        raise UserError(f"The order must name each class from 0 to {dataset.classes - 1} once.")
-    width, places = dataset.classes // tasks, np.argsort(order)
+        capacity = max(sum(len(part.tasks[t].rows) for t in group) for group in groups)
+        width = self._columns or target_columns(self.heads)
+        inputs, transform = put((part.inputs, self.transform(seed)))
+        for group in groups:
+            pieces = (_columns(part.tasks[t], start + t, width) for t in group)
+            columns = [np.concatenate(piece) for piece in zip(*pieces, strict=True)]
+            size = len(columns[0])
+            padded = [column[np.minimum(np.arange(capacity), size - 1)] for column in columns]
+            index, size, *padded = put((np.int32(start + group[-1]), np.int32(size), *padded))
+            yield Task(index, size, inputs, padded[0], padded[1], padded[2], transform)
 
-    def select(y: np.ndarray) -> list[_Selection]:
-        task, label = np.divmod(places[y], width)
-        return [_Selection(np.flatnonzero(task == t), label[task == t]) for t in range(tasks)]
 
-    return Stream(dataset, (width,) * tasks, lambda seed: Partial(_unchanged), select)
+def _columns(selection: Selection, task: int, width: int) -> tuple[np.ndarray, ...]:
+    rows, targets = selection
+    if width:
+        targets = targets.reshape(len(rows), -1).astype(np.float32)
+        targets = np.pad(targets, ((0, 0), (0, width - targets.shape[1])))
+    return rows.astype(np.int32), targets, np.full(len(rows), task, np.int32)
 
 
-def permuted_stream(dataset: Dataset, tasks: int, *, permute_first: bool = False) -> Stream:
-    """Every task has all examples, with the entries of each input in an order of its own.
+def fitted(stream: Stream, heads: Sequence[Head], example: jax.ShapeDtypeStruct) -> Stream:
+    """`stream` with the shapes and types that a learner sized for these has in its memory."""
+    parts = {
+        name: part._replace(inputs=conform(part.inputs, "inputs", example.shape, example.dtype))
+        for name, part in stream._parts.items()
+    }
+    return dataclasses.replace(stream, _parts=parts, _columns=target_columns(heads))
 
-    Permutations depend on the run's seed. The first task has none, unless `permute_first`.
-    """
-    check_count("The number of tasks", tasks, 1, MAX_TASKS)
-    entries = dataset.train.x[0].size
 
-    @jax.jit
+def following(stream: Stream, past: Past, padding: int) -> Stream:
+    """`stream` as the sequel of `past`, whose images were padded by this much."""
+    parts = {n: p._replace(inputs=pad_images(p.inputs, padding)) for n, p in stream._parts.items()}
+
     def transform(seed: int | jax.Array) -> Transform:
-        def permutation(task: jax.Array) -> jax.Array:
-            key = jax.random.fold_in(seed_key(seed, "stream"), task)
-            keep = (task == 0) & (not permute_first)
-            return jnp.where(keep, jnp.arange(entries), jax.random.permutation(key, entries))
+        return Partial(_shifted, stream.transform(seed), np.int32(len(past.heads)))
 
-        return Partial(_permute, jax.vmap(permutation)(jnp.arange(tasks)))
-
-    def select(y: np.ndarray) -> list[_Selection]:
-        return [_Selection(np.arange(len(y)), y)] * tasks
-
-    return Stream(dataset, (dataset.classes,) * tasks, transform, select)
+    return dataclasses.replace(stream, transform=transform, _parts=parts, past=past)
 
 
-def _unchanged(x: jax.Array, task: jax.Array) -> jax.Array:
-    return x
-
-
-def _permute(permutations: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:
-    flat = x.reshape(len(x), -1)
-    return jnp.take_along_axis(flat, permutations[task], 1, mode="promise_in_bounds").reshape(
-        x.shape
-    )
+def _shifted(transform: Transform, start: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:
+    return transform(x, task - start)

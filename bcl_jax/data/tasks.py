@@ -18,7 +18,8 @@ class Batch(NamedTuple):
     x: jax.Array
     """Inputs in their stored type: after the task's transform, before normalisation."""
     y: jax.Array
-    """Labels, counted from 0 within each example's task."""
+    """Classes, counted from 0 within each example's task. If any task is a regression, float32
+    `[examples, values]` instead, with a class in the first column."""
     task: jax.Array
     """Each example's task, counted from 0."""
     weight: jax.Array
@@ -51,7 +52,7 @@ class Task:
         size: its number of examples.
         inputs: the inputs of the whole data set, shared by all tasks and seeds.
         rows: each example's row in `inputs`, padded to the largest task.
-        labels: each example's label within its task.
+        labels: each example's entry of `Batch.y`.
         origins: each example's task, which is `index` unless the stream was merged.
         transform: what is done to inputs as they are drawn.
     """

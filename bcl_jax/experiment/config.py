@@ -1,24 +1,34 @@
 """The keys of a config, their defaults, and how settings are put into it."""
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict, config_dict
 
 from bcl_jax.errors import UserError, check_choice
+from bcl_jax.experiment.parts import MODELS, find_method, model_settings
+from bcl_jax.experiment.references import is_reference
 from bcl_jax.methods.table import METHODS
 
-METHOD = "method.name"
+METHOD, MODEL = "method.name", "model.name"
 
 Settings = Mapping[str, Any]
 """Values by dotted key, such as `{"train.epochs": 4}`."""
 
 
+def _model_section(name: str) -> ConfigDict:
+    return ConfigDict(
+        {"name": name, "weights": config_dict.placeholder(str), **model_settings(name)}
+    )
+
+
 def default_config(method: str = "bcl") -> ConfigDict:
-    """Every key that a run of `method` has. docs/configs.md describes them."""
-    check_choice("method", method, METHODS)
+    """Every key that a run of `method` on the MLP has. docs/configs.md describes them."""
+    found = find_method(method)
     defaults = {
         "name": "experiment",
         "quick": False,
@@ -31,21 +41,31 @@ def default_config(method: str = "bcl") -> ConfigDict:
         "data": {
             "source": "mnist",
             "dir": config_dict.placeholder(str),
-            "padding": 2,
+            "padding": 0,
             "normalize": True,
+            "per_channel": False,
+            "augment": "none",
         },
-        "stream": {"kind": "split", "tasks": 5, "randomize": False},
-        "model": {"width": 400, "depth": 2},
+        "stream": {
+            "kind": "split",
+            "tasks": 5,
+            "randomize": False,
+            "order": config_dict.placeholder(str),
+            "order_seed": config_dict.placeholder(int),
+            "first_classes": config_dict.placeholder(int),
+            "degrees": 180.0,
+        },
+        "model": _model_section("mlp"),
         "train": {"epochs": 2, "batch_size": 128, "steps": config_dict.placeholder(int)},
         "optimizer": {
-            "name": METHODS[method].optimizer,
+            "name": found.optimizer,
             "learning_rate": 0.001,
             "schedule": "constant",
             "head_start": "own_task",
         },
-        "method": {"name": method, **METHODS[method].settings()},
-        "validation": {"fraction": 0.0, "tasks": config_dict.placeholder(int)},
-        "checkpoint": {"seconds": 300.0, "keep": True},
+        "method": {"name": method, **found.settings()},
+        "validation": {"fraction": 0.0, "first_tasks": config_dict.placeholder(int)},
+        "checkpoint": {"seconds": 300.0, "keep_final": True},
     }
     sections = {k: ConfigDict(v) if isinstance(v, dict) else v for k, v in defaults.items()}
     # The sweep stays a plain dict, since its keys hold dots.
@@ -55,34 +75,40 @@ def default_config(method: str = "bcl") -> ConfigDict:
 def make_config(
     variant: str,
     settings: Settings,
-    methods: Mapping[str, Settings],
-    options: Mapping[str, Settings],
+    methods: Mapping[str, Settings] | None = None,
+    options: Mapping[str, Settings] | None = None,
 ) -> ConfigDict:
     """The config that a file's `get_config(variant)` returns.
 
     Args:
-        variant: the words after the colon: at most one method (by default bcl), and any options.
-        settings: what the experiment changes in `default_config`.
+        variant: the words after the colon: at most one method, and any options.
+        settings: what the experiment changes in the defaults. Its "method.name", or else bcl, is
+            the method if `variant` names none. Settings of other methods are passed over.
         methods: what each method changes in that.
         options: what each other word, such as "quick", changes after that, in this order. An entry
-            such as "gem,quick" needs all its words. Settings of other methods are passed over.
+            such as "gem,quick" needs all its words.
     """
-    for name in methods:
-        check_choice("method", name, METHODS)
-    words = _words(variant)
+    methods, options, usual = methods or {}, options or {}, settings.get(METHOD, "bcl")
+    words, families = _words(variant), [find_method(name) for name in {*METHODS, *methods, usual}]
     for word in sorted(words.union(*map(_words, options))):
-        check_choice("method or option", word, {*METHODS, *(k for k in options if "," not in k)})
-    method, *others = words & METHODS.keys() or {"bcl"}
+        if not is_reference(word):
+            check_choice(
+                "method or option", word, {*METHODS, *(k for k in options if "," not in k)}
+            )
+    method, *others = [word for word in words if word in METHODS or is_reference(word)] or [usual]
     if others:
         raise UserError(f"A run has one method, but {variant!r} names {len(others) + 1}.")
     config = default_config(method)
-    update(config, {**settings, **methods.get(method, {}), "quick": "quick" in words})
-    foreign = {f"method.{k}" for other in METHODS.values() for k in other.settings()} - flatten(
-        config
-    ).keys()
+    known = {f"method.{key}" for family in families for key in family.settings()}
+    foreign = known - flatten(config).keys() | {METHOD}
+
+    def own(changes: Settings) -> Settings:
+        return {key: value for key, value in changes.items() if key not in foreign}
+
+    update(config, {**own(settings), **methods.get(method, {}), "quick": "quick" in words})
     for name, changes in options.items():
         if _words(name) <= {method, *words}:
-            update(config, {key: value for key, value in changes.items() if key not in foreign})
+            update(config, own(changes))
     return config
 
 
@@ -102,12 +128,13 @@ def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     return flatten_dict(sections.to_dict(), sep=".") | {"sweep": sweep}
 
 
-def holder(key: str, methods: Sequence[str]) -> ConfigDict:
-    """The default config of the first of `methods` that has this key."""
+def holder(config: ConfigDict, key: str, methods: Sequence[str]) -> ConfigDict:
+    """A scratch config, with the model of `config`, of the first of `methods` that has this key."""
     configs = [default_config(method) for method in methods]
-    config = next((config for config in configs if key in flatten(config)), configs[0])
-    _locate(config, key)
-    return config
+    scratch = next((scratch for scratch in configs if key in flatten(scratch)), configs[0])
+    update(scratch, {MODEL: config.model.name})
+    _locate(scratch, key)
+    return scratch
 
 
 def key_type(config: ConfigDict, key: str) -> type:
@@ -117,10 +144,16 @@ def key_type(config: ConfigDict, key: str) -> type:
 
 
 def update(config: ConfigDict, settings: Settings) -> None:
-    """Sets dotted keys in place. Unknown keys and values of the wrong type are refused."""
+    """Sets dotted keys in place. Unknown keys and values of the wrong type are refused.
+
+    Another model comes with its own keys, at their defaults.
+    """
+    if isinstance(name := settings.get(MODEL), str) and name != config.model.name:
+        with config.unlocked():
+            config.model = _model_section(name)
     for key, value in settings.items():
         section, name = _locate(config, key)
-        kind = section.get_type(name)
+        kind, value = section.get_type(name), os.fspath(value) if isinstance(value, Path) else value
         allowed = (int, float) if kind is float else kind
         unset = value is None and section[name] is None
         if not unset and (
@@ -140,7 +173,10 @@ def checked(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     """A copy with every key of `default_config`, and no other."""
     given = flatten(config)
     complete = default_config(given.get(METHOD, "bcl"))
-    update(complete, given)
+    # Assigning to `config.model.name` leaves the keys of the model before it.
+    stale = {key for name in MODELS for key in model_settings(name)}
+    stale -= model_settings(given.get(MODEL, "mlp")).keys()
+    update(complete, {k: v for k, v in given.items() if k not in {f"model.{s}" for s in stale}})
     return complete
 
 
@@ -151,6 +187,9 @@ def _locate(config: ConfigDict, key: str) -> tuple[ConfigDict, str]:
         if not own:
             raise UserError(f"The method {config.method.name} has no settings, so it has no {key}.")
         check_choice(f"setting of {config.method.name}", key, own)
+    if key.startswith("model."):
+        own = [k for k in keys if k.startswith("model.")]
+        check_choice(f"setting of the model {config.model.name}", key, own)
     check_choice("key", key, keys)
     section, _, name = key.rpartition(".")
     return config[section] if section else config, name

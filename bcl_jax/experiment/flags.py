@@ -6,7 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bcl_jax.errors import UserError
-from bcl_jax.experiment.config import METHOD, describe, holder, key_type, update
+from bcl_jax.experiment.config import METHOD, MODEL, describe, flatten, holder, key_type, update
 from bcl_jax.experiment.sweep import can_sweep
 
 FLAG = "--config."
@@ -25,8 +25,7 @@ def apply_flags(config: ConfigDict, flags: Sequence[str], sweeps: Sequence[str] 
 
     A bare boolean key means True.
     """
-    _apply_sweeps(config, sweeps)
-    words = list(flags)
+    words, texts = list(flags), {}
     while words:
         word = words.pop(0)
         if not word.startswith(FLAG):
@@ -39,23 +38,31 @@ def apply_flags(config: ConfigDict, flags: Sequence[str], sweeps: Sequence[str] 
             )
         if key.partition(".")[0] == "sweep":
             raise UserError("Write a sweep as --sweep key=a,b,c.")
-        methods = config.sweep.get(METHOD)
-        kind = key_type(holder(key, methods) if methods else config, key)
-        if not equals and kind is bool:
-            text = "True"
-        elif not equals:
-            if not words or words[0].startswith("--"):
-                raise UserError(f"{word} needs a value, as in {word}=VALUE.")
-            text = words.pop(0)
-        value = _parse(key, kind, text)
         if any(_swept_key(sweep) == key for sweep in sweeps):
             raise UserError(f"{key} is both set and swept. Drop one of the two.")
-        # A sweep of one value holds for every method, whatever settings each brings. It also
-        # replaces a sweep of this key in the config file.
-        if key in config.sweep or (methods and can_sweep(key)):
-            config.sweep[key] = [value]
-        else:
-            update(config, {key: value})
+        spaced = not equals and words and not words[0].startswith("--")
+        texts[key] = (True, words.pop(0)) if spaced else (False, text if equals else None)
+    if model := texts.get(MODEL, (False, None))[1]:
+        update(config, {MODEL: model})  # First, since it brings the other keys of its section.
+    _apply_sweeps(config, sweeps)
+    for key, (spaced, given) in texts.items():
+        methods = config.sweep.get(METHOD)
+        kind = key_type(holder(config, key, methods) if methods else config, key)
+        if kind is bool and spaced:
+            raise UserError(f"Unexpected argument {given!r}. Write {FLAG}{key}={given}.")
+        if kind is not bool and given is None:
+            raise UserError(f"{FLAG}{key} needs a value, as in {FLAG}{key}=VALUE.")
+        _set(config, key, _parse(key, kind, "True" if given is None else given))
+
+
+def _set(config: ConfigDict, key: str, value: Any) -> None:
+    # Swept methods inherit the changes to a config. What makes no change there can still hold for
+    # them all as a sweep of one value, which also replaces a sweep of this key in the config file.
+    unseen = METHOD in config.sweep and can_sweep(key) and flatten(config).get(key, value) == value
+    if unseen or key in config.sweep:
+        config.sweep[key] = [value]
+    else:
+        update(config, {key: value})
 
 
 def _swept_key(sweep: str) -> str:
@@ -73,5 +80,5 @@ def _apply_sweeps(config: ConfigDict, sweeps: Sequence[str]) -> None:
         texts.setdefault(_swept_key(sweep), []).extend(values)
     methods = texts.get(METHOD, config.sweep.get(METHOD, [config.method.name]))
     for key, values in texts.items():
-        kind = key_type(holder(key, methods), key)
+        kind = key_type(holder(config, key, methods), key)
         config.sweep[key] = [_parse(key, kind, text) for text in values]

@@ -4,18 +4,21 @@ import importlib.resources
 import os
 import re
 import runpy
-import traceback
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from bcl_jax.errors import UserError, check_choice
 from bcl_jax.experiment.config import checked, default_config, flatten, update
+from bcl_jax.experiment.references import blaming
 
 
 def _split(spec: str) -> tuple[str, str]:
-    # Colons may be part of a path, so the variant starts only after its suffix.
-    in_file = re.fullmatch(r"(.*\.py)(?::(.*))?", spec)
+    # Colons may be part of a path, and a variant may name a file: so it starts after the first
+    # suffix, unless a name of at least two letters, which no drive has, comes first.
+    in_file = not re.match(r"\w{2,}:[^:]*\.py:", spec) and re.fullmatch(
+        r"(.*?\.py)(?::(.*))?", spec
+    )
     return (in_file[1], in_file[2] or "") if in_file else spec.partition(":")[::2]
 
 
@@ -38,17 +41,9 @@ def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
         raise UserError(
             f"There is no file {path}. These configs need none: {', '.join(sorted(shipped))}."
         )
-    try:
+    with blaming(path):
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config and (get_config(variant) if variant else get_config())
-    except UserError:
-        raise
-    except Exception as error:
-        lines = [
-            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
-        ]
-        place = f"{path}, line {lines[-1]}" if lines else path
-        raise UserError(f"{place}: {type(error).__name__}: {error}") from error
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config(variant=''), which returns a ConfigDict.")
     config = checked(config)
@@ -79,7 +74,7 @@ def for_method(config: ConfigDict, method: str) -> ConfigDict:
     changes = {
         k: v
         for k, v in flatten(config).items()
-        if k in keys and k != "sweep" and v != before.get(k)
+        if (k in keys or k.startswith("model.")) and k != "sweep" and v != before.get(k)
     }
     update(other, changes)
     return other

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-from bcl_jax.experiment.plan import seed_groups
+from bcl_jax.experiment.feeding import seed_groups
 from bcl_jax.experiment.study import Study
 from bcl_jax.report.summary import settings_text, title
 from bcl_jax.training.footprint import device_bytes
@@ -27,16 +27,17 @@ def preview(study: Study) -> Iterator[str]:
     yield f"{title(config.to_dict())} on {config.data.source}"
     yield f"Runs: {total}. Groups: {len(study.groups)}. Seeds: {len(study.seeds)}."
     yield f"Devices: {jax.device_count()} × {device}, with {device_bytes() / 1e9:,.1f} GB each."
-    if config.validation.tasks:
-        yield f"Runs stop after task {config.validation.tasks}. The winners then run in full."
+    if config.validation.first_tasks:
+        yield f"Runs stop after task {config.validation.first_tasks}. The winners then run in full."
     for number, group in enumerate(study.groups, 1):
         seeds = seed_groups(group.config, study.seeds)[0]
-        job, footprint = study.work(group, seeds[0], config.validation.tasks)
+        job, footprint = study.work(group, seeds[0], config.validation.first_tasks)
         at_once = len(footprint.cohorts(len(group.specs(seeds)))[0])
         updates = sum(job.schedule.task_steps) * job.learner.updates_per_batch
         swept = {key: value for key, value in group.overrides.items() if key in config.sweep}
         yield f"\nGroup {number}  {settings_text(swept | group.grid)}".rstrip()
-        yield f"  Tasks: {len(job.stream.classes)}, with classes {_counts(job.stream.classes)}"
+        sizes = [head.size for head in job.stream.heads]
+        yield f"  Tasks: {len(sizes)}, with outputs {_counts(sizes)}"
         yield f"  Training examples: {_counts(job.stream.sizes)}"
         yield f"  Updates per run: {updates:,}"
         yield f"  Runs: {len(group.specs(study.seeds))}, of which {at_once} at once"

@@ -15,7 +15,7 @@ SOURCES = {
     "van_de_ven": "van de Ven & Tolias 2018 (arXiv:1809.10635), Tables 3 and 4",
 }
 MNIST_SHA256 = "d196c623c750515bf73ed63c7cdc9d439ef5205e6e397fe3d5e701c9a178a50d"
-"""`Dataset.fingerprint` of the data that all the figures are for."""
+"""The `fingerprint` of the data that all the figures are for."""
 
 
 class Published(NamedTuple):

@@ -10,8 +10,10 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bcl_jax.experiment.sweep import Group
-from bcl_jax.results import Results, RunRecord
+from bcl_jax.data.dataset import fingerprint
+from bcl_jax.experiment.study import Study
+from bcl_jax.experiment.sweep import Group, method_configs
+from bcl_jax.results import FORMAT, Results, RunRecord
 from bcl_jax.training import metrics
 from bcl_jax.training.job import RunSpec
 from bcl_jax.training.resumable import Finished
@@ -38,6 +40,22 @@ def _environment() -> dict[str, Any]:
     }
 
 
+def empty_results(study: Study) -> Results:
+    """The results before any run has ended."""
+    return Results(
+        format=FORMAT,
+        config=study.config.to_dict(),
+        method_configs={name: c.to_dict() for name, c in method_configs(study.config).items()},
+        metrics=study.metrics,
+        runs=[],
+        trials=[],
+        selection=[],
+        timing={},
+        environments=[],
+        data_sha256=fingerprint(*study.data),
+    )
+
+
 def records_of(records: Sequence[RunRecord], group: Group) -> dict[RunSpec, RunRecord]:
     """Those records that belong to a group, at any seed and any value of its grid's settings."""
     return {
@@ -61,10 +79,10 @@ def with_finished(results: Results, stage: Stage, group: Group, finished: Finish
             scores=_plain(scores),
             initial_scores=_plain(initial),
             final=_plain(metrics.average_accuracy(scores)),
-            forgetting=_plain(metrics.forgetting(scores)),
-            backward_transfer=_plain(metrics.backward_transfer(scores)),
-            forward_transfer=_plain(metrics.forward_transfer(scores, initial)),
-            validation=_plain(validation.mean()),
+            forgetting=_plain(metrics.forgetting(scores, finished.metrics)),
+            backward_transfer=_plain(metrics.backward_transfer(scores, finished.metrics)),
+            forward_transfer=_plain(metrics.forward_transfer(scores, initial, finished.metrics)),
+            validation=_plain(metrics.as_gains(validation, finished.metrics).mean()),
             environment=environments.index(environment),
         )
         for spec, initial, scores, validation, healthy in zip(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
+from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.sources import load_dataset
 from bcl_jax.errors import UserError, check_choice, check_count
 from bcl_jax.experiment.loading import load_config
@@ -132,10 +133,10 @@ def run_cells(chosen: Sequence[Cell], workdir: Path, data_dir: str | None = None
     # Comparing all cells first refuses a folder of other runs now, rather than hours from now.
     unfinished = [cell for cell in chosen if not compare(cell, workdir)[0].finished]
     if unfinished:
-        _check_data(load_dataset("mnist", data_dir).fingerprint(), data_dir or "the data folder")
+        _check_data(fingerprint(load_dataset("mnist", data_dir)), data_dir or "the data folder")
         _log.info("%d of %d cells are still to run.", len(unfinished), len(chosen))
     for cell in unfinished:
-        cell.config.data.dir, cell.config.checkpoint.keep = data_dir, False
+        cell.config.data.dir, cell.config.checkpoint.keep_final = data_dir, False
         with show_progress(cell.folder) as on_progress:
             run_experiment(cell.config, workdir / cell.folder, on_progress=on_progress)
         _log.info("%s: %s", cell.folder, ", ".join(c.verdict for c in compare(cell, workdir)))

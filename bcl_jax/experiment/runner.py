@@ -10,15 +10,16 @@ from pathlib import Path
 import jax
 from ml_collections import ConfigDict
 
-from bcl_jax.experiment.plan import seed_groups
-from bcl_jax.experiment.records import Stage, records_of, with_finished
+from bcl_jax.errors import UserError
+from bcl_jax.experiment.feeding import seed_groups
+from bcl_jax.experiment.records import Stage, empty_results, records_of, with_finished
 from bcl_jax.experiment.selection import select
 from bcl_jax.experiment.study import Study, make_study
 from bcl_jax.experiment.sweep import Group
-from bcl_jax.experiment.workdir import checkpoint_folder, claim, results_so_far
+from bcl_jax.experiment.workdir import checkpoint_folder, claim, identity, results_so_far
 from bcl_jax.results import Results, RunRecord, write_results
 from bcl_jax.training.cohort import Progress
-from bcl_jax.training.hosts import on_leader
+from bcl_jax.training.hosts import all_agree, on_leader
 from bcl_jax.training.job import RunSpec
 from bcl_jax.training.resumable import Saving, tidy, train_resumably
 from bcl_jax.training.signals import stop_requests
@@ -42,17 +43,19 @@ def run_experiment(
         StorageError: if the disk is full or checkpoints are damaged.
     """
     study, workdir = make_study(config), Path(workdir).expanduser()
-    config, fingerprint = study.config, study.dataset.fingerprint()
+    config, fresh = study.config, empty_results(study)
+    if not all_agree((identity(config), config.sweep, study.seeds, fresh["data_sha256"])):
+        raise UserError("The processes differ in their config or data. Give all of them the same.")
     with (
         claim(workdir),
         stop_requests() as stop,
         jax.default_matmul_precision(config.matmul_precision),
     ):
-        results = on_leader(lambda: results_so_far(workdir, config, fingerprint))
+        results = on_leader(lambda: results_so_far(workdir, fresh))
         runner = _Runner(study, workdir, results, stop, on_progress)
         # Saved at once, since it says which config the checkpoints belong to.
         runner.save(results)
-        trials = runner.complete("trials", study.groups) if config.validation.tasks else []
+        trials = runner.complete("trials", study.groups) if config.validation.first_tasks else []
         winners = [choice["overrides"] for choice in select(trials, config.sweep)]
         chosen = [
             group.narrowed(winner)
@@ -110,11 +113,11 @@ class _Runner:
     def _train(self, stage: Stage, group: Group, specs: Sequence[RunSpec]) -> None:
         config, trial = self.study.config, stage == "trials"
         job, footprint = self.study.work(
-            group, specs[0].seed, config.validation.tasks if trial else None
+            group, specs[0].seed, config.validation.first_tasks if trial else None
         )
         folder = checkpoint_folder(self.workdir, stage, group.overrides)
         saving = Saving(folder, config.checkpoint.seconds, self.stop)
-        keep_task = len(job.stream) if config.checkpoint.keep and not trial else None
+        keep_task = len(job.stream) if config.checkpoint.keep_final and not trial else None
         for finished in train_resumably(job, specs, footprint, saving, self._report):
             self.save(with_finished(self.results, stage, group, finished))
             self.runs_done += len(finished.specs)

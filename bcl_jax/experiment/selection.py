@@ -1,4 +1,4 @@
-"""Chooses each method's settings. Test scores play no part in it."""
+"""Chooses the settings of each method. Test scores play no part in it."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -7,22 +7,26 @@ from typing import Any
 from bcl_jax.experiment.config import METHOD
 from bcl_jax.results import Choice, RunRecord, by_overrides
 
+# These set the method or the benchmark, which are compared and not chosen.
+_APART = (METHOD, "scenario", "stream.")
+
 
 def select(runs: Sequence[RunRecord], sweep: Mapping[str, Sequence[Any]]) -> list[Choice]:
-    """Per method, the point with the best mean validation score. A tie goes to the first.
+    """Per method and benchmark, the point with the best mean validation score.
 
-    A point at which any seed diverged cannot win.
+    A tie goes to the first. A point at which any seed diverged cannot win.
     """
-    best: dict[str | None, Choice] = {}
+    best: dict[tuple[Any, ...], Choice] = {}
     for point in by_overrides(runs):
         scores = [run["validation"] for run in point if run["validation"] is not None]
         if len(scores) < len(point):
             continue
         overrides, score = point[0]["overrides"], statistics.fmean(scores)
-        method = overrides.get(METHOD)
-        if method not in best or score > best[method]["validation"]:
-            edges = [key for key in sweep if _on_edge(overrides.get(key), sweep[key])]
-            best[method] = Choice(overrides=overrides, validation=score, edges=edges)
+        rivals = tuple(overrides.get(key) for key in sweep if key.startswith(_APART))
+        if rivals not in best or score > best[rivals]["validation"]:
+            tuned = [key for key in sweep if not key.startswith(_APART)]
+            edges = [key for key in tuned if _on_edge(overrides.get(key), sweep[key])]
+            best[rivals] = Choice(overrides=overrides, validation=score, edges=edges)
     return list(best.values())
 
 

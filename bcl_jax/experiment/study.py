@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
-from bcl_jax.data.dataset import Dataset
-from bcl_jax.data.sources import load_dataset
 from bcl_jax.errors import UserError, check_choice, check_count, check_range
 from bcl_jax.experiment.config import checked
+from bcl_jax.experiment.feeding import Data, load_data
 from bcl_jax.experiment.plan import make_plan
+from bcl_jax.experiment.references import is_reference
 from bcl_jax.experiment.sweep import Group, sweep_groups, sweep_values
+from bcl_jax.learning.conformance import check_learner
 from bcl_jax.seeds import MAX_SEED
 from bcl_jax.training.footprint import Footprint, estimate_footprint
 from bcl_jax.training.job import Job, make_job
@@ -29,19 +30,27 @@ class Study:
     """All the runs that a config asks for."""
 
     config: ConfigDict
-    dataset: Dataset
+    data: Data
     groups: Sequence[Group]
 
     @property
     def seeds(self) -> range:
         return range(self.config.first_seed, self.config.first_seed + self.config.seeds)
 
+    @property
+    def metrics(self) -> list[str]:
+        """The name of each task's score in the longest stream."""
+        tasks = max(group.config.stream.tasks for group in self.groups)
+        return [self.data[task % len(self.data)].head.metric for task in range(tasks)]
+
     def work(self, group: Group, seed: int, first_tasks: int | None = None) -> Work:
         """What trains a group's runs with this seed, on all tasks or on the first few."""
-        make_learner, stream = make_plan(group.config, self.dataset, seed)
+        make_learner, stream = make_plan(group.config, self.data, seed)
         if first_tasks is not None:
-            check_count("validation.tasks", first_tasks, 1, len(stream.classes))
+            check_count("validation.first_tasks", first_tasks, 1, len(stream.heads))
             stream = stream.first(first_tasks)
+        if is_reference(group.config.method.name):
+            check_learner(make_learner(), stream)
         job = make_job(make_learner, stream, group.grid, **group.config.train)
         return Work(job, estimate_footprint(job, self.config.runs_at_once))
 
@@ -53,11 +62,15 @@ def make_study(config: ConfigDict) -> Study:
     check_choice("matmul_precision", config.matmul_precision, PRECISIONS)
     check_range("checkpoint.seconds", config.checkpoint.seconds)
     check_range("validation.fraction", config.validation.fraction, 0, 1)
-    if config.validation.tasks is not None and not (config.validation.fraction and config.sweep):
-        raise UserError("validation.tasks needs a sweep to choose from, and a validation.fraction.")
+    if config.validation.first_tasks is not None and not (
+        config.validation.fraction and config.sweep
+    ):
+        raise UserError(
+            "validation.first_tasks needs a sweep to choose from, and a validation.fraction."
+        )
     groups = sweep_groups(config)
-    study = Study(config, load_dataset(config.data.source, config.data.dir), groups)
+    study = Study(config, load_data(config), groups)
     for group in groups:
-        for first_tasks in {None, config.validation.tasks}:
+        for first_tasks in {None, config.validation.first_tasks}:
             study.work(group, config.first_seed, first_tasks)
     return study

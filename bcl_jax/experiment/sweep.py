@@ -17,6 +17,8 @@ _SWEEPABLE = (
     "scenario",
     "data.padding",
     "data.normalize",
+    "data.per_channel",
+    "data.augment",
     "stream.",
     "model.",
     "train.",
@@ -68,7 +70,7 @@ def sweep_values(config: ConfigDict) -> dict[str, list[Any]]:
         "The number of runs", config.seeds * math.prod(map(len, listed.values())), 1, MAX_RUNS
     )
     for key, values in listed.items():
-        scratch = holder(key, listed.get(METHOD, [config.method.name]))
+        scratch = holder(config, key, listed.get(METHOD, [config.method.name]))
         if not can_sweep(key):
             hint = (
                 "Set `seeds` to a count." if "seed" in key else "Give each value its own workdir."
@@ -82,23 +84,19 @@ def sweep_values(config: ConfigDict) -> dict[str, list[Any]]:
     return listed
 
 
+def method_configs(config: ConfigDict) -> dict[str, ConfigDict]:
+    """The config of each swept method, before the other swept values are put in."""
+    return {method: for_method(config, method) for method in sweep_values(config).get(METHOD, ())}
+
+
 def sweep_groups(config: ConfigDict) -> list[Group]:
     """One group per method and combination of the settings that fix shapes or loop counts."""
     sweep, groups = sweep_values(config), list[Group]()
     methods = sweep.pop(METHOD, None)
-    for method in methods or [config.method.name]:
-        base = for_method(config, method)
-        values, given = flatten(base), flatten(config)
-        brought = {
-            key: value
-            for key, value in values.items()
-            if methods
-            and can_sweep(key)
-            and (key.startswith("method.") or value != given[key])
-            and key not in sweep
-        }
+    for base in method_configs(config).values() or [checked(config)]:
+        values, brought = flatten(base), {METHOD: base.method.name} if methods else {}
         own = {key: sweep[key] for key in sorted(sweep) if key in values}
-        grid = {key: own.pop(key) for key in list(own) if _is_traced(key, values[key])}
+        grid = {key: own.pop(key) for key in list(own) if is_traced(key, values[key])}
         check_count(
             "The number of groups", len(groups) + math.prod(map(len, own.values())), 1, MAX_GROUPS
         )
@@ -109,5 +107,6 @@ def sweep_groups(config: ConfigDict) -> list[Group]:
     return groups
 
 
-def _is_traced(key: str, value: object) -> bool:
+def is_traced(key: str, value: object) -> bool:
+    """Whether runs that differ in this setting can share a compiled program."""
     return isinstance(value, float) and key.startswith(("optimizer.", "method."))

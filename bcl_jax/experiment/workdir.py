@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
 from bcl_jax.errors import UserError
-from bcl_jax.experiment.config import checked, default_config, flatten
-from bcl_jax.results import FILENAME, FORMAT, Results, read_results
+from bcl_jax.experiment.config import METHOD, MODEL, checked, default_config, flatten
+from bcl_jax.experiment.references import is_reference
+from bcl_jax.results import FILENAME, Results, read_results
 from bcl_jax.training.hosts import on_leader
 
 CHECKPOINTS = "checkpoints"
@@ -25,14 +27,18 @@ _FREE_KEYS = (
     "origin",
     "data.dir",
     "checkpoint.seconds",
-    "checkpoint.keep",
+    "checkpoint.keep_final",
 )
 _REMEDY = "Choose another --workdir; this one is left as it is."
 
 
-def _identity(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+def identity(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     """The settings that decide a result. Keys that a stored config lacks have their default."""
     values = {k: v for k, v in flatten(checked(config)).items() if k not in _FREE_KEYS}
+    # Code and data files may move.
+    for key, value in values.items():
+        if is_reference(value) or key == "data.source":
+            values[key] = Path(value).name
     # A sweep may gain values, as a run may gain seeds.
     return values | {"sweep": sorted(values["sweep"])}
 
@@ -49,13 +55,18 @@ def checkpoint_folder(workdir: Path, stage: str, overrides: Mapping[str, Any]) -
 def default_workdir(config: ConfigDict) -> Path:
     """A folder under `runs/` that is named after the config, and differs when its settings do."""
     # Defaults are left out, so that the name survives a release that adds keys.
-    defaults = _identity(default_config(config.method.name))
-    changed = {key: value for key, value in _identity(config).items() if value != defaults[key]}
-    words = [config.name[:60], config.method.name, *["quick"] * config.quick, _digest(changed)]
+    defaults = identity(default_config(config.method.name))
+    changed = {key: value for key, value in identity(config).items() if value != defaults.get(key)}
+    words = [
+        config.name[:60],
+        config.method.name.rpartition(":")[2],
+        *["quick"] * config.quick,
+        _digest(changed),
+    ]
     return Path("runs", re.sub(r"[^\w-]", "_", "-".join(words)))
 
 
-def stored_results(workdir: Path, config: ConfigDict) -> Results | None:
+def stored_results(workdir: Path, config: ConfigDict | Mapping[str, Any]) -> Results | None:
     """The folder's results, if it has any. Another config's are refused, with the difference."""
     if not (workdir / FILENAME).exists():
         if (workdir / CHECKPOINTS).exists():
@@ -65,37 +76,48 @@ def stored_results(workdir: Path, config: ConfigDict) -> Results | None:
         return None
     try:
         results = read_results(workdir)
-        there = _identity(results["config"])
     except UserError as error:
         raise UserError(f"{error}\n{_REMEDY}") from None
-    lines = [
-        f"  {key}: {there[key]!r} there, {value!r} here"
-        for key, value in _identity(config).items()
-        if there.get(key, value) != value
-    ]
-    if lines:
-        raise UserError("\n".join([f"{workdir} holds another config's run:", *lines, _REMEDY]))
+    _check_same(workdir, results["config"], config)
     return results
 
 
-def results_so_far(workdir: Path, config: ConfigDict, data_sha256: str) -> Results:
-    """The results that new runs of this config on this data are added to."""
-    results = stored_results(workdir, config) or Results(
-        format=FORMAT,
-        config=config.to_dict(),
-        metrics=["accuracy"] * config.stream.tasks,
-        runs=[],
-        trials=[],
-        selection=[],
-        timing={},
-        environments=[],
-        data_sha256=data_sha256,
-    )
-    if results["data_sha256"] != data_sha256:
+def _code(config: ConfigDict | Mapping[str, Any]) -> dict[str, str]:
+    values = flatten(config)
+    return {METHOD: values.get(METHOD, "bcl"), MODEL: values.get(MODEL, "mlp")}
+
+
+def _check_same(
+    workdir: Path, stored: Mapping[str, Any], config: ConfigDict | Mapping[str, Any]
+) -> None:
+    # Completing a config runs the code that it names, so the stored one borrows these names.
+    there, here = ({k: Path(v).name for k, v in _code(c).items()} for c in (stored, config))
+    if there == here:
+        borrowed = unflatten_dict(flatten(stored) | _code(config), sep=".")
+        try:
+            there, here = identity(borrowed), identity(config)
+        except UserError as error:
+            raise UserError(f"{workdir / FILENAME}: {error}\n{_REMEDY}") from None
+    lines = [f"  {k}: {there[k]!r} there, {v!r} here" for k, v in here.items() if there[k] != v]
+    if lines:
+        raise UserError("\n".join([f"{workdir} holds another config's run:", *lines, _REMEDY]))
+
+
+def results_so_far(workdir: Path, fresh: Results) -> Results:
+    """The results that new runs are added to: the folder's, if they agree with `fresh`."""
+    results = stored_results(workdir, fresh["config"]) or fresh
+    if results["data_sha256"] != fresh["data_sha256"]:
         raise UserError(f"{workdir} holds a run of this config on other data. {_REMEDY}")
-    before = results["config"].get("sweep", {})
-    sweep = {key: list(dict.fromkeys(before[key] + values)) for key, values in config.sweep.items()}
-    return {**results, "config": results["config"] | {"sweep": sweep}}
+    for name in results["method_configs"].keys() & fresh["method_configs"]:
+        _check_same(workdir, results["method_configs"][name], fresh["method_configs"][name])
+    before, now = results["config"].get("sweep", {}), fresh["config"]["sweep"]
+    sweep = {key: list(dict.fromkeys(before[key] + values)) for key, values in now.items()}
+    return {
+        **results,
+        "config": results["config"] | {"sweep": sweep},
+        "method_configs": fresh["method_configs"] | results["method_configs"],
+        "metrics": max(results["metrics"], fresh["metrics"], key=len),
+    }
 
 
 @contextlib.contextmanager

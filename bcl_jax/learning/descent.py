@@ -10,7 +10,7 @@ from bcl_jax.game.cost import PyTree
 from bcl_jax.game.players import player2_step
 from bcl_jax.learning.learner import Clock, Info
 from bcl_jax.learning.optimizers import with_clock
-from bcl_jax.learning.problem import Weights
+from bcl_jax.models.network import Weights
 
 T = TypeVar("T")
 

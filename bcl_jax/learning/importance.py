@@ -9,9 +9,11 @@ import optax
 from bcl_jax.data.tasks import Batch, Task, shuffled
 from bcl_jax.errors import check_choice, check_count
 from bcl_jax.game.cost import PyTree
-from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.distillation import logit_distance
+from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import cross_entropy, masked
 from bcl_jax.models.mlp import MLP
+from bcl_jax.models.network import Weights
 from bcl_jax.models.taps import tap_dense_layers
 
 FISHER_FORMS = ("per_example", "batch")
@@ -21,7 +23,12 @@ _Losses = Callable[[PyTree, Batch, jax.Array], jax.Array]
 
 
 def _mean_over_batches(
-    term: Callable[[Batch, jax.Array], PyTree], like: PyTree, task: Task, key: jax.Array, size: int
+    problem: Problem,
+    term: Callable[[Batch, jax.Array], PyTree],
+    like: PyTree,
+    task: Task,
+    key: jax.Array,
+    size: int,
 ) -> tuple[PyTree, jax.Array]:
     """The mean of `term(batch, positions)` over the task's shuffled batches, and their number."""
     check_count("batch_size", size)
@@ -30,7 +37,9 @@ def _mean_over_batches(
 
     def add(index: jax.Array, total: PyTree) -> PyTree:
         positions = jax.lax.dynamic_slice_in_dim(order, index * size, size)
-        return optax.tree.add(total, term(task.take(positions), positions))
+        batch = task.take(positions)
+        batch = batch._replace(x=problem.augmented(batch.x, jax.random.fold_in(key, index)))
+        return optax.tree.add(total, term(batch, positions))
 
     total = jax.lax.fori_loop(0, batches, add, optax.tree.zeros_like(like))
     return optax.tree.scale(1 / batches.astype(jnp.float32), total), batches
@@ -76,7 +85,7 @@ def fisher(
 
         F = (1/n) Σ_b |b|·g_b²
 
-    g_b is the gradient of the mean cross-entropy of b, one of n shuffled batches. The defaults
+    g_b is the gradient of the mean loss of b, one of n shuffled batches. The defaults
     are those behind the figures of Hsu et al. 2018 (arXiv:1810.12488).
 
     Args:
@@ -86,20 +95,30 @@ def fisher(
         form: "per_example" has |b| = 1, and "batch" has |b| = `batch_size`.
         labels: "argmax" takes the network's own predictions. "true" gives the empirical Fisher.
             "sampled" draws from the network's softmax, which estimates the true Fisher.
+            A regression has no gradient at its own prediction, so both "argmax" and "sampled"
+            add noise from N(0, 1) to it.
         batch_size: with "per_example", only how many examples are worked on at once.
     """
     check_choice("Fisher form", form, FISHER_FORMS)
     check_choice("Fisher labels", labels, FISHER_LABELS)
-    order_key, label_key = jax.random.split(key)
+    scenario, (order_key, label_key) = problem.scenario, jax.random.split(key)
 
     def losses(params: PyTree, batch: Batch, keys: jax.Array) -> jax.Array:
-        logits = problem.predict(Weights(params, weights.stats), problem.inputs(batch.x))
-        logits = masked(logits, problem.scenario.mask(batch.task, task.index))
+        outputs = problem.predict(Weights(params, weights.stats), problem.inputs(batch.x))
+        if labels == "true":
+            return batch.weight * scenario.losses(outputs, batch, task.index)
+        mask = scenario.mask(batch.task, task.index)
+        logits = masked(outputs, mask)
         if labels == "sampled":
             units = jax.vmap(jax.random.categorical)(keys, logits)
         else:
-            units = logits.argmax(axis=1) if labels == "argmax" else problem.scenario.units(batch)
-        return batch.weight * cross_entropy(logits, units)
+            units = logits.argmax(axis=1)
+
+        def squared_errors() -> jax.Array:
+            noise = jax.vmap(lambda key: jax.random.normal(key, (scenario.outputs,)))(keys)
+            return logit_distance(outputs, outputs + noise, mask)
+
+        return batch.weight * scenario.either(batch, cross_entropy(logits, units), squared_errors)
 
     def term(batch: Batch, positions: jax.Array) -> PyTree:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(label_key, positions)
@@ -109,7 +128,7 @@ def fisher(
         summed = jax.grad(lambda params: losses(params, batch, keys).sum())(weights.params)
         return jax.tree.map(lambda g: g**2 / batch.weight.sum(), summed)
 
-    mean, batches = _mean_over_batches(term, weights.params, task, order_key, batch_size)
+    mean, batches = _mean_over_batches(problem, term, weights.params, task, order_key, batch_size)
     return optax.tree.scale(batches / task.size, mean) if form == "per_example" else mean
 
 
@@ -130,4 +149,4 @@ def mas_importance(
     def term(batch: Batch, positions: jax.Array) -> PyTree:
         return jax.tree.map(jnp.abs, jax.grad(energy)(weights.params, batch))
 
-    return _mean_over_batches(term, weights.params, task, key, batch_size)[0]
+    return _mean_over_batches(problem, term, weights.params, task, key, batch_size)[0]

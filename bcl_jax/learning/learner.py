@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from bcl_jax.data.tasks import Batch, Task
-from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.problem import Problem
+from bcl_jax.models.network import Weights
 
 State = Any
 """A method's own pytree. It keeps its structure, shapes and types throughout a run."""

@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from bcl_jax.data.labels import target_columns
 from bcl_jax.data.tasks import Batch, Task, shuffled
 from bcl_jax.errors import check_count
 from bcl_jax.learning.problem import Problem
@@ -17,9 +18,9 @@ T = TypeVar("T")
 def empty_batch(problem: Problem, size: int) -> Batch:
     """Room for `size` examples."""
     x = jnp.zeros((size, *problem.example.shape), problem.example.dtype)
-    return Batch(
-        x, jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.float32)
-    )
+    columns = target_columns(problem.scenario.heads)
+    y = jnp.zeros((size, columns), jnp.float32) if columns else jnp.zeros(size, jnp.int32)
+    return Batch(x, y, jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.float32))
 
 
 def rows(examples: T, positions: jax.Array) -> T:

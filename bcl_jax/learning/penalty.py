@@ -12,7 +12,8 @@ from bcl_jax.data.tasks import Task
 from bcl_jax.errors import UserError, check_range
 from bcl_jax.game.cost import PyTree
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.problem import Problem
+from bcl_jax.models.network import Weights
 
 
 class Penalty(NamedTuple):

@@ -1,14 +1,17 @@
 """Scenarios: which outputs of the network a task trains and is tested on."""
 
 import dataclasses
+from collections.abc import Callable, Iterable, Sequence
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bcl_jax.data.labels import Head, check_recurring_labels
+from bcl_jax.data.streams import MAX_TASKS
 from bcl_jax.data.tasks import Batch
-from bcl_jax.errors import check_choice
+from bcl_jax.errors import UserError, check_choice, check_count
 
 
 def masked(logits: jax.Array, mask: jax.Array) -> jax.Array:
@@ -24,7 +27,7 @@ def cross_entropy(logits: jax.Array, units: jax.Array) -> jax.Array:
     return -jnp.sum(jnp.where(hit, jax.nn.log_softmax(logits), 0), axis=1)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class Scenario:
     """One of the three scenarios of Hsu et al. 2018, over a single output layer.
 
@@ -33,39 +36,90 @@ class Scenario:
     "domain"   one shared head     all outputs                  all outputs
     "class"    one per class       the classes seen so far      all outputs
 
+    A regression task has the mean squared error as its loss and score. It can stand among
+    classification tasks in the task scenario, and among other regressions in the domain scenario.
+
     Attributes:
         kind: "task", "domain" or "class".
-        classes: the number of classes in each task, as in `Stream.classes`.
+        heads: one for each task, as in `Stream.heads`. A number stands for that many classes.
+            More may follow, as room for tasks that do not exist yet.
     """
 
     kind: str
-    classes: tuple[int, ...]
+    heads: tuple[Head, ...]
 
-    def __post_init__(self) -> None:
-        check_choice("scenario", self.kind, ("task", "domain", "class"))
-        object.__setattr__(self, "classes", tuple(self.classes))
+    def __init__(self, kind: str, heads: Iterable[Head | int]) -> None:
+        check_choice("scenario", kind, ("task", "domain", "class"))
+        listed = tuple(head if isinstance(head, Head) else Head(head) for head in heads)
+        check_count("The number of tasks", len(listed), 1, MAX_TASKS)
+        for head in listed:
+            check_count("A head's size", head.size)
+        object.__setattr__(self, "kind", kind)
+        object.__setattr__(self, "heads", listed)
+        if kind == "class" and self.regressions.any():
+            raise UserError('Regression has no classes. Use the scenario "task" or "domain".')
+        if kind == "domain" and self.regressions.any() and len(set(listed)) > 1:
+            raise UserError('Tasks with different outputs or losses need the scenario "task".')
 
     @property
     def tasks(self) -> int:
-        return len(self.classes)
+        return len(self.heads)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """For each task, its number of outputs."""
+        return np.array([head.size for head in self.heads], np.int32)
+
+    @property
+    def starts(self) -> np.ndarray:
+        """For each task, its first output."""
+        return (self.sizes.cumsum(dtype=np.int32) - self.sizes) * (self.kind != "domain")
+
+    @property
+    def regressions(self) -> np.ndarray:
+        """For each task, whether it is a regression."""
+        return np.array([head.regression for head in self.heads])
 
     @property
     def outputs(self) -> int:
         """The width of the output layer."""
-        return max(self.classes) if self.kind == "domain" else sum(self.classes)
+        return int((self.starts + self.sizes).max())
 
     @property
     def owners(self) -> np.ndarray:
         """For each output, the task that brings it into use."""
         if self.kind == "domain":
             return np.zeros(self.outputs, np.int32)
-        return np.repeat(np.arange(self.tasks, dtype=np.int32), self.classes)
+        return np.repeat(np.arange(self.tasks, dtype=np.int32), self.sizes)
+
+    def check(self, heads: Sequence[Head]) -> None:
+        """Refuses tasks for which there is no room, or whose labels would be confused."""
+        if len(heads) > self.tasks:
+            raise UserError(
+                f"The scenario does not fit the stream: it has room for {self.tasks} tasks, not "
+                f"{len(heads)}. Make it from `stream.heads`, and reserve heads for later tasks."
+            )
+        for number, (head, room) in enumerate(zip(heads, self.heads, strict=False), 1):
+            fits = head.size == room.size if head.regression else head.size <= room.size
+            if head.regression != room.regression or not fits:
+                raise UserError(
+                    f"The scenario does not fit the stream: task {number} has {head}, but there is "
+                    f"room for {room}."
+                )
+        check_recurring_labels(self.kind, heads)
+
+    def need_classes(self, method: str) -> None:
+        """Refuses regression, for a method that works on class probabilities."""
+        if self.regressions.any():
+            raise UserError(
+                f"{method} needs classes, but task {self.regressions.argmax() + 1} is a "
+                "regression. Choose a method such as bcl, er, derpp or ewc."
+            )
 
     def units(self, batch: Batch) -> jax.Array:
-        """The output that stands for each example's label."""
-        if self.kind == "domain":
-            return batch.y
-        return jnp.asarray(np.cumsum((0, *self.classes)), batch.y.dtype)[batch.task] + batch.y
+        """The output that stands for each example's class."""
+        classes = batch.y if batch.y.ndim == 1 else batch.y[:, 0].astype(jnp.int32)
+        return jnp.asarray(self.starts)[batch.task] + classes
 
     def mask(self, origins: jax.Array, task: chex.Numeric) -> jax.Array:
         """`[examples, outputs]`: what examples from `origins` use while `task` is learned."""
@@ -73,17 +127,37 @@ class Scenario:
         owners = jnp.broadcast_to(self.owners, (len(origins), self.outputs))
         return owners == origins[:, None] if self.kind == "task" else owners <= task
 
+    def either(
+        self, batch: Batch, classes: jax.Array, values: Callable[[], jax.Array]
+    ) -> jax.Array:
+        """Example by example, `values()` if its task is a regression and `classes` if not."""
+        if not self.regressions.any():
+            return classes
+        return jnp.where(jnp.asarray(self.regressions)[batch.task], values(), classes)
+
+    def _squared_errors(self, outputs: jax.Array, batch: Batch) -> jax.Array:
+        chex.assert_rank(batch.y, 2)
+        columns = jnp.arange(batch.y.shape[1])[None]
+        starts, sizes = (jnp.asarray(a)[batch.task][:, None] for a in (self.starts, self.sizes))
+        predicted = jnp.take_along_axis(outputs, starts + columns, axis=1, mode="clip")
+        return jnp.mean((predicted - batch.y) ** 2, axis=1, where=columns < sizes)
+
     def losses(self, logits: jax.Array, batch: Batch, task: chex.Numeric) -> jax.Array:
-        """Each example's cross-entropy while `task` is learned."""
+        """Each example's cross-entropy, or mean squared error, while `task` is learned."""
         chex.assert_shape(logits, (len(batch.y), self.outputs))
-        return cross_entropy(masked(logits, self.mask(batch.task, task)), self.units(batch))
+        entropies = cross_entropy(masked(logits, self.mask(batch.task, task)), self.units(batch))
+        return self.either(batch, entropies, lambda: self._squared_errors(logits, batch))
 
     def loss(self, logits: jax.Array, batch: Batch, task: chex.Numeric) -> jax.Array:
         """L, the mean of `losses`. Each example counts equally, whatever its head."""
         return batch.mean(self.losses(logits, batch, task))
 
-    def correct(self, logits: jax.Array, batch: Batch) -> jax.Array:
-        """Whether each test example is predicted correctly."""
+    def scores(self, logits: jax.Array, batch: Batch, last_task: chex.Numeric) -> jax.Array:
+        """1 or 0 for each test example's class, or its mean squared error.
+
+        The classes of all tasks up to `last_task` compete in the class scenario.
+        """
         chex.assert_shape(logits, (len(batch.y), self.outputs))
-        predicted = masked(logits, self.mask(batch.task, self.tasks - 1)).argmax(axis=1)
-        return predicted == self.units(batch)
+        predicted = masked(logits, self.mask(batch.task, last_task)).argmax(axis=1)
+        hits = (predicted == self.units(batch)).astype(jnp.float32)
+        return self.either(batch, hits, lambda: self._squared_errors(logits, batch))

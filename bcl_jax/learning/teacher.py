@@ -11,7 +11,8 @@ from bcl_jax.game.cost import PyTree
 from bcl_jax.learning.descent import TrainState, minimize, start_training
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.phases import in_phases
-from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.problem import Problem
+from bcl_jax.models.network import Weights
 
 
 class TeacherState(NamedTuple):

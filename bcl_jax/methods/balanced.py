@@ -16,8 +16,9 @@ from bcl_jax.learning.descent import TrainState
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory
 from bcl_jax.learning.optimizers import with_clock
-from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.rehearsal import rehearsal_learner
+from bcl_jax.models.network import Weights
 
 
 def _weigh(batch: Batch, shares: jax.Array) -> Batch:
@@ -78,7 +79,7 @@ def bcl(
             logits, _ = problem.forward(Weights(params, train.weights.stats), x, key)
             return jnp.sum(batch.weight * problem.scenario.losses(logits, batch, clock.task))
 
-        x = problem.inputs(batch.x)
+        x = problem.inputs(batch.x, key)
         beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
         played, _, info = saddle_step(
             cost,

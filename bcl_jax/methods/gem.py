@@ -13,9 +13,10 @@ from bcl_jax.game.cost import PyTree
 from bcl_jax.learning.descent import TrainState, descend
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
-from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.projection import gem_projection
 from bcl_jax.learning.rehearsal import rehearsal_learner
+from bcl_jax.models.network import Weights
 
 
 def _block_size(capacity: int, tasks: int) -> int:

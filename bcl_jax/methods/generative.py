@@ -14,15 +14,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.data.dataset import WHITE
+from bcl_jax.data.inputs import WHITE
 from bcl_jax.data.tasks import Batch
 from bcl_jax.errors import UserError, check_count, check_positive
 from bcl_jax.game.cost import PyTree
 from bcl_jax.learning.distillation import distillation
 from bcl_jax.learning.learner import Learner
-from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import cross_entropy, masked
 from bcl_jax.learning.teacher import blend, teacher_learner
+from bcl_jax.models.network import Weights
 from bcl_jax.models.taps import tap_dense_layers
 from bcl_jax.models.vae import VAE
 
@@ -65,6 +66,7 @@ def _generative(
 ) -> Learner:
     check_count("generator_width", width)
     check_count("latents", latents)
+    problem.scenario.need_classes("Generative replay")
     if problem.example.dtype != jnp.uint8:
         raise UserError(f"Generative replay needs uint8 images, not {problem.example.dtype}.")
     scenario, shape = problem.scenario, problem.example.shape
@@ -78,7 +80,7 @@ def _generative(
         with tap_dense_layers() as features:
             logits, stats = problem.forward(weights, inputs, key)
         if shared_encoder and not features:
-            raise UserError("rtf needs a network that ends in a dense layer.")
+            raise UserError("rtf needs a Linen network that ends in a dense layer.")
         encoded = list(features.values())[-1] if shared_encoder else inputs
         return logits, stats, (encoded, x.reshape(len(x), -1) / WHITE)
 
@@ -92,7 +94,7 @@ def _generative(
         weights: Weights, teacher: Weights | None, batch: Batch, task: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
         dream_key, latent_key, key = jax.random.split(key, 3)
-        x, count = batch.x.astype(jnp.float32), len(batch.y)
+        x, count = problem.augmented(batch.x, key).astype(jnp.float32), len(batch.y)
         if teacher is not None:
             images = jnp.asarray(vae.apply(_generator(teacher), dream_key, count, method="sample"))
             x = jnp.concatenate([x, WHITE * images.reshape(x.shape)])

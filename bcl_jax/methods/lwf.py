@@ -10,8 +10,9 @@ from bcl_jax.errors import check_positive
 from bcl_jax.game.cost import PyTree
 from bcl_jax.learning.distillation import distillation
 from bcl_jax.learning.learner import Learner
-from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.teacher import blend, teacher_learner
+from bcl_jax.models.network import Weights
 
 
 def lwf(
@@ -28,12 +29,13 @@ def lwf(
     """
     check_positive("temperature", temperature)
     scenario = problem.scenario
+    scenario.need_classes("lwf")
     heads = scenario.tasks if scenario.kind == "task" else 1
 
     def loss(
         weights: Weights, teacher: Weights | None, batch: Batch, task: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
-        inputs = problem.inputs(batch.x)
+        inputs = problem.inputs(batch.x, key)
         logits, stats = problem.forward(weights, inputs, key)
         current = scenario.loss(logits, batch, task)
         if teacher is None:

@@ -20,8 +20,9 @@ from bcl_jax.game.cost import PyTree
 from bcl_jax.learning import importance
 from bcl_jax.learning.learner import Learner
 from bcl_jax.learning.penalty import Base, Consolidate, Penalty, PenaltyState, penalized
-from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.problem import Problem
 from bcl_jax.methods.finetune import finetune
+from bcl_jax.models.network import Weights
 
 _Estimate = Callable[[Weights, Task, jax.Array], PyTree]
 

@@ -18,9 +18,10 @@ from bcl_jax.game.players import player1_step
 from bcl_jax.learning.descent import TrainState, descend
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
-from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.rehearsal import rehearsal_learner
 from bcl_jax.methods.finetune import finetune_step
+from bcl_jax.models.network import Weights
 
 BATCH_WEIGHT = 0.99
 
@@ -55,7 +56,7 @@ def _released(
             return problem.scenario.loss(logits, drawn, clock.task)
 
         (loss, stats), gradient = problem.gradient(train.weights, batch, clock.task, key)
-        extra = memory_gradient(cost, train.weights.params, problem.inputs(drawn.x))
+        extra = memory_gradient(cost, train.weights.params, problem.inputs(drawn.x, memory_key))
         gradient = optax.tree.add_scale(extra, BATCH_WEIGHT, gradient)
         return descend(train, gradient, stats, optimizer, clock), {"loss": loss}
 

@@ -13,10 +13,11 @@ from bcl_jax.game.cost import PyTree
 from bcl_jax.learning.descent import TrainState, minimize
 from bcl_jax.learning.distillation import logit_distance
 from bcl_jax.learning.learner import Clock, Info, Learner
-from bcl_jax.learning.problem import Problem, Weights
+from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.reservoir import Reservoir, reservoir_learner
 from bcl_jax.learning.scenario import masked
 from bcl_jax.methods.finetune import finetune_step
+from bcl_jax.models.network import Weights
 
 _Step = tuple[TrainState, Info, PyTree]
 
@@ -31,7 +32,7 @@ def _joint_step(
     key: jax.Array,
 ) -> _Step:
     """Descends `loss(logits of each batch)` after one joint pass. Also gives the first's logits."""
-    inputs = problem.inputs(jnp.concatenate([batch.x for batch in batches]))
+    inputs = problem.inputs(jnp.concatenate([batch.x for batch in batches]), key)
 
     def objective(weights: Weights) -> tuple[jax.Array, PyTree]:
         logits, stats = problem.forward(weights, inputs, key)
@@ -103,6 +104,7 @@ def er_ace(
     new examples do not push old classes down. The first task is plain training.
     """
     scenario = problem.scenario
+    scenario.need_classes("er_ace")
 
     def step(
         train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array

@@ -1,13 +1,13 @@
 """Methods by name."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import optax
 
 from bcl_jax.errors import check_choice
+from bcl_jax.game.saddle import Game
 from bcl_jax.learning.learner import Learner
 from bcl_jax.learning.problem import Problem
 from bcl_jax.methods.balanced import bcl
@@ -19,13 +19,22 @@ from bcl_jax.methods.mer import mer
 from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
 from bcl_jax.methods.released import bcl_released, dpmcl
 from bcl_jax.methods.replay import derpp, er, er_ace
+from bcl_jax.models.network import arguments_of
+
+
+def settings_of(factory: Callable[..., Any], skip: int) -> dict[str, Any]:
+    """The arguments after the first `skip` whose default is a number, a bool, text or a `Game`."""
+    parameters = list(arguments_of(factory).values())[skip:]
+    return {
+        p.name: p.default for p in parameters if isinstance(p.default, int | float | str | Game)
+    }
 
 
 class Method(NamedTuple):
     """A named method.
 
-    Its settings are the factory's keyword-only arguments, so that their defaults stand in one
-    place. An argument that is a dataclass, such as `Game`, counts field by field.
+    Its settings are `settings_of` the factory, so that their defaults stand in one place. A `Game`
+    counts field by field.
     """
 
     factory: Callable[..., Learner]
@@ -35,15 +44,11 @@ class Method(NamedTuple):
     merged: bool = False
     """Whether it is run on `Stream.merged`."""
 
-    def _arguments(self) -> dict[str, Any]:
-        parameters = inspect.signature(self.factory).parameters.values()
-        return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-
     def settings(self) -> dict[str, Any]:
         """Each setting's default."""
         settings: dict[str, Any] = {}
-        for name, default in self._arguments().items():
-            settings |= vars(default) if dataclasses.is_dataclass(default) else {name: default}
+        for name, default in settings_of(self.factory, skip=2).items():
+            settings |= vars(default) if isinstance(default, Game) else {name: default}
         return settings
 
     def build(
@@ -56,9 +61,9 @@ class Method(NamedTuple):
         values = {**defaults, **settings}
         arguments = {
             name: dataclasses.replace(default, **{field: values[field] for field in vars(default)})
-            if dataclasses.is_dataclass(default) and not isinstance(default, type)
+            if isinstance(default, Game)
             else values[name]
-            for name, default in self._arguments().items()
+            for name, default in settings_of(self.factory, skip=2).items()
         }
         return self.factory(problem, optimizer, **arguments)
 

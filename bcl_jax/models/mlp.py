@@ -7,6 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from bcl_jax.errors import check_count
+
 
 class Linear(nn.Module):
     """A dense layer as PyTorch has it, under which the published figures were measured.
@@ -39,6 +41,8 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        check_count("model.width", self.width)
+        check_count("model.depth", self.depth, 0, 100)
         x = x.reshape(len(x), -1)
         for layer in range(self.depth):
             x = nn.relu(Linear(self.width, name=f"hidden_{layer}")(x))

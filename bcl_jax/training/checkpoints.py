@@ -6,17 +6,16 @@ import hashlib
 import json
 import logging
 import shutil
-import zlib
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from flax.serialization import msgpack_restore, msgpack_serialize
 
 from bcl_jax.errors import StorageError, UserError
-from bcl_jax.files import write_json
+from bcl_jax.files import pack, unpack, write_json
 from bcl_jax.training.job import RunSpec
 from bcl_jax.training.snapshots import Scores, Snapshot
 
@@ -66,18 +65,22 @@ class Series:
             shutil.rmtree(self._path(position))
 
     def remove(self) -> None:
-        (self.folder / INDEX).unlink()  # First, so that a half-removed series is never found.
-        shutil.rmtree(self.folder)
+        removed = self.folder.with_suffix(".removed")  # So that no half of a series is ever found.
+        shutil.rmtree(removed, ignore_errors=True)
+        shutil.rmtree(self.folder.rename(removed))
 
     def load(self) -> Snapshot:
         """The latest snapshot that is intact. Damaged later ones are set aside, with a warning."""
         damaged: list[Path] = []
+        cause = None
         for path in map(self._path, reversed(self.positions())):
             try:
                 with _checkpointer() as checkpointer:
                     snapshot = _unpack(checkpointer.restore(path.absolute()))
-            except Exception:  # Orbax has no one type of error for damaged files.
-                _log.debug("Cannot read %s.", path, exc_info=True)
+            except (MemoryError, PermissionError):
+                raise
+            except Exception as error:  # Orbax has no one type of error for damaged files.
+                cause = error
                 damaged.append(path)
                 continue
             for bad in damaged:
@@ -85,29 +88,31 @@ class Series:
                 shutil.rmtree(bad.with_suffix(".damaged"), ignore_errors=True)
                 bad.rename(bad.with_suffix(".damaged"))
             return snapshot
-        raise _damaged(self.folder)
+        raise _damaged(self.folder, cause) from cause
 
 
 def find_series(root: Path) -> list[Series]:
     """Every series under `root`, the furthest along first."""
     found = []
-    for index in sorted(root.glob(f"*/{INDEX}")):
+    folders = {path.parent for path in root.glob("*/*") if not path.name.startswith(".")}
+    for index in sorted(folder / INDEX for folder in folders if not folder.suffix):
         try:
             content = json.loads(index.read_bytes())
             newer = content["format"] > FORMAT
             specs = [] if newer else [RunSpec(seed, dict(rest)) for seed, rest in content["runs"]]
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise _damaged(index.parent) from error
+            raise _damaged(index.parent, error) from error
         if newer:
             raise UserError(f"{index} has format {content['format']}, which needs a newer bcl_jax.")
         found.append(Series(index.parent, specs))
     return sorted(found, key=lambda series: series.positions()[-1:], reverse=True)
 
 
-def _damaged(folder: Path) -> StorageError:
+def _damaged(folder: Path, cause: Exception | None) -> StorageError:
     return StorageError(
         f"The checkpoints in {folder} are damaged. Restore that folder from a copy, or delete it "
-        "to start its unfinished runs again. Finished runs are safe in results.json."
+        "to start its unfinished runs again. Finished runs are safe in results.json.\n"
+        f"Reading gave: {textwrap.shorten(str(cause), 300)}"
     )
 
 
@@ -131,14 +136,10 @@ def _checkpointer() -> Iterator[Any]:
 def _pack(snapshot: Snapshot) -> dict[str, np.ndarray]:
     """One array, because orbax abandons its other writes, noisily, when one meets a full disk."""
     fields = snapshot._asdict() | {"scores": snapshot.scores._asdict(), "format": FORMAT}
-    data = msgpack_serialize(fields)
-    return {"snapshot": np.frombuffer(zlib.crc32(data).to_bytes(4) + data, np.uint8)}
+    return {"snapshot": np.frombuffer(pack(fields), np.uint8)}
 
 
 def _unpack(arrays: Mapping[str, np.ndarray]) -> Snapshot:
-    checksum, data = arrays["snapshot"][:4].tobytes(), arrays["snapshot"][4:].tobytes()
-    if checksum != zlib.crc32(data).to_bytes(4):
-        raise ValueError("The checksum differs.")
-    fields = msgpack_restore(data)
+    fields = unpack(arrays["snapshot"].data)
     scores = Scores(*(fields["scores"][name].copy() for name in Scores._fields))
     return Snapshot(fields["task"], fields["step"], fields["leaves"], scores, fields["timing"])

@@ -48,10 +48,7 @@ class Cohort:
         if start is None:
             self.task = self.step = 0
             initial = self._evaluate(self._tests)
-            test = np.full((len(specs), len(job.stream), len(self._tests)), np.nan)
-            self.scores = Scores(
-                initial, test, np.full_like(initial, np.nan), np.ones(len(specs), bool)
-            )
+            self.scores = Scores.blank(len(specs), job.stream)._replace(initial=initial)
         else:
             self.task, self.step, self.scores = start.task, start.step, start.scores
             state = from_leaves(self._devices.scatter(start.leaves), self._runs.state)
@@ -116,7 +113,7 @@ class Cohort:
         healthy &= np.isfinite(row).all(axis=1)
         test[healthy, self.task] = row[healthy]
         self.task, self.step = self.task + 1, 0
-        if self.task == len(stream) and stream.dataset.validation is not None:
+        if self.task == len(stream) and stream.has_validation:
             row = self._evaluate(list(stream.validation_tasks(put=self._devices.share)))
             validation[healthy] = row[healthy]
 
@@ -125,7 +122,7 @@ class Cohort:
             counts = self._devices.call(
                 programs.evaluate, (self._runs,), (task,), account="evaluate_seconds"
             )
-            hits, finite = self._devices.gather(counts)
-            return np.where(finite, hits / int(task.size), np.nan)
+            sums, finite = self._devices.gather(counts)
+            return np.where(finite, sums.sum(axis=1, dtype=float) / int(task.size), np.nan)
 
         return np.stack([score(task) for task in tasks], axis=1)

@@ -4,10 +4,13 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import psutil
 
 from bcl_jax.errors import UserError, check_count
 from bcl_jax.game.cost import PyTree
+from bcl_jax.learning.problem import Problem
+from bcl_jax.models.network import Weights
 from bcl_jax.training.devices import spread
 from bcl_jax.training.hosts import largest
 from bcl_jax.training.job import Job
@@ -15,6 +18,10 @@ from bcl_jax.training.job import Job
 # Beside its state, a step holds several gradients and a few normalised copies of a joined batch.
 GRADIENT_COPIES = 6
 BATCH_COPIES = 12
+# It also keeps each layer's values for up to three batches.
+ACTIVATION_COPIES = 3
+# A save gathers all runs' states on the host, and serialising and writing them copies them.
+SAVE_COPIES = 5
 USABLE = 0.8
 
 
@@ -40,6 +47,22 @@ def _sizes(tree: PyTree) -> list[int]:
     return [math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree)]
 
 
+def _activation_bytes(problem: Problem, weights: Weights, key: jax.Array) -> int:
+    """What the gradient keeps for each further example."""
+
+    def kept(count: int) -> int:
+        def backward(weights: Weights, key: jax.Array) -> PyTree:
+            inputs = jnp.zeros((count, *problem.example.shape), jnp.float32)
+            return jax.vjp(
+                lambda params: problem.forward(weights._replace(params=params), inputs, key)[0],
+                weights.params,
+            )[1]
+
+        return sum(_sizes(jax.eval_shape(backward, weights, key)))
+
+    return kept(2) - kept(1)
+
+
 def device_bytes() -> int:
     """The memory of the smallest device. A host's CPU devices share its memory."""
     host = psutil.virtual_memory().total // jax.local_device_count()
@@ -57,11 +80,12 @@ def estimate_footprint(job: Job, runs_at_once: int | None = None) -> Footprint:
         2 * sum(_sizes(state))  # Ending a task builds the new state beside the old one.
         + (GRADIENT_COPIES + learner.extra_gradients) * sum(_sizes(weights))
         + BATCH_COPIES * 4 * schedule.batch_size * math.prod(learner.problem.example.shape)
+        + ACTIVATION_COPIES * schedule.batch_size * _activation_bytes(learner.problem, weights, key)
         + 12 * max(schedule.epoch_sizes)  # A shuffle sorts three columns.
     )
     if jax.process_count() > 1:  # Hosts exchange a leaf by giving every device the whole of it.
         per_run += jax.device_count() * max(_sizes(state))
-    shared, limit = job.stream.dataset.nbytes, device_bytes()
+    shared, limit = job.stream.nbytes, device_bytes()
     if shared + per_run > limit:
         raise UserError(
             f"One run needs about {(shared + per_run) / 1e9:,.1f} GB, but a "
@@ -70,6 +94,9 @@ def estimate_footprint(job: Job, runs_at_once: int | None = None) -> Footprint:
         )
     if runs_at_once is None:
         runs_at_once = jax.device_count() * max(int((USABLE * limit - shared) // per_run), 1)
+        on_host = SAVE_COPIES * sum(_sizes(state)) + per_run * (jax.default_backend() == "cpu")
+        host = -largest(-psutil.virtual_memory().total)[0]
+        runs_at_once = max(min(runs_at_once, int((USABLE * host - shared) // on_host)), 1)
     else:
         check_count("runs_at_once", runs_at_once)
     return Footprint(shared, per_run, runs_at_once)

@@ -39,6 +39,11 @@ def on_leader(function: Callable[[], T]) -> T:
     return result
 
 
+def all_agree(value: object) -> bool:
+    """Whether every process has the leader's value."""
+    return not largest(on_leader(lambda: value) != value)[0]
+
+
 def _broadcast(data: bytes) -> bytes:
     received = multihost_utils.broadcast_one_to_all(np.frombuffer(data, np.uint8))
     return np.asarray(received, np.uint8).tobytes()

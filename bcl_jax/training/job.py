@@ -5,8 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from bcl_jax.data.streams import Stream
-from bcl_jax.errors import UserError
+from bcl_jax.data.streams import Stream, fitted
 from bcl_jax.learning.learner import Learner
 from bcl_jax.training.schedule import Schedule, make_schedule
 
@@ -61,7 +60,8 @@ def make_job(
     for name, values in grid.items():
         for value in values[1:]:
             make_learner(**first | {name: value})
-    if learner.problem.scenario.classes[: len(stream.classes)] != stream.classes:
-        raise UserError("The scenario does not fit the stream. Make it from `stream.classes`.")
+    problem = learner.problem
+    problem.scenario.check(stream.past.heads + stream.heads)
+    stream = fitted(stream, problem.scenario.heads, problem.example)
     schedule = make_schedule(learner, stream, epochs=epochs, batch_size=batch_size, steps=steps)
     return Job(make_learner, learner, stream, schedule)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -27,10 +28,10 @@ class Outcome:
         seeds: the seed of each run.
         settings: each run's point of the grid. The runs of one point stand together.
         state: the learner's final state.
-        scores: `scores[r, t, j]` is the test accuracy on task j after learning task t, from 0 to
-            1. It is NaN from the task at which a run diverged.
+        scores: `scores[r, t, j]` is the test score on task j after learning task t: an accuracy
+            from 0 to 1, or a mean squared error. It is NaN from the task at which a run diverged.
         initial_scores: `initial_scores[r, j]` is that of the untrained network.
-        validation_scores: `validation_scores[r, j]` is the final accuracy on task j's validation
+        validation_scores: `validation_scores[r, j]` is the final score on task j's validation
             examples, and NaN if the data set has none.
         updates: the optimiser steps of one run.
         timing: `compile_seconds`, `train_seconds` and `evaluate_seconds`, for all runs together.
@@ -101,6 +102,10 @@ def train(
     if grid and not callable(learner):
         raise UserError(f"With a grid, learner must be a function of {', '.join(grid)}.")
     make_learner = learner if callable(learner) else lambda: learner
+    try:
+        inspect.signature(make_learner).bind(**grid or {})
+    except TypeError as error:
+        raise UserError(f"The grid must name the learner function's arguments: {error}.") from None
     specs = _specs(seeds, grid or {})
     job = make_job(
         make_learner, stream, grid or {}, epochs=epochs, batch_size=batch_size, steps=steps

@@ -1,16 +1,32 @@
 """Summaries of a score matrix R, where R[..., t, j] is the score on task j after learning task t.
 
 Leading axes, such as seeds, are kept. With T tasks, a mean over j < T is undefined for T = 1, and
-for a merged stream's single row; it is then NaN.
+for a merged stream's single row; it is then NaN. `metrics` names each task's score, as
+`Stream.metrics` does, and by default all are accuracies. Errors count with a minus sign, so a
+rising error is forgetting.
 """
+
+from collections.abc import Sequence
 
 import chex
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bcl_jax.errors import check_choice
 
-def _matrix(scores: ArrayLike) -> np.ndarray:
-    matrix = np.asarray(scores, float)
+_Metrics = Sequence[str] | None
+
+
+def as_gains(scores: ArrayLike, metrics: _Metrics) -> np.ndarray:
+    """Scores, with tasks along their last axis, such that more is better."""
+    for name in metrics or ():
+        check_choice("metric", name, ("accuracy", "mse"))
+    signs = 1 if metrics is None else np.where(np.array(metrics) == "mse", -1, 1)
+    return signs * np.asarray(scores, float)
+
+
+def _matrix(scores: ArrayLike, metrics: _Metrics = None) -> np.ndarray:
+    matrix = as_gains(scores, metrics)
     chex.assert_rank(matrix, set(range(2, 32)))
     return matrix
 
@@ -24,33 +40,35 @@ def average_accuracy(scores: ArrayLike) -> np.ndarray:
     return _matrix(scores)[..., -1, :].mean(axis=-1)
 
 
-def backward_transfer(scores: ArrayLike) -> np.ndarray:
+def backward_transfer(scores: ArrayLike, metrics: _Metrics = None) -> np.ndarray:
     """The mean over j < T of R[T, j] − R[j, j] (Lopez-Paz & Ranzato 2017)."""
-    r = _matrix(scores)
+    r = _matrix(scores, metrics)
     if r.shape[-2] < 2:
         return _undefined(r)
     return (r[..., -1, :] - r.diagonal(0, -2, -1))[..., :-1].mean(axis=-1)
 
 
-def forgetting(scores: ArrayLike) -> np.ndarray:
+def forgetting(scores: ArrayLike, metrics: _Metrics = None) -> np.ndarray:
     """The mean over j < T of max_{j ≤ t < T} R[t, j] − R[T, j] (Chaudhry et al. 2018).
 
     >>> forgetting([[0.75, 0.0], [0.5, 1.0]]).item()
     0.25
     """
-    r = _matrix(scores)
+    r = _matrix(scores, metrics)
     if r.shape[-2] < 2:
         return _undefined(r)
     best = np.where(np.tri(r.shape[-1] - 1, dtype=bool), r[..., :-1, :-1], -np.inf).max(axis=-2)
     return (best - r[..., -1, :-1]).mean(axis=-1)
 
 
-def forward_transfer(scores: ArrayLike, initial_scores: ArrayLike) -> np.ndarray:
+def forward_transfer(
+    scores: ArrayLike, initial_scores: ArrayLike, metrics: _Metrics = None
+) -> np.ndarray:
     """The mean over j > 1 of R[j − 1, j] − b[j], b being the untrained network's scores.
 
     Lopez-Paz & Ranzato 2017.
     """
-    r = _matrix(scores)
+    r = _matrix(scores, metrics)
     if r.shape[-2] < 2:
         return _undefined(r)
-    return (r.diagonal(1, -2, -1) - np.asarray(initial_scores, float)[..., 1:]).mean(axis=-1)
+    return (r.diagonal(1, -2, -1) - as_gains(initial_scores, metrics)[..., 1:]).mean(axis=-1)

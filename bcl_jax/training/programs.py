@@ -80,16 +80,19 @@ def end_task(job: Job, run: Run, task: Task) -> Run:
 
 
 def evaluate(job: Job, run: Run, task: Task) -> tuple[jax.Array, jax.Array]:
-    """The number of correct predictions on a task, and whether all logits were finite."""
+    """The summed scores of each of a task's batches, and whether all logits were finite."""
     learner = job.make_learner(**run.settings)
     task, weights = run.view(task), learner.weights(run.state)
     problem, size = learner.problem, min(EVALUATION_BATCH, len(task.rows))
+    last_task = len(job.stream.past.heads + job.stream.heads) - 1
 
     def score(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        hits, finite = carry
+        sums, finite = carry
         batch = task.take(index * size + jnp.arange(size))
         logits = problem.predict(weights, problem.inputs(batch.x))
-        correct = problem.scenario.correct(logits, batch) & (batch.weight > 0)
-        return hits + correct.sum(dtype=jnp.int32), finite & jnp.isfinite(logits).all()
+        total = jnp.sum(batch.weight * problem.scenario.scores(logits, batch, last_task))
+        return sums.at[index].set(total), finite & jnp.isfinite(logits).all()
 
-    return jax.lax.fori_loop(0, -(-task.size // size), score, (jnp.int32(0), jnp.array(True)))
+    # The host adds the batches up, since float32 counts exactly only to 2²⁴.
+    sums = jnp.zeros(-(-len(task.rows) // size), jnp.float32)
+    return jax.lax.fori_loop(0, -(-task.size // size), score, (sums, jnp.array(True)))

@@ -31,6 +31,7 @@ class Finished(NamedTuple):
 
     specs: Sequence[RunSpec]
     scores: Scores
+    metrics: Sequence[str]
     updates: int
     timing: dict[str, float]
 
@@ -103,4 +104,4 @@ def _finish(
         if stop:
             raise Stopped("Stopped by a signal, with a checkpoint written. Run it again to go on.")
     updates = cohort.batches * job.learner.updates_per_batch
-    return Finished(specs, cohort.scores, updates, dict(cohort.timing))
+    return Finished(specs, cohort.scores, job.stream.metrics, updates, dict(cohort.timing))

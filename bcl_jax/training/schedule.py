@@ -23,7 +23,9 @@ def make_schedule(
     check_count("epochs", epochs, 1, 100_000)
     check_count("batch_size", batch_size, 1, 2**15)
     sizes = stream.sizes
-    epoch_sizes = tuple(learner.epoch.size(sizes[: t + 1]) for t in range(len(sizes)))
+    epoch_sizes = tuple(
+        learner.epoch.size(stream.past.sizes + sizes[: t + 1]) for t in range(len(sizes))
+    )
     if steps is None:
         epoch_steps = tuple(-(-size // batch_size) for size in epoch_sizes)
         task_steps = tuple(epochs * count for count in epoch_steps)

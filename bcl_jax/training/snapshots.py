@@ -6,19 +6,27 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from bcl_jax.data.streams import Stream
 from bcl_jax.errors import UserError
 from bcl_jax.game.cost import PyTree
+from bcl_jax.layouts import difference
 from bcl_jax.learning.learner import State
 
 
 class Scores(NamedTuple):
-    """Accuracies so far, and NaN for the rest. Each array leads with the run axis."""
+    """Scores so far, and NaN for the rest. Each array leads with the run axis."""
 
     initial: np.ndarray
     test: np.ndarray
     validation: np.ndarray
     healthy: np.ndarray
     """False once a run has diverged."""
+
+    @classmethod
+    def blank(cls, runs: int, stream: Stream) -> "Scores":
+        row = np.full((runs, len(stream.heads)), np.nan)
+        test = np.repeat(row[:, None], len(stream), axis=1)
+        return cls(row, test, row.copy(), np.ones(runs, bool))
 
 
 class Snapshot(NamedTuple):
@@ -54,24 +62,19 @@ def named_leaves(state: State) -> dict[str, jax.Array]:
 
 def from_leaves(leaves: Mapping[str, PyTree], like: State) -> State:
     """The inverse of `named_leaves`. `like` may hold another number of runs."""
-    expected = named_leaves(like)
-    for name in sorted({*leaves, *expected}):
-        saved, wanted = (
-            f"{side[name].dtype}{list(side[name].shape[1:])}" if name in side else "absent"
-            for side in (leaves, expected)
+    expected = jax.eval_shape(named_leaves, like)
+    saved, wanted = (
+        {name: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for name, leaf in side.items()}
+        for side in (leaves, expected)
+    )
+    if fault := difference(saved, wanted, "there", "here"):
+        raise UserError(
+            f"The saved state does not fit the method: state{fault}. "
+            "Use the model, method and optimiser that saved it."
         )
-        if saved != wanted:
-            raise UserError(
-                f"The saved state does not fit the method: state{name} is {saved} there and "
-                f"{wanted} here. Use the code that saved it, or another --workdir."
-            )
 
-    def restore(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+    def restore(path: jax.tree_util.KeyPath, leaf: PyTree) -> jax.Array:
         data = leaves[jax.tree_util.keystr(path)]
-        return (
-            jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-            if _is_key(leaf)
-            else data
-        )
+        return jax.random.wrap_key_data(data, dtype=leaf.dtype) if _is_key(leaf) else data
 
     return jax.tree.map_with_path(restore, like)

@@ -72,26 +72,18 @@ def test_the_sample_is_balanced_real_mnist():
     assert np.bincount(sample.test.y).tolist() == [200] * 10
     assert sample.train.y[:5].tolist() == [5, 0, 4, 1, 9]
     # The published normalisation of padded MNIST.
-    np.testing.assert_allclose(np.array(sample.padded(2).moments()) / 255, [0.1, 0.2752], atol=2e-3)
+    moments = bj.split_stream(sample.padded(2), 5).moments()
+    np.testing.assert_allclose(np.array(moments) / 255, [0.1, 0.2752], atol=2e-3)
 
 
 def test_moments_come_from_the_training_data():
     train = bj.Split(np.array([[1.0, 3.0], [1.0, 3.0]]), np.zeros(2, int))
-    assert bj.Dataset(train, train._replace(x=100 * train.x)).moments() == (2, 1)
-
-
-@pytest.mark.parametrize(
-    ("x", "y", "message"),
-    [([[0], [np.nan]], [0, 0], "Row 1 of the test inputs holds NaN"), ([[0]], [99], "Label 99")],
-)
-def test_bad_arrays_are_refused(x, y, message):
-    with pytest.raises(bj.UserError, match=message):
-        bj.Dataset(bj.Split(np.zeros((1, 1)), np.zeros(1, int)), bj.Split(np.array(x), np.array(y)))
+    assert bj.task_stream([(train, train._replace(x=100 * train.x))]).moments() == (2, 1)
 
 
 def test_plain_pairs_serve_as_splits_but_vectors_cannot_be_padded():
     pair = [[1.0, 2.0], [3.0, 4.0]], [0, 1]
     dataset = bj.Dataset(pair, pair)
     assert bj.split_stream(dataset, 2).sizes == (1, 1)
-    with pytest.raises(bj.UserError, match="Only images"):
+    with pytest.raises(bj.UserError, match="Padding needs images"):
         dataset.padded(2)

@@ -1,21 +1,20 @@
+import hypothesis
+import hypothesis.strategies as st
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import toys
+from toys import everything
 
 import bcl_jax as bj
 from bcl_jax.data.tasks import shuffled
 
 
-def everything(task):
-    return toys.host(task.take(jnp.arange(int(task.size))))
-
-
 def test_split_deals_out_the_classes_and_can_be_iterated_again():
     dataset = toys.blobs()
     stream = bj.split_stream(dataset, 3)
-    assert (len(stream), stream.classes, stream.sizes) == (3, (2, 2, 2), (80, 80, 80))
+    assert (len(stream), stream.heads[1].labels, stream.sizes) == (3, (2, 3), (80, 80, 80))
     for tasks, (x, y) in [
         (stream, dataset.train),
         (stream, dataset.train),
@@ -82,5 +81,61 @@ def test_a_class_order_decides_tasks_and_labels():
         np.testing.assert_array_equal(
             first.x[first.y == label], dataset.train.x[dataset.train.y == original]
         )
-    with pytest.raises(bj.UserError, match="each class from 0 to 5 once"):
+    with pytest.raises(bj.UserError, match="each class once: 0, 1, 2, 3, 4, 5"):
         bj.split_stream(dataset, 3, order=[0, 0, 1, 2, 3, 4])
+
+
+@hypothesis.given(
+    st.integers(1, 3), st.integers(1, 4), st.integers(1, 3), st.integers(0, 99), st.integers(0, 9)
+)
+def test_a_split_gives_each_example_to_one_task_with_its_label(later, first, width, seed, extra):
+    labels = 3 * np.arange(first + later * width) - 4
+    y = np.append(labels, np.random.default_rng(seed).choice(labels, extra))
+    pair = np.arange(len(y)), y
+    stream, again = (
+        bj.split_stream((pair, pair), 1 + later, order_seed=seed, first_classes=first) for _ in "12"
+    )
+    assert ([h.size for h in stream.heads], stream.heads) == (
+        [first] + [width] * later,
+        again.heads,
+    )
+    found = [
+        (row, head.labels[label])
+        for head, task in zip(stream.heads, stream.train_tasks(put=lambda a: a), strict=True)
+        for row, label in zip(task.rows[: task.size], task.labels[: task.size], strict=True)
+    ]
+    assert sorted(found) == list(enumerate(y))
+
+
+@hypothesis.given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 3)), min_size=1, max_size=4))
+def test_given_tasks_keep_their_examples_and_targets(shapes):
+    rng, datasets = np.random.default_rng(0), []
+    for size, values in shapes:
+        y = rng.normal(size=(size, values)) if values else np.arange(size)
+        datasets.append(bj.Dataset(*[(rng.normal(size=(size, 2)), y)] * 2, regression=values > 0))
+    tasks = list(bj.task_stream(datasets).train_tasks(put=lambda arrays: arrays))
+    assert len({(task.labels.shape, task.labels.dtype) for task in tasks}) == 1
+    for task, dataset in zip(tasks, datasets, strict=True):
+        x, y = (array.reshape(len(array), -1) for array in dataset.train)
+        np.testing.assert_array_equal(task.inputs[task.rows[: task.size]], x)
+        targets = task.labels.reshape(len(task.rows), -1)
+        np.testing.assert_array_equal(targets[: task.size, : y.shape[1]], y)
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (4, 4, 3)])
+def test_quarter_turns_are_numpys(shape):
+    x = np.random.default_rng(0).integers(0, 256, (2, *shape), np.uint8)
+    stream = bj.rotated_stream((x, [0, 1], x, [0, 1]), 4, degrees=360)
+    for turns, task in enumerate(stream.test_tasks()):
+        np.testing.assert_array_equal(everything(task).x, np.rot90(x, turns, (1, 2)))
+    drawn = bj.rotated_stream((x, [0, 1], x, [0, 1]), 1, random_angles=True)
+    assert len({everything(next(drawn.test_tasks(seed))).x.tobytes() for seed in (0, 0, 1)}) == 2
+
+
+def test_augmentation_draws_every_crop_and_flip_and_nothing_else():
+    image = np.arange(1, 33, dtype=np.uint8).reshape(4, 4, 2)
+    padded = np.pad(image, ((1, 1), (1, 1), (0, 0)))
+    crops = [padded[i : i + 4, j : j + 4] for i in range(3) for j in range(3)]
+    drawn = bj.crop_and_flip(jax.random.key(0), np.tile(image, (300, 1, 1, 1)), border=1)
+    expected = {view.tobytes() for crop in crops for view in (crop, crop[:, ::-1])}
+    assert {one.tobytes() for one in np.asarray(drawn)} == expected

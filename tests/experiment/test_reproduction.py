@@ -5,6 +5,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax import cli
+from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.published import SOURCES, published_figures
 from bcl_jax.methods.table import METHODS
@@ -67,7 +68,7 @@ def test_reproduce_runs_a_cell_once_and_fails_on_a_miss(tmp_path, capsys, monkey
     monkeypatch.setenv("HOME", str(tmp_path))
     assert cli.main(command) == 2
     assert "figures are for MNIST" in capsys.readouterr().err
-    monkeypatch.setattr(reproduction, "MNIST_SHA256", bj.load_dataset("mnist", data).fingerprint())
+    monkeypatch.setattr(reproduction, "MNIST_SHA256", fingerprint(bj.load_dataset("mnist", data)))
     assert cli.main([*command, "--no-train", "--workdir=~/none"]) == 2
     assert cli.main([*command, "--no-train"]) == 0
     assert "not run" in capsys.readouterr().out

@@ -56,7 +56,7 @@ def test_format_1_goes_on_as_if_never_stopped_even_one_run_at_a_time(saved, tmp_
 @pytest.mark.parametrize("method", LAYOUTS)
 def test_each_methods_state_still_has_the_layout_of_format_1(method):
     config = bj.load_config(f"smnist_itl:{method},quick")
-    learner = make_plan(config, toys.sample()).make_learner()
+    learner = make_plan(config, (toys.sample(),)).make_learner()
     leaves = jax.eval_shape(lambda: named_leaves(learner.init(jax.random.key(0))))
     layout = " ".join(f"{name}:{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items())
     assert layout == LAYOUTS[method], "Saved states need a migration."
@@ -71,7 +71,9 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(saved, caplog):
 
 
 @pytest.mark.usefixtures("no_compiling")
-@pytest.mark.parametrize("damage", ["both", "index", "newer", "results", "config", "lock"])
+@pytest.mark.parametrize(
+    "damage", ["both", "index", "no index", "newer", "results", "config", "lock"]
+)
 def test_what_cannot_be_resumed_is_explained_and_left_alone(saved, damage):
     workdir, config = saved
     index, lock = checkpoint(workdir, "runs.json"), filelock.FileLock(workdir / ".lock")
@@ -80,6 +82,8 @@ def test_what_cannot_be_resumed_is_explained_and_left_alone(saved, damage):
         (checkpoint(workdir, "task-1-step-0") / "manifest.ocdbt").write_bytes(b"")
     elif damage in ("index", "newer"):
         index.write_text('{"format": 2}' if damage == "newer" else '{"for')
+    elif damage == "no index":
+        index.unlink()
     elif damage == "results":
         (workdir / "results.json").unlink()
     elif damage == "config":
@@ -89,6 +93,7 @@ def test_what_cannot_be_resumed_is_explained_and_left_alone(saved, damage):
     error, message = {
         "both": (bj.StorageError, "are damaged. Restore"),
         "index": (bj.StorageError, "are damaged. Restore"),
+        "no index": (bj.StorageError, "No such file"),
         "newer": (bj.UserError, "needs a newer bcl_jax"),
         "results": (bj.UserError, "no results.json"),
         "config": (bj.UserError, "matmul_precision: 'default' there, 'highest' here"),
@@ -112,7 +117,7 @@ def test_a_signal_writes_a_checkpoint_and_the_old_handler_returns(saved, number,
 
 def test_more_seeds_resume_the_saved_ones_and_keep_no_checkpoint_if_told(saved):
     (workdir, config), reports = saved, []
-    config |= {"seeds": 3, "checkpoint": {"keep": False}}
+    config |= {"seeds": 3, "checkpoint": {"keep_final": False}}
     results = bj.run_experiment(config, workdir, on_progress=reports.append)
     firsts = {report.runs_done: report for report in reversed(reports)}
     assert [(r.step, len(r.info["loss"])) for r in firsts.values()] == [(1, 1), (18, 2)]

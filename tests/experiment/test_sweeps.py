@@ -9,7 +9,7 @@ from bcl_jax.experiment.selection import select
 from bcl_jax.experiment.sweep import sweep_groups
 
 RATE = "optimizer.learning_rate"
-SMALL = "--config.model.width=8", "--config.stream.tasks=2", "--config.checkpoint.keep=false"
+SMALL = "--config.model.width=8", "--config.stream.tasks=2", "--config.checkpoint.keep_final=false"
 
 
 def groups(spec, *sweeps, flags=()):
@@ -29,7 +29,7 @@ def test_each_swept_method_brings_its_own_settings():
     sgd, ewc = groups("smnist_icl:quick", "method=sgd,ewc", "method.strength=1,2")
     for group, method in ((sgd, "sgd"), (ewc, "ewc")):
         assert group.config.to_dict() == bj.load_config(f"smnist_icl:{method},quick").to_dict()
-    assert sgd.overrides == {"method.name": "sgd", "optimizer.name": "sgd", RATE: 0.01}
+    assert sgd.overrides == {"method.name": "sgd"}
     assert (sgd.grid, ewc.grid) == ({}, {"method.strength": [1.0, 2.0]})
 
 
@@ -62,8 +62,11 @@ def test_a_users_settings_hold_for_every_swept_method():
         ("--sweep=method=sgd,ewx", "Did you mean ewc"),
         ("--sweep=method=sgd,adam --sweep=method.beta=0,1", "has no method.beta"),
         (f"--sweep={RATE}=1,2 --config.seeds=60000", "number of runs"),
-        (f"--sweep={RATE}=1,2 --config.validation.tasks=2", "validation.fraction"),
-        (f"--sweep={RATE}=1 --config.validation.tasks=6 --config.validation.fraction=.3", "1 to 5"),
+        (f"--sweep={RATE}=1,2 --config.validation.first_tasks=2", "validation.fraction"),
+        (
+            f"--sweep={RATE}=1 --config.validation.first_tasks=6 --config.validation.fraction=.3",
+            "1 to 5",
+        ),
         ("--config.validation.fraction=0.9", "no training example"),
         ("--config.runs_at_once=0", "runs_at_once must be"),
         ("--config.matmul_precision=hihgest", "Did you mean highest"),
@@ -110,11 +113,36 @@ def test_new_values_are_added_to_a_workdir_but_new_keys_refused(run, tmp_path):
     assert (code, f"sweep: ['{RATE}'] there, [] here" in output) == (2, True)
 
 
+def test_a_method_sweep_records_each_config_and_refuses_a_changed_one(run, tmp_path):
+    path, text = (
+        tmp_path / "own.py",
+        """import bcl_jax
+def get_config(variant=""):
+    return bcl_jax.make_config(variant, {}, {"sgd": {"optimizer.learning_rate": %s}})""",
+    )
+    path.write_text(text % 0.1)
+    assert run("--sweep=method=sgd", *SMALL, config=path)[0] == 0
+    results = bj.read_results(tmp_path / "run")
+    assert (results["method_configs"]["sgd"]["model"]["width"], len(results["metrics"])) == (8, 2)
+    code, output = run(
+        "--sweep=method=sgd", *SMALL, "--config.model.width=4", "--dry-run", config=path
+    )
+    assert (code, "model.width: 8 there, 4 here" in output) == (2, True)
+    path.write_text(text % 0.2)
+    code, output = run("--sweep=method=sgd", *SMALL, config=path)
+    assert (code, "learning_rate: 0.1 there, 0.2 here" in output) == (2, True)
+
+
+def test_each_benchmark_has_its_own_winner():
+    runs = [{"overrides": {"stream.tasks": n}, "validation": 1 / n} for n in (2, 5)]
+    assert [choice["edges"] for choice in select(runs, {"stream.tasks": [2, 5]})] == [[], []]
+
+
 def test_scrambled_test_labels_choose_the_same_winner_on_the_first_task(tmp_path):
     sample, outcomes = toys.sample(), []
     config = bj.load_config("smnist_itl:sgd")
-    config.model.width, config.stream.tasks, config.checkpoint.keep = 8, 2, False
-    config.validation.fraction, config.validation.tasks = 0.1, 1
+    config.model.width, config.stream.tasks, config.checkpoint.keep_final = 8, 2, False
+    config.validation.fraction, config.validation.first_tasks = 0.1, 1
     config.sweep = {RATE: [1e-6, 0.1]}
     for name, labels in (("true", sample.test.y), ("scrambled", np.roll(sample.test.y[::-1], 7))):
         (tmp_path / name).mkdir()

@@ -33,7 +33,7 @@ def test_tasks_share_the_capacity_without_duplicates_or_empty_slots(sizes, count
         tags, tasks = stored(memory)
         assert np.bincount(tasks).tolist() == counts[t]
         assert len(set(tags)) == len(tags) == bj.TaskMemory.size_after(100, sizes[: t + 1])
-        np.testing.assert_array_equal(stream.dataset.train.y[tags], tasks)
+        np.testing.assert_array_equal(np.repeat(np.arange(3), sizes)[tags], tasks)
         assert set(tags[tasks < t]) <= before
         before = set(tags)
         sample = toys.host(memory.sample(jax.random.key(t), task.take(np.arange(32))))

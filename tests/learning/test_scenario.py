@@ -34,7 +34,7 @@ def test_losses_and_predictions_of_a_mixed_batch(kind, probabilities, correct):
     scenario, mixed = bj.Scenario(kind, (2, 2, 2)), batch([1, 0], [0, 1])
     logits = jnp.log(jnp.tile(jnp.arange(1.0, scenario.outputs + 1), (2, 1)))
     np.testing.assert_allclose(scenario.losses(logits, mixed, 1), -np.log(probabilities), rtol=1e-6)
-    assert scenario.correct(logits, mixed).tolist() == correct
+    assert scenario.scores(logits, mixed, 2).tolist() == correct
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_it_learns_a_toy_problem_and_resumes_exactly(name, tmp_path):
 @pytest.mark.parametrize("kind", ["task", "domain", "class"])
 def test_its_state_keeps_its_shapes_and_types_with_traced_settings(name, kind):
     problem = toys.problem_for(
-        STREAM, kind, toys.Normalised(bj.Scenario(kind, STREAM.classes).outputs)
+        STREAM, kind, toys.Normalised(bj.Scenario(kind, STREAM.heads).outputs)
     )
     real = {
         key: value for key, value in METHODS[name].settings().items() if isinstance(value, float)

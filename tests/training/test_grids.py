@@ -71,7 +71,7 @@ def test_the_capacity_follows_the_devices_memory(monkeypatch):
 
 
 def test_validation_rows_are_stratified_and_never_trained_on_or_stored():
-    dataset = toys.tagged([70, 30]).dataset.with_validation(0.1)
+    dataset = bj.Dataset(*[(np.arange(100), np.repeat([0, 1], [70, 30]))] * 2).with_validation(0.1)
     kept, held = set(dataset.train.x[:, 0]), set(dataset.validation.x[:, 0])
     assert (len(kept), kept | held) == (90, set(range(100)))
     assert np.bincount(dataset.validation.y).tolist() == [7, 3]

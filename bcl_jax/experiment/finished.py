@@ -1,0 +1,87 @@
+"""A finished run's learner, from its workdir."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bcl_jax.data.dataset import fingerprint
+from bcl_jax.data.streams import Past
+from bcl_jax.errors import UserError
+from bcl_jax.experiment.config import METHOD, checked, update
+from bcl_jax.experiment.feeding import load_data, make_feed
+from bcl_jax.experiment.plan import make_plan
+from bcl_jax.experiment.sweep import is_traced
+from bcl_jax.experiment.workdir import CHECKPOINTS, checkpoint_folder
+from bcl_jax.report.summary import settings_text
+from bcl_jax.results import Results, RunRecord, read_results
+from bcl_jax.training.checkpoints import find_series
+from bcl_jax.training.job import RunSpec
+from bcl_jax.training.trained import Trained, restored_state
+
+
+def _find(results: Results, seed: int | None, settings: Mapping[str, Any]) -> RunRecord:
+    found = [
+        run
+        for run in results["runs"]
+        if seed in (None, run["seed"]) and settings.items() <= run["overrides"].items()
+    ]
+    if len(found) != 1:
+        held = [settings_text({"seed": r["seed"]} | r["overrides"]) for r in results["runs"][:20]]
+        raise UserError(
+            f"{len(found)} finished runs have that seed and those overrides. Choose one of: "
+            f"{'; '.join(held) or 'none yet'}."
+        )
+    if found[0]["status"] != "ok":
+        raise UserError("That run diverged, so it has no weights to use.")
+    return found[0]
+
+
+def load_run(
+    workdir: str | os.PathLike[str],
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    data_dir: str | None = None,
+) -> Trained:
+    """A run of a workdir as it ended. It loads the run's data, and any code that its config names.
+
+    Args:
+        workdir: the folder, with its checkpoints.
+        seed, overrides: as much of the run's record in results.json as tells it from the others.
+        data_dir: replaces the config's `data.dir`.
+    """
+    workdir, results = Path(workdir).expanduser(), read_results(workdir)
+    run = _find(results, seed, overrides or {})
+    config = checked(
+        results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
+    )
+    update(config, run["overrides"] | ({"data.dir": data_dir} if data_dir else {}))
+    # Real-valued settings of the method tell runs apart within a group, and the others groups.
+    grid = {key: value for key, value in run["overrides"].items() if is_traced(key, value)}
+    fixed = {key: value for key, value in run["overrides"].items() if key not in grid}
+    spec, end = RunSpec(run["seed"], grid), (len(run["scores"]), 0)
+    for series in find_series(checkpoint_folder(workdir, "runs", fixed)):
+        if spec in series.specs and series.positions()[-1:] == [end]:
+            break
+    else:
+        raise UserError(f"{workdir / CHECKPOINTS} lacks that run. See checkpoint.keep_final.")
+    data = load_data(config)
+    if fingerprint(*data) != results["data_sha256"]:
+        raise UserError(f"{config.data.source} is no longer the data that this run learned.")
+    learner, feed = (
+        make_plan(config, data, spec.seed).make_learner(),
+        make_feed(config, data, spec.seed),
+    )
+    leaves = series.load().select([series.specs.index(spec)]).leaves
+    return Trained(
+        learner,
+        restored_state(learner, leaves),
+        np.array(run["scores"], float),
+        Past(feed.stream.heads, feed.stream.sizes),
+        spec.seed,
+        config.train.to_dict(),
+        feed.padding,
+    )

@@ -1,0 +1,77 @@
+"""Networks for images `[N, height, width]` or `[N, height, width, channels]`."""
+
+import flax.linen as nn
+import jax
+
+from bcl_jax.data.inputs import check_images
+from bcl_jax.errors import UserError, check_count
+from bcl_jax.models.mlp import Linear
+
+# Uniform on ±1/√fan_in, as in PyTorch, under which the published figures were measured.
+_PYTORCH_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+
+def _images(x: jax.Array) -> jax.Array:
+    check_images(x.shape[1:], "A convolutional network")
+    return x if x.ndim == 4 else x[..., None]
+
+
+def _conv(features: int, size: int = 3, stride: int = 1, bias: bool = False) -> nn.Conv:
+    # "SAME" would pad only one side at stride 2.
+    return nn.Conv(
+        features, (size, size), stride, size // 2, use_bias=bias, kernel_init=_PYTORCH_INIT
+    )
+
+
+def _activate(x: jax.Array, train: bool) -> jax.Array:
+    return nn.relu(nn.BatchNorm(use_running_average=not train, momentum=0.9, epsilon=1e-5)(x))
+
+
+class ConvNet(nn.Module):
+    """Two 3×3 convolutions of stride 2, of `channels` and twice that, then two dense layers."""
+
+    outputs: int
+    channels: int = 16
+    hidden: int = 128
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        check_count("channels", self.channels)
+        check_count("hidden", self.hidden)
+        x = _images(x)
+        for features in (self.channels, 2 * self.channels):
+            x = nn.relu(_conv(features, stride=2, bias=True)(x))
+        x = nn.relu(Linear(self.hidden, name="hidden_0")(x.reshape(len(x), -1)))
+        return Linear(self.outputs, name="head")(x)
+
+
+class _Block(nn.Module):
+    features: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        a = _activate(x, train)
+        residual = _conv(self.features)(_activate(_conv(self.features, 3, self.stride)(a), train))
+        same = residual.shape == x.shape
+        return residual + (x if same else _conv(self.features, 1, self.stride)(a))
+
+
+class WideResNet(nn.Module):
+    """WRN-`layers`-`widening` (Zagoruyko & Komodakis 2016) without dropout, as Hsu et al. 2018."""
+
+    outputs: int
+    layers: int = 28
+    widening: int = 2
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        check_count("widening", self.widening)
+        if self.layers not in range(10, 1000, 6):
+            raise UserError(f"layers must be 10, 16, 22, 28 and so on, not {self.layers}.")
+        x = _conv(16)(_images(x))
+        for stage in range(3):
+            for block in range((self.layers - 4) // 6):
+                stride = 2 if stage and not block else 1
+                x = _Block(16 * self.widening * 2**stage, stride)(x, train)
+        return Linear(self.outputs, name="head")(_activate(x, train).mean(axis=(1, 2)))

@@ -1,0 +1,31 @@
+"""Sine regression, task-incremental: five waves, each with its own output.
+
+python launch/main.py --config configs/sine.py
+
+Scores are mean squared errors. It needs no data files.
+"""
+
+from ml_collections import ConfigDict
+
+from bcl_jax import make_config
+
+SETTINGS = {
+    "name": "sine",
+    "scenario": "task",
+    "data.source": "bcl_jax:sine_tasks",
+    "stream.kind": "given",
+    "stream.tasks": 5,
+    "model.width": 64,
+    "train.epochs": 50,
+    "train.batch_size": 32,
+    "optimizer.learning_rate": 0.003,
+    "optimizer.schedule": "linear",
+    "method.memory_size": 500,
+    "method.radius": 0.01,  # An input is one number, and a push moves it off its target.
+}
+
+OPTIONS: dict[str, dict[str, object]] = {"quick": {"train.epochs": 15}}
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return make_config(variant, SETTINGS, options=OPTIONS)

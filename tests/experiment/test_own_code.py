@@ -1,0 +1,99 @@
+"""Configs that name the user's data, model and method, and the examples that show them."""
+
+import runpy
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toys
+
+import bcl_jax as bj
+from bcl_jax.experiment.flags import apply_flags
+
+EXAMPLES = Path(toys.__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize(("name", "least"), [("loop", 0.97), ("method", 0.75), ("data", 0.9)])
+def test_an_example_learns(name, least, capsys):
+    runpy.run_path(str(EXAMPLES / f"own_{name}.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.removeprefix("Accuracy: ")) > least
+
+
+def test_own_data_model_and_method_sweep_resume_from_moved_code_and_load(tmp_path):
+    def config(folder):
+        config = bj.load_config(f"{folder}/own_data.py:{folder}/own_method.py:averaged_replay")
+        apply_flags(config, ["--config.model.hidden=16", "--config.seeds=2"], ["method.rate=0,1"])
+        config.optimizer.name, config.optimizer.learning_rate = "optax:adamw", 0.01
+        return config
+
+    def stop(progress):
+        if progress.task == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    moved, reports = shutil.copytree(EXAMPLES, tmp_path / "moved"), []
+    with pytest.raises(bj.Stopped):
+        bj.run_experiment(config(EXAMPLES), tmp_path / "run", on_progress=stop)
+    runs = bj.run_experiment(config(moved), tmp_path / "run", on_progress=reports.append)["runs"]
+    assert reports[0].task == 1
+    assert [run["final"] > 0.9 for run in runs] == [False, False, True, True]
+
+    tasks = list(runpy.run_path(str(EXAMPLES / "own_data.py"))["measurements"]())
+    for run in runs[1:3]:
+        trained = bj.load_run(tmp_path / "run", run["seed"], run["overrides"])
+        assert [np.mean(trained.predict(x) == y) for *_, x, y in tasks] == run["scores"][-1]
+    assert trained.weights.params["first"]["kernel"].shape == (6, 16)
+    with pytest.raises(bj.UserError, match=r"2 finished runs .* seed=0 method.rate=1.0"):
+        bj.load_run(tmp_path / "run", seed=0)
+
+
+def test_an_npz_with_a_class_order_a_larger_first_task_and_a_convnet(run, tmp_path):
+    x, y, test_x, test_y = toys.idx_arrays()
+    names = np.array(list("abcdefghij"))
+    np.savez(tmp_path / "a.npz", x_train=x, y_train=names[y], x_test=test_x, y_test=names[test_y])
+    flags = """model.channels=2 model.name=convnet data.dir= data.augment=crop_and_flip
+    stream.tasks=2 stream.first_classes=7 stream.order=j,i,h,g,f,e,d,c,b,a"""
+    code, output = run(
+        *(f"--config.{flag}" for flag in [*flags.split(), f"data.source={tmp_path}/a.npz"])
+    )
+    assert code == 0, output
+    trained = bj.load_run(tmp_path / "run")
+    assert set(trained.predict(test_x, task=1)) <= set("abc")
+    right, last = trained.predict(test_x) == names[test_y], test_y < 3
+    assert [right[~last].mean(), right[last].mean()] == trained.scores[-1].tolist()
+
+
+def test_the_sine_config_is_scored_and_selected_by_its_error(run, tmp_path):
+    flags = "--config.data.dir=", "--config.stream.tasks=2", "--config.validation.fraction=0.1"
+    code, output = run(*flags, "--sweep=optimizer.learning_rate=1e-6,0.01", config="sine:quick")
+    results = bj.read_results(tmp_path / "run")
+    idle, learned = results["runs"]
+    assert (code, results["metrics"]) == (0, ["mse"] * 2)
+    assert f"{learned['final']:.4g}" in output
+    assert learned["final"] < 0.1 * idle["final"]
+    assert learned["forgetting"] == learned["scores"][1][0] - learned["scores"][0][0]
+    assert results["selection"][0]["overrides"] == learned["overrides"]
+
+
+@pytest.mark.usefixtures("no_compiling")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("model.name=resnet", "Name your own as path.py:name"),
+        ("model.name=none.py:Net", "none.py: FileNotFoundError"),
+        (f"model.name={EXAMPLES}/own_data.py:Netwrok", "Did you mean Network"),
+        ("model.name=convnet model.width=3", "Unknown setting of the model convnet"),
+        ("model.name=wide_resnet model.layers=11", "10, 16, 22"),
+        ("optimizer.name=optax:adom", "adom"),
+        ("stream.kind=given", "needs a data.source of tasks"),
+        ("stream.order=1,2", "each class once: 0, 1, 2"),
+        ("stream.first_classes=3", "7 classes do not divide into 4 tasks after the first"),
+        ("stream.kind=rotated stream.order_seed=1", "is for split streams"),
+        ("data.dir= data.source=bcl_jax:sine_tasks", "set stream.kind=given"),
+        ("data.dir= data.source=bcl_jax:sine_tasks stream.kind=given", "Regression has no classes"),
+    ],
+)
+def test_a_mistake_is_found_first(run, flags, message):
+    code, output = run(*(f"--config.{f}" for f in flags.split()), config="smnist_icl:er")
+    assert (code, message in output) == (2, True), output

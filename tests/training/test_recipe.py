@@ -1,0 +1,96 @@
+import dataclasses
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+import toys
+
+import bcl_jax as bj
+from bcl_jax.files import pack
+
+REHEARSAL = functools.partial(bj.naive_rehearsal, memory_size=30)
+RECIPE = bj.Recipe(toys.SmallMLP, method=REHEARSAL, optimizer=optax.adam(0.05), epochs=20)
+SAVED = Path(toys.__file__).with_name("format_1") / "learner.bcl"
+
+
+def tasks(labels):
+    """Three unequal tasks of two classes, all smaller than a batch."""
+    (x, y), (test_x, test_y), labels = toys.blobs().train, toys.blobs().test, np.array(labels)
+    for task, size in enumerate([80, 9, 40]):
+        own, test = np.flatnonzero(y // 2 == task)[:size], test_y // 2 == task
+        yield x[own], labels[y[own]], test_x[test], labels[test_y[test]]
+
+
+@pytest.mark.parametrize("labels", [[-1, 3, 7, 42, 43, 99], list("abcdef")])
+def test_predictions_are_in_the_users_labels(labels):
+    trained, (x, y) = RECIPE.fit(tasks(labels)), toys.blobs().test
+    assert trained.predict(x).tolist() == [labels[index] for index in y]
+    assert (trained.outputs(x).shape, trained.scores[-1].tolist()) == ((60, 6), [1, 1, 1])
+    assert set(trained.predict(x, task=1)) == set(labels[2:4])
+    with pytest.raises(bj.UserError, match="same type and scale"):
+        trained.predict(x / 255)
+
+
+def test_a_task_taught_in_a_new_process_equals_one_that_was_there_all_along(tmp_path):
+    *known, later = tasks(range(6))
+    first = RECIPE.fit(known, reserve=[2], seed=3)
+    assert set(first.predict(later[0])) <= {0, 1, 2, 3}
+    first.save(tmp_path / "a")
+    program = f"""
+import runpy
+names = runpy.run_path({__file__!r})
+names["RECIPE"].load("a").learn(list(names["tasks"](range(6)))[2:]).save("b")
+"""
+    path = f"import sys; sys.path.append({str(Path(toys.__file__).parent)!r})"
+    subprocess.run([sys.executable, "-c", path + program], cwd=tmp_path, check=True)
+    taught = RECIPE.load(tmp_path / "b")
+    whole = bj.train(first.learner, bj.task_stream([*known, later]), seeds=[3], epochs=20)
+    np.testing.assert_equal(toys.host(taught.state.memory), toys.host(whole.state_of(0).memory))
+    ours, theirs = (s.train.weights.params["head"]["kernel"] for s in (taught.state, whole.state))
+    np.testing.assert_allclose(ours, theirs[0], atol=1e-3)
+    np.testing.assert_array_equal(taught.scores[2], [np.nan, np.nan, 1])
+    with pytest.raises(bj.UserError, match="room for 3 tasks, not 4"):
+        taught.learn([later])
+
+
+def test_a_regression_can_follow_classes_that_were_learned_without_it():
+    first, x = next(tasks(range(6))), toys.blobs().train.x
+    values = bj.Dataset(*[(x, x[:, 0] / 250)] * 2, regression=True)
+    recipe = dataclasses.replace(RECIPE, scenario="task", optimizer=optax.adam(0.02), epochs=60)
+    trained = recipe.fit([first], reserve=[bj.Head(1, regression=True)]).learn([values])
+    assert trained.metrics == ("accuracy", "mse")
+    assert trained.scores[1, 1] < 0.1 * values.test.y.var()
+    assert (trained.predict(first[2], task=0) == first[3]).all()
+    with pytest.raises(bj.UserError, match="task=0 to 1"):
+        trained.predict(x)
+
+
+def test_a_learner_of_format_1_opens_whole():
+    model = functools.partial(bj.MLP, width=8, depth=1)
+    recipe = bj.Recipe(model, scenario="task", method=functools.partial(bj.er, memory_size=8))
+    trained = recipe.load(SAVED)
+    assert trained.predict([-1, 1], task=0).tolist() == ["down", "up"]
+    np.testing.assert_allclose(trained.predict([-1, 1], task=1), [0, 2], atol=0.1)
+    assert (trained.scores.shape, trained.state.memory.size) == ((2, 2), 8)
+    assert trained.learn([([-1, 1], [5, 6]) * 2]).metrics == ("accuracy", "mse", "accuracy")
+
+
+@pytest.mark.parametrize(
+    ("content", "scenario", "message"),
+    [
+        (SAVED.read_bytes(), "task", "does not fit the method: state"),
+        (SAVED.read_bytes(), "class", "scenario='task'"),
+        (SAVED.read_bytes()[:-1], "task", "is damaged"),
+        (b"", "task", "is damaged"),
+        (pack({"format": 2}), "task", "needs a newer bcl_jax"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_loaded_says_why(tmp_path, content, scenario, message):
+    (tmp_path / "a").write_bytes(content)
+    with pytest.raises(bj.UserError, match=message):
+        dataclasses.replace(RECIPE, scenario=scenario).load(tmp_path / "a")
