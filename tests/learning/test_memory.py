@@ -1,10 +1,12 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 import toys
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bcl_jax as bj
@@ -84,3 +86,46 @@ def test_steps_per_epoch_equal_the_reference_codes(sizes, memory_size, steps):
     stream = toys.tagged(sizes)
     learner = bj.naive_rehearsal(toys.problem_for(stream), optax.sgd(0.1), memory_size=memory_size)
     assert make_schedule(learner, stream, epochs=1, batch_size=128).task_steps == steps
+
+
+@settings(max_examples=8)  # Each list of sizes compiles anew.
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=4), st.integers(4, 40), st.integers(0, 99))
+def test_both_memories_hold_distinct_examples_of_their_own_tasks(sizes, capacity, seed):
+    stream = toys.tagged(sizes)
+    problem, tasks = toys.problem_for(stream), list(stream)
+
+    @jax.jit
+    def fill(tasks):
+        memory, reservoir = (
+            kind.empty(problem, capacity) for kind in (bj.TaskMemory, bj.Reservoir)
+        )
+        for task, key in zip(
+            tasks, jax.random.split(jax.random.key(seed), len(sizes)), strict=True
+        ):
+            memory, reservoir = memory.add(task, key), reservoir.add(task.take(jnp.arange(30)), key)
+        return memory, reservoir
+
+    shares = sum(min(size, capacity // len(sizes)) for size in sizes)
+    for memory, size in zip(fill(tasks), (shares, min(sum(sizes), capacity)), strict=True):
+        tags, origins = stored(memory)
+        assert len(set(tags)) == len(tags) == size
+        np.testing.assert_array_equal(np.repeat(np.arange(len(sizes)), sizes)[tags], origins)
+
+
+def test_a_memory_holds_clean_examples_and_augments_them_at_each_draw():
+    stream = toys.tagged([4, 4])
+    problem = dataclasses.replace(toys.problem_for(stream), augment=lambda key, x: x * jnp.nan)
+    learner, (first, second) = bj.er(problem, optax.sgd(0.1), memory_size=4), stream
+    key = jax.random.key(0)
+
+    @jax.jit
+    def play():
+        start = learner.init(key)
+        memory = learner.update(start, first.take(jnp.arange(4)), toys.clock(0), key)[0].memory
+        replayed = memory.sample(key, second.take(jnp.arange(4)))
+        return memory, problem.inputs(replayed.x, key), problem.inputs(replayed.x)
+
+    memory, trained_on, tested_on = play()
+    assert sorted(stored(memory)[0]) == [0, 1, 2, 3]
+    assert np.isnan(trained_on).all()
+    assert np.isfinite(tested_on).all()

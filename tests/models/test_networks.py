@@ -97,3 +97,10 @@ def test_a_channel_axis_changes_nothing():
     x, model = toys.sample().train.x[:2] / 255, bj.ConvNet(3, channels=2, hidden=4)
     variables, apply = jax.jit(model.init)(KEYS[0], x), jax.jit(model.apply)
     np.testing.assert_array_equal(apply(variables, x), apply(variables, x[..., None]))
+
+
+def test_a_fisher_pass_leaves_batch_statistics_alone():
+    learner = bj.ewc(toys.problem_for(STREAM, model=toys.Normalised(6)), optax.sgd(0.1))
+    state = jax.jit(learner.init)(KEYS[0])
+    ended = jax.jit(learner.end_task)(state, next(iter(STREAM)), KEYS[1])
+    np.testing.assert_equal(*(toys.host(learner.weights(s)) for s in (state, ended)))
