@@ -12,10 +12,12 @@ from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.data.transforms import crop_and_flip
 from bcl_jax.errors import Stopped, StorageError, UserError
+from bcl_jax.experiment.balance import check_run_balance
 from bcl_jax.experiment.config import make_config
 from bcl_jax.experiment.finished import load_run
 from bcl_jax.experiment.loading import load_config
 from bcl_jax.experiment.runner import run_experiment
+from bcl_jax.game.balance import Balance, check_balance
 from bcl_jax.game.cost import (
     Terms,
     delta_x_gradient,
@@ -25,6 +27,7 @@ from bcl_jax.game.cost import (
 )
 from bcl_jax.game.gamma import task_weights
 from bcl_jax.game.players import player1_step, player2_step, project
+from bcl_jax.game.position import Position
 from bcl_jax.game.saddle import Game, SaddleInfo, SaddleState, saddle_init, saddle_step
 from bcl_jax.learning.conformance import check_learner
 from bcl_jax.learning.descent import TrainState, descend, start_training
@@ -50,6 +53,8 @@ from bcl_jax.methods.replay import derpp, er, er_ace
 from bcl_jax.models.convolutional import ConvNet, WideResNet
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Weights
+from bcl_jax.report.balance import write_balance
+from bcl_jax.report.writing import write_report
 from bcl_jax.results import read_results
 from bcl_jax.training.cohort import Progress
 from bcl_jax.training.loop import Outcome, train
@@ -64,6 +69,7 @@ from bcl_jax.training.trained import Trained
 
 __all__ = [
     "MLP",
+    "Balance",
     "Batch",
     "Clock",
     "ConvNet",
@@ -75,6 +81,7 @@ __all__ = [
     "Outcome",
     "Penalty",
     "PenaltyState",
+    "Position",
     "Problem",
     "Progress",
     "Recipe",
@@ -99,7 +106,9 @@ __all__ = [
     "backward_transfer",
     "bcl",
     "bcl_released",
+    "check_balance",
     "check_learner",
+    "check_run_balance",
     "crop_and_flip",
     "delta_x_gradient",
     "derpp",
@@ -153,4 +162,6 @@ __all__ = [
     "train",
     "with_clock",
     "with_late_heads",
+    "write_balance",
+    "write_report",
 ]

@@ -13,6 +13,7 @@ from rich.table import Table
 from bcl_jax.data import sources
 from bcl_jax.errors import Stopped, StorageError, UserError
 from bcl_jax.experiment import reproduction
+from bcl_jax.experiment.balance import check_run_balance
 from bcl_jax.experiment.flags import apply_flags
 from bcl_jax.experiment.loading import load_config
 from bcl_jax.experiment.preview import preview
@@ -24,7 +25,10 @@ from bcl_jax.experiment.study import make_study
 from bcl_jax.experiment.sweep import sweep_values
 from bcl_jax.experiment.workdir import default_workdir, stored_results
 from bcl_jax.methods.table import METHODS
+from bcl_jax.report.balance import balance_text, write_balance
+from bcl_jax.report.spread import ERRORS
 from bcl_jax.report.summary import summary, title
+from bcl_jax.report.writing import write_report
 from bcl_jax.results import FILENAME
 from bcl_jax.training.hosts import is_leader
 
@@ -62,6 +66,22 @@ def _reproduce(args: argparse.Namespace) -> int:
     comparisons = [c for cell in cells for c in reproduction.compare(cell, args.workdir)]
     print(reproduction_table(comparisons))
     return FAILED if any(comparison.failed for comparison in comparisons) else 0
+
+
+def _report(args: argparse.Namespace) -> int:
+    print(write_report(args.runs, args.out, errors=args.errors, baseline=args.baseline))
+    print(f"Report: {args.out / 'report.html'}")
+    return 0
+
+
+def _balance(args: argparse.Namespace) -> int:
+    overrides = dict(setting.partition("=")[::2] for setting in args.where)
+    options = {name: getattr(args, name) for name in ("examples", "steps", "push", "data_dir")}
+    balance = check_run_balance(args.workdir, args.seed, overrides, **options)
+    print(balance_text(balance))
+    write_balance(balance, out := args.out or args.workdir / "figures")
+    print(f"Figure: {out / 'balance.png'}")
+    return 0
 
 
 def _prepare(args: argparse.Namespace) -> int:
@@ -141,6 +161,30 @@ def _parser() -> argparse.ArgumentParser:
     reproduce.add_argument("--data-dir", help="a folder of MNIST's files: each cell's data.dir")
     reproduce.add_argument("--no-train", action="store_true", help="only show the finished runs")
     reproduce.set_defaults(command=_reproduce)
+
+    report = commands.add_parser("report", help="turn run folders into tables and figures")
+    report.add_argument(
+        "runs", nargs="+", type=_path, metavar="RUN", help="a workdir, or a folder of them"
+    )
+    report.add_argument("--out", type=_path, default=Path("report"), help="%(default)s")
+    report.add_argument("--errors", choices=ERRORS, default="std", help="the error bars")
+    report.add_argument("--baseline", help="the method to pair the others with (default: bcl)")
+    report.set_defaults(command=_report)
+
+    balance = commands.add_parser("balance", help="check whether a BCL run ended at a saddle point")
+    balance.add_argument("workdir", type=_path)
+    balance.add_argument("--seed", type=int, help="the run's, if there are several")
+    balance.add_argument(
+        "--where", action="append", default=[], metavar="KEY=VALUE", help="its place in a sweep"
+    )
+    balance.add_argument(
+        "--examples", type=int, default=512, help="new ones, beside as many stored"
+    )
+    balance.add_argument("--steps", type=int, default=100, help="of each search and each play")
+    balance.add_argument("--push", type=float, default=0.1, help="as a share of the weights' norm")
+    balance.add_argument("--data-dir", help="replaces the run's data.dir")
+    balance.add_argument("--out", type=_path, help="default: the workdir's figures/")
+    balance.set_defaults(command=_balance)
 
     prepare = commands.add_parser("prepare", help="download a data set if need be, and check it")
     prepare.add_argument(

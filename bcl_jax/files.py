@@ -1,8 +1,13 @@
-"""Files that are whole, or known not to be."""
+"""Files that are whole, or known not to be, and names and cells that are safe in them."""
 
+import csv
+import hashlib
+import io
 import json
 import os
+import re
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +28,40 @@ def write_bytes(path: Path, content: bytes) -> None:
         partial.replace(path)
     except OSError as error:
         raise StorageError.writing(path, error) from error
+
+
+def append_bytes(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(content)
+    except OSError as error:
+        raise StorageError.writing(path, error) from error
+
+
+def digest(value: object) -> str:
+    """Eight hexadecimal digits that stand for a JSON value in a file's name."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def slug(text: str, length: int = 60) -> str:
+    """The start of `text`, fit for a file's name."""
+    return re.sub(r"[^\w-]", "_", text[:length])
+
+
+def csv_cell(value: object) -> object:
+    """Quotes text that a spreadsheet would run as a formula.
+
+    >>> [csv_cell(value) for value in ("=A1", "-0.5", -1)]
+    ["'=A1", '-0.5', -1]
+    """
+    formula = isinstance(value, str) and re.match(r"\s*(?!-([\d.e+-]+|inf)$)[=+@-]", value)
+    return f"'{value}" if formula else value
+
+
+def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
+    csv.writer(text := io.StringIO()).writerows(map(csv_cell, row) for row in rows)
+    return text.getvalue().encode()
 
 
 def write_json(path: Path, value: object) -> None:

@@ -38,6 +38,14 @@ class Choice(TypedDict):
     edges: list[str]
 
 
+class GroupTime(TypedDict):
+    """The training time of all the runs, trials aside, that have these overrides among theirs."""
+
+    overrides: dict[str, Any]
+    runs: int
+    train_seconds: float
+
+
 class Results(TypedDict):
     """The runs of one config."""
 
@@ -49,6 +57,7 @@ class Results(TypedDict):
     trials: list[RunRecord]
     selection: list[Choice]
     timing: dict[str, float]
+    groups: list[GroupTime]
     environments: list[dict[str, Any]]
     data_sha256: str
 
@@ -73,10 +82,8 @@ def read_results(workdir: str | os.PathLike[str]) -> Results:
         results = json.loads(path.read_bytes())
         if results["format"] > FORMAT:
             raise UserError(f"it has format {results['format']}, which needs a newer bcl_jax")
-        results = {"trials": [], "selection": [], "method_configs": {}} | results
         _check_fields(results, Results)
         for run in results["runs"] + results["trials"]:
-            run.setdefault("validation", None)
             _check_fields(run, RunRecord)
     except KeyError as error:
         raise UserError(f"Cannot read {path}: it lacks the field {error}.") from None

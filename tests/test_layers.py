@@ -7,7 +7,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "bcl_jax"
 LAYERS = [
-    *("errors", "files", "layouts", "seeds", "results", "game", "data", "models"),
+    *("errors", "files", "layouts", "seeds", "results", "curves", "game", "data", "models"),
     *("learning", "methods", "training", "report", "experiment", "cli"),
 ]
 
@@ -15,7 +15,7 @@ LAYERS = [
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_above_it(layer):
     allowed = (
-        {"errors", "results", "report"}
+        {"errors", "files", "results", "curves", "game", "report"}
         if layer == "report"
         else set(LAYERS[: LAYERS.index(layer) + 1])
     )

@@ -141,6 +141,26 @@ class Stream:
             yield Task(index, size, inputs, padded[0], padded[1], padded[2], transform)
 
 
+def sampled_task(stream: Stream, examples: int) -> Task:
+    """An equal share of `examples` from each task, evenly spaced, as one task on the host.
+
+    They are validation examples if there are any, and else test examples.
+    """
+    part, tasks = (
+        stream._parts["validation" if stream.has_validation else "test"],
+        len(stream.heads),
+    )
+    pieces = []
+    for task, (rows, targets) in enumerate(part.tasks[:tasks]):
+        count = min(max(examples // tasks, 1), len(rows))
+        chosen = np.arange(count) * len(rows) // count
+        pieces.append(_columns(Selection(rows[chosen], targets[chosen]), task, stream._columns))
+    rows, labels, origins = map(np.concatenate, zip(*pieces, strict=True))
+    index, size, places = np.int32(0), np.int32(len(rows)), np.arange(len(rows), dtype=np.int32)
+    fields: Any = index, size, part.inputs[rows], places, labels, origins, stream.transform(0)
+    return Task(*fields)
+
+
 def _columns(selection: Selection, task: int, width: int) -> tuple[np.ndarray, ...]:
     rows, targets = selection
     if width:

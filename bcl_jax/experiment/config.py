@@ -66,6 +66,8 @@ def default_config(method: str = "bcl") -> ConfigDict:
         "method": {"name": method, **found.settings()},
         "validation": {"fraction": 0.0, "first_tasks": config_dict.placeholder(int)},
         "checkpoint": {"seconds": 300.0, "keep_final": True},
+        "curves": {"every": 100, "examples": 1000, "tensorboard": False},
+        "figures": True,
     }
     sections = {k: ConfigDict(v) if isinstance(v, dict) else v for k, v in defaults.items()}
     # The sweep stays a plain dict, since its keys hold dots.

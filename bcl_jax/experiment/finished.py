@@ -1,5 +1,6 @@
 """A finished run's learner, from its workdir."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bcl_jax.data.dataset import fingerprint
-from bcl_jax.data.streams import Past
+from bcl_jax.data.streams import Past, Stream
 from bcl_jax.errors import UserError
 from bcl_jax.experiment.config import METHOD, checked, update
 from bcl_jax.experiment.feeding import load_data, make_feed
@@ -22,11 +23,19 @@ from bcl_jax.training.job import RunSpec
 from bcl_jax.training.trained import Trained, restored_state
 
 
+def _equal(stored: object, given: object) -> bool:
+    """A command line gives every value as text."""
+    with contextlib.suppress(ValueError):
+        given = float(given) if isinstance(given, str) and type(stored) in (int, float) else given
+    return given in (stored, str(stored))
+
+
 def _find(results: Results, seed: int | None, settings: Mapping[str, Any]) -> RunRecord:
     found = [
         run
         for run in results["runs"]
-        if seed in (None, run["seed"]) and settings.items() <= run["overrides"].items()
+        if seed in (None, run["seed"])
+        and all(_equal(run["overrides"].get(key), value) for key, value in settings.items())
     ]
     if len(found) != 1:
         held = [settings_text({"seed": r["seed"]} | r["overrides"]) for r in results["runs"][:20]]
@@ -53,8 +62,18 @@ def load_run(
         seed, overrides: as much of the run's record in results.json as tells it from the others.
         data_dir: replaces the config's `data.dir`.
     """
+    return reopen(workdir, seed, overrides or {}, data_dir)[0]
+
+
+def reopen(
+    workdir: str | os.PathLike[str],
+    seed: int | None,
+    overrides: Mapping[str, Any],
+    data_dir: str | None,
+) -> tuple[Trained, Stream, int]:
+    """What `load_run` gives, with the stream that the run learned and its seed."""
     workdir, results = Path(workdir).expanduser(), read_results(workdir)
-    run = _find(results, seed, overrides or {})
+    run = _find(results, seed, overrides)
     config = checked(
         results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
     )
@@ -76,7 +95,7 @@ def load_run(
         make_feed(config, data, spec.seed),
     )
     leaves = series.load().select([series.specs.index(spec)]).leaves
-    return Trained(
+    trained = Trained(
         learner,
         restored_state(learner, leaves),
         np.array(run["scores"], float),
@@ -85,3 +104,4 @@ def load_run(
         config.train.to_dict(),
         feed.padding,
     )
+    return trained, feed.stream, spec.seed

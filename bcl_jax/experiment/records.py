@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment.study import Study
 from bcl_jax.experiment.sweep import Group, method_configs
-from bcl_jax.results import FORMAT, Results, RunRecord
+from bcl_jax.results import FORMAT, GroupTime, Results, RunRecord
 from bcl_jax.training import metrics
 from bcl_jax.training.job import RunSpec
 from bcl_jax.training.resumable import Finished
@@ -51,6 +51,7 @@ def empty_results(study: Study) -> Results:
         trials=[],
         selection=[],
         timing={},
+        groups=[],
         environments=[],
         data_sha256=fingerprint(*study.data),
     )
@@ -63,6 +64,16 @@ def records_of(records: Sequence[RunRecord], group: Group) -> dict[RunSpec, RunR
         for run in records
         if {k: v for k, v in run["overrides"].items() if k not in group.grid} == group.overrides
     }
+
+
+def _with_time(times: Sequence[GroupTime], group: Group, finished: Finished) -> list[GroupTime]:
+    own = [time for time in times if time["overrides"] == group.overrides]
+    total = GroupTime(
+        overrides=group.overrides,
+        runs=len(finished.specs) + sum(time["runs"] for time in own),
+        train_seconds=finished.timing["train_seconds"] + sum(time["train_seconds"] for time in own),
+    )
+    return [*(time for time in times if time not in own), total]
 
 
 def with_finished(results: Results, stage: Stage, group: Group, finished: Finished) -> Results:
@@ -92,4 +103,6 @@ def with_finished(results: Results, stage: Stage, group: Group, finished: Finish
     timing = {k: results["timing"].get(k, 0.0) + v for k, v in finished.timing.items()}
     added = results.copy()
     added[stage] = sorted(results[stage] + runs, key=lambda run: run["seed"])
+    if stage == "runs":
+        added["groups"] = _with_time(results["groups"], group, finished)
     return {**added, "timing": results["timing"] | timing, "environments": environments}

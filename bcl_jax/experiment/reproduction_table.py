@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from bcl_jax.experiment.published import SOURCES
 from bcl_jax.experiment.reproduction import Comparison
+from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.summary import percent
 
 COLUMNS = (
@@ -42,10 +43,7 @@ def _row(comparison: Comparison) -> tuple[str, ...]:
 
 def reproduction_table(comparisons: Sequence[Comparison]) -> str:
     """One row per comparison, then the sources and a count of the verdicts."""
-    rows = [COLUMNS, *map(_row, comparisons)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, tuple("-" * width for width in widths))
-    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    grid = markdown_grid([COLUMNS, *map(_row, comparisons)])
     verdicts = [comparison.verdict for comparison in comparisons if comparison.published]
     waiting = verdicts.count("not run")
     count = (
@@ -53,4 +51,4 @@ def reproduction_table(comparisons: Sequence[Comparison]) -> str:
     )
     cited = {comparison.published.source for comparison in comparisons if comparison.published}
     sources = [f"- {name}: {text}" for name, text in SOURCES.items() if name in cited]
-    return "\n".join([*lines, "", *sources, "", f"{count}; {waiting} more are not run."])
+    return "\n".join([grid, "", *sources, "", f"{count}; {waiting} more are not run."])

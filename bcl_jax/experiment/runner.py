@@ -1,6 +1,7 @@
 """Runs a config."""
 
 import dataclasses
+import functools
 import logging
 import os
 import threading
@@ -10,18 +11,21 @@ from pathlib import Path
 import jax
 from ml_collections import ConfigDict
 
+from bcl_jax.curves import write_images
 from bcl_jax.errors import UserError
+from bcl_jax.experiment.curve_log import CurveLog
 from bcl_jax.experiment.feeding import seed_groups
 from bcl_jax.experiment.records import Stage, empty_results, records_of, with_finished
 from bcl_jax.experiment.selection import select
 from bcl_jax.experiment.study import Study, make_study
 from bcl_jax.experiment.sweep import Group
 from bcl_jax.experiment.workdir import checkpoint_folder, claim, identity, results_so_far
+from bcl_jax.report.writing import write_main_figures
 from bcl_jax.results import Results, RunRecord, write_results
 from bcl_jax.training.cohort import Progress
-from bcl_jax.training.hosts import all_agree, on_leader
+from bcl_jax.training.hosts import all_agree, is_leader, on_leader
 from bcl_jax.training.job import RunSpec
-from bcl_jax.training.resumable import Saving, tidy, train_resumably
+from bcl_jax.training.resumable import Finished, Saving, tidy, train_resumably
 from bcl_jax.training.signals import stop_requests
 
 _log = logging.getLogger(__name__)
@@ -44,7 +48,8 @@ def run_experiment(
     """
     study, workdir = make_study(config), Path(workdir).expanduser()
     config, fresh = study.config, empty_results(study)
-    if not all_agree((identity(config), config.sweep, study.seeds, fresh["data_sha256"])):
+    shared = identity(config), config.sweep, config.curves.to_dict(), study.seeds
+    if not all_agree((shared, fresh["data_sha256"])):
         raise UserError("The processes differ in their config or data. Give all of them the same.")
     with (
         claim(workdir),
@@ -55,6 +60,7 @@ def run_experiment(
         runner = _Runner(study, workdir, results, stop, on_progress)
         # Saved at once, since it says which config the checkpoints belong to.
         runner.save(results)
+        on_leader(lambda: CurveLog(workdir, config).keep(results["runs"]))
         trials = runner.complete("trials", study.groups) if config.validation.first_tasks else []
         winners = [choice["overrides"] for choice in select(trials, config.sweep)]
         chosen = [
@@ -66,6 +72,8 @@ def run_experiment(
         runs = runner.complete("runs", chosen if trials else study.groups)
         selection = select(trials or runs, config.sweep) if config.sweep else []
         runner.save({**runner.results, "selection": selection})
+    if config.figures and is_leader():
+        write_main_figures(workdir)
     return {**runner.results, "config": config.to_dict(), "runs": runs, "trials": trials}
 
 
@@ -110,15 +118,26 @@ class _Runner:
     def _report(self, progress: Progress) -> None:
         self.on_progress(progress._replace(runs_done=self.runs_done, runs=self.runs))
 
+    def _keep_images(self, group: Group, finished: Finished) -> None:
+        """Keeps those of each point's first seed."""
+        for row, (seed, settings) in enumerate(finished.specs):
+            if finished.images and seed == self.study.seeds[0] and finished.scores.healthy[row]:
+                images = {name: array[row] for name, array in finished.images.items()}
+                write_images(self.workdir, {**group.overrides, **settings}, images)
+
     def _train(self, stage: Stage, group: Group, specs: Sequence[RunSpec]) -> None:
         config, trial = self.study.config, stage == "trials"
         job, footprint = self.study.work(
             group, specs[0].seed, config.validation.first_tasks if trial else None
         )
         folder = checkpoint_folder(self.workdir, stage, group.overrides)
-        saving = Saving(folder, config.checkpoint.seconds, self.stop)
+        log = functools.partial(
+            CurveLog(self.workdir, config).add, group.overrides, job.stream.metrics
+        )
+        saving = Saving(folder, config.checkpoint.seconds, self.stop, log)
         keep_task = len(job.stream) if config.checkpoint.keep_final and not trial else None
         for finished in train_resumably(job, specs, footprint, saving, self._report):
+            on_leader(functools.partial(self._keep_images, group, finished))
             self.save(with_finished(self.results, stage, group, finished))
             self.runs_done += len(finished.specs)
             on_leader(lambda: tidy(folder, records_of(self.results[stage], group), keep_task))

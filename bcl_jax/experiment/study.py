@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from bcl_jax.errors import UserError, check_choice, check_count, check_range
 from bcl_jax.experiment.config import checked
+from bcl_jax.experiment.curve_log import make_watch
 from bcl_jax.experiment.feeding import Data, load_data
 from bcl_jax.experiment.plan import make_plan
 from bcl_jax.experiment.references import is_reference
@@ -51,7 +52,8 @@ class Study:
             stream = stream.first(first_tasks)
         if is_reference(group.config.method.name):
             check_learner(make_learner(), stream)
-        job = make_job(make_learner, stream, group.grid, **group.config.train)
+        watch = make_watch(self.config) if first_tasks is None else None
+        job = make_job(make_learner, stream, group.grid, watch=watch, **group.config.train)
         return Work(job, estimate_footprint(job, self.config.runs_at_once))
 
 

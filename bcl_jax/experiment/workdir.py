@@ -1,9 +1,6 @@
 """A run's folder, which belongs to one config and one data set."""
 
 import contextlib
-import hashlib
-import json
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,11 +12,12 @@ from ml_collections import ConfigDict
 from bcl_jax.errors import UserError
 from bcl_jax.experiment.config import METHOD, MODEL, checked, default_config, flatten
 from bcl_jax.experiment.references import is_reference
+from bcl_jax.files import digest, slug
 from bcl_jax.results import FILENAME, Results, read_results
 from bcl_jax.training.hosts import on_leader
 
 CHECKPOINTS = "checkpoints"
-# These say which runs to make, how many at once and where files lie. They change no run's result.
+# These say which runs to make, how many at once and what to keep of them. They change no result.
 _FREE_KEYS = (
     "seeds",
     "first_seed",
@@ -28,6 +26,10 @@ _FREE_KEYS = (
     "data.dir",
     "checkpoint.seconds",
     "checkpoint.keep_final",
+    "curves.every",
+    "curves.examples",
+    "curves.tensorboard",
+    "figures",
 )
 _REMEDY = "Choose another --workdir; this one is left as it is."
 
@@ -43,13 +45,9 @@ def identity(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     return values | {"sweep": sorted(values["sweep"])}
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
-
-
 def checkpoint_folder(workdir: Path, stage: str, overrides: Mapping[str, Any]) -> Path:
     """Where the checkpoints of one group of runs or trials go."""
-    return workdir / CHECKPOINTS / f"{stage}-{_digest(overrides)}"
+    return workdir / CHECKPOINTS / f"{stage}-{digest(overrides)}"
 
 
 def default_workdir(config: ConfigDict) -> Path:
@@ -58,12 +56,12 @@ def default_workdir(config: ConfigDict) -> Path:
     defaults = identity(default_config(config.method.name))
     changed = {key: value for key, value in identity(config).items() if value != defaults.get(key)}
     words = [
-        config.name[:60],
+        config.name,
         config.method.name.rpartition(":")[2],
         *["quick"] * config.quick,
-        _digest(changed),
+        digest(changed),
     ]
-    return Path("runs", re.sub(r"[^\w-]", "_", "-".join(words)))
+    return Path("runs", "-".join(map(slug, words)))
 
 
 def stored_results(workdir: Path, config: ConfigDict | Mapping[str, Any]) -> Results | None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from bcl_jax.data.tasks import Batch, Task
+from bcl_jax.game.position import Position
 from bcl_jax.learning.problem import Problem
 from bcl_jax.models.network import Weights
 
@@ -77,3 +78,5 @@ class Learner(NamedTuple):
     """The optimiser steps that one call of `update` takes, for the record."""
     extra_gradients: int = 0
     """How many gradients it holds at once beyond the usual few, for the estimate of its memory."""
+    position: Callable[[State, Batch, Clock, jax.Array], Position] | None = None
+    """The game that `update` would play, if any, for training curves and the balance check."""

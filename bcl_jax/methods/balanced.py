@@ -11,6 +11,7 @@ from bcl_jax.data.tasks import Batch
 from bcl_jax.errors import UserError
 from bcl_jax.game.cost import PyTree
 from bcl_jax.game.gamma import Gamma, task_weights
+from bcl_jax.game.position import Position
 from bcl_jax.game.saddle import Game, SaddleState, saddle_step
 from bcl_jax.learning.descent import TrainState
 from bcl_jax.learning.learner import Clock, Info, Learner
@@ -23,14 +24,14 @@ from bcl_jax.models.network import Weights
 
 def _weigh(batch: Batch, shares: jax.Array) -> Batch:
     """Gives each real example an equal part of its entry in `shares`."""
-    return batch._replace(weight=shares * batch.weight / batch.weight.sum())
+    return batch._replace(weight=shares * batch.weight / jnp.maximum(batch.weight.sum(), 1))
 
 
 def _replay(memory: TaskMemory, gamma: jax.Array, key: jax.Array, like: Batch) -> Batch:
-    """A memory batch whose weighted loss estimates the earlier tasks' Σ γ_τ ℓ_τ without bias."""
+    """A memory batch whose weighted loss estimates the stored tasks' Σ γ_τ ℓ_τ without bias."""
     batch = memory.sample(key, like)
-    frequency = memory.counts[batch.task].astype(jnp.float32) / memory.size.astype(jnp.float32)
-    return _weigh(batch, gamma[batch.task] / frequency)
+    count, size = (jnp.maximum(n, 1).astype(jnp.float32) for n in (memory.counts, memory.size))
+    return _weigh(batch, gamma[batch.task] / (count[batch.task] / size))
 
 
 def bcl(
@@ -66,39 +67,46 @@ def bcl(
     if jnp.shape(game.beta) not in ((), (tasks,)):
         raise UserError(f"beta must be one number, or {tasks} numbers, one per task.")
 
-    def step(
-        train: TrainState, memory: TaskMemory | None, batch: Batch, clock: Clock, key: jax.Array
-    ) -> tuple[TrainState, Info]:
+    def position(
+        network: Weights, memory: TaskMemory | None, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[Position, jax.Array]:
+        """The game on a batch, and the key of its passes."""
         memory_key, key = jax.random.split(key)
         weights = task_weights(gamma, clock.task, tasks, discount=discount)
         batch = _weigh(batch, weights[clock.task])
         if memory is not None:
-            batch = batch.join(_replay(memory, weights, memory_key, batch))
+            # Once a task has ended the memory holds it too, and it must not count twice.
+            batch = batch.join(_replay(memory, weights.at[clock.task].set(0), memory_key, batch))
 
         def cost(params: PyTree, x: jax.Array) -> jax.Array:
-            logits, _ = problem.forward(Weights(params, train.weights.stats), x, key)
+            logits, _ = problem.forward(Weights(params, network.stats), x, key)
             return jnp.sum(batch.weight * problem.scenario.losses(logits, batch, clock.task))
 
-        x = problem.inputs(batch.x, key)
         beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
+        own = dataclasses.replace(game, beta=beta)
+        return Position(cost, network.params, problem.inputs(batch.x, key), own, clock.step), key
+
+    def step(
+        train: TrainState, memory: TaskMemory | None, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[TrainState, Info]:
+        (cost, params, x, own, _), key = position(train.weights, memory, batch, clock, key)
+        state = SaddleState(params, train.opt_state, clock.step)
         played, _, info = saddle_step(
-            cost,
-            SaddleState(train.weights.params, train.opt_state, clock.step),
-            x,
-            None,
-            optimizer=with_clock(optimizer, clock),
-            game=dataclasses.replace(game, beta=beta),
+            cost, state, x, None, optimizer=with_clock(optimizer, clock), game=own
         )
         # Running statistics move once per update, on the clean batch.
         _, stats = problem.forward(train.weights, x, key)
         train = TrainState(Weights(played.params, stats), played.opt_state)
         return train, {"loss": info.clean_cost, "perturbed_loss": info.perturbed_cost}
 
-    return rehearsal_learner(
+    learner = rehearsal_learner(
         problem,
         optimizer,
         step,
         memory_size=memory_size,
         mixed=False,
         updates_per_batch=updates_per_batch,
+    )
+    return learner._replace(
+        position=lambda state, *rest: position(state.train.weights, state.memory, *rest)[0]
     )

@@ -16,6 +16,7 @@ import numpy as np
 
 from bcl_jax.errors import StorageError, UserError
 from bcl_jax.files import pack, unpack, write_json
+from bcl_jax.training.curves import Curves
 from bcl_jax.training.job import RunSpec
 from bcl_jax.training.snapshots import Scores, Snapshot
 
@@ -135,11 +136,13 @@ def _checkpointer() -> Iterator[Any]:
 
 def _pack(snapshot: Snapshot) -> dict[str, np.ndarray]:
     """One array, because orbax abandons its other writes, noisily, when one meets a full disk."""
-    fields = snapshot._asdict() | {"scores": snapshot.scores._asdict(), "format": FORMAT}
+    nested = {"scores": snapshot.scores._asdict(), "curves": snapshot.curves._asdict()}
+    fields = snapshot._asdict() | nested | {"format": FORMAT}
     return {"snapshot": np.frombuffer(pack(fields), np.uint8)}
 
 
 def _unpack(arrays: Mapping[str, np.ndarray]) -> Snapshot:
     fields = unpack(arrays["snapshot"].data)
     scores = Scores(*(fields["scores"][name].copy() for name in Scores._fields))
-    return Snapshot(fields["task"], fields["step"], fields["leaves"], scores, fields["timing"])
+    timing, curves = fields["timing"], Curves(**fields["curves"])
+    return Snapshot(fields["task"], fields["step"], fields["leaves"], scores, timing, curves)

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from bcl_jax.data.streams import sampled_task
 from bcl_jax.data.tasks import Task
-from bcl_jax.learning.learner import State
+from bcl_jax.learning.learner import Info, State
 from bcl_jax.training import programs
+from bcl_jax.training.curves import Curves
 from bcl_jax.training.devices import Devices
 from bcl_jax.training.hosts import largest
 from bcl_jax.training.job import Job, RunSpec
@@ -56,6 +58,15 @@ class Cohort:
             for account, seconds in start.timing.items():
                 self.timing[account] += seconds
         self._chunk_length = 1
+        self._curves = Curves() if start is None else start.curves
+        self._points: list[dict[str, np.ndarray]] = []
+        if job.watch:
+            self._sample = self._devices.share(sampled_task(job.stream, job.watch.examples))
+
+    @property
+    def curves(self) -> Curves:
+        self._curves, self._points = self._curves.extended(self._points), []
+        return self._curves
 
     @property
     def batches(self) -> int:
@@ -69,7 +80,7 @@ class Cohort:
     def snapshot(self) -> Snapshot:
         leaves = self._devices.gather(named_leaves(self._runs.state))
         scores = jax.tree.map(np.copy, self.scores)
-        return Snapshot(self.task, self.step, leaves, scores, dict(self.timing))
+        return Snapshot(self.task, self.step, leaves, scores, dict(self.timing), self.curves)
 
     def state(self) -> State:
         """The learner's state in host memory, with a leading run axis."""
@@ -92,19 +103,35 @@ class Cohort:
         epoch = self.step // length
         end, order = min((epoch + 1) * length, steps), None
         while self.task == index and self.step < end and not self.finished:
-            stop = min(self.step + self._chunk_length, end)
+            point = watch.next_point(self.step, steps) if (watch := self._job.watch) else end
+            stop = min(self.step + self._chunk_length, end, point)
             bounds = self.step, stop, epoch, schedule.epoch_sizes[index], epoch * length, steps
             chunk = devices.share(programs.Chunk(*np.array(bounds, np.int32)))
             if order is None:
                 order = devices.call(programs.shuffle, (self._runs.seed,), (task, chunk))
-            self._runs, info = devices.call(
+            self._runs, info, last = devices.call(
                 programs.advance, (self._runs, order), (task, chunk), donate=True
             )
             (seconds,) = largest(devices.last_seconds)
             self._chunk_length = max(1, round(CHUNK_SECONDS * (stop - self.step) / seconds))
             self.step, info = stop, devices.gather(info)
             self.scores.healthy[~np.isfinite(info["loss"])] = False
+            if watch and stop == point:
+                self._observe(order, task, chunk, last)
             yield info
+
+    def _observe(self, order: jax.Array, task: Task, chunk: programs.Chunk, info: Info) -> None:
+        seen = self._devices.call(
+            programs.observe,
+            (self._runs, order),
+            (task, chunk, self._sample),
+            account="curves_seconds",
+        )
+        info, (point, images) = self._devices.gather((info, seen))
+        places = {"task": self.task, "step": self.step, "total_step": self.batches}
+        columns = {name: np.full(len(info["loss"]), value) for name, value in places.items()}
+        self._points.append(info | point | columns)
+        self._curves = self._curves._replace(images=images)
 
     def _end_task(self, task: Task) -> None:
         stream, (_, test, validation, healthy) = self._job.stream, self.scores

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from bcl_jax.data.streams import Stream, fitted
 from bcl_jax.learning.learner import Learner
+from bcl_jax.training.curves import Watch
 from bcl_jax.training.schedule import Schedule, make_schedule
 
 MAX_RUNS = 100_000
@@ -34,6 +35,7 @@ class Job:
     Attributes:
         make_learner: takes a run's settings as keyword arguments, which may be traced.
         learner: that of one run, for all that the settings cannot change, such as shapes.
+        watch: when to record training curves, if at all.
         compiled: the programs so far, which last as long as the job.
     """
 
@@ -41,6 +43,7 @@ class Job:
     learner: Learner
     stream: Stream
     schedule: Schedule
+    watch: Watch | None = None
     compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -52,6 +55,7 @@ def make_job(
     epochs: int,
     batch_size: int,
     steps: int | None,
+    watch: Watch | None = None,
 ) -> Job:
     """Checks the arguments of `train`. Nothing compiles."""
     first = {name: values[0] for name, values in grid.items()}
@@ -64,4 +68,4 @@ def make_job(
     problem.scenario.check(stream.past.heads + stream.heads)
     stream = fitted(stream, problem.scenario.heads, problem.example)
     schedule = make_schedule(learner, stream, epochs=epochs, batch_size=batch_size, steps=steps)
-    return Job(make_learner, learner, stream, schedule)
+    return Job(make_learner, learner, stream, schedule, watch)

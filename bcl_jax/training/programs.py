@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from bcl_jax.data.tasks import Task, Transform, shuffled
-from bcl_jax.learning.learner import Clock, Info, State
+from bcl_jax.data.tasks import Batch, Task, Transform, shuffled
+from bcl_jax.game.position import diagnose
+from bcl_jax.learning.learner import Clock, Info, Learner, State
 from bcl_jax.seeds import seed_key
 from bcl_jax.training.job import Job
 
 EVALUATION_BATCH = 500
+IMAGES = 8
 
 
 class Run(NamedTuple):
@@ -51,8 +54,10 @@ def shuffle(job: Job, seed: jax.Array, task: Task, chunk: Chunk) -> jax.Array:
     return shuffled(key, chunk.epoch_size, max(job.schedule.epoch_sizes))
 
 
-def advance(job: Job, run: Run, order: jax.Array, task: Task, chunk: Chunk) -> tuple[Run, Info]:
-    """Trains through a chunk. Returns the run and the means of its diagnostics."""
+def advance(
+    job: Job, run: Run, order: jax.Array, task: Task, chunk: Chunk
+) -> tuple[Run, Info, Info]:
+    """Trains through a chunk. Returns the run, its mean diagnostics, and its last batch's."""
     learner = job.make_learner(**run.settings)
     task, batch_size = run.view(task), job.schedule.batch_size
 
@@ -65,13 +70,13 @@ def advance(job: Job, run: Run, order: jax.Array, task: Task, chunk: Chunk) -> t
         clock = Clock(task.index, step, chunk.task_steps)
         return learner.update(state, batch, clock, seed_key(run.seed, "update", task.index, step))
 
-    def add(step: jax.Array, carry: tuple[State, Info]) -> tuple[State, Info]:
+    def add(step: jax.Array, carry: tuple[State, Info, Info]) -> tuple[State, Info, Info]:
         state, info = update(carry[0], step)
-        return state, optax.tree.add(carry[1], info)
+        return state, optax.tree.add(carry[1], info), optax.tree.cast(info, float)
 
     zeros = optax.tree.zeros_like(jax.eval_shape(update, run.state, chunk.start)[1], float)
-    state, totals = jax.lax.fori_loop(chunk.start, chunk.stop, add, (run.state, zeros))
-    return run._replace(state=state), optax.tree.scale(1 / (chunk.stop - chunk.start), totals)
+    state, totals, last = jax.lax.fori_loop(chunk.start, chunk.stop, add, (run.state, zeros, zeros))
+    return run._replace(state=state), optax.tree.scale(1 / (chunk.stop - chunk.start), totals), last
 
 
 def end_task(job: Job, run: Run, task: Task) -> Run:
@@ -79,20 +84,53 @@ def end_task(job: Job, run: Run, task: Task) -> Run:
     return run._replace(state=learner.end_task(run.state, run.view(task), key))
 
 
+def _scores(job: Job, learner: Learner, state: State, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """Each example's weighted score, and whether all logits were finite."""
+    problem, last_task = learner.problem, len(job.stream.past.heads + job.stream.heads) - 1
+    logits = problem.predict(learner.weights(state), problem.inputs(batch.x))
+    scores = problem.scenario.scores(logits, batch, last_task)
+    return batch.weight * scores, jnp.isfinite(logits).all()
+
+
 def evaluate(job: Job, run: Run, task: Task) -> tuple[jax.Array, jax.Array]:
     """The summed scores of each of a task's batches, and whether all logits were finite."""
-    learner = job.make_learner(**run.settings)
-    task, weights = run.view(task), learner.weights(run.state)
-    problem, size = learner.problem, min(EVALUATION_BATCH, len(task.rows))
-    last_task = len(job.stream.past.heads + job.stream.heads) - 1
+    learner, task = job.make_learner(**run.settings), run.view(task)
+    size = min(EVALUATION_BATCH, len(task.rows))
 
     def score(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        sums, finite = carry
-        batch = task.take(index * size + jnp.arange(size))
-        logits = problem.predict(weights, problem.inputs(batch.x))
-        total = jnp.sum(batch.weight * problem.scenario.scores(logits, batch, last_task))
-        return sums.at[index].set(total), finite & jnp.isfinite(logits).all()
+        scores, finite = _scores(
+            job, learner, run.state, task.take(index * size + jnp.arange(size))
+        )
+        return carry[0].at[index].set(scores.sum()), carry[1] & finite
 
     # The host adds the batches up, since float32 counts exactly only to 2²⁴.
     sums = jnp.zeros(-(-len(task.rows) // size), jnp.float32)
     return jax.lax.fori_loop(0, -(-task.size // size), score, (sums, jnp.array(True)))
+
+
+def observe(
+    job: Job, run: Run, order: jax.Array, task: Task, chunk: Chunk, sample: Task
+) -> tuple[Info, dict[str, jax.Array]]:
+    """The point of a curve that follows a chunk, and a few clean and perturbed images."""
+    learner, sample, count = job.make_learner(**run.settings), run.view(sample), len(sample.rows)
+    size, tasks = min(EVALUATION_BATCH, count), len(job.stream.heads)
+    places = jnp.arange(-(-count // size) * size).reshape(-1, size)
+    scores, finite = jax.lax.map(lambda p: _scores(job, learner, run.state, sample.take(p)), places)
+    sums = jax.ops.segment_sum(scores.ravel()[:count], sample.origins, tasks)
+    counts = jnp.bincount(sample.origins, length=tasks).astype(sums.dtype)
+    point = {"scores": jnp.where(finite.all(), sums / counts, jnp.nan)}
+    if learner.position is None:
+        return point, {}
+    batch_size = job.schedule.batch_size
+    places = (chunk.stop - chunk.epoch_start) * batch_size + jnp.arange(batch_size)
+    batch = learner.epoch.take(run.state, run.view(task), order[places % chunk.epoch_size])
+    key = seed_key(run.seed, "observe", task.index, chunk.stop)
+    position = learner.position(
+        run.state, batch, Clock(task.index, chunk.stop, chunk.task_steps), key
+    )
+    figures, delta_x = diagnose(position)
+    if not isinstance(x := position.x, jax.Array) or x.ndim not in (3, 4):
+        return point | figures, {}
+    shown = np.unique(np.arange(IMAGES) * len(x) // IMAGES)
+    images = {"clean": x[shown], "perturbed": (x + delta_x)[shown]}
+    return point | figures, images

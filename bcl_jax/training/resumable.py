@@ -3,13 +3,16 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from bcl_jax.errors import Stopped
 from bcl_jax.training.checkpoints import Series, find_series
 from bcl_jax.training.cohort import Cohort, Progress
+from bcl_jax.training.curves import Curves
 from bcl_jax.training.footprint import Footprint
 from bcl_jax.training.hosts import largest, on_leader
 from bcl_jax.training.job import Job, RunSpec
@@ -24,6 +27,8 @@ class Saving(NamedTuple):
     folder: Path
     seconds: float
     stop: threading.Event
+    log: Callable[[Sequence[RunSpec], Curves], None]
+    """Gets each point of the curves once, those of a checkpoint included, in the leader alone."""
 
 
 class Finished(NamedTuple):
@@ -34,6 +39,7 @@ class Finished(NamedTuple):
     metrics: Sequence[str]
     updates: int
     timing: dict[str, float]
+    images: Mapping[str, np.ndarray]
 
 
 def train_resumably(
@@ -87,11 +93,18 @@ def _finish(
     on_progress: Callable[[Progress], None],
 ) -> Finished:
     cohort, series = Cohort(job, specs, start), Series.of(saving.folder, specs)
-    saved = time.perf_counter()
+    saved, logged = time.perf_counter(), 0
+
+    def log() -> None:
+        nonlocal logged
+        if (new := cohort.curves.since(logged)).length:
+            on_leader(lambda: saving.log(specs, new))
+            logged += new.length
 
     def save() -> None:
         snapshot = cohort.snapshot()
         on_leader(lambda: series.save(snapshot))
+        log()
 
     for progress in cohort.chunks():
         on_progress(progress)
@@ -103,5 +116,6 @@ def _finish(
             cohort.timing["save_seconds"] += saved - now
         if stop:
             raise Stopped("Stopped by a signal, with a checkpoint written. Run it again to go on.")
-    updates = cohort.batches * job.learner.updates_per_batch
-    return Finished(specs, cohort.scores, job.stream.metrics, updates, dict(cohort.timing))
+    log()
+    updates, timing = cohort.batches * job.learner.updates_per_batch, dict(cohort.timing)
+    return Finished(specs, cohort.scores, job.stream.metrics, updates, timing, cohort.curves.images)

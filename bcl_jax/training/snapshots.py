@@ -11,6 +11,7 @@ from bcl_jax.errors import UserError
 from bcl_jax.game.cost import PyTree
 from bcl_jax.layouts import difference
 from bcl_jax.learning.learner import State
+from bcl_jax.training.curves import Curves
 
 
 class Scores(NamedTuple):
@@ -39,13 +40,15 @@ class Snapshot(NamedTuple):
     """The learner's state, as `named_leaves` gives it."""
     scores: Scores
     timing: dict[str, float]
+    curves: Curves = Curves()
 
     def select(self, rows: Sequence[int]) -> "Snapshot":
         """Some of the runs, with their share of the time."""
-        leaves, scores = jax.tree.map(lambda leaf: leaf[list(rows)], (self.leaves, self.scores))
+        per_run = self.leaves, self.scores, self.curves
+        leaves, scores, curves = jax.tree.map(lambda leaf: leaf[list(rows)], per_run)
         share = len(rows) / len(self.scores.healthy)
         timing = {name: share * seconds for name, seconds in self.timing.items()}
-        return self._replace(leaves=leaves, scores=scores, timing=timing)
+        return self._replace(leaves=leaves, scores=scores, timing=timing, curves=curves)
 
 
 def _is_key(leaf: jax.Array) -> bool:

@@ -1,0 +1,246 @@
+"""Whether a point is a saddle of H, and whether play returns to it (Theorems 1 and 2)."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from bcl_jax.errors import UserError, check_count, check_positive
+from bcl_jax.game.cost import Cost, PyTree, delta_x_gradient, hamiltonian, params_gradient, perturb
+from bcl_jax.game.players import player1_step, project
+from bcl_jax.game.position import Position, opening_move, settings_of_h
+from bcl_jax.game.saddle import Game, saddle_init, saddle_step
+
+PLANE_POINTS = 15
+POWER_ITERATIONS = 8
+
+
+class Plane(NamedTuple):
+    """H around the point, which lies in the middle."""
+
+    player1: np.ndarray
+    """Each example's move along its gradient, before the projection, in radii."""
+    player2: np.ndarray
+    """The length of θ's move against its gradient."""
+    h: np.ndarray
+    """`h[i, j]` is H after `player2[i]` and `player1[j]`."""
+
+
+class Play(NamedTuple):
+    """Play on the fixed inputs. Each array has one entry before each round."""
+
+    h: np.ndarray
+    distance: np.ndarray
+    """That of θ from the point, in lengths of the push."""
+
+
+class Balance(NamedTuple):
+    """What `check_balance` finds. The gains are lower bounds, from a search of limited length."""
+
+    h: float
+    player1_gain: float
+    """How far player 1 alone can raise H."""
+    player2_gain: float
+    """How far player 2 alone can lower it."""
+    tolerance: float
+    plane: Plane
+    pushed: Play
+    unpushed: Play
+
+    @property
+    def is_saddle(self) -> bool:
+        """Whether neither player gains more than `tolerance`·|H| (Eq. 28)."""
+        return max(self.player1_gain, self.player2_gain) <= self.tolerance * abs(self.h)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Point:
+    """A point (Δx, θ) of the game on fixed inputs."""
+
+    cost: Cost
+    game: Game
+    params: PyTree
+    x: PyTree
+    delta_x: PyTree
+
+    def h(self, params: PyTree, delta_x: PyTree) -> jax.Array:
+        return hamiltonian(self.cost, params, self.x, delta_x, **settings_of_h(self.game))
+
+    def ascent(self, delta_x: PyTree) -> Callable[[jax.Array], PyTree]:
+        """Player 1's moves from `delta_x`, by their length in radii."""
+        radius, gradient = (
+            self.game.radius,
+            delta_x_gradient(self.cost, self.params, self.x, delta_x),
+        )
+        return lambda a: player1_step(
+            delta_x, gradient, rate=a * radius, radius=radius, rule="unit"
+        )
+
+    def descent(self, params: PyTree) -> Callable[[jax.Array], PyTree]:
+        """Player 2's moves from `params`, by their length."""
+        settings = settings_of_h(self.game)
+        direction = _unit(params_gradient(self.cost, params, self.x, self.delta_x, **settings))
+        return lambda length: optax.tree.add_scale(params, -length, direction)
+
+    @property
+    def scale(self) -> jax.Array:
+        """‖θ‖, or 1 for weights of 0."""
+        return _nonzero(optax.tree.norm(self.params))
+
+
+def _nonzero(value: jax.Array) -> jax.Array:
+    return jnp.where(value > 0, value, 1)
+
+
+def _unit(tree: PyTree) -> PyTree:
+    return optax.tree.scale(1 / _nonzero(optax.tree.norm(tree)), tree)
+
+
+def _gain(
+    payoff: Callable[[PyTree], jax.Array],
+    moves: Callable[[PyTree], Callable[[jax.Array], PyTree]],
+    start: PyTree,
+    length: jax.Array,
+    steps: int,
+) -> jax.Array:
+    """Keeps each move that raises the payoff and lengthens the next, or else tries a shorter one."""
+
+    def attempt(_: int, carry: PyTree) -> PyTree:
+        point, best, length = carry
+        moved = moves(point)(length)
+        better = (value := payoff(moved)) > best
+        return optax.tree.where(better, (moved, value, 1.5 * length), (point, best, length / 2))
+
+    first = payoff(start)
+    return jax.lax.fori_loop(0, steps, attempt, (start, first, length))[1] - first
+
+
+def _plane(point: _Point, h: jax.Array) -> Plane:
+    ascend, descend = point.ascent(point.delta_x), point.descent(point.params)
+    # The plane reaches to where player 2 has overshot, so that any valley lies within it.
+    lengths = point.scale * jnp.geomspace(1e-4, 4, 24, dtype=h.dtype)
+    beyond = jax.lax.map(lambda b: point.h(descend(b), point.delta_x), lengths) > h + jnp.abs(h) / 4
+    marks = jnp.linspace(-1, 1, PLANE_POINTS, dtype=h.dtype)
+    player2 = marks * lengths[beyond.at[-1].set(True).argmax()]
+
+    def row(length: jax.Array) -> jax.Array:
+        params = descend(length)
+        # Only the last term of H depends on Δx.
+        rest = point.h(params, None) - point.cost(params, point.x)
+        return rest + jax.lax.map(lambda a: point.cost(params, perturb(point.x, ascend(a))), marks)
+
+    return Plane(marks, player2, jax.lax.map(row, player2))  # type: ignore[arg-type]
+
+
+def _curvature(point: _Point, params: PyTree, key: jax.Array) -> jax.Array:
+    """The largest eigenvalue of J's Hessian in θ, by size."""
+    perturbed = perturb(point.x, point.delta_x)
+    _, times_hessian = jax.vjp(lambda p: jax.grad(point.cost)(p, perturbed), params)
+    start = optax.tree.random_like(key, params)
+    return optax.tree.norm(
+        jax.lax.fori_loop(0, POWER_ITERATIONS, lambda _, v: times_hessian(_unit(v))[0], start)
+    )
+
+
+def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> Play:
+    """Play from the pushed point and from the point itself, along a leading axis."""
+    game, keys, length = point.game, jax.random.split(key, 3), push * point.scale
+    noise = _unit(optax.tree.random_like(keys[0], point.params))
+    jolt = optax.tree.random_like(keys[1], point.delta_x)
+    pushed = (
+        optax.tree.add_scale(point.params, length, noise),
+        player1_step(point.delta_x, jolt, rate=push * game.radius, radius=game.radius, rule="unit"),
+    )
+    starts = jax.tree.map(lambda *both: jnp.stack(both), pushed, (point.params, point.delta_x))
+    curvature = jax.lax.map(lambda params: _curvature(point, params, keys[2]), starts[0]).max()
+
+    # Theorem 2 wants rates that fall to 0 but sum to infinity.
+    def decaying(rate: optax.ScalarOrSchedule) -> optax.Schedule:
+        first = rate(jnp.int32(0)) if callable(rate) else rate
+        return lambda step: first / (1 + jnp.asarray(step, curvature.dtype)) ** 0.3
+
+    sgd = optax.sgd(decaying(1 / _nonzero(curvature)))
+    game = dataclasses.replace(game, ascent_rate=decaying(game.ascent_rate))
+
+    def round_(carry: PyTree, _: None) -> tuple[PyTree, Play]:
+        state, delta_x = carry
+        distance = optax.tree.norm(optax.tree.sub(state.params, point.params)) / length
+        record = Play(point.h(state.params, delta_x), distance)  # type: ignore[arg-type]
+        return saddle_step(point.cost, state, point.x, delta_x, optimizer=sgd, game=game)[
+            :2
+        ], record
+
+    def play(start: PyTree) -> Play:
+        return jax.lax.scan(round_, (saddle_init(start[0], sgd), start[1]), length=steps)[1]
+
+    return jax.lax.map(play, starts)
+
+
+def check_balance(
+    cost: Cost,
+    params: PyTree,
+    x: PyTree,
+    delta_x: PyTree = None,
+    *,
+    game: Game,
+    steps: int = 100,
+    push: float = 0.1,
+    tolerance: float = 0.001,
+    seed: int = 0,
+) -> Balance:
+    """Measures how near (Δx, θ) is to a saddle of H (Raghavan & Balaprakash 2021, Eq. 28):
+
+        H(Δx', θ) ≤ H(Δx, θ) ≤ H(Δx, θ')  for all Δx' within the radius, and all θ'
+
+    Each player searches alone along its gradient. Then both are pushed in random directions and
+    play on, with Δx carried along and plain SGD at the inverse of J's curvature.
+
+    Args:
+        cost, params, x: as in `saddle_step`.
+        delta_x: Δx. By default, what player 1 reaches from 0 in one `saddle_step`.
+        game: the settings of the game, which must have a radius.
+        steps: the moves in each player's search, and the rounds of play.
+        push: its length, as a share of ‖θ‖ and of the radius.
+        tolerance: the share of |H| that counts as no gain.
+        seed: draws the push.
+    """
+    check_count("steps", steps, 1, 10**6)
+    check_count("seed", seed, 0)
+    check_positive("push", push)
+    check_positive("tolerance", tolerance)
+    if game.radius is None:
+        raise UserError("Without a radius player 1 gains without bound. Give the game one.")
+
+    def measure(params: PyTree, x: PyTree, delta_x: PyTree) -> PyTree:
+        opening = opening_move(Position(cost, params, x, game)) if delta_x is None else delta_x
+        point = _Point(cost, game, params, x, project(opening, game.radius))
+        h = point.h(params, point.delta_x)
+        gains = (
+            _gain(
+                lambda d: cost(params, perturb(x, d)),
+                point.ascent,
+                point.delta_x,
+                jnp.ones_like(h) / 2,
+                steps,
+            ),
+            _gain(
+                lambda p: -point.h(p, point.delta_x),
+                point.descent,
+                params,
+                point.scale / 100,
+                steps,
+            ),
+        )
+        return h, gains, _plane(point, h), _plays(point, push, steps, jax.random.key(seed))
+
+    with jax.default_matmul_precision("highest"):
+        h, gains, plane, plays = jax.device_get(jax.jit(measure)(params, x, delta_x))
+    if not np.isfinite(h):
+        raise UserError(f"H is {h} at this point, so there is no balance to check.")
+    pushed, unpushed = map(Play, *plays)
+    return Balance(float(h), float(gains[0]), float(gains[1]), tolerance, plane, pushed, unpushed)

@@ -1,0 +1,64 @@
+"""What the balance check found, as text, a figure and JSON."""
+
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from bcl_jax.files import write_json
+from bcl_jax.game.balance import Balance
+from bcl_jax.report.canvas import Figure, render, save, style
+
+FORMAT = 1
+
+
+def balance_text(balance: Balance) -> str:
+    h, pushed, unpushed = balance.h, balance.pushed, balance.unpushed
+
+    def gain(value: float) -> str:
+        return f"{value:.3g}" + (f" ({value / abs(h):.1%} of H)" if h else "")
+
+    verdict = "is" if balance.is_saddle else "is not"
+    return "\n".join(
+        [
+            f"H is {h:.4g}.",
+            f"Player 1 alone raises it by {gain(balance.player1_gain)}.",
+            f"Player 2 alone lowers it by {gain(balance.player2_gain)}.",
+            f"So this {verdict} a saddle point, to within {balance.tolerance:.1%} of H.",
+            f"After a push H is {pushed.h[0]:.4g}. In {len(pushed.h)} rounds of play it goes to "
+            f"{pushed.h[-1]:.4g}, and without the push to {unpushed.h[-1]:.4g}.",
+            f"θ ends {pushed.distance[-1]:.3g} pushes from the point, and without the push "
+            f"{unpushed.distance[-1]:.3g}.",
+        ]
+    )
+
+
+def _draw(balance: Balance, figure: Figure) -> None:
+    plane, h, distance = figure.subplots(3, height_ratios=[2, 1, 1])
+    filled = plane.contourf(*balance.plane, levels=12)
+    plane.plot(0, 0, "o", color="white", markeredgecolor="black", markersize=6)
+    plane.set(xlabel="Player 1's move (radii)", ylabel="Player 2's move")
+    plane.set_title("A saddle point" if balance.is_saddle else "Not a saddle point")
+    figure.colorbar(filled, ax=plane, label="H")
+    for index, (name, play) in enumerate(
+        [("pushed", balance.pushed), ("not pushed", balance.unpushed)]
+    ):
+        h.plot(play.h, label=name, **style(index) | {"marker": ""})
+        distance.plot(play.distance, **style(index) | {"marker": ""})
+    h.axhline(balance.h, color="0.6", linewidth=0.6, zorder=0, label="at the point")
+    h.set_ylabel("H")
+    h.tick_params(labelbottom=False)
+    h.legend()
+    distance.set(xlabel="Rounds of play", ylabel="Distance of θ\n(pushes)")
+
+
+def write_balance(balance: Balance, out: str | os.PathLike[str]) -> None:
+    """Writes balance.json, balance.pdf and balance.png into the folder `out`."""
+    folder = Path(out).expanduser()
+    fields = {k: v._asdict() if isinstance(v, tuple) else v for k, v in balance._asdict().items()}  # type: ignore[attr-defined]
+    plain = jax.tree.map(
+        lambda v: np.where(np.isfinite(v), np.asarray(v, object), None).tolist(), fields
+    )  # type: ignore[call-overload]
+    write_json(folder / "balance.json", {"format": FORMAT, "is_saddle": balance.is_saddle, **plain})
+    save(render("balance", "", lambda figure: _draw(balance, figure), 4.6), folder)

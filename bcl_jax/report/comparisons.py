@@ -1,0 +1,165 @@
+"""Which runs are pooled, and which stand side by side."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from bcl_jax.errors import UserError
+from bcl_jax.report.runs import Run
+from bcl_jax.report.summary import settings_text
+
+T = TypeVar("T")
+SCENARIOS = {"task": "ITL", "domain": "IDL", "class": "ICL"}
+# The settings that make a table, a column in it, and a row. The hash stands for the data's place.
+_TABLE = ("quick", "data.", "stream.", "model.", "validation.fraction", "matmul_precision")
+_PLACES = ("data.source", "data.dir")
+_COLUMN = ("scenario", "train.")
+_ROW = ("name", "method.", "optimizer.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """The seeds of one method with the same settings, scored on the tasks that share a metric."""
+
+    label: str
+    all_runs: Sequence[Run]
+    metric: str
+
+    @functools.cached_property
+    def runs(self) -> list[Run]:
+        """Those that did not diverge."""
+        return [run for run in self.all_runs if run.record["status"] == "ok"]
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.all_runs[0].settings
+
+    @property
+    def tasks(self) -> np.ndarray:
+        return np.flatnonzero(np.array(self.all_runs[0].metrics) == self.metric)
+
+    @property
+    def unit(self) -> int:
+        """Accuracies are shown in percent."""
+        return 100 if self.metric == "accuracy" else 1
+
+    @functools.cached_property
+    def scores(self) -> np.ndarray:
+        """`[runs, tasks learned, self.tasks]`"""
+        return self.unit * np.array([r.record["scores"] for r in self.runs], float)[..., self.tasks]
+
+    @property
+    def finals(self) -> dict[int, float]:
+        """Each seed's final average score."""
+        return {r.record["seed"]: self.scores[i, -1].mean() for i, r in enumerate(self.runs)}
+
+
+class Comparison(NamedTuple):
+    """Methods by scenario on one data set, stream and network. Each column has one protocol."""
+
+    title: str
+    protocol: str
+    metric: str
+    columns: Mapping[str, Sequence[Entry]]
+
+    @property
+    def score_name(self) -> str:
+        return "accuracy (%)" if self.metric == "accuracy" else "squared error"
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+class _Level(NamedTuple):
+    """The settings with some prefixes, but for a few."""
+
+    prefixes: tuple[str, ...]
+    ignored: tuple[str, ...]
+
+    def of(self, run: Run) -> dict[str, Any]:
+        settings = sorted(run.settings.items())
+        return {k: v for k, v in settings if k.startswith(self.prefixes) and k not in self.ignored}
+
+    def split(self, runs: Iterable[Run]) -> list[list[Run]]:
+        return grouped(runs, lambda run: repr(self.of(run)))
+
+    def differing(self, groups: Iterable[Sequence[Run]]) -> set[str]:
+        values = [self.of(group[0]) for group in groups]
+        return {k for own in values for k in own if any(o.get(k, own[k]) != own[k] for o in values)}
+
+    def text(self, run: Run, keys: Iterable[str]) -> str:
+        return settings_text({k: v for k, v in self.of(run).items() if k in keys and v is not None})
+
+
+def _distinct(runs: Sequence[Run], across: str | None) -> list[Run]:
+    """Each seed once, though several folders hold it."""
+    kept = []
+    for first, *copies in grouped(runs, lambda r: (r.record["seed"], r.settings.get(across or ""))):
+        for copy in copies:
+            if copy.record["scores"] != first.record["scores"]:
+                raise UserError(
+                    f"{first.workdir.path} and {copy.workdir.path} both hold seed "
+                    f"{first.record['seed']} of the same settings, with different scores. "
+                    "Report one of them, or run them under different values of `name`."
+                )
+        kept.append(first)
+    return sorted(kept, key=lambda run: run.record["seed"])
+
+
+def _columns(runs: Sequence[Run], metric: str, across: str | None) -> dict[str, list[Entry]]:
+    column, row = _Level(_COLUMN, (across or "",)), _Level(_ROW, (across or "",))
+    parts = sorted(
+        column.split(runs), key=lambda p: list(SCENARIOS).index(p[0].settings["scenario"])
+    )
+    # A method's settings differ by scenario, so its label has just those that differ in a column.
+    telling: dict[str, set[str]] = {}
+    for part in parts:
+        for own in grouped(part, lambda run: run.settings["method.name"]):
+            keys = telling.setdefault(own[0].settings["method.name"], set())
+            keys |= row.differing(row.split(own))
+
+    def entry(runs: Sequence[Run]) -> Entry:
+        method = runs[0].settings["method.name"]
+        words = row.text(runs[0], telling[method]).split(" ")
+        short = [word.removeprefix("method.").removeprefix("optimizer.") for word in words]
+        return Entry(" ".join([method, *short]).strip(), _distinct(runs, across), metric)
+
+    training = column.differing(parts) - {"scenario"}
+    return {
+        f"{SCENARIOS[part[0].settings['scenario']]} {column.text(part[0], training)}".strip(): [
+            entry(own) for own in row.split(part)
+        ]
+        for part in parts
+    }
+
+
+def compare(runs: Sequence[Run], across: str | None = None) -> list[Comparison]:
+    """Sorts runs into tables. With `across`, an entry holds the runs at all values of that key."""
+    prefixes = _TABLE + ("validation.first_tasks",) * bool(across)
+    table, comparisons = _Level(prefixes, (*_PLACES, across or "")), []
+    parts = table.split(runs)
+    for part in parts:
+        settings, column = part[0].settings, _Level(("train.",), (across or "",))
+        count = "" if across == "stream.tasks" else f"{settings['stream.tasks']} "
+        title = f"{settings['data.source']}, {count}{settings['stream.kind']} tasks"
+        same = column.of(part[0]).keys() - column.differing(column.split(part))
+        same -= {"train.epochs"} if settings["train.steps"] else set()
+        shown = {key for key in settings if key.startswith("model.")} | table.differing(parts)
+        protocol = f"{table.text(part[0], shown - {'quick'})} {column.text(part[0], same)}".strip()
+        comparisons += [
+            Comparison(
+                title + " (quick run)" * settings["quick"],
+                protocol,
+                metric,
+                _columns(part, metric, across),
+            )
+            for metric in dict.fromkeys(part[0].metrics)
+        ]
+    return comparisons

@@ -1,0 +1,190 @@
+"""Figures of what happens within tasks."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from bcl_jax.curves import Curve, read_images
+from bcl_jax.report.canvas import (
+    Axes,
+    Figure,
+    band,
+    count_tasks,
+    legend,
+    style,
+    task_lines,
+    wrapped,
+)
+from bcl_jax.report.comparisons import Entry
+from bcl_jax.report.markup import Picture
+from bcl_jax.report.score_figures import Panel
+
+TERMS = {
+    "H": "H",
+    "H_cost": "cost",
+    "H_forgetting": "forgetting",
+    "H_generalization": "generalization",
+}
+NORMS = {"delta_x_norm": "‖Δx‖", "delta_x_gradient_norm": "‖∇ₓH‖", "params_gradient_norm": "‖∇θH‖"}
+
+
+def _curves(entry: Entry) -> list[Curve]:
+    return [curve for run in entry.runs if (curve := run.curve)]
+
+
+def _progress(curve: Curve) -> np.ndarray:
+    """The tasks learned at each point, with the current one's share."""
+    lengths = np.zeros(curve.task.max() + 1)
+    np.maximum.at(lengths, curve.task, curve.step)
+    return curve.task - 1 + curve.step / lengths[curve.task]
+
+
+def _aligned(curves: Sequence[Curve], values: Callable[[Curve], np.ndarray]) -> np.ndarray:
+    """`[seeds, points]` at the first curve's points, since class orders change a task's length."""
+    return np.array([np.interp(_progress(curves[0]), _progress(c), values(c)) for c in curves])
+
+
+def _data(entry: Entry) -> str:
+    return "validation" if entry.settings["validation.fraction"] else "test"
+
+
+def _around_switches(curve: Curve, entry: Entry, steps: np.ndarray) -> np.ndarray:
+    """`[3, points]`: batches since a switch, and the mean scores on the old tasks and the new."""
+    switches = []
+    for new in entry.tasks[1:]:
+        before, after = (np.flatnonzero(curve.task == task) for task in (new, new + 1))
+        points = [
+            *before[[max(len(before) - 2, 0), -1]],
+            *after[np.isin(curve.step[after], steps)],
+            after[-1],
+        ]
+        scores = entry.unit * curve.scores[points]
+        old = scores[:, entry.tasks[entry.tasks < new]].mean(axis=1)
+        switches.append(
+            [curve.total_step[points] - curve.total_step[before[-1]], old, scores[:, new]]
+        )
+    return np.mean(switches, axis=0)
+
+
+def switches(panel: Panel) -> Picture | None:
+    def whole(entry: Entry) -> list[Curve]:
+        return [c for c in _curves(entry) if len(set(c.task)) == len(entry.runs[0].metrics)]
+
+    entries = [entry for entry in panel.entries if len(entry.tasks) > 1 and whole(entry)]
+
+    def draw(figure: Figure) -> None:
+        (old, new), lines = figure.subplots(2, sharex=True), []
+        for entry in entries:
+            own = [c.step[c.task == task][:-1] for c in whole(entry) for task in set(c.task)]
+            common = functools.reduce(np.intersect1d, own)
+            x, *scores = np.stack([_around_switches(c, entry, common) for c in whole(entry)], 1)
+            look = style(panel.entries.index(entry), x.shape[1])
+            band(old, x.mean(axis=0), scores[0], panel.errors, **look)
+            lines.append(band(new, x.mean(axis=0), scores[1], panel.errors, **look))
+        for axes, name in (old, "Earlier tasks"), (new, "New task"):
+            axes.axvline(0, color="0.7", linewidth=0.6, zorder=0)
+            axes.set_ylabel(f"{name},\n{panel.score}")
+        new.set_xscale("symlog", linthresh=1, linscale=0.5)
+        new.xaxis.set_major_formatter("{x:g}")
+        new.set_xlabel("Batches since the switch")
+        legend(figure, lines, [entry.label for entry in entries])
+
+    if not entries:
+        return None
+    text = (
+        f"the score on a sample of the {_data(entries[0])} data around a switch, over all switches."
+    )
+    return panel.figure("switches", panel.caption(text), draw, 3.0)
+
+
+def _alone(panel: Panel, entry: Entry) -> Panel:
+    return dataclasses.replace(panel, heading=f"{panel.heading}, {entry.label}", entries=[entry])
+
+
+def _timeline(axes: Axes, curves: Sequence[Curve]) -> None:
+    axes.set(xlabel="Tasks learned", xlim=(0, curves[0].task.max()))
+    count_tasks(axes.xaxis)
+
+
+def _logarithmic(axes: Axes, label: str) -> None:
+    if any((line.get_ydata() > 0).any() for line in axes.lines):
+        axes.set_yscale("log", nonpositive="mask")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    axes.set_ylabel(label)
+
+
+def training(panel: Panel, entry: Entry) -> Picture | None:
+    curves, panel = _curves(entry), _alone(panel, entry)
+
+    def draw(figure: Figure) -> None:
+        (loss, score), x = (
+            figure.subplots(2, sharex=True, height_ratios=[2, 3]),
+            _progress(curves[0]),
+        )
+        loss.plot(
+            x,
+            _aligned(curves, lambda c: c.diagnostics["loss"]).mean(axis=0),
+            color="black",
+            linewidth=0.8,
+        )
+        _logarithmic(loss, "Loss")
+        means = [_aligned(curves, lambda c: c.scores[:, task]).mean(axis=0) for task in entry.tasks]  # noqa: B023
+        task_lines(score, x, [entry.unit * mean for mean in means], entry.tasks + 1)
+        score.set_ylabel(panel.score.capitalize())
+        _timeline(score, curves)
+
+    text = f"the loss, and the score on a sample of each task's {_data(entry)} data."
+    return panel.figure("training", panel.caption(text, None), draw, 3.0) if curves else None
+
+
+def game(panel: Panel, entry: Entry) -> Picture | None:
+    curves, panel = [c for c in _curves(entry) if "H" in c.diagnostics], _alone(panel, entry)
+
+    def draw(figure: Figure) -> None:
+        (terms, norms), x, lines = figure.subplots(2, sharex=True), _progress(curves[0]), []
+        for index, name in enumerate(TERMS | NORMS):
+            values = _aligned(curves, lambda c: c.diagnostics[name])  # noqa: B023
+            axes, sign = terms if name in TERMS else norms, -1 if name == "H_forgetting" else 1
+            look = style(index) | {"marker": "", "linewidth": 1 if len(x) < 200 else 0.6}
+            lines += axes.plot(x, sign * values.mean(axis=0), **look)
+        _logarithmic(terms, "Terms of H")
+        _logarithmic(norms, "Norms")
+        _timeline(norms, curves)
+        legend(figure, lines, list((TERMS | NORMS | {"H_forgetting": "−forgetting"}).values()))
+
+    text = "H and its terms after player 1's move on one batch, and the norms of Δx and both gradients."
+    return panel.figure("game", panel.caption(text, None), draw, 3.0) if curves else None
+
+
+def perturbed(panel: Panel, entry: Entry) -> Picture | None:
+    run, panel = entry.runs[0], _alone(panel, entry)
+    images = read_images(run.workdir.path, run.record["overrides"])
+    if images is None:
+        return None
+    clean, moved = (
+        x if x.shape[3:] == (3,) else x.reshape(*x.shape[:3], -1).mean(axis=3) for x in images
+    )
+    low, span, reach = clean.min(), np.ptp(clean) or 1, np.abs(moved - clean).max()
+    strips = {
+        "Clean": (clean - low) / span,
+        "Perturbed": (moved - low) / span,
+        "Δx": 0.5 + (moved - clean) / (2 * reach or 1),
+    }
+
+    def draw(figure: Figure) -> None:
+        for axes, (name, strip) in zip(figure.subplots(3), strips.items(), strict=True):
+            colors = "RdBu_r" if name == "Δx" else "gray"
+            axes.imshow(
+                np.hstack(strip).clip(0, 1), colors, vmin=0, vmax=1, interpolation="nearest"
+            )
+            axes.set(xticks=[], yticks=[], frame_on=False)
+            axes.set_ylabel(name, rotation=0, ha="right", va="center", fontsize=7)
+        axes.set_xlabel(
+            wrapped(f"Full colour is ±{reach / span:.2g} of the inputs' range", 50), fontsize=7
+        )
+
+    text = "player 1's move at the end of one run, on new examples (left) and stored ones (right)."
+    return panel.figure("perturbed", f"{panel.title}: {text}", draw, 1.7)

@@ -1,0 +1,27 @@
+"""Error bars over seeds."""
+
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Errors = Literal["std", "sem", "ci95"]
+ERRORS = {
+    "std": "population standard deviation",
+    "sem": "standard error of the mean",
+    "ci95": "half-width of the 95% t-interval",
+}
+
+
+def mean_and_error(values: ArrayLike, errors: str) -> tuple[np.ndarray, np.ndarray]:
+    """Over the first axis. One value has no error bar, which is NaN."""
+    from scipy.special import stdtrit  # `import bcl_jax` should not wait for it.
+
+    array = np.asarray(values, float)
+    mean, n = array.mean(axis=0), len(array)
+    if n < 2:
+        return mean, mean * np.nan
+    sem = 1 / np.sqrt(n - 1)
+    return mean, array.std(axis=0) * {"std": 1, "sem": sem, "ci95": stdtrit(n - 1, 0.975) * sem}[
+        errors
+    ]
