@@ -22,7 +22,7 @@ RunKey = tuple[str, ...]
 
 
 def run_key(swept: Iterable[str], overrides: Mapping[str, Any], seed: int) -> RunKey:
-    return tuple(str(csv_cell(overrides.get(key, ""))) for key in sorted(swept)) + (str(seed),)
+    return (*(str(csv_cell(overrides.get(key, ""))) for key in sorted(swept)), str(seed))
 
 
 class Curve(NamedTuple):
@@ -52,12 +52,12 @@ def _curve(rows: Sequence[list[str]]) -> Curve:
     totals = sorted(places)
     index = {total: place for place, total in enumerate(totals)}
     scores = np.full((len(totals), max(int(row[4] or 0) for row in rows)), np.nan)
-    diagnostics = collections.defaultdict(lambda: np.full(len(totals), np.nan))  # type: ignore[var-annotated]
+    diagnostics = {name: np.full(len(totals), np.nan) for name in {r[3] for r in rows if not r[4]}}
     for _, _, total, metric, tested, value in rows:
         column = scores[:, int(tested) - 1] if tested else diagnostics[metric]
         column[index[int(total)]] = float(value or "nan")
     task, step = np.array([places[total] for total in totals]).T
-    return Curve(task, step, np.array(totals), scores, dict(diagnostics))
+    return Curve(task, step, np.array(totals), scores, diagnostics)
 
 
 def read_curves(workdir: Path, runs: Iterable[RunKey]) -> dict[RunKey, Curve]:

@@ -11,7 +11,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
+from numpy.typing import ArrayLike
 
 from bcl_jax.errors import StorageError
 
@@ -62,6 +64,12 @@ def csv_cell(value: object) -> object:
 def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
     csv.writer(text := io.StringIO()).writerows(map(csv_cell, row) for row in rows)
     return text.getvalue().encode()
+
+
+def plain_numbers(values: ArrayLike) -> Any:
+    """Python floats for JSON, with None for those that are not finite."""
+    array = np.asarray(values)
+    return np.where(np.isfinite(array), array.astype(object), None).tolist()  # type: ignore[call-overload]
 
 
 def write_json(path: Path, value: object) -> None:

@@ -60,6 +60,7 @@ class Results(TypedDict):
     groups: list[GroupTime]
     environments: list[dict[str, Any]]
     data_sha256: str
+    code_sha256: dict[str, str]
 
 
 def by_overrides(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:

@@ -43,8 +43,9 @@ class Dataset:
         labels: Sequence[Label] | None = None,
         regression: bool = False,
     ) -> None:
-        given = {"training": train, "test": test, "validation": validation}
-        pairs = {name: pair for name, pair in given.items() if pair is not None}
+        pairs = {"training": train, "test": test}
+        if validation is not None:
+            pairs["validation"] = validation
         if any(not isinstance(pair, Sequence) or len(pair) != 2 for pair in pairs.values()):
             raise UserError("Give pairs, as in Dataset((x_train, y_train), (x_test, y_test)).")
         inputs = {f"{n} inputs": clean_inputs(x, f"{n} inputs") for n, (x, _) in pairs.items()}

@@ -42,7 +42,9 @@ def conform(x: np.ndarray, what: str, shape: Sequence[int], dtype: DTypeLike) ->
         )
     with np.errstate(invalid="ignore"):
         converted = x.astype(dtype, copy=False)
-    if converted is not x and not np.array_equal(converted, x):
+    # uint8 fits into floats, but nothing says that those ran to 255 as well.
+    widened = x.dtype == np.uint8 and converted.dtype == np.float32
+    if widened or (converted is not x and not np.array_equal(converted, x)):
         raise UserError(
             f"The {what} are {x.dtype} from {x.min():g} to {x.max():g}, but other inputs are "
             f"{np.dtype(dtype)}. Give all the same type and scale."

@@ -98,7 +98,7 @@ def _repeated(
 ) -> Stream:
     check_count("The number of tasks", tasks, 1, MAX_TASKS)
     parts = {n: Part(s.x, [_whole(s, dataset.head)] * tasks) for n, s in dataset.splits.items()}
-    return Stream((dataset.head,) * tasks, transform, parts)
+    return Stream((dataset.head,) * tasks, transform, parts, _transformed=True)
 
 
 def permuted_stream(dataset: Dataset, tasks: int, *, permute_first: bool = False) -> Stream:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
-from bcl_jax.data.inputs import conform, moments, pad_images
+from bcl_jax.data.inputs import WHITE, conform, moments, pad_images
 from bcl_jax.data.labels import Head, target_columns
 from bcl_jax.data.tasks import Task, Transform
 from bcl_jax.errors import UserError, check_count
@@ -58,6 +59,7 @@ class Stream:
     past: Past = Past()
     _merged: bool = False
     _columns: int = 0
+    _transformed: bool = False
 
     def __post_init__(self) -> None:
         for name, part in self._parts.items():
@@ -141,16 +143,22 @@ class Stream:
             yield Task(index, size, inputs, padded[0], padded[1], padded[2], transform)
 
 
+def normalization(
+    stream: Stream, normalize: bool, per_channel: bool
+) -> tuple[ArrayLike, ArrayLike]:
+    """What to subtract from inputs and divide them by. At the least, uint8 is scaled to [0, 1]."""
+    if normalize:
+        return stream.moments(per_channel=per_channel)
+    return 0.0, WHITE if stream.example.dtype == np.uint8 else 1.0
+
+
 def sampled_task(stream: Stream, examples: int) -> Task:
     """An equal share of `examples` from each task, evenly spaced, as one task on the host.
 
     They are validation examples if there are any, and else test examples.
     """
-    part, tasks = (
-        stream._parts["validation" if stream.has_validation else "test"],
-        len(stream.heads),
-    )
-    pieces = []
+    part = stream._parts["validation" if stream.has_validation else "test"]
+    tasks, pieces = len(stream.heads), []
     for task, (rows, targets) in enumerate(part.tasks[:tasks]):
         count = min(max(examples // tasks, 1), len(rows))
         chosen = np.arange(count) * len(rows) // count
@@ -176,6 +184,19 @@ def fitted(stream: Stream, heads: Sequence[Head], example: jax.ShapeDtypeStruct)
         for name, part in stream._parts.items()
     }
     return dataclasses.replace(stream, _parts=parts, _columns=target_columns(heads))
+
+
+def check_new_classes(stream: Stream) -> None:
+    """Refuses a task with an earlier one's labels, unless the stream's transform sets it apart."""
+    first: dict[Head, int] = {}
+    for task, head in enumerate(() if stream._transformed else stream.past.heads + stream.heads):
+        if task >= len(stream.past.heads) and head in first:
+            raise UserError(
+                f"Task {task + 1} has the labels of task {first[head] + 1}, but in the class "
+                "scenario each task brings new classes. Give them labels of their own, or use the "
+                'scenario "domain" or "task".'
+            )
+        first.setdefault(head, task)
 
 
 def following(stream: Stream, past: Past, padding: int) -> Stream:

@@ -6,15 +6,13 @@ import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
 from bcl_jax.data import stream_kinds
 from bcl_jax.data.dataset import Dataset, as_dataset
-from bcl_jax.data.inputs import WHITE
 from bcl_jax.data.sources import load_dataset, refuse_directory
-from bcl_jax.data.streams import Stream
+from bcl_jax.data.streams import Stream, normalization
 from bcl_jax.errors import UserError, check_choice
 from bcl_jax.experiment.references import is_reference, resolve
 
@@ -99,9 +97,7 @@ def _feed(data: Data, settings: tuple[tuple[str, Any], ...], validation: float, 
     padding = config.padding if data[0].train.x.ndim > 2 else 0
     data = tuple((d.with_validation(validation) if validation else d).padded(padding) for d in data)
     stream = _stream(data, config, seed)
-    if config.normalize:
-        return Feed(stream, *stream.moments(per_channel=config.per_channel), padding)
-    return Feed(stream, 0.0, WHITE if stream.example.dtype == np.uint8 else 1.0, padding)
+    return Feed(stream, *normalization(stream, config.normalize, config.per_channel), padding)
 
 
 def make_feed(config: ConfigDict, data: Data, seed: int) -> Feed:

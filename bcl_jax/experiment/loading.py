@@ -3,14 +3,13 @@
 import importlib.resources
 import os
 import re
-import runpy
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from bcl_jax.errors import UserError, check_choice
 from bcl_jax.experiment.config import checked, default_config, flatten, update
-from bcl_jax.experiment.references import blaming
+from bcl_jax.experiment.references import blaming, run_file
 
 
 def _split(spec: str) -> tuple[str, str]:
@@ -42,7 +41,7 @@ def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
             f"There is no file {path}. These configs need none: {', '.join(sorted(shipped))}."
         )
     with blaming(path):
-        get_config = runpy.run_path(str(path)).get("get_config")
+        get_config = run_file(path).get("get_config")
         config = get_config and (get_config(variant) if variant else get_config())
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path} must define get_config(variant=''), which returns a ConfigDict.")

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
-import numpy as np
-from numpy.typing import ArrayLike
 
 from bcl_jax.data.dataset import fingerprint
+from bcl_jax.experiment.config import flatten
+from bcl_jax.experiment.references import file_hashes
 from bcl_jax.experiment.study import Study
 from bcl_jax.experiment.sweep import Group, method_configs
+from bcl_jax.files import plain_numbers
 from bcl_jax.results import FORMAT, GroupTime, Results, RunRecord
 from bcl_jax.training import metrics
 from bcl_jax.training.job import RunSpec
@@ -20,12 +21,6 @@ from bcl_jax.training.resumable import Finished
 
 Stage = Literal["trials", "runs"]
 """The list that a record goes to. Trials learn only the first tasks."""
-
-
-def _plain(values: ArrayLike) -> Any:
-    """Python floats, with None for NaN."""
-    array = np.asarray(values)
-    return np.where(np.isnan(array), None, array.astype(object)).tolist()  # type: ignore[call-overload]
 
 
 def _environment() -> dict[str, Any]:
@@ -54,6 +49,9 @@ def empty_results(study: Study) -> Results:
         groups=[],
         environments=[],
         data_sha256=fingerprint(*study.data),
+        code_sha256=file_hashes(
+            v for group in study.groups for v in flatten(group.config).values()
+        ),
     )
 
 
@@ -87,13 +85,15 @@ def with_finished(results: Results, stage: Stage, group: Group, finished: Finish
             overrides={**group.overrides, **spec.settings},
             status="ok" if healthy else "diverged",
             updates=finished.updates,
-            scores=_plain(scores),
-            initial_scores=_plain(initial),
-            final=_plain(metrics.average_accuracy(scores)),
-            forgetting=_plain(metrics.forgetting(scores, finished.metrics)),
-            backward_transfer=_plain(metrics.backward_transfer(scores, finished.metrics)),
-            forward_transfer=_plain(metrics.forward_transfer(scores, initial, finished.metrics)),
-            validation=_plain(metrics.as_gains(validation, finished.metrics).mean()),
+            scores=plain_numbers(scores),
+            initial_scores=plain_numbers(initial),
+            final=plain_numbers(metrics.average_accuracy(scores)),
+            forgetting=plain_numbers(metrics.forgetting(scores, finished.metrics)),
+            backward_transfer=plain_numbers(metrics.backward_transfer(scores, finished.metrics)),
+            forward_transfer=plain_numbers(
+                metrics.forward_transfer(scores, initial, finished.metrics)
+            ),
+            validation=plain_numbers(metrics.as_gains(validation, finished.metrics).mean()),
             environment=environments.index(environment),
         )
         for spec, initial, scores, validation, healthy in zip(

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import hashlib
 import pkgutil
 import re
 import runpy
+import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +35,26 @@ def blaming(path: Path) -> Iterator[None]:
         raise UserError(f"{place}: {type(error).__name__}: {error}") from error
 
 
+def run_file(path: Path) -> Mapping[str, Any]:
+    """The names that a file defines. Like a script, it can import the files beside it."""
+    before = list(sys.path)
+    sys.path.append(str(path.resolve().parent))
+    try:
+        return runpy.run_path(str(path))
+    finally:
+        sys.path[:] = before
+
+
 @functools.lru_cache(maxsize=32)  # By content, so that a notebook sees an edit.
 def _names_in(path: Path, content: bytes) -> Mapping[str, Any]:
-    return runpy.run_path(str(path))
+    return run_file(path)
+
+
+def file_hashes(values: Iterable[object]) -> dict[str, str]:
+    """A hash of each file that a reference among `values` names, by the file's name."""
+    places = [str(value).rpartition(":")[0] for value in values if is_reference(value)]
+    paths = [Path(place).expanduser() for place in places if place.endswith(".py")]
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest()[:12] for path in paths}
 
 
 def resolve(reference: str) -> Any:

@@ -1,6 +1,7 @@
 """A run's folder, which belongs to one config and one data set."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ _FREE_KEYS = (
     "figures",
 )
 _REMEDY = "Choose another --workdir; this one is left as it is."
+
+_log = logging.getLogger(__name__)
 
 
 def identity(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
@@ -108,6 +111,14 @@ def results_so_far(workdir: Path, fresh: Results) -> Results:
         raise UserError(f"{workdir} holds a run of this config on other data. {_REMEDY}")
     for name in results["method_configs"].keys() & fresh["method_configs"]:
         _check_same(workdir, results["method_configs"][name], fresh["method_configs"][name])
+    hashes = fresh["code_sha256"] | results["code_sha256"]
+    # Only a warning, since an edit elsewhere in the file must not strand a long run.
+    if edited := [name for name, now in fresh["code_sha256"].items() if hashes[name] != now]:
+        _log.warning(
+            "Warning: %s changed since %s began, and the runs in it are not repeated. "
+            "If the change matters, choose another --workdir.",
+            *(", ".join(edited), workdir),
+        )
     before, now = results["config"].get("sweep", {}), fresh["config"]["sweep"]
     sweep = {key: list(dict.fromkeys(before[key] + values)) for key, values in now.items()}
     return {
@@ -115,6 +126,7 @@ def results_so_far(workdir: Path, fresh: Results) -> Results:
         "config": results["config"] | {"sweep": sweep},
         "method_configs": fresh["method_configs"] | results["method_configs"],
         "metrics": max(results["metrics"], fresh["metrics"], key=len),
+        "code_sha256": hashes,
     }
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -73,10 +73,8 @@ class _Point:
 
     def ascent(self, delta_x: PyTree) -> Callable[[jax.Array], PyTree]:
         """Player 1's moves from `delta_x`, by their length in radii."""
-        radius, gradient = (
-            self.game.radius,
-            delta_x_gradient(self.cost, self.params, self.x, delta_x),
-        )
+        radius: Any = self.game.radius
+        gradient = delta_x_gradient(self.cost, self.params, self.x, delta_x)
         return lambda a: player1_step(
             delta_x, gradient, rate=a * radius, radius=radius, rule="unit"
         )
@@ -108,7 +106,7 @@ def _gain(
     length: jax.Array,
     steps: int,
 ) -> jax.Array:
-    """Keeps each move that raises the payoff and lengthens the next, or else tries a shorter one."""
+    """Keeps a move that raises the payoff and lengthens the next, or else tries a shorter one."""
 
     def attempt(_: int, carry: PyTree) -> PyTree:
         point, best, length = carry
@@ -118,6 +116,19 @@ def _gain(
 
     first = payoff(start)
     return jax.lax.fori_loop(0, steps, attempt, (start, first, length))[1] - first
+
+
+def _gains(point: _Point, steps: int) -> tuple[jax.Array, jax.Array]:
+    def cost(delta_x: PyTree) -> jax.Array:
+        return point.cost(point.params, perturb(point.x, delta_x))
+
+    def saving(params: PyTree) -> jax.Array:
+        return -point.h(params, point.delta_x)
+
+    return (
+        _gain(cost, point.ascent, point.delta_x, jnp.full_like(point.scale, 0.5), steps),
+        _gain(saving, point.descent, point.params, point.scale / 100, steps),
+    )
 
 
 def _plane(point: _Point, h: jax.Array) -> Plane:
@@ -171,9 +182,8 @@ def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> Pla
         state, delta_x = carry
         distance = optax.tree.norm(optax.tree.sub(state.params, point.params)) / length
         record = Play(point.h(state.params, delta_x), distance)  # type: ignore[arg-type]
-        return saddle_step(point.cost, state, point.x, delta_x, optimizer=sgd, game=game)[
-            :2
-        ], record
+        played = saddle_step(point.cost, state, point.x, delta_x, optimizer=sgd, game=game)
+        return played[:2], record
 
     def play(start: PyTree) -> Play:
         return jax.lax.scan(round_, (saddle_init(start[0], sgd), start[1]), length=steps)[1]
@@ -220,22 +230,7 @@ def check_balance(
         opening = opening_move(Position(cost, params, x, game)) if delta_x is None else delta_x
         point = _Point(cost, game, params, x, project(opening, game.radius))
         h = point.h(params, point.delta_x)
-        gains = (
-            _gain(
-                lambda d: cost(params, perturb(x, d)),
-                point.ascent,
-                point.delta_x,
-                jnp.ones_like(h) / 2,
-                steps,
-            ),
-            _gain(
-                lambda p: -point.h(p, point.delta_x),
-                point.descent,
-                params,
-                point.scale / 100,
-                steps,
-            ),
-        )
+        gains = _gains(point, steps)
         return h, gains, _plane(point, h), _plays(point, push, steps, jax.random.key(seed))
 
     with jax.default_matmul_precision("highest"):

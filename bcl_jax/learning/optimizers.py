@@ -1,9 +1,8 @@
 """Optimisers that know where a run stands.
 
-Every method takes any optax optimiser, and hands it the `Clock` as the extra argument `clock`.
+Every method hands its optax optimiser the `Clock`, as the extra argument `clock`.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from bcl_jax.errors import UserError
 from bcl_jax.game.cost import PyTree
 from bcl_jax.learning.learner import Clock
 
@@ -21,8 +21,20 @@ def with_clock(
     optimizer: optax.GradientTransformation, clock: Clock
 ) -> optax.GradientTransformation:
     """`optimizer` with its argument `clock` filled in, if it has one."""
-    update = optax.with_extra_args_support(optimizer).update
-    return optax.GradientTransformation(optimizer.init, functools.partial(update, clock=clock))
+
+    def update(gradient: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        try:
+            return optax.with_extra_args_support(optimizer).update(
+                gradient, state, params, clock=clock
+            )
+        except TypeError as error:
+            if "required keyword-only argument" not in str(error):
+                raise
+            raise UserError(
+                f"An optimiser gets gradients and weights, but not the loss: {error}."
+            ) from None
+
+    return optax.GradientTransformation(optimizer.init, update)
 
 
 def scale_by_task_progress(

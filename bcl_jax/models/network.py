@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -21,6 +21,7 @@ Model = nn.Module | nnx.Module | Callable[..., nnx.Module]
 _MODES = {
     "train": True,
     "training": True,
+    "is_train": True,
     "is_training": True,
     "deterministic": False,
     "use_running_average": False,
@@ -36,6 +37,11 @@ class Weights(NamedTuple):
     @classmethod
     def from_variables(cls, variables: Any) -> "Weights":
         """From what a Linen module's `init` gives."""
+        if not isinstance(variables, Mapping) or "params" not in variables:
+            raise UserError(
+                'Linen variables have a key "params". An NNX module brings its own weights: '
+                "give the module itself as the model."
+            )
         others = {name: value for name, value in variables.items() if name != "params"}
         return cls(variables["params"], others)
 
@@ -139,6 +145,22 @@ def sized(model: Any, outputs: int, **settings: Any) -> Model:
     """A model as it is, or the one that a class or function makes for this many outputs."""
     if is_module(model) or not callable(model) or list(arguments_of(model)) == ["rngs"]:
         return model
-    if "rngs" in arguments_of(model):
+    arguments = arguments_of(model)
+    needed = [
+        name
+        for name, argument in arguments.items()
+        if argument.default is argument.empty
+        and argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+        and name != "rngs"
+    ]
+    # A first argument with a default, such as `hidden=256`, would silently take the number.
+    if not needed or needed != list(arguments)[:1]:
+        raise UserError(
+            "A model's class or function gets the number of outputs as its first argument, which "
+            f"alone must have no default. This one needs {', '.join(needed) or 'none'}. "
+            "Wrap it, as in `lambda outputs: Net(classes=outputs)` or, for NNX, "
+            "`lambda outputs, rngs: Net(784, outputs, rngs=rngs)`."
+        )
+    if "rngs" in arguments:
         return lambda rngs: model(outputs, rngs=rngs, **settings)
     return model(outputs, **settings)

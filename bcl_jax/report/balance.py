@@ -4,9 +4,8 @@ import os
 from pathlib import Path
 
 import jax
-import numpy as np
 
-from bcl_jax.files import write_json
+from bcl_jax.files import plain_numbers, write_json
 from bcl_jax.game.balance import Balance
 from bcl_jax.report.canvas import Figure, render, save, style
 
@@ -56,9 +55,7 @@ def _draw(balance: Balance, figure: Figure) -> None:
 def write_balance(balance: Balance, out: str | os.PathLike[str]) -> None:
     """Writes balance.json, balance.pdf and balance.png into the folder `out`."""
     folder = Path(out).expanduser()
-    fields = {k: v._asdict() if isinstance(v, tuple) else v for k, v in balance._asdict().items()}  # type: ignore[attr-defined]
-    plain = jax.tree.map(
-        lambda v: np.where(np.isfinite(v), np.asarray(v, object), None).tolist(), fields
-    )  # type: ignore[call-overload]
+    parts = {name: getattr(balance, name)._asdict() for name in ("plane", "pushed", "unpushed")}
+    plain = jax.tree.map(plain_numbers, balance._asdict() | parts)
     write_json(folder / "balance.json", {"format": FORMAT, "is_saddle": balance.is_saddle, **plain})
     save(render("balance", "", lambda figure: _draw(balance, figure), 4.6), folder)

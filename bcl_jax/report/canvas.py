@@ -5,7 +5,7 @@ import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from bcl_jax.files import write_bytes
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.spread import mean_and_error
 
-Axes = Figure = Any
-"""matplotlib's, which is imported only when a figure is drawn."""
+# These stand for matplotlib's, which is imported only when a figure is drawn.
+Axes: TypeAlias = Any
+Figure: TypeAlias = Any
 
 COLUMN_INCHES = 3.4
 # Okabe & Ito's palette, without its pale yellow.

@@ -155,7 +155,9 @@ def game(panel: Panel, entry: Entry) -> Picture | None:
         _timeline(norms, curves)
         legend(figure, lines, list((TERMS | NORMS | {"H_forgetting": "−forgetting"}).values()))
 
-    text = "H and its terms after player 1's move on one batch, and the norms of Δx and both gradients."
+    text = (
+        "H and its terms after player 1's move on a batch, and the norms of Δx and H's gradients."
+    )
     return panel.figure("game", panel.caption(text, None), draw, 3.0) if curves else None
 
 

@@ -39,7 +39,7 @@ def markdown_grid(rows: Sequence[Sequence[str]]) -> str:
 
 def _markdown_text(text: str) -> str:
     # An underscore within a word, and a bracket that opens an interval, mean nothing to Markdown.
-    special = r"[\\`*<>|&~$#]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )"
+    special = r"[\\`*<>|&~$#]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])|^[-+](?= )|(?<=^\d)[.)](?= )"
     return re.sub(special, r"\\\g<0>", text)
 
 
@@ -76,8 +76,9 @@ def _latex_character(character: str) -> str:
     if character in _GREEK:
         name = unicodedata.name(character).split()[-1].replace("LAMDA", "LAMBDA")
         return f"$\\{name.lower() if character.islower() else name.title()}$"
-    letter, *marks = unicodedata.normalize("NFD", character)
-    if letter.isascii() and letter.isalpha() and (accent := _ACCENTS.get("".join(marks))):
+    parts = unicodedata.normalize("NFD", character)
+    letter, marks = parts[0], parts[1:]
+    if letter.isascii() and letter.isalpha() and (accent := _ACCENTS.get(marks)):
         return f"\\{accent}{{{letter}}}"
     return f"{{[}}U+{ord(character):04X}]"
 
@@ -127,7 +128,8 @@ table { border-collapse: collapse; border-block: 2px solid; font-variant-numeric
 th { border-bottom: 1px solid }
 th, td { padding: .2rem .7rem; text-align: right; white-space: nowrap }
 tr > :first-child { text-align: left }
-figure { display: inline-block; vertical-align: top; width: 31rem; max-width: 100%; margin: 1rem 1rem 1rem 0 }
+figure { display: inline-block; vertical-align: top; width: 31rem; max-width: 100%;
+  margin: 1rem 1rem 1rem 0 }
 img { width: 100% }
 figcaption { font-size: 13px; color: #444 }
 """

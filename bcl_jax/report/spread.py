@@ -22,6 +22,5 @@ def mean_and_error(values: ArrayLike, errors: str) -> tuple[np.ndarray, np.ndarr
     if n < 2:
         return mean, mean * np.nan
     sem = 1 / np.sqrt(n - 1)
-    return mean, array.std(axis=0) * {"std": 1, "sem": sem, "ci95": stdtrit(n - 1, 0.975) * sem}[
-        errors
-    ]
+    factors = {"std": 1, "sem": sem, "ci95": stdtrit(n - 1, 0.975) * sem}
+    return mean, array.std(axis=0) * factors[errors]

@@ -53,7 +53,7 @@ def labels(comparison: Comparison) -> list[str]:
 
 
 def cells(comparison: Comparison, errors: str, baseline: str | None) -> Iterator[Cell]:
-    """A column's baseline is the first row whose label or method is that one, or bcl, or its first."""
+    """A column's baseline is its first row with that label or method, else bcl, else any."""
     for heading, entries in comparison.columns.items():
         ranked = [
             entry
@@ -90,7 +90,8 @@ def _score(cell: Cell) -> str:
     if cell.mean is None:
         return "diverged"
     error = "" if cell.error is None else f" ± {_number(cell, cell.error)}"
-    return f"{_number(cell, cell.mean)}{error} ({cell.n}{f' of {cell.n + cell.diverged}' * bool(cell.diverged)})"
+    total = f" of {cell.n + cell.diverged}" if cell.diverged else ""
+    return f"{_number(cell, cell.mean)}{error} ({cell.n}{total})"
 
 
 def _difference(cell: Cell) -> str:
@@ -116,7 +117,7 @@ def _span(values: Sequence[float | str | None]) -> str:
             else f"{value:,.{int(0 < value < 10 and value % 1 > 0)}f}"
         )
 
-    known = sorted(value for value in values if value is not None)  # type: ignore[type-var]
+    known = sorted(value for value in values if value is not None)
     return "–".join(dict.fromkeys(map(text, known[:1] + known[-1:]))) or "?"
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from bcl_jax.data.streams import Stream, fitted
+from bcl_jax.data.streams import Stream, check_new_classes, fitted
 from bcl_jax.learning.learner import Learner
 from bcl_jax.training.curves import Watch
 from bcl_jax.training.schedule import Schedule, make_schedule
@@ -66,6 +66,8 @@ def make_job(
             make_learner(**first | {name: value})
     problem = learner.problem
     problem.scenario.check(stream.past.heads + stream.heads)
+    if problem.scenario.kind == "class":
+        check_new_classes(stream)
     stream = fitted(stream, problem.scenario.heads, problem.example)
     schedule = make_schedule(learner, stream, epochs=epochs, batch_size=batch_size, steps=steps)
     return Job(make_learner, learner, stream, schedule, watch)

@@ -11,7 +11,7 @@ import optax
 from numpy.typing import ArrayLike
 
 from bcl_jax.data.labels import Head
-from bcl_jax.data.streams import Past
+from bcl_jax.data.streams import Past, normalization
 from bcl_jax.errors import UserError, check_count
 from bcl_jax.learning.conformance import check_learner
 from bcl_jax.learning.learner import Learner
@@ -36,6 +36,7 @@ class Recipe:
         method: `(problem, optimizer) → Learner`, such as `partial(bcl_jax.er, memory_size=500)`.
         optimizer: any of optax's.
         epochs, batch_size, steps: as in `train`.
+        normalize: by the training inputs' mean and deviation. False only scales uint8 to [0, 1].
         per_channel: normalises each channel or feature by itself, rather than all entries alike.
         augment: as in `Problem`.
     """
@@ -48,6 +49,7 @@ class Recipe:
     epochs: int = 2
     batch_size: int = 128
     steps: int | None = None
+    normalize: bool = True
     per_channel: bool = False
     augment: Callable[[jax.Array, jax.Array], jax.Array] | None = None
 
@@ -64,6 +66,8 @@ class Recipe:
     ) -> Learner:
         if not callable(self.method):
             raise UserError(f"method must be a function, such as bcl_jax.er, not {self.method!r}.")
+        if not isinstance(self.optimizer, optax.GradientTransformation):
+            raise UserError(f"optimizer must be like optax.adam(0.001), not {self.optimizer!r}.")
         model = sized(self.model, scenario.outputs)
         problem = Problem(model, scenario, example, *moments, self.augment, initial)
         return self.method(problem, self.optimizer)
@@ -77,7 +81,7 @@ class Recipe:
         initial: Weights | None = None,
         on_progress: Callable[[Progress], None] = lambda progress: None,
     ) -> Trained:
-        """Learns the tasks in turn, normalised by their training inputs.
+        """Learns the tasks in turn.
 
         Args:
             tasks: a stream, or what `task_stream` takes.
@@ -91,7 +95,7 @@ class Recipe:
             raise UserError("reserve must list the later tasks' numbers of classes, as in [2, 2].")
         stream = as_stream(tasks)
         scenario = Scenario(self.scenario, (*stream.heads, *reserve))
-        moments = stream.moments(per_channel=self.per_channel)
+        moments = normalization(stream, self.normalize, self.per_channel)
         learner = self._learner(scenario, stream.example, moments, initial)
         check_learner(learner, stream)
         untrained = Trained(learner, None, np.empty((0, 0)), Past(), seed, self._schedule)
