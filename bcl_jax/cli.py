@@ -181,7 +181,7 @@ def _parser() -> argparse.ArgumentParser:
         "--examples", type=int, default=512, help="new ones, beside as many stored"
     )
     balance.add_argument("--steps", type=int, default=100, help="of each search and each play")
-    balance.add_argument("--push", type=float, default=0.1, help="as a share of the weights' norm")
+    balance.add_argument("--push", type=float, default=0.5, help="as a share of the weights' norm")
     balance.add_argument("--data-dir", help="replaces the run's data.dir")
     balance.add_argument("--out", type=_path, help="default: the workdir's figures/")
     balance.set_defaults(command=_balance)

@@ -23,6 +23,7 @@ from bcl_jax.training.snapshots import named_leaves
 
 SETTINGS = {
     "seeds": 2,
+    "figures": False,
     "data.padding": 0,
     "stream.tasks": 2,
     "model.width": 2,

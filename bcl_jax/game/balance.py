@@ -199,7 +199,7 @@ def check_balance(
     *,
     game: Game,
     steps: int = 100,
-    push: float = 0.1,
+    push: float = 0.5,
     tolerance: float = 0.001,
     seed: int = 0,
 ) -> Balance:

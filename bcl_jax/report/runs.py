@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from bcl_jax.errors import UserError
 from bcl_jax.results import FILENAME, Results, RunRecord, read_results
 
 Folders = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+_FILE = re.compile(r".+\.(npz|py:\w+)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,13 +52,10 @@ class Run:
         """Its config by dotted key, with the hash of its data."""
         results, overrides = self.workdir.results, self.record["overrides"]
         config = results["method_configs"].get(overrides.get("method.name", ""), results["config"])
-        values = (
-            flatten_dict({k: v for k, v in config.items() if k != "sweep"}, sep=".") | overrides
-        )
+        sections = {key: value for key, value in config.items() if key != "sweep"}
+        values = flatten_dict(sections, sep=".") | overrides
         # Code and data files may have moved.
-        values = {
-            k: Path(v).name if isinstance(v, str) and k != "name" else v for k, v in values.items()
-        }
+        values |= {k: Path(v).name for k, v in values.items() if _FILE.fullmatch(str(v))}
         return values | {"data.sha256": results["data_sha256"][:12]}
 
     @property

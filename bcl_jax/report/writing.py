@@ -2,89 +2,19 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from bcl_jax.errors import UserError, check_choice
-from bcl_jax.files import csv_bytes, slug, write_bytes
-from bcl_jax.report import curve_figures, markup, score_figures, tables
+from bcl_jax.files import csv_bytes, write_bytes
+from bcl_jax.report import markup, tables
 from bcl_jax.report.canvas import save
-from bcl_jax.report.comparisons import Comparison, Entry, compare
-from bcl_jax.report.markup import Picture
+from bcl_jax.report.comparisons import Comparison, compare
+from bcl_jax.report.gallery import column_figures, sweep_figures
 from bcl_jax.report.runs import Folders, Workdir, open_workdirs
-from bcl_jax.report.score_figures import Panel
 from bcl_jax.report.spread import ERRORS, Errors
 
-MAX_LINES = 12
-"""The most entries in one figure."""
-MAX_DETAILED = 3
-"""The most entries of a column that get figures of their own."""
 MAX_MAIN_FIGURES = 8
-
-
-def _best(entries: Sequence[Entry], count: int) -> list[Entry]:
-    """The `count` with the best final scores, in their own order."""
-    if len(entries) <= count:
-        return list(entries)
-    gains = [
-        np.mean(list(e.finals.values())) * (1 if e.metric == "accuracy" else -1) for e in entries
-    ]
-    return [entries[index] for index in sorted(np.argsort(gains)[-count:])]
-
-
-def _named(picture: Picture, *words: str) -> Picture:
-    return picture._replace(name="-".join(slug(w.lower(), 40) for w in (*words, picture.name) if w))
-
-
-def _column_figures(panel: Panel, main: bool) -> Iterator[Picture | None]:
-    yield score_figures.over_tasks(panel)
-    yield score_figures.matrices(panel)
-    if not main:
-        yield score_figures.trade_off(panel)
-        yield curve_figures.switches(panel)
-    playing = [e for e in panel.entries if (c := e.runs[0].curve) and "H" in c.diagnostics]
-    for draw, entries in (
-        (curve_figures.training, panel.entries),
-        (curve_figures.game, playing),
-        (curve_figures.perturbed, playing),
-    ):
-        for entry in _best(entries, 1 if main else MAX_DETAILED):
-            row = f"row{panel.entries.index(entry) + 1}" * (len(panel.entries) > 1)
-            if picture := draw(panel, entry):
-                yield _named(picture, row)
-
-
-def _figures(
-    comparison: Comparison, prefix: str, errors: str, main: bool = False
-) -> Iterator[Picture]:
-    for number, (heading, entries) in enumerate(comparison.columns.items(), 1):
-        healthy = [entry for entry in entries if entry.runs]
-        if shown := _best(healthy, MAX_LINES):
-            cut = f", best {len(shown)} of {len(healthy)}" * (shown != healthy)
-            column = f"{number}{heading[:3]}" * (len(comparison.columns) > 1)
-            for picture in filter(
-                None, _column_figures(Panel(comparison, heading + cut, shown, errors), main)
-            ):
-                yield _named(picture, prefix, column)
-
-
-def _sweep_figures(workdirs: Sequence[Workdir], errors: str) -> Iterator[Picture]:
-    """For each swept number, and for the memory's size, which also varies between workdirs."""
-    runs = [run for workdir in workdirs for run in workdir.swept() if len(set(run.metrics)) == 1]
-    keys = {key for workdir in workdirs for key in workdir.results["config"]["sweep"]}
-    for key in sorted(keys | {"method.memory_size"}):
-        numbers = itertools.count(1)
-        for comparison in compare(
-            [r for r in runs if type(r.settings.get(key)) in (int, float)], key
-        ):
-            for heading, entries in comparison.columns.items():
-                lines = [e for e in entries if len({run.settings[key] for run in e.runs}) > 1]
-                if lines:
-                    cut = f", first {MAX_LINES} of {len(lines)}" * (len(lines) > MAX_LINES)
-                    panel = Panel(comparison, heading + cut, lines[:MAX_LINES], errors)
-                    yield _named(score_figures.across(panel, key), f"sweep{next(numbers)}")
 
 
 def _compared(workdirs: Sequence[Workdir]) -> list[tuple[str, Comparison]]:
@@ -96,8 +26,8 @@ def _compared(workdirs: Sequence[Workdir]) -> list[tuple[str, Comparison]]:
 def write_main_figures(workdir: Path) -> None:
     """Draws the few figures that every run leaves in `figures/`."""
     workdirs = open_workdirs(workdir)
-    own = (_figures(one, prefix, "std", main=True) for prefix, one in _compared(workdirs))
-    pictures = itertools.chain(_sweep_figures(workdirs, "std"), itertools.chain.from_iterable(own))
+    own = (column_figures(one, prefix, "std", main=True) for prefix, one in _compared(workdirs))
+    pictures = itertools.chain(sweep_figures(workdirs, "std"), itertools.chain.from_iterable(own))
     for picture in itertools.islice(pictures, MAX_MAIN_FIGURES):
         save(picture, workdir / "figures")
 
@@ -129,9 +59,9 @@ def write_report(
     cells, sections = [], []
     for prefix, comparison in found:
         cells += (own := list(tables.cells(comparison, errors, baseline)))
-        pictures = list(_figures(comparison, prefix, errors))
+        pictures = list(column_figures(comparison, prefix, errors))
         sections.append((comparison.title, list(tables.tables(comparison, own)), pictures))
-    if pictures := list(_sweep_figures(workdirs, errors)):
+    if pictures := list(sweep_figures(workdirs, errors)):
         sections.append(("Sweeps", [], pictures))
     grids = [table for _, own_tables, _ in sections for table in own_tables]
     text = "\n".join(map(markup.markdown, grids))

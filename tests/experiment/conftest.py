@@ -12,7 +12,8 @@ def run(tmp_path, capsys):
 
     def run(*flags, config="smnist_icl:sgd"):
         places = f"--config.data.dir={data}", f"--workdir={tmp_path}/run"
-        code = cli.main(["run", f"--config={config}", *places, *flags])
+        bare = "--config.figures=False", "--config.curves.every=0"
+        code = cli.main(["run", f"--config={config}", *places, *bare, *flags])
         return code, "".join(capsys.readouterr())
 
     return run

@@ -26,6 +26,7 @@ def test_own_data_model_and_method_sweep_resume_from_moved_code_and_load(tmp_pat
         config = bj.load_config(f"{folder}/own_data.py:{folder}/own_method.py:averaged_replay")
         apply_flags(config, ["--config.model.hidden=16", "--config.seeds=2"], ["method.rate=0,1"])
         config.optimizer.name, config.optimizer.learning_rate = "optax:adamw", 0.01
+        config.figures = False
         return config
 
     def stop(progress):
@@ -46,6 +47,15 @@ def test_own_data_model_and_method_sweep_resume_from_moved_code_and_load(tmp_pat
     assert trained.weights.params["first"]["kernel"].shape == (6, 16)
     with pytest.raises(bj.UserError, match=r"2 finished runs .* seed=0 method.rate=1.0"):
         bj.load_run(tmp_path / "run", seed=0)
+
+
+def test_a_named_file_imports_its_neighbours_and_an_edit_is_noticed(run, tmp_path, caplog):
+    (tmp_path / "own_rates.py").write_text("FACTOR = 0.5")
+    code = "from own_rates import FACTOR\nschedule = lambda progress: FACTOR\n"
+    for text, noticed in (code, False), (code, False), (code + "FACTOR = 2", True):
+        (tmp_path / "own.py").write_text(text)
+        assert run(f"--config.optimizer.schedule={tmp_path}/own.py:schedule")[0] == 0
+        assert ("own.py changed since" in caplog.text) == noticed
 
 
 def test_an_npz_with_a_class_order_a_larger_first_task_and_a_convnet(run, tmp_path):

@@ -18,7 +18,8 @@ DRIVER = Path(toys.__file__).with_name("driver.py")
 # Six runs of two tasks of five batches: ten updates, with Adam, a schedule and a reservoir.
 COMMAND = """run --config=pmnist_icl:er --config.stream.tasks=2 --config.model.width=16
 --config.train.epochs=1 --config.train.batch_size=8 --config.method.memory_size=12
---config.optimizer.schedule=linear --config.seeds=3 --sweep=optimizer.learning_rate=0.001,0.003"""
+--config.figures=False --config.optimizer.schedule=linear --config.seeds=3
+--sweep=optimizer.learning_rate=0.001,0.003"""
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +97,11 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(home, unbro
         toys.latest_snapshot(home / "killed").leaves, toys.latest_snapshot(unbroken).leaves
     )
     assert bj.read_results(home / "killed")["runs"] == bj.read_results(unbroken)["runs"]
+    killed, whole = (
+        sorted((folder / "curves.csv").read_bytes().splitlines())
+        for folder in (home / "killed", unbroken)
+    )
+    assert (killed, len(whole)) == (whole, 1 + 6 * 6 * 3)
     assert any((home / "cache/bcl_jax/compiled").iterdir())
 
 

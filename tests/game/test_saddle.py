@@ -74,6 +74,36 @@ def test_theorem_2_play_returns_after_a_push():
     np.testing.assert_allclose(deltas, np.broadcast_to(delta_x, deltas.shape), atol=1e-3)
 
 
+def balance(theta, delta_x, **options):
+    game = bj.Game(ascent_rate=0.5, radius=R, lookahead_steps=0)
+    return bj.check_balance(cost, theta, X, delta_x, game=game, **options)
+
+
+def test_the_balance_check_finds_the_saddle():
+    found = balance(*saddle(), steps=2000)
+    assert found.is_saddle
+    assert max(found.player1_gain, found.player2_gain) < 1e-10
+    # Eq. 28 along the plane's axes.
+    assert found.plane.h[7].max() == pytest.approx(found.h) == found.plane.h[:, 7].min()
+    assert found.plane.h[7, 0] < found.h < found.plane.h[0, 7]
+    assert found.pushed.distance[0] == pytest.approx(1)
+    assert found.pushed.distance[-1] < 0.01
+    assert found.unpushed.distance.max() < 1e-6
+
+
+def test_the_balance_check_measures_each_players_gain_beside_the_saddle():
+    def h(theta, delta_x):
+        return np.logaddexp(0, -Y * ((X + delta_x) @ theta)).mean()
+
+    theta, delta_x = saddle()
+    theta, delta_x = theta + np.array([0.2, -0.1]), 0.9 * delta_x
+    found, here = balance(theta, delta_x), h(theta, delta_x)
+    highest = h(theta, -Y[:, None] * R * theta / np.linalg.norm(theta))
+    lowest = scipy.optimize.minimize(h, theta, (delta_x,)).fun
+    assert not found.is_saddle
+    np.testing.assert_allclose(found[:3], [here, highest - here, here - lowest], rtol=1e-4)
+
+
 def one_step(delta_x, step=0, **settings):
     sgd = optax.sgd(0.1)
     state = bj.saddle_init(jnp.array([0.5, -0.2]), sgd)._replace(step=jnp.int32(step))

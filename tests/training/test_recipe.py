@@ -69,6 +69,34 @@ def test_a_regression_can_follow_classes_that_were_learned_without_it():
         trained.predict(x)
 
 
+def test_uint8_is_refused_after_floats_and_normalisation_can_be_left_out():
+    x, y, test_x, test_y = next(tasks(range(6)))
+    recipe = dataclasses.replace(RECIPE, normalize=False)
+    trained = recipe.fit([(x / 255, y, test_x / 255, test_y)], reserve=[2])
+    assert (trained.learner.problem.mean, trained.learner.problem.std) == (0, 1)
+    with pytest.raises(bj.UserError, match="same type and scale"):
+        trained.predict(test_x)
+    with pytest.raises(bj.UserError, match="same type and scale"):
+        trained.learn([(x, y + 2, test_x, test_y + 2)])
+    with pytest.raises(bj.UserError, match="Task 2 has the labels of task 1"):
+        trained.learn([(x / 255, y, test_x / 255, test_y)])
+
+
+@pytest.mark.parametrize(
+    ("changes", "repeats", "message"),
+    [
+        ({}, 2, "Task 2 has the labels of task 1"),
+        ({"model": lambda hidden=2, classes=2: bj.MLP(classes, hidden)}, 1, "needs none"),
+        ({"model": lambda inputs, outputs, rngs: None}, 1, "needs inputs, outputs"),
+        ({"optimizer": optax.adam}, 1, r"like optax\.adam\(0\.001\)"),
+        ({"optimizer": optax.polyak_sgd()}, 1, "not the loss"),
+    ],
+)
+def test_a_recipe_that_would_go_wrong_says_why(changes, repeats, message):
+    with pytest.raises(bj.UserError, match=message):
+        dataclasses.replace(RECIPE, **changes).fit([next(tasks(range(6)))] * repeats)
+
+
 def test_a_learner_of_format_1_opens_whole():
     model = functools.partial(bj.MLP, width=8, depth=1)
     recipe = bj.Recipe(model, scenario="task", method=functools.partial(bj.er, memory_size=8))
