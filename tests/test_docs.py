@@ -39,6 +39,12 @@ def test_the_docs_own_methods_remember(page, name):
     assert outcome.scores[0, -1, 0] > 0.9
 
 
+def test_the_supplements_page_names_functions_and_tests_that_exist():
+    tests = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/*/test_*.py"))
+    names = re.findall(r"`(\w+)`", (ROOT / "docs/supplement.md").read_text(encoding="utf-8"))
+    assert [n for n in names if n not in bj.__all__ and f"def {n}(" not in tests] == []
+
+
 def test_every_config_key_is_described():
     text = (ROOT / "docs/configs.md").read_text(encoding="utf-8")
     for key in flatten(default_config()):

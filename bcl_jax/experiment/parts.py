@@ -17,7 +17,7 @@ from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.table import METHODS, Method, settings_of
 from bcl_jax.models.convolutional import ConvNet, WideResNet
 from bcl_jax.models.mlp import MLP
-from bcl_jax.models.network import is_module
+from bcl_jax.models.modules import is_module
 
 MODELS = {"mlp": MLP, "convnet": ConvNet, "wide_resnet": WideResNet}
 OPTIMIZERS: dict[str, Callable[[float], optax.GradientTransformation]] = {

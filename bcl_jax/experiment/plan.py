@@ -17,7 +17,7 @@ from bcl_jax.experiment.references import look_up
 from bcl_jax.learning.learner import Learner
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
-from bcl_jax.models.network import sized
+from bcl_jax.models.modules import sized
 
 AUGMENTATIONS = {"none": None, "crop_and_flip": crop_and_flip}
 

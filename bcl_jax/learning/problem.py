@@ -15,7 +15,8 @@ from bcl_jax.errors import UserError, check_positive
 from bcl_jax.game.cost import PyTree
 from bcl_jax.layouts import difference
 from bcl_jax.learning.scenario import Scenario
-from bcl_jax.models.network import Model, Network, Weights, as_network
+from bcl_jax.models.modules import Model, as_network
+from bcl_jax.models.network import Network, Weights
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

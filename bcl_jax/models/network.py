@@ -1,21 +1,14 @@
-"""Any Flax module, Linen or NNX, as two pure functions."""
+"""A network as two pure functions over its weights."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
-import jax.numpy as jnp
-from flax import nnx
 
 from bcl_jax.errors import UserError
 from bcl_jax.game.cost import PyTree
-
-Model = nn.Module | nnx.Module | Callable[..., nnx.Module]
-"""A module, or a function of `rngs` that builds an NNX module and so gives each seed its own."""
 
 # The usual names of a module's mode, each with its value in training.
 _MODES = {
@@ -53,7 +46,8 @@ class Network(NamedTuple):
     """`(weights, inputs, key) → outputs, statistics`. Without a key it runs in inference mode."""
 
 
-def _mode(names: Any, train: bool) -> dict[str, Any]:
+def mode_arguments(names: Any, train: bool) -> dict[str, Any]:
+    """The values that put a module with these arguments or fields into its mode."""
     return {name: value == train for name, value in _MODES.items() if name in names}
 
 
@@ -66,101 +60,3 @@ def arguments_of(function: Any) -> dict[str, inspect.Parameter]:
     return dict(
         inspect.signature(functools.partial(target, *call.args, **call.keywords)).parameters
     )
-
-
-def _linen(module: nn.Module) -> Network:
-    fields = {field.name for field in dataclasses.fields(module)}
-    # Flax refuses a mode that is given both as a field and as an argument.
-    in_call = {
-        name for name in arguments_of(module.__call__) if getattr(module, name, None) is None
-    }
-
-    def bound(method: str, train: bool) -> Callable[..., Any]:
-        changes = _mode(fields - in_call, train)
-        own = module.clone(**changes) if changes else module
-        return functools.partial(getattr(own, method), **_mode(in_call, train))
-
-    def init(key: jax.Array, inputs: jax.Array) -> Weights:
-        return Weights.from_variables(bound("init", False)(key, inputs))
-
-    def apply(weights: Weights, inputs: jax.Array, key: jax.Array | None) -> Any:
-        variables = {"params": weights.params, **weights.stats}
-        if key is None:
-            return bound("apply", False)(variables, inputs), weights.stats
-        # Flax draws from "params" for any stream that is not named.
-        rngs = {"dropout": key, "params": jax.random.fold_in(key, 1)}
-        return bound("apply", True)(variables, inputs, rngs=rngs, mutable=list(weights.stats))
-
-    return Network(init, apply)
-
-
-def _nnx_weights(module: nnx.Module) -> Weights:
-    params, _, stats = nnx.state(module, nnx.Param, nnx.RngState, ...)
-    return Weights(nnx.to_pure_dict(params), nnx.to_pure_dict(stats))
-
-
-def _nnx(build: Callable[[jax.Array], nnx.Module]) -> Network:
-    graph, like = nnx.split(nnx.eval_shape(lambda: build(jax.random.key(0))))
-
-    def apply(weights: Weights, inputs: jax.Array, key: jax.Array | None) -> Any:
-        train, rngs = key is not None, nnx.Rngs(0 if key is None else key)
-
-        def fresh(leaf: jax.ShapeDtypeStruct) -> jax.Array:
-            # The module's own streams start anew from `key`, so they need no place in the state.
-            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-                return jax.random.split(rngs(), leaf.shape)
-            return jnp.zeros(leaf.shape, leaf.dtype)
-
-        state = jax.tree.map(fresh, like)
-        for part in weights:
-            nnx.replace_by_pure_dict(state, part)
-        module = nnx.merge(graph, state)
-        module.train() if train else module.eval()
-        arguments = arguments_of(module.__call__)
-        extra = {"rngs": rngs} if "rngs" in arguments else {}
-        outputs = module(inputs, **_mode(arguments, train), **extra)
-        return outputs, _nnx_weights(module).stats if train else weights.stats
-
-    return Network(lambda key, inputs: _nnx_weights(build(key)), apply)
-
-
-def as_network(model: Model) -> Network:
-    if isinstance(model, nn.Module):
-        return _linen(model)
-    if isinstance(model, nnx.Module):
-        parts = nnx.split(nnx.clone(model))
-        return _nnx(lambda key: nnx.merge(*parts, copy=True))
-    if callable(model) and "rngs" in arguments_of(model):
-        return _nnx(lambda key: model(rngs=nnx.Rngs(key)))
-    raise UserError(
-        f"The model must be a Flax module, or a function of `rngs` that builds one, not {model!r}."
-    )
-
-
-def is_module(value: object) -> bool:
-    return isinstance(value, nn.Module | nnx.Module)
-
-
-def sized(model: Any, outputs: int, **settings: Any) -> Model:
-    """A model as it is, or the one that a class or function makes for this many outputs."""
-    if is_module(model) or not callable(model) or list(arguments_of(model)) == ["rngs"]:
-        return model
-    arguments = arguments_of(model)
-    needed = [
-        name
-        for name, argument in arguments.items()
-        if argument.default is argument.empty
-        and argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
-        and name != "rngs"
-    ]
-    # A first argument with a default, such as `hidden=256`, would silently take the number.
-    if not needed or needed != list(arguments)[:1]:
-        raise UserError(
-            "A model's class or function gets the number of outputs as its first argument, which "
-            f"alone must have no default. This one needs {', '.join(needed) or 'none'}. "
-            "Wrap it, as in `lambda outputs: Net(classes=outputs)` or, for NNX, "
-            "`lambda outputs, rngs: Net(784, outputs, rngs=rngs)`."
-        )
-    if "rngs" in arguments:
-        return lambda rngs: model(outputs, rngs=rngs, **settings)
-    return model(outputs, **settings)

@@ -19,7 +19,8 @@ from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.balanced import bcl
 from bcl_jax.models.mlp import MLP
-from bcl_jax.models.network import Model, Weights, sized
+from bcl_jax.models.modules import Model, sized
+from bcl_jax.models.network import Weights
 from bcl_jax.seeds import MAX_SEED
 from bcl_jax.training.cohort import Progress
 from bcl_jax.training.saved import read_saved
