@@ -1,25 +1,37 @@
 """Says where two pytrees differ in their shapes or types."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 
-def _layout(tree: Any) -> dict[str, str]:
-    leaves = jax.tree.leaves_with_path(jax.eval_shape(lambda tree: tree, tree))
-    return {jax.tree_util.keystr(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in leaves}
+def by_path(tree: Any) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def leaf_difference(
+    one: Mapping[str, Any], other: Mapping[str, Any], one_place: str, other_place: str
+) -> str | None:
+    """The first of some named arrays that differs, in words."""
+    for name in {**one, **other}:
+        first, second = (
+            f"{side[name].dtype}{list(side[name].shape)}" if name in side else "absent"
+            for side in (one, other)
+        )
+        if first != second:
+            return f"{name} is {first} {one_place} and {second} {other_place}"
+    return None
 
 
 def difference(one: Any, other: Any, one_place: str, other_place: str) -> str | None:
-    """The first leaf that differs, in words.
+    """The first leaf that differs, or else how the structures do.
 
     >>> difference({"n": 0}, {"n": 0.5}, "here", "there")
     "['n'] is int32[] here and float32[] there"
     """
-    ones, others = _layout(one), _layout(other)
-    for name in ones | others:
-        first, second = ones.get(name, "absent"), others.get(name, "absent")
-        if first != second:
-            return f"{name} is {first} {one_place} and {second} {other_place}"
+    ones, others = map(by_path, jax.eval_shape(lambda *trees: trees, one, other))
+    if fault := leaf_difference(ones, others, one_place, other_place):
+        return fault
     first, second = (str(jax.tree.structure(tree)) for tree in (one, other))
     return None if first == second else f" is {first} {one_place} and {second} {other_place}"

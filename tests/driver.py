@@ -15,8 +15,6 @@ import sys
 from bcl_jax import cli
 from bcl_jax.training import cohort
 
-fate, _, moment = sys.argv[1].partition("@")
-
 
 def before_renaming(event, arguments):
     if event == "os.rename" and str(arguments[1]).endswith(f"task-{moment}-step-0"):
@@ -30,8 +28,10 @@ def on_progress(progress):
         os.kill(os.getpid(), signal.Signals[fate])
 
 
-if fate == "save":
-    sys.addaudithook(before_renaming)
-cohort.CHUNK_SECONDS = 0.0
-cli.show_progress = lambda label: contextlib.nullcontext(on_progress)
-sys.exit(cli.main(sys.argv[2:]))
+if __name__ == "__main__":
+    fate, _, moment = sys.argv[1].partition("@")
+    if fate == "save":
+        sys.addaudithook(before_renaming)
+    cohort.CHUNK_SECONDS = 0.0
+    cli.show_progress = lambda label: contextlib.nullcontext(on_progress)
+    sys.exit(cli.main(sys.argv[2:]))

@@ -37,6 +37,7 @@ def _environment() -> dict[str, Any]:
 
 def empty_results(study: Study) -> Results:
     """The results before any run has ended."""
+    settings = (item for group in study.groups for item in flatten(group.config).items())
     return Results(
         format=FORMAT,
         config=study.config.to_dict(),
@@ -49,9 +50,7 @@ def empty_results(study: Study) -> Results:
         groups=[],
         environments=[],
         data_sha256=fingerprint(*study.data),
-        code_sha256=file_hashes(
-            v for group in study.groups for v in flatten(group.config).values()
-        ),
+        code_sha256=file_hashes(value for key, value in settings if key not in ("name", "origin")),
     )
 
 

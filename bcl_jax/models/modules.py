@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -42,8 +43,8 @@ def _linen(module: nn.Module) -> Network:
 
 
 def is_module(value: object) -> bool:
-    bases = (base.__module__ for base in type(value).__mro__)
-    return isinstance(value, nn.Module) or "flax.nnx.module" in bases
+    nnx = sys.modules.get("flax.nnx")  # Whoever holds an NNX module has imported it.
+    return isinstance(value, nn.Module) or (nnx is not None and isinstance(value, nnx.Module))
 
 
 def as_network(model: Model) -> Network:

@@ -9,7 +9,7 @@ import numpy as np
 from bcl_jax.data.streams import Stream
 from bcl_jax.errors import UserError
 from bcl_jax.game.cost import PyTree
-from bcl_jax.layouts import difference
+from bcl_jax.layouts import by_path, leaf_difference
 from bcl_jax.learning.learner import State
 from bcl_jax.training.curves import Curves
 
@@ -58,8 +58,8 @@ def _is_key(leaf: jax.Array) -> bool:
 def named_leaves(state: State) -> dict[str, jax.Array]:
     """Plain arrays by their path in `state`. A random key becomes its numbers."""
     return {
-        jax.tree_util.keystr(path): jax.random.key_data(leaf) if _is_key(leaf) else leaf
-        for path, leaf in jax.tree.leaves_with_path(state)
+        name: jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        for name, leaf in by_path(state).items()
     }
 
 
@@ -70,7 +70,7 @@ def from_leaves(leaves: Mapping[str, PyTree], like: State) -> State:
         {name: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for name, leaf in side.items()}
         for side in (leaves, expected)
     )
-    if fault := difference(saved, wanted, "there", "here"):
+    if fault := leaf_difference(saved, wanted, "there", "here"):
         raise UserError(
             f"The saved state does not fit the method: state{fault}. "
             "Use the model, method and optimiser that saved it."

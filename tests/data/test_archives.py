@@ -148,26 +148,29 @@ def test_a_prepared_tfds_data_set_needs_no_tensorflow(tmp_path):
     import PIL.Image
     import tensorflow_datasets as tfds
 
-    def examples(x, y):
-        return [
-            (i, {"image": PIL.Image.fromarray(x[i]), "label": int(y[i])}) for i in range(len(y))
-        ]
+    with tfds.core.registered.skip_registration():
 
-    tfds.dataset_builders.store_as_tfds_dataset(
-        "toy_digits",
-        "1.0.0",
-        tfds.features.FeaturesDict(
-            {
-                "image": tfds.features.Image(shape=(4, 4, 1)),
-                "label": tfds.features.ClassLabel(num_classes=10),
-            }
-        ),
-        {s: examples(TOY[f"x_{s}"], TOY[f"y_{s}"]) for s in ("train", "test")},
-        data_dir=tmp_path,
-        file_format="array_record",
-        disable_shuffling=True,
-        supervised_keys=("image", "label"),
-    )
+        class ToyDigits(tfds.core.GeneratorBasedBuilder):
+            name, VERSION = "toy_digits", tfds.core.Version("1.0.0")
+
+            def _info(self):
+                image = tfds.features.Image(shape=(4, 4, 1))
+                label = tfds.features.ClassLabel(num_classes=10)
+                return tfds.core.DatasetInfo(
+                    builder=self,
+                    features=tfds.features.FeaturesDict({"image": image, "label": label}),
+                    supervised_keys=("image", "label"),
+                    disable_shuffling=True,
+                )
+
+            def _split_generators(self, downloads):
+                return {split: self._generate_examples(split) for split in ("train", "test")}
+
+            def _generate_examples(self, split):
+                for i, (x, y) in enumerate(zip(TOY[f"x_{split}"], TOY[f"y_{split}"], strict=True)):
+                    yield i, {"image": PIL.Image.fromarray(x), "label": int(y)}
+
+    ToyDigits(data_dir=tmp_path, file_format="array_record").download_and_prepare()
     dataset = bj.load_dataset("toy_digits", tmp_path)
     np.testing.assert_equal(tuple(dataset.test), (TOY["x_test"][..., None], TOY["y_test"]))
 

@@ -93,4 +93,6 @@ def test_reproduce_runs_a_cell_once_and_fails_on_a_miss(tmp_path, capsys, monkey
 @pytest.mark.parametrize("benchmark", reproduction.BENCHMARKS)
 def test_the_docs_show_the_recorded_runs(benchmark, capsys):
     cli.main(["reproduce", benchmark, "--no-train", f"--workdir={ROOT}/benchmarks/reproduction"])
-    assert capsys.readouterr().out in (ROOT / "docs/reproduction.md").read_text(encoding="utf-8")
+    table = capsys.readouterr().out
+    assert "| ok " in table
+    assert table in (ROOT / "docs/reproduction.md").read_text(encoding="utf-8")
