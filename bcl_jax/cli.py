@@ -79,7 +79,8 @@ def _balance(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in ("examples", "steps", "push", "data_dir")}
     balance = check_run_balance(args.workdir, args.seed, overrides, **options)
     print(balance_text(balance))
-    write_balance(balance, out := args.out or args.workdir / "figures")
+    out = args.out or args.workdir / "figures"
+    write_balance(balance, out, about={"seed": args.seed, "where": overrides, **options})
     print(f"Figure: {out / 'balance.png'}")
     return 0
 
@@ -181,7 +182,7 @@ def _parser() -> argparse.ArgumentParser:
         "--examples", type=int, default=512, help="new ones, beside as many stored"
     )
     balance.add_argument("--steps", type=int, default=100, help="of each search and each play")
-    balance.add_argument("--push", type=float, default=0.5, help="as a share of the weights' norm")
+    balance.add_argument("--push", type=float, default=1.0, help="the share by which it raises H")
     balance.add_argument("--data-dir", help="replaces the run's data.dir")
     balance.add_argument("--out", type=_path, help="default: the workdir's figures/")
     balance.set_defaults(command=_balance)

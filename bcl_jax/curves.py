@@ -1,4 +1,4 @@
-"""The files of a workdir's training curves. docs/results.md describes them."""
+"""The files of a workdir's training curves. docs/reports.md describes them."""
 
 import collections
 import csv
@@ -21,8 +21,20 @@ RunKey = tuple[str, ...]
 """The cells that tell a run's rows from the others: its swept values and its seed."""
 
 
+def header(swept: Iterable[str]) -> list[str]:
+    return [*sorted(swept), *COLUMNS]
+
+
 def run_key(swept: Iterable[str], overrides: Mapping[str, Any], seed: int) -> RunKey:
     return (*(str(csv_cell(overrides.get(key, ""))) for key in sorted(swept)), str(seed))
+
+
+def _meaning(cell: str) -> float | str:
+    """What is left of a cell after a spreadsheet has saved 1.0 as 1, or True as TRUE."""
+    try:
+        return float(cell)
+    except ValueError:
+        return cell.upper() if cell in ("True", "False") else cell
 
 
 class Curve(NamedTuple):
@@ -36,15 +48,29 @@ class Curve(NamedTuple):
     diagnostics: dict[str, np.ndarray]
 
 
-def rows_of(workdir: Path, runs: Iterable[RunKey]) -> Iterator[tuple[RunKey, list[str]]]:
-    """The rows of some runs, each as its key and its other cells."""
-    path, wanted, own = workdir / FILENAME, set(runs), len(COLUMNS) - 1
-    if wanted and path.exists():
+def unreadable(workdir: Path, cause: object) -> UserError:
+    return UserError(f"Cannot read {workdir / FILENAME}: {cause}. Mend or remove it.")
+
+
+def rows_of(
+    workdir: Path, swept: Iterable[str], runs: Iterable[RunKey]
+) -> Iterator[tuple[RunKey, list[str]]]:
+    """The rows of some finished runs, each as its key and its other cells."""
+    path, own, names = workdir / FILENAME, len(COLUMNS) - 1, header(swept)
+    wanted = {tuple(map(_meaning, key)): key for key in runs}
+    if not wanted or not path.exists():
+        return
+    try:
         # A process that was killed may have torn the last row, which is an unfinished run's.
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            for row in csv.reader(line for line in file if line.endswith("\n")):
-                if (key := tuple(row[:-own])) in wanted:
+            rows = csv.reader(file)
+            if next(rows, None) != names:
+                raise unreadable(workdir, f"its first line must be {','.join(names)}")
+            for row in rows:
+                if key := wanted.get(tuple(map(_meaning, row[:-own]))):
                     yield key, row[-own:]
+    except (OSError, csv.Error) as error:
+        raise unreadable(workdir, error) from None
 
 
 def _curve(rows: Sequence[list[str]]) -> Curve:
@@ -60,15 +86,15 @@ def _curve(rows: Sequence[list[str]]) -> Curve:
     return Curve(task, step, np.array(totals), scores, diagnostics)
 
 
-def read_curves(workdir: Path, runs: Iterable[RunKey]) -> dict[RunKey, Curve]:
+def read_curves(workdir: Path, swept: Iterable[str], runs: Iterable[RunKey]) -> dict[RunKey, Curve]:
     """The curves of those of the runs that have any."""
     rows = collections.defaultdict(list)
+    for key, row in rows_of(workdir, swept, runs):
+        rows[key].append(row)
     try:
-        for key, row in rows_of(workdir, runs):
-            rows[key].append(row)
         return {key: _curve(own) for key, own in rows.items()}
-    except (OSError, ValueError, csv.Error) as error:
-        raise UserError(f"Cannot read {workdir / FILENAME}: {error}. Mend or remove it.") from None
+    except ValueError as error:
+        raise unreadable(workdir, error) from None
 
 
 def _images_path(workdir: Path, overrides: Mapping[str, Any]) -> Path:

@@ -21,7 +21,7 @@ def check_run_balance(
     *,
     examples: int = 512,
     steps: int = 100,
-    push: float = 0.5,
+    push: float = 1.0,
     data_dir: str | None = None,
 ) -> Balance:
     """`check_balance` at a run's final weights, on the game that its last task played.

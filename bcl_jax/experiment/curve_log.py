@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from bcl_jax.curves import COLUMNS, FILENAME, RunKey, rows_of, run_key
+from bcl_jax.curves import FILENAME, RunKey, header, rows_of, run_key
 from bcl_jax.errors import UserError, check_count
 from bcl_jax.files import append_bytes, csv_bytes, digest, slug, write_bytes
 from bcl_jax.results import RunRecord
@@ -70,10 +70,9 @@ class CurveLog:
     def keep(self, finished: Sequence[RunRecord]) -> None:
         """Drops all points but those of finished runs."""
         keys = [run_key(self.config.sweep, run["overrides"], run["seed"]) for run in finished]
-        rows = [(*key, *row) for key, row in rows_of(self.workdir, keys)]
+        rows = [(*key, *row) for key, row in rows_of(self.workdir, self.config.sweep, keys)]
         if rows or self.config.curves.every or (self.workdir / FILENAME).exists():
-            header = (*sorted(self.config.sweep), *COLUMNS)
-            write_bytes(self.workdir / FILENAME, csv_bytes([header, *rows]))
+            write_bytes(self.workdir / FILENAME, csv_bytes([header(self.config.sweep), *rows]))
         kept = set(map(self._events_path, keys))
         for path in set(self.workdir.glob(f"tensorboard/*/{EVENTS}")) - kept:
             path.unlink()

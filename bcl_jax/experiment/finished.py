@@ -31,6 +31,7 @@ def _equal(stored: object, given: object) -> bool:
 
 
 def _find(results: Results, seed: int | None, settings: Mapping[str, Any]) -> RunRecord:
+    settings = {METHOD if key == "method" else key: value for key, value in settings.items()}
     found = [
         run
         for run in results["runs"]
@@ -40,7 +41,8 @@ def _find(results: Results, seed: int | None, settings: Mapping[str, Any]) -> Ru
     if len(found) != 1:
         held = [settings_text({"seed": r["seed"]} | r["overrides"]) for r in results["runs"][:20]]
         raise UserError(
-            f"{len(found)} finished runs have that seed and those overrides. Choose one of: "
+            f"{len(found)} finished runs fit. Name the seed and the swept values (on the command "
+            "line, with --seed and --where) of one of: "
             f"{'; '.join(held) or 'none yet'}."
         )
     if found[0]["status"] != "ok":

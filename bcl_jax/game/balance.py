@@ -1,6 +1,7 @@
 """Whether a point is a saddle of H, and whether play returns to it (Theorems 1 and 2)."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class Plane(NamedTuple):
 
 
 class Play(NamedTuple):
-    """Play on the fixed inputs. Each array has one entry before each round."""
+    """Play on the fixed inputs. Each array has an entry for the start, and one after each round."""
 
     h: np.ndarray
     distance: np.ndarray
@@ -51,6 +52,8 @@ class Balance(NamedTuple):
     plane: Plane
     pushed: Play
     unpushed: Play
+    gap: np.ndarray
+    """The distance between the two plays' θ at each of their entries, in lengths of the push."""
 
     @property
     def is_saddle(self) -> bool:
@@ -131,13 +134,19 @@ def _gains(point: _Point, steps: int) -> tuple[jax.Array, jax.Array]:
     )
 
 
-def _plane(point: _Point, h: jax.Array) -> Plane:
+def _reach(point: _Point, move: Callable[[jax.Array], PyTree], rise: chex.Numeric) -> jax.Array:
+    """The length at which a move of θ has raised H by `rise`·|H|, or else 4‖θ‖."""
+    h = point.h(point.params, point.delta_x)
+    lengths = point.scale * jnp.geomspace(1e-4, 4, 48, dtype=h.dtype)
+    risen = jax.lax.map(lambda b: point.h(move(b), point.delta_x), lengths) > h + rise * jnp.abs(h)
+    return lengths[risen.at[-1].set(True).argmax()]
+
+
+def _plane(point: _Point) -> Plane:
     ascend, descend = point.ascent(point.delta_x), point.descent(point.params)
+    marks = jnp.linspace(-1, 1, PLANE_POINTS, dtype=point.scale.dtype)
     # The plane reaches to where player 2 has overshot, so that any valley lies within it.
-    lengths = point.scale * jnp.geomspace(1e-4, 4, 24, dtype=h.dtype)
-    beyond = jax.lax.map(lambda b: point.h(descend(b), point.delta_x), lengths) > h + jnp.abs(h) / 4
-    marks = jnp.linspace(-1, 1, PLANE_POINTS, dtype=h.dtype)
-    player2 = marks * lengths[beyond.at[-1].set(True).argmax()]
+    player2 = marks * _reach(point, descend, 0.25)
 
     def row(length: jax.Array) -> jax.Array:
         params = descend(length)
@@ -158,14 +167,16 @@ def _curvature(point: _Point, params: PyTree, key: jax.Array) -> jax.Array:
     )
 
 
-def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> Play:
-    """Play from the pushed point and from the point itself, along a leading axis."""
-    game, keys, length = point.game, jax.random.split(key, 3), push * point.scale
+def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> tuple[Play, jax.Array]:
+    """Play from the pushed point and from the point itself, along a last axis; and their gap."""
+    game, keys = point.game, jax.random.split(key, 3)
     noise = _unit(optax.tree.random_like(keys[0], point.params))
+    # In many dimensions a random direction is nearly flat, so the push is sized by its effect.
+    length = _reach(point, lambda b: optax.tree.add_scale(point.params, b, noise), push)
     jolt = optax.tree.random_like(keys[1], point.delta_x)
     pushed = (
         optax.tree.add_scale(point.params, length, noise),
-        player1_step(point.delta_x, jolt, rate=push * game.radius, radius=game.radius, rule="unit"),
+        player1_step(point.delta_x, jolt, rate=game.radius / 4, radius=game.radius, rule="unit"),  # type: ignore[operator]
     )
     starts = jax.tree.map(lambda *both: jnp.stack(both), pushed, (point.params, point.delta_x))
     curvature = jax.lax.map(lambda params: _curvature(point, params, keys[2]), starts[0]).max()
@@ -178,17 +189,22 @@ def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> Pla
     sgd = optax.sgd(decaying(1 / _nonzero(curvature)))
     game = dataclasses.replace(game, ascent_rate=decaying(game.ascent_rate))
 
-    def round_(carry: PyTree, _: None) -> tuple[PyTree, Play]:
+    def pushes(one: PyTree, other: PyTree) -> jax.Array:
+        return optax.tree.norm(optax.tree.sub(one, other)) / length
+
+    def one_round(carry: PyTree) -> tuple[PyTree, Play]:
         state, delta_x = carry
-        distance = optax.tree.norm(optax.tree.sub(state.params, point.params)) / length
-        record = Play(point.h(state.params, delta_x), distance)  # type: ignore[arg-type]
+        record = Play(point.h(state.params, delta_x), pushes(state.params, point.params))  # type: ignore[arg-type]
         played = saddle_step(point.cost, state, point.x, delta_x, optimizer=sgd, game=game)
         return played[:2], record
 
-    def play(start: PyTree) -> Play:
-        return jax.lax.scan(round_, (saddle_init(start[0], sgd), start[1]), length=steps)[1]
+    def both(carry: PyTree, _: None) -> PyTree:
+        gap = pushes(*(jax.tree.map(operator.itemgetter(i), carry[0].params) for i in (0, 1)))
+        carry, records = jax.lax.map(one_round, carry)
+        return carry, (records, gap)
 
-    return jax.lax.map(play, starts)
+    states = jax.vmap(lambda params: saddle_init(params, sgd))(starts[0])
+    return jax.lax.scan(both, (states, starts[1]), length=steps + 1)[1]
 
 
 def check_balance(
@@ -199,7 +215,7 @@ def check_balance(
     *,
     game: Game,
     steps: int = 100,
-    push: float = 0.5,
+    push: float = 1.0,
     tolerance: float = 0.001,
     seed: int = 0,
 ) -> Balance:
@@ -215,7 +231,7 @@ def check_balance(
         delta_x: Δx. By default, what player 1 reaches from 0 in one `saddle_step`.
         game: the settings of the game, which must have a radius.
         steps: the moves in each player's search, and the rounds of play.
-        push: its length, as a share of ‖θ‖ and of the radius.
+        push: the share of |H| by which θ's push raises H. Δx is pushed by a quarter of the radius.
         tolerance: the share of |H| that counts as no gain.
         seed: draws the push.
     """
@@ -231,11 +247,12 @@ def check_balance(
         point = _Point(cost, game, params, x, project(opening, game.radius))
         h = point.h(params, point.delta_x)
         gains = _gains(point, steps)
-        return h, gains, _plane(point, h), _plays(point, push, steps, jax.random.key(seed))
+        return h, gains, _plane(point), *_plays(point, push, steps, jax.random.key(seed))
 
     with jax.default_matmul_precision("highest"):
-        h, gains, plane, plays = jax.device_get(jax.jit(measure)(params, x, delta_x))
+        h, gains, plane, plays, gap = jax.device_get(jax.jit(measure)(params, x, delta_x))
     if not np.isfinite(h):
         raise UserError(f"H is {h} at this point, so there is no balance to check.")
-    pushed, unpushed = map(Play, *plays)
-    return Balance(float(h), float(gains[0]), float(gains[1]), tolerance, plane, pushed, unpushed)
+    pushed, unpushed = map(Play, plays.h.T, plays.distance.T)
+    player1, player2 = map(float, gains)
+    return Balance(float(h), player1, player2, tolerance, plane, pushed, unpushed, gap)

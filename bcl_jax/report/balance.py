@@ -25,10 +25,10 @@ def balance_text(balance: Balance) -> str:
             f"Player 1 alone raises it by {gain(balance.player1_gain)}.",
             f"Player 2 alone lowers it by {gain(balance.player2_gain)}.",
             f"So this {verdict} a saddle point, to within {balance.tolerance:.1%} of H.",
-            f"After a push H is {pushed.h[0]:.4g}. In {len(pushed.h)} rounds of play it goes to "
+            f"After a push H is {pushed.h[0]:.4g}. In {len(pushed.h) - 1} rounds it goes to "
             f"{pushed.h[-1]:.4g}, and without the push to {unpushed.h[-1]:.4g}.",
-            f"θ ends {pushed.distance[-1]:.3g} pushes from the point, and without the push "
-            f"{unpushed.distance[-1]:.3g}.",
+            f"The two plays' weights end {balance.gap[-1]:.3g} pushes apart, and without the push "
+            f"{unpushed.distance[-1]:.3g} pushes from the point.",
         ]
     )
 
@@ -49,13 +49,16 @@ def _draw(balance: Balance, figure: Figure) -> None:
     h.set_ylabel("H")
     h.tick_params(labelbottom=False)
     h.legend()
+    distance.plot(balance.gap, label="between the two", **style(2) | {"marker": ""})
     distance.set(xlabel="Rounds of play", ylabel="Distance of θ\n(pushes)")
+    distance.legend()
 
 
-def write_balance(balance: Balance, out: str | os.PathLike[str]) -> None:
-    """Writes balance.json, balance.pdf and balance.png into the folder `out`."""
+def write_balance(balance: Balance, out: str | os.PathLike[str], *, about: object = None) -> None:
+    """Writes balance.pdf, balance.png and balance.json, which also keeps `about`, into `out`."""
     folder = Path(out).expanduser()
     parts = {name: getattr(balance, name)._asdict() for name in ("plane", "pushed", "unpushed")}
     plain = jax.tree.map(plain_numbers, balance._asdict() | parts)
-    write_json(folder / "balance.json", {"format": FORMAT, "is_saddle": balance.is_saddle, **plain})
+    heading = {"format": FORMAT, "about": about, "is_saddle": balance.is_saddle}
+    write_json(folder / "balance.json", heading | plain)
     save(render("balance", "", lambda figure: _draw(balance, figure), 4.6), folder)

@@ -58,6 +58,18 @@ def save(picture: Picture, folder: Path) -> None:
     write_bytes(folder / f"{picture.name}.pdf", picture.pdf)
 
 
+def replace_all(pictures: Sequence[Picture], folder: Path) -> None:
+    """Saves pictures in place of those that the last call left there. Other files stay."""
+    index, names = folder / ".drawn", [picture.name for picture in pictures]
+    stale = set(index.read_text("utf-8").split()) - set(names) if index.exists() else set()
+    write_bytes(index, "\n".join(names).encode())
+    for path in folder.iterdir():
+        if path.stem in stale and path.suffix in (".png", ".pdf"):
+            path.unlink()
+    for picture in pictures:
+        save(picture, folder)
+
+
 def style(index: int, points: int = 1) -> dict[str, Any]:
     """That of the `index`-th line: no two of the first 28 share both their colour and dashes."""
     return {
@@ -73,6 +85,8 @@ def band(axes: Axes, x: Any, values: Any, errors: str, **look: Any) -> Any:
     mean, error = mean_and_error(values, errors)
     (line,) = axes.plot(x, mean, **look)
     axes.fill_between(x, mean - error, mean + error, color=line.get_color(), alpha=0.2, linewidth=0)
+    if len(x) == 1:
+        axes.errorbar(x, mean, np.nan_to_num(error), color=line.get_color())
     return line
 
 
@@ -98,11 +112,13 @@ def count_tasks(axis: Any, ticks: int = 5) -> None:
 def task_lines(axes: Axes, x: np.ndarray, rows: Sequence[np.ndarray], tasks: np.ndarray) -> None:
     """One line per task, told apart by a colour bar, which serves for any number of them."""
     from matplotlib.collections import LineCollection
+    from matplotlib.colors import ListedColormap
 
     width = 1.1 if len(tasks) <= 20 else 0.4
     lines = LineCollection([np.c_[x, row] for row in rows], array=tasks, linewidth=width)
     axes.add_collection(lines)
     axes.autoscale()
     lines.set_clim(tasks[0] - 0.5, tasks[-1] + 0.5)
-    lines.set_cmap(lines.get_cmap().resampled(int(np.ptp(tasks)) + 1))
+    # The last of viridis is too pale for a line on white.
+    lines.set_cmap(ListedColormap(lines.get_cmap()(np.linspace(0, 0.85, np.ptp(tasks) + 1))))
     axes.figure.colorbar(lines, ax=axes, label="Task tested", ticks=tasks[:: -(-len(tasks) // 5)])

@@ -38,6 +38,11 @@ class Entry:
         return self.all_runs[0].settings
 
     @property
+    def own_settings(self) -> str:
+        """All those of its method and optimiser."""
+        return _Level(_ROW, ("name",)).text(self.all_runs[0], self.settings)
+
+    @property
     def tasks(self) -> np.ndarray:
         return np.flatnonzero(np.array(self.all_runs[0].metrics) == self.metric)
 
@@ -124,12 +129,15 @@ def _columns(runs: Sequence[Run], metric: str, across: str | None) -> dict[str, 
         for own in grouped(part, lambda run: run.settings["method.name"]):
             keys = telling.setdefault(own[0].settings["method.name"], set())
             keys |= row.differing(row.split(own))
+            # A winner's row says what won.
+            won = (run.record["overrides"] for run in own if run.workdir.results["selection"])
+            keys |= set().union(*won) - {"method.name"}
 
     def entry(runs: Sequence[Run]) -> Entry:
         method = runs[0].settings["method.name"]
-        words = row.text(runs[0], telling[method]).split(" ")
-        short = [word.removeprefix("method.").removeprefix("optimizer.") for word in words]
-        return Entry(" ".join([method, *short]).strip(), _distinct(runs, across), metric)
+        shown = {k: v for k, v in row.of(runs[0]).items() if k in telling[method]}
+        values = {k if k.endswith(".name") else k.split(".")[-1]: v for k, v in shown.items()}
+        return Entry(f"{method} {settings_text(values)}".strip(), _distinct(runs, across), metric)
 
     training = column.differing(parts) - {"scenario"}
     return {

@@ -30,6 +30,11 @@ TERMS = {
 NORMS = {"delta_x_norm": "‖Δx‖", "delta_x_gradient_norm": "‖∇ₓH‖", "params_gradient_norm": "‖∇θH‖"}
 
 
+def plays(curve: Curve) -> bool:
+    """Whether it holds the game's figures."""
+    return (TERMS | NORMS).keys() <= curve.diagnostics.keys()
+
+
 def _curves(entry: Entry) -> list[Curve]:
     return [curve for run in entry.runs if (curve := run.curve)]
 
@@ -104,12 +109,14 @@ def _alone(panel: Panel, entry: Entry) -> Panel:
 
 
 def _timeline(axes: Axes, curves: Sequence[Curve]) -> None:
-    axes.set(xlabel="Tasks learned", xlim=(0, curves[0].task.max()))
+    tasks = curves[0].task.max()
+    axes.set(xlabel="Tasks learned" if tasks > 1 else "Share of training", xlim=(0, tasks))
     count_tasks(axes.xaxis)
 
 
 def _logarithmic(axes: Axes, label: str) -> None:
-    if any((line.get_ydata() > 0).any() for line in axes.lines):
+    values = np.concatenate([line.get_ydata() for line in axes.lines])
+    if (shown := values[values > 0]).size and shown.max() > 100 * shown.min():
         axes.set_yscale("log", nonpositive="mask")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
@@ -120,16 +127,9 @@ def training(panel: Panel, entry: Entry) -> Picture | None:
     curves, panel = _curves(entry), _alone(panel, entry)
 
     def draw(figure: Figure) -> None:
-        (loss, score), x = (
-            figure.subplots(2, sharex=True, height_ratios=[2, 3]),
-            _progress(curves[0]),
-        )
-        loss.plot(
-            x,
-            _aligned(curves, lambda c: c.diagnostics["loss"]).mean(axis=0),
-            color="black",
-            linewidth=0.8,
-        )
+        loss, score = figure.subplots(2, sharex=True, height_ratios=[2, 3])
+        x, losses = _progress(curves[0]), _aligned(curves, lambda c: c.diagnostics["loss"])
+        loss.plot(x, losses.mean(axis=0), color="black", linewidth=0.8)
         _logarithmic(loss, "Loss")
         means = [_aligned(curves, lambda c: c.scores[:, task]).mean(axis=0) for task in entry.tasks]  # noqa: B023
         task_lines(score, x, [entry.unit * mean for mean in means], entry.tasks + 1)
@@ -141,19 +141,19 @@ def training(panel: Panel, entry: Entry) -> Picture | None:
 
 
 def game(panel: Panel, entry: Entry) -> Picture | None:
-    curves, panel = [c for c in _curves(entry) if "H" in c.diagnostics], _alone(panel, entry)
+    curves, panel = [c for c in _curves(entry) if plays(c)], _alone(panel, entry)
 
     def draw(figure: Figure) -> None:
         (terms, norms), x, lines = figure.subplots(2, sharex=True), _progress(curves[0]), []
         for index, name in enumerate(TERMS | NORMS):
             values = _aligned(curves, lambda c: c.diagnostics[name])  # noqa: B023
-            axes, sign = terms if name in TERMS else norms, -1 if name == "H_forgetting" else 1
+            axes = terms if name in TERMS else norms
             look = style(index) | {"marker": "", "linewidth": 1 if len(x) < 200 else 0.6}
-            lines += axes.plot(x, sign * values.mean(axis=0), **look)
-        _logarithmic(terms, "Terms of H")
+            lines += axes.plot(x, np.abs(values.mean(axis=0)), **look)
+        _logarithmic(terms, "Sizes of H's terms")
         _logarithmic(norms, "Norms")
         _timeline(norms, curves)
-        legend(figure, lines, list((TERMS | NORMS | {"H_forgetting": "−forgetting"}).values()))
+        legend(figure, lines, list((TERMS | NORMS).values()))
 
     text = (
         "H and its terms after player 1's move on a batch, and the norms of Δx and H's gradients."

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bcl_jax.files import slug
+from bcl_jax.files import digest, slug
 from bcl_jax.report import curve_figures, score_figures
 from bcl_jax.report.comparisons import Comparison, Entry, compare
 from bcl_jax.report.markup import Picture
@@ -28,8 +28,14 @@ def _best(entries: Sequence[Entry], count: int) -> list[Entry]:
     return [entries[index] for index in sorted(np.argsort(gains)[-count:])]
 
 
+def _word(text: str) -> str:
+    """A part of a file's name that stands for this text and no other."""
+    word = slug(text.lower(), 30)
+    return word if word == text else f"{word}_{digest(text)[:4]}"
+
+
 def _named(picture: Picture, *words: str) -> Picture:
-    return picture._replace(name="-".join(slug(w.lower(), 40) for w in (*words, picture.name) if w))
+    return picture._replace(name="-".join(word for word in (*words, picture.name) if word))
 
 
 def _panel_figures(panel: Panel, main: bool) -> Iterator[Picture | None]:
@@ -38,27 +44,26 @@ def _panel_figures(panel: Panel, main: bool) -> Iterator[Picture | None]:
     if not main:
         yield score_figures.trade_off(panel)
         yield curve_figures.switches(panel)
-    playing = [e for e in panel.entries if (c := e.runs[0].curve) and "H" in c.diagnostics]
+    playing = [e for e in panel.entries if (c := e.runs[0].curve) and curve_figures.plays(c)]
     for draw, entries in (
         (curve_figures.training, panel.entries),
         (curve_figures.game, playing),
         (curve_figures.perturbed, playing),
     ):
         for entry in _best(entries, 1 if main else MAX_DETAILED):
-            row = f"row{panel.entries.index(entry) + 1}" * (len(panel.entries) > 1)
             if picture := draw(panel, entry):
-                yield _named(picture, row)
+                yield _named(picture, _word(entry.label) * (len(panel.entries) > 1))
 
 
 def column_figures(
     comparison: Comparison, prefix: str, errors: str, main: bool = False
 ) -> Iterator[Picture]:
     """Those of each column of a table. With `main`, only the few that a run keeps."""
-    for number, (heading, entries) in enumerate(comparison.columns.items(), 1):
+    for heading, entries in comparison.columns.items():
         healthy = [entry for entry in entries if entry.runs]
         if shown := _best(healthy, MAX_LINES):
             cut = f", best {len(shown)} of {len(healthy)}" * (shown != healthy)
-            column = f"{number}{heading[:3]}" * (len(comparison.columns) > 1)
+            column = _word(heading.lower()) * (len(comparison.columns) > 1)
             panel = Panel(comparison, heading + cut, shown, errors)
             for picture in filter(None, _panel_figures(panel, main)):
                 yield _named(picture, prefix, column)

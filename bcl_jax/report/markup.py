@@ -92,11 +92,12 @@ def latex(table: Table) -> str:
     """A float that needs the package booktabs and no other."""
     caption, header, rows = table.escaped(_latex_text)
     head, *body = (" & ".join(row) + r" \\" for row in (header, *rows))
+    names = "l" if all(len(row[0]) <= 18 for row in table.rows) else "p{10em}"
     lines = [
         r"\begin{table}",
-        r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{caption}}}",
-        rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
+        rf"\begin{{tabular}}{{{names}{'r' * (len(header) - 1)}}}",
         *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
         r"\end{tabular}",
         r"\end{table}",

@@ -10,7 +10,7 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict
 
-from bcl_jax.curves import Curve, RunKey, read_curves, run_key
+from bcl_jax.curves import Curve, RunKey, read_curves, run_key, unreadable
 from bcl_jax.errors import UserError
 from bcl_jax.results import FILENAME, Results, RunRecord, read_results
 
@@ -28,7 +28,9 @@ class Workdir:
 
     @functools.cached_property
     def curves(self) -> dict[RunKey, Curve]:
-        return read_curves(self.path, map(self.key, self.results["runs"]))
+        return read_curves(
+            self.path, self.results["config"]["sweep"], map(self.key, self.results["runs"])
+        )
 
     def reported(self) -> list["Run"]:
         """The runs whose test scores count: where validation data chose, its winners alone."""
@@ -64,7 +66,10 @@ class Run:
 
     @property
     def curve(self) -> Curve | None:
-        return self.workdir.curves.get(self.workdir.key(self.record))
+        curve = self.workdir.curves.get(self.workdir.key(self.record))
+        if curve and ("loss" not in curve.diagnostics or len(curve.scores.T) != len(self.metrics)):
+            raise unreadable(self.workdir.path, "it lacks the rows of a run's loss or scores")
+        return curve
 
     @property
     def train_seconds(self) -> float:

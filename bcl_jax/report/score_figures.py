@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from bcl_jax.files import slug
 from bcl_jax.report.canvas import Figure, band, count_tasks, legend, render, style, wrapped
 from bcl_jax.report.comparisons import Comparison, Entry, grouped
 from bcl_jax.report.markup import Picture
@@ -130,20 +132,16 @@ def across(panel: Panel, key: str) -> Picture:
     validated = panel.entries[0].settings["validation.fraction"] > 0
     split = "validation" if validated else "test"
 
+    def final(record: Any) -> float:
+        return abs(record["validation"]) if validated else record["final"]  # Errors are negated.
+
     def draw(figure: Figure) -> None:
         axes, lines, ticks = figure.subplots(), [], set()
         for index, entry in enumerate(panel.entries):
             points = grouped(
                 sorted(entry.runs, key=lambda r: r.settings[key]), lambda r: r.settings[key]
             )
-            # The records negate errors on validation data.
-            values = [
-                [
-                    abs(r.record["validation" if validated else "final"] or 0) * entry.unit
-                    for r in runs
-                ]
-                for runs in points
-            ]
+            values = [[entry.unit * final(run.record) for run in runs] for runs in points]
             mean, error = np.array([mean_and_error(own, panel.errors) for own in values]).T
             x = [runs[0].settings[key] for runs in points]
             lines.append(axes.errorbar(x, mean, np.nan_to_num(error), **style(index))[0])
@@ -156,4 +154,7 @@ def across(panel: Panel, key: str) -> Picture:
         axes.set(xlabel=key, ylabel=f"Final {split} {panel.score}")
         legend(figure, lines, panel.labels)
 
-    return panel.figure(key, panel.caption(f"the final {split} score against {key}.", "Bars"), draw)
+    lost = {r.settings[key] for e in panel.entries for r in e.all_runs if r not in e.runs}
+    note = f" Runs that diverged at {', '.join(map('{:g}'.format, sorted(lost)))} are left out."
+    text = f"the final {split} score against {key}.{note * bool(lost)}"
+    return panel.figure(slug(key), panel.caption(text, "Bars"), draw)

@@ -2,10 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from bcl_jax.report.comparisons import Comparison, Entry
+from bcl_jax.report.comparisons import Comparison, Entry, grouped
 from bcl_jax.report.markup import Table
 from bcl_jax.report.spread import ERRORS, mean_and_error
 
@@ -32,6 +32,7 @@ class Cell(NamedTuple):
     pairs: int
     difference: float | None
     difference_ci95: float | None
+    settings: str
 
 
 def _summary(values: Sequence[float], errors: str) -> tuple[float | None, float | None]:
@@ -48,22 +49,17 @@ def _stored(entry: Entry) -> int | str | None:
     return entry.settings.get("method.memory_size", usual)
 
 
-def labels(comparison: Comparison) -> list[str]:
-    return list(dict.fromkeys(e.label for column in comparison.columns.values() for e in column))
-
-
 def cells(comparison: Comparison, errors: str, baseline: str | None) -> Iterator[Cell]:
-    """A column's baseline is its first row with that label or method, else bcl, else any."""
+    """A column's baseline is its first row with that label or method. Unnamed, bcl or the first."""
     for heading, entries in comparison.columns.items():
-        ranked = [
-            entry
-            for name in (baseline, "bcl")
-            for entry in entries
-            if name in (entry.label, entry.settings["method.name"])
-        ]
-        base = [*ranked, *entries][0]
+        named = [e for e in entries if (baseline or "bcl") in (e.label, e.settings["method.name"])]
+        base = next(iter(named if baseline else [*named, *entries]), None)
         for entry in entries:
-            ours, theirs, runs = entry.finals, {} if entry is base else base.finals, entry.runs
+            ours, theirs, runs = (
+                entry.finals,
+                base.finals if base and base is not entry else {},
+                entry.runs,
+            )
             pairs = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
             yield Cell(
                 *comparison[:3],
@@ -76,9 +72,10 @@ def cells(comparison: Comparison, errors: str, baseline: str | None) -> Iterator
                 _stored(entry),
                 round(statistics.fmean(r.record["updates"] for r in runs)) if runs else None,
                 statistics.fmean(run.train_seconds for run in runs) if runs else None,
-                base.label,
+                base.label if base else "",
                 len(pairs),
                 *_summary(pairs, "ci95"),
+                entry.own_settings,
             )
 
 
@@ -107,48 +104,49 @@ def _span(values: Sequence[float | str | None]) -> str:
     """The least and the greatest, where the scenarios differ.
 
     >>> _span([940, 1880]), _span([2.04, 2.01]), _span([None]), _span(["all"])
-    ('940–1,880', '2.0', '?', 'all')
+    ('940–1,880', '2', '?', 'all')
     """
 
     def text(value: float | str) -> str:
-        return (
-            value
-            if isinstance(value, str)
-            else f"{value:,.{int(0 < value < 10 and value % 1 > 0)}f}"
-        )
+        if isinstance(value, str):
+            return value
+        return f"{value:.2g}" if value < 10 else f"{value:,.0f}"
 
     known = sorted(value for value in values if value is not None)
     return "–".join(dict.fromkeys(map(text, known[:1] + known[-1:]))) or "?"
 
 
+def _costs(own: Sequence[Cell]) -> list[str]:
+    costs = [(cell.stored_examples, cell.updates, cell.train_seconds) for cell in own]
+    return [_span(values) for values in zip(*costs, strict=True)]
+
+
 def tables(comparison: Comparison, own: Sequence[Cell]) -> Iterator[Table]:
     """The final scores and, if any seeds pair up, the differences."""
-    found = {(cell.method, cell.scenario): cell for cell in own}
-
-    def grid(show: Callable[[Cell], str]) -> list[list[str]]:
-        rows = []
-        for label in labels(comparison):
-            row = [found.get((label, heading)) for heading in comparison.columns]
-            costs = [(c.stored_examples, c.updates, c.train_seconds) for c in row if c]
-            scores = [show(cell) if cell else ABSENT for cell in row]
-            rows.append([label, *scores, *map(_span, zip(*costs, strict=True))])
-        return rows
-
-    header = ["Method", *comparison.columns, "Stored", "Updates", "Time (s)"]
-    costs = (
+    rows = []
+    for row in grouped(own, lambda cell: cell.method):
+        scores = {cell.scenario: _score(cell) for cell in row}
+        shown = [scores.get(heading, ABSENT) for heading in comparison.columns]
+        rows.append([row[0].method, *shown, *_costs(row)])
+    runs = [run for column in comparison.columns.values() for e in column for run in e.all_runs]
+    chosen = any(run.workdir.results["selection"] for run in runs)
+    cost_names = ["Stored", "Updates", "Time (s)"]
+    notes = (
         "Stored is the memory's capacity in examples. Updates and training time are per run. "
+        f"{'Swept settings were chosen on validation data. ' * chosen}"
         f"Protocol: {comparison.protocol}."
     )
     yield Table(
         f"{comparison.title}: final average test {comparison.score_name}. Mean ± "
-        f"{ERRORS[own[0].error_kind]} over (n) seeds, without those that diverged. {costs}",
-        header,
-        grid(_score),
+        f"{ERRORS[own[0].error_kind]} over (n) seeds, without those that diverged. {notes}",
+        ["Method", *comparison.columns, *cost_names],
+        rows,
     )
+    # One row per cell, since intervals side by side are wider than a page.
     if any(cell.pairs for cell in own):
         yield Table(
-            f"{comparison.title}: {comparison.score_name} less the baseline's, paired by seed. "
-            f"Mean [95% t-interval] over (n) pairs. {costs}",
-            header,
-            grid(_difference),
+            f"{comparison.title}: {comparison.score_name} less that of the scenario's baseline, "
+            f"paired by seed. Mean [95% t-interval] over (n) pairs. {notes}",
+            ["Method", "Scenario", "Difference", *cost_names],
+            [[c.method, c.scenario, _difference(c), *_costs([c])] for c in own if c.baseline],
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 from bcl_jax.errors import UserError, check_choice
 from bcl_jax.files import csv_bytes, write_bytes
 from bcl_jax.report import markup, tables
-from bcl_jax.report.canvas import save
+from bcl_jax.report.canvas import replace_all
 from bcl_jax.report.comparisons import Comparison, compare
 from bcl_jax.report.gallery import column_figures, sweep_figures
 from bcl_jax.report.runs import Folders, Workdir, open_workdirs
@@ -28,8 +28,7 @@ def write_main_figures(workdir: Path) -> None:
     workdirs = open_workdirs(workdir)
     own = (column_figures(one, prefix, "std", main=True) for prefix, one in _compared(workdirs))
     pictures = itertools.chain(sweep_figures(workdirs, "std"), itertools.chain.from_iterable(own))
-    for picture in itertools.islice(pictures, MAX_MAIN_FIGURES):
-        save(picture, workdir / "figures")
+    replace_all(list(itertools.islice(pictures, MAX_MAIN_FIGURES)), workdir / "figures")
 
 
 def write_report(
@@ -56,19 +55,19 @@ def write_report(
         check_choice(
             "baseline", baseline, {n for e in entries for n in (e.label, e.settings["method.name"])}
         )
-    cells, sections = [], []
-    for prefix, comparison in found:
-        cells += (own := list(tables.cells(comparison, errors, baseline)))
-        pictures = list(column_figures(comparison, prefix, errors))
-        sections.append((comparison.title, list(tables.tables(comparison, own)), pictures))
+    cells = [list(tables.cells(one, errors, baseline)) for _, one in found]
+    grids = [list(tables.tables(one, own)) for (_, one), own in zip(found, cells, strict=True)]
+    every = list(itertools.chain(*grids))
+    text = "\n".join(map(markup.markdown, every))
+    write_bytes(folder / "tables.md", text.encode())
+    write_bytes(folder / "tables.tex", "\n".join(map(markup.latex, every)).encode())
+    write_bytes(folder / "tables.csv", csv_bytes([tables.Cell._fields, *itertools.chain(*cells)]))
+    sections = [
+        (one.title, own, list(column_figures(one, prefix, errors)))
+        for (prefix, one), own in zip(found, grids, strict=True)
+    ]
     if pictures := list(sweep_figures(workdirs, errors)):
         sections.append(("Sweeps", [], pictures))
-    grids = [table for _, own_tables, _ in sections for table in own_tables]
-    text = "\n".join(map(markup.markdown, grids))
-    write_bytes(folder / "tables.md", text.encode())
-    write_bytes(folder / "tables.tex", "\n".join(map(markup.latex, grids)).encode())
-    write_bytes(folder / "tables.csv", csv_bytes([tables.Cell._fields, *cells]))
     write_bytes(folder / "report.html", markup.page(sections).encode())
-    for picture in itertools.chain.from_iterable(pictures for *_, pictures in sections):
-        save(picture, folder / "figures")
+    replace_all([picture for *_, own in sections for picture in own], folder / "figures")
     return text

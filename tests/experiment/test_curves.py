@@ -107,6 +107,22 @@ def test_a_resume_leaves_each_point_once(workdir, config, tmp_path):
     assert events(resumed) == events(workdir)
 
 
+def test_curves_survive_a_spreadsheet_or_are_left_alone(workdir, config, tmp_path):
+    copy, again = shutil.copytree(workdir, tmp_path / "a"), config.to_dict() | {"figures": False}
+    saved = (workdir / "curves.csv").read_bytes().replace(b"\n1.0,", b"\n1,").rstrip()
+    (copy / "curves.csv").write_bytes(b"\xef\xbb\xbf" + saved)
+    bj.run_experiment(again, copy)
+    assert rows(copy) == rows(workdir)
+    (copy / "curves.csv").write_bytes(semicolons := saved.replace(b",", b";"))
+    with pytest.raises(bj.UserError, match=r"first line must be method\.beta,seed"):
+        bj.run_experiment(again, copy)
+    assert (copy / "curves.csv").read_bytes() == semicolons
+    (copy / "curves.csv").write_bytes(saved.replace(b",loss,", b",other,"))
+    with pytest.raises(bj.UserError, match="lacks the rows"):
+        bj.write_report(copy, tmp_path)
+    assert (tmp_path / "tables.md").exists()
+
+
 def test_curves_change_no_weight(workdir, config, tmp_path):
     unwatched = config.to_dict() | {"figures": False, "curves": {"every": 0}}
     bj.run_experiment(unwatched, tmp_path / "unwatched")

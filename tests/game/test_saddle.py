@@ -86,8 +86,9 @@ def test_the_balance_check_finds_the_saddle():
     # Eq. 28 along the plane's axes.
     assert found.plane.h[7].max() == pytest.approx(found.h) == found.plane.h[:, 7].min()
     assert found.plane.h[7, 0] < found.h < found.plane.h[0, 7]
-    assert found.pushed.distance[0] == pytest.approx(1)
-    assert found.pushed.distance[-1] < 0.01
+    assert (found.gap[0], len(found.gap)) == (pytest.approx(1), 2001)
+    assert found.pushed.h[0] > 1.5 * found.h
+    assert max(found.gap[-1], found.pushed.distance[-1]) < 0.01
     assert found.unpushed.distance.max() < 1e-6
 
 

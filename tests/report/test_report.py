@@ -14,6 +14,7 @@ import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.experiment.config import update
 from bcl_jax.report import writing
+from bcl_jax.report.markup import Picture
 from bcl_jax.results import FORMAT, write_results
 
 NAME = "=1+1 <b>a_b</b> & 5% {$x$} \\input|é λ 中"
@@ -142,6 +143,26 @@ def test_the_latex_compiles(folder, cells, tmp_path):
     command = "pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper"
     done = subprocess.run(command, cwd=tmp_path / "out", capture_output=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_a_named_baseline_has_no_stand_in(folder, cells):
+    for variant in "smnist_itl:bcl", "smnist_itl:adam", "smnist_icl:er", "smnist_icl:adam":
+        folder(variant, {0: 0.8})
+    assert [(c["baseline"], c["pairs"]) for c in cells(baseline="er")] == [
+        *[("", "0")] * 2,
+        ("er", "0"),
+        ("er", "1"),
+    ]
+
+
+def test_a_report_replaces_its_own_figures_and_no_others(folder, cells, tmp_path, monkeypatch):
+    folder("smnist_icl:er", {0: 0.8})
+    for name in "old", "new":
+        picture = Picture(name, "", b"", b"")
+        monkeypatch.setattr(writing, "sweep_figures", lambda *args, own=picture: [own])
+        cells()
+        (tmp_path / "out/figures/mine.png").touch()
+    assert {path.stem for path in tmp_path.glob("out/figures/*.p??")} == {"new", "mine"}
 
 
 def test_mistakes_are_named(folder, cells, tmp_path):
