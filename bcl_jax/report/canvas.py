@@ -110,12 +110,11 @@ def count_tasks(axis: Any, ticks: int = 5) -> None:
 
 
 def task_lines(axes: Axes, x: np.ndarray, rows: Sequence[np.ndarray], tasks: np.ndarray) -> None:
-    """One line per task, told apart by a colour bar, which serves for any number of them."""
+    """One line per task, told apart by a colour bar."""
     from matplotlib.collections import LineCollection
     from matplotlib.colors import ListedColormap
 
-    width = 1.1 if len(tasks) <= 20 else 0.4
-    lines = LineCollection([np.c_[x, row] for row in rows], array=tasks, linewidth=width)
+    lines = LineCollection([np.c_[x, row] for row in rows], array=tasks, linewidth=1.1)
     axes.add_collection(lines)
     axes.autoscale()
     lines.set_clim(tasks[0] - 0.5, tasks[-1] + 0.5)

@@ -28,6 +28,8 @@ TERMS = {
     "H_generalization": "generalization",
 }
 NORMS = {"delta_x_norm": "‖Δx‖", "delta_x_gradient_norm": "‖∇ₓH‖", "params_gradient_norm": "‖∇θH‖"}
+MANY_TASKS = 20
+"""Beyond this, a column is too narrow for what happens within a task, or for a line per task."""
 
 
 def plays(curve: Curve) -> bool:
@@ -49,6 +51,18 @@ def _progress(curve: Curve) -> np.ndarray:
 def _aligned(curves: Sequence[Curve], values: Callable[[Curve], np.ndarray]) -> np.ndarray:
     """`[seeds, points]` at the first curve's points, since class orders change a task's length."""
     return np.array([np.interp(_progress(curves[0]), _progress(c), values(c)) for c in curves])
+
+
+def _mean_line(
+    curves: Sequence[Curve], values: Callable[[Curve], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean over seeds by tasks learned. With many tasks, it has one point for each."""
+    first, means = curves[0], _aligned(curves, values).mean(axis=0)
+    if first.task.max() <= MANY_TASKS:
+        return _progress(first), means
+    tasks, places = np.unique(first.task, return_inverse=True)
+    batches = np.diff(first.total_step, prepend=0)
+    return tasks, np.bincount(places, batches * means) / np.bincount(places, batches)
 
 
 def _data(entry: Entry) -> str:
@@ -128,12 +142,17 @@ def training(panel: Panel, entry: Entry) -> Picture | None:
 
     def draw(figure: Figure) -> None:
         loss, score = figure.subplots(2, sharex=True, height_ratios=[2, 3])
-        x, losses = _progress(curves[0]), _aligned(curves, lambda c: c.diagnostics["loss"])
-        loss.plot(x, losses.mean(axis=0), color="black", linewidth=0.8)
+        loss.plot(*_mean_line(curves, lambda c: c.diagnostics["loss"]), color="black")
         _logarithmic(loss, "Loss")
-        means = [_aligned(curves, lambda c: c.scores[:, task]).mean(axis=0) for task in entry.tasks]  # noqa: B023
-        task_lines(score, x, [entry.unit * mean for mean in means], entry.tasks + 1)
-        score.set_ylabel(panel.score.capitalize())
+        lines = [_mean_line(curves, lambda c: c.scores[:, task]) for task in entry.tasks]  # noqa: B023
+        x, rows, name = lines[0][0], [entry.unit * y for _, y in lines], panel.score.capitalize()
+        if len(rows) <= MANY_TASKS:
+            task_lines(score, x, rows, entry.tasks + 1)
+            score.set_ylabel(name)
+        else:
+            mesh = score.pcolormesh(x, entry.tasks + 1, rows, rasterized=True)
+            figure.colorbar(mesh, ax=score, label=name)
+            score.set_ylabel("Task tested")
         _timeline(score, curves)
 
     text = f"the loss, and the score on a sample of each task's {_data(entry)} data."
@@ -144,12 +163,11 @@ def game(panel: Panel, entry: Entry) -> Picture | None:
     curves, panel = [c for c in _curves(entry) if plays(c)], _alone(panel, entry)
 
     def draw(figure: Figure) -> None:
-        (terms, norms), x, lines = figure.subplots(2, sharex=True), _progress(curves[0]), []
+        (terms, norms), lines = figure.subplots(2, sharex=True), []
         for index, name in enumerate(TERMS | NORMS):
-            values = _aligned(curves, lambda c: c.diagnostics[name])  # noqa: B023
+            x, y = _mean_line(curves, lambda c: c.diagnostics[name])  # noqa: B023
             axes = terms if name in TERMS else norms
-            look = style(index) | {"marker": "", "linewidth": 1 if len(x) < 200 else 0.6}
-            lines += axes.plot(x, np.abs(values.mean(axis=0)), **look)
+            lines += axes.plot(x, np.abs(y), **style(index) | {"marker": "", "linewidth": 0.9})
         _logarithmic(terms, "Sizes of H's terms")
         _logarithmic(norms, "Norms")
         _timeline(norms, curves)
