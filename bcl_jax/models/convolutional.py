@@ -1,7 +1,12 @@
 """Networks for images `[N, height, width]` or `[N, height, width, channels]`."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from bcl_jax.data.inputs import check_images
 from bcl_jax.errors import UserError, check_count
@@ -16,10 +21,44 @@ def _images(x: jax.Array) -> jax.Array:
     return x if x.ndim == 4 else x[..., None]
 
 
+def _as_product(
+    x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Sequence[tuple[int, int]]
+) -> jax.Array:
+    """A convolution as one matrix product with the image's patches."""
+    x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
+    rows, columns, _, features = kernel.shape
+    height, width = x.shape[1] - rows + 1, x.shape[2] - columns + 1
+    shifts = [
+        x[:, i : i + height : strides[0], j : j + width : strides[1]]
+        for i in range(rows)
+        for j in range(columns)
+    ]
+    patches = jnp.concatenate(shifts, axis=-1)
+    flat = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, features)
+    return flat.reshape(*patches.shape[:-1], features)
+
+
+def _convolve(
+    x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **rest: Any
+) -> jax.Array:
+    # Inside a loop, XLA's CPU backend takes a kernel's gradient with naive code, many times slower.
+    return jax.lax.platform_dependent(
+        x,
+        kernel,
+        cpu=functools.partial(_as_product, strides=strides, padding=padding),
+        default=lambda x, kernel: jax.lax.conv_general_dilated(x, kernel, strides, padding, **rest),
+    )
+
+
 def _conv(features: int, size: int = 3, stride: int = 1, bias: bool = False) -> nn.Conv:
-    # "SAME" would pad only one side at stride 2.
     return nn.Conv(
-        features, (size, size), stride, size // 2, use_bias=bias, kernel_init=_PYTORCH_INIT
+        features,
+        (size, size),
+        stride,
+        size // 2,  # "SAME" would pad only one side at stride 2.
+        use_bias=bias,
+        kernel_init=_PYTORCH_INIT,
+        conv_general_dilated=_convolve,
     )
 
 

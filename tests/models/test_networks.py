@@ -1,3 +1,6 @@
+import functools
+
+import chex
 import flax.linen as nn
 import jax
 import numpy as np
@@ -7,6 +10,7 @@ import toys
 from flax import nnx
 
 import bcl_jax as bj
+from bcl_jax.models import convolutional
 
 STREAM = bj.split_stream(toys.blobs(), 3)
 KEYS = jax.random.split(jax.random.key(0))
@@ -104,3 +108,19 @@ def test_a_fisher_pass_leaves_batch_statistics_alone():
     state = jax.jit(learner.init)(KEYS[0])
     ended = jax.jit(learner.end_task)(state, next(iter(STREAM)), KEYS[1])
     np.testing.assert_equal(*(toys.host(learner.weights(s)) for s in (state, ended)))
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 2)])
+def test_the_cpus_convolution_and_its_gradients_equal_flaxs(size, stride):
+    ours = convolutional._conv(5, size, stride)
+    plain = ours.clone(conv_general_dilated=None)
+    x = jax.random.normal(KEYS[0], (2, 7, 8, 3))
+    variables = plain.init(KEYS[1], x)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(module):
+        y, pull = jax.vjp(module.apply, variables, x)
+        return y, pull(jax.numpy.sin(y))
+
+    with jax.default_matmul_precision("highest"):
+        chex.assert_trees_all_close(results(ours), results(plain), rtol=1e-5, atol=1e-5)
