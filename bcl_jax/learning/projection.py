@@ -69,7 +69,8 @@ def gem_projection(
         return jnp.asarray(sum(product(r.reshape(len(r), -1), g.ravel()) for r, g in pairs))
 
     with jax.default_matmul_precision("highest"):
-        gram, overlap = total(lambda r, g: r @ r.T), total(lambda r, g: r @ g)
+        gram = total(lambda r, g: jnp.inner(r, r))  # On a CPU, `r @ r.T` would copy the rows.
+        overlap = total(lambda r, g: r @ g)
         gram += ridge * jnp.eye(len(gram), dtype=gram.dtype)
         v = margin + _solve_nonnegative(gram, overlap + margin * gram.sum(axis=1))
         v = jnp.where((overlap < 0).any(), v, 0)

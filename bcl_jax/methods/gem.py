@@ -48,7 +48,8 @@ def _slot_gradients(
         share = batch.weight.sum() / count.astype(jnp.float32)
 
         def add(stack: jax.Array, g: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_update_index_in_dim(stack, stack[slot] + share * g, slot, 0)
+            # Checking the bounds would take two more passes over the row.
+            return stack.at[slot].add(share * g, mode="promise_in_bounds")
 
         return jax.tree.map(add, stacked, gradient)
 
