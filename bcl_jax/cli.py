@@ -20,7 +20,7 @@ from bcl_jax.experiment.preview import preview
 from bcl_jax.experiment.progress import show_progress
 from bcl_jax.experiment.reproduction_table import reproduction_table
 from bcl_jax.experiment.runner import run_experiment
-from bcl_jax.experiment.startup import join_hosts, use_compilation_cache
+from bcl_jax.experiment.startup import collect_garbage_rarely, join_hosts, use_compilation_cache
 from bcl_jax.experiment.study import make_study
 from bcl_jax.experiment.sweep import sweep_values
 from bcl_jax.experiment.workdir import default_workdir, stored_results
@@ -208,6 +208,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("bcl_jax").setLevel(logging.INFO)
     use_compilation_cache()
+    collect_garbage_rarely()
     try:
         return args.command(args)
     except (UserError, StorageError) as error:

@@ -1,5 +1,7 @@
-"""The JAX settings of the command line. Importing the library changes none."""
+"""The settings of the command line's process. Importing the library changes none."""
 
+import atexit
+import gc
 import re
 
 import jax
@@ -15,6 +17,12 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         # A run compiles several programs of under a second, which JAX would not keep.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def collect_garbage_rarely() -> None:
+    """Tracing and drawing make millions of lasting objects, which each collection would scan."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def join_hosts(cluster: str) -> None:

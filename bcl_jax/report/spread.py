@@ -15,12 +15,13 @@ ERRORS = {
 
 def mean_and_error(values: ArrayLike, errors: str) -> tuple[np.ndarray, np.ndarray]:
     """Over the first axis. One value has no error bar, which is NaN."""
-    from scipy.special import stdtrit  # `import bcl_jax` should not wait for it.
-
     array = np.asarray(values, float)
     mean, n = array.mean(axis=0), len(array)
     if n < 2:
         return mean, mean * np.nan
-    sem = 1 / np.sqrt(n - 1)
-    factors = {"std": 1, "sem": sem, "ci95": stdtrit(n - 1, 0.975) * sem}
-    return mean, array.std(axis=0) * factors[errors]
+    factor = 1 if errors == "std" else 1 / np.sqrt(n - 1)
+    if errors == "ci95":
+        from scipy.special import stdtrit  # It takes a third of a second, which few runs need.
+
+        factor *= stdtrit(n - 1, 0.975)
+    return mean, array.std(axis=0) * factor
