@@ -37,6 +37,7 @@ def default_config(method: str = "bcl") -> ConfigDict:
         "first_seed": 0,
         "runs_at_once": config_dict.placeholder(int),
         "matmul_precision": "default",
+        "compute_dtype": "float32",
         "scenario": "class",
         "data": {
             "source": "mnist",

@@ -42,6 +42,7 @@ def _make_problem(config: ConfigDict, feed: Feed) -> Problem:
         feed.std,
         augment=look_up("data.augment", config.data.augment, AUGMENTATIONS),
         initial=initial() if callable(initial) else initial,
+        compute_dtype=config.compute_dtype,
     )
 
 

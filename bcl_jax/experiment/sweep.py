@@ -14,6 +14,7 @@ from bcl_jax.training.job import MAX_RUNS, RunSpec, combinations
 
 MAX_GROUPS = 1000
 _SWEEPABLE = (
+    "compute_dtype",
     "scenario",
     "data.padding",
     "data.normalize",

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bcl_jax.data.tasks import Batch
-from bcl_jax.errors import UserError, check_positive
+from bcl_jax.errors import UserError, check_choice, check_positive
 from bcl_jax.game.cost import PyTree
 from bcl_jax.layouts import difference
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.models.modules import Model, as_network
-from bcl_jax.models.network import Network, Weights
+from bcl_jax.models.network import Network, Weights, computing_in
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,6 +31,8 @@ class Problem:
         mean, std: the network sees (x − mean) / std. See `Stream.moments`.
         augment: `(key, x) → x`, applied to stored inputs at each draw for training.
         initial: the weights that every seed starts from, in place of random ones.
+        compute_dtype: "bfloat16" runs the network's passes in that type, for GPUs and TPUs.
+            Weights, gradients, batch statistics, losses and the optimiser stay in float32.
     """
 
     model: Model
@@ -40,13 +42,20 @@ class Problem:
     std: ArrayLike = 1.0
     augment: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     initial: Weights | None = None
+    compute_dtype: str = "float32"
 
     def __post_init__(self) -> None:
         check_positive("The standard deviation of the inputs", self.std)
+        check_choice("compute_dtype", self.compute_dtype, ("float32", "bfloat16"))
 
     @functools.cached_property
     def _network(self) -> Network:
-        return as_network(self.model)
+        network = as_network(self.model)
+        return (
+            network
+            if self.compute_dtype == "float32"
+            else computing_in(self.compute_dtype, network)
+        )
 
     def init(self, key: jax.Array) -> Weights:
         """The weights to start from."""

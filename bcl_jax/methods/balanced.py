@@ -1,6 +1,7 @@
 """Balanced Continual Learning, as the paper's equations state it."""
 
 import dataclasses
+import functools
 
 import chex
 import jax
@@ -68,7 +69,12 @@ def bcl(
         raise UserError(f"beta must be one number, or {tasks} numbers, one per task.")
 
     def position(
-        network: Weights, memory: TaskMemory | None, batch: Batch, clock: Clock, key: jax.Array
+        problem: Problem,
+        network: Weights,
+        memory: TaskMemory | None,
+        batch: Batch,
+        clock: Clock,
+        key: jax.Array,
     ) -> tuple[Position, jax.Array]:
         """The game on a batch, and the key of its passes."""
         memory_key, key = jax.random.split(key)
@@ -78,6 +84,7 @@ def bcl(
             # Once a task has ended the memory holds it too, and it must not count twice.
             batch = batch.join(_replay(memory, weights.at[clock.task].set(0), memory_key, batch))
 
+        @functools.partial(jax.jit, inline=True)  # So that the game's passes share one trace.
         def cost(params: PyTree, x: jax.Array) -> jax.Array:
             logits, _ = problem.forward(Weights(params, network.stats), x, key)
             return jnp.sum(batch.weight * problem.scenario.losses(logits, batch, clock.task))
@@ -89,7 +96,7 @@ def bcl(
     def step(
         train: TrainState, memory: TaskMemory | None, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[TrainState, Info]:
-        (cost, params, x, own, _), key = position(train.weights, memory, batch, clock, key)
+        (cost, params, x, own, _), key = position(problem, train.weights, memory, batch, clock, key)
         state = SaddleState(params, train.opt_state, clock.step)
         played, _, info = saddle_step(
             cost, state, x, None, optimizer=with_clock(optimizer, clock), game=own
@@ -107,6 +114,8 @@ def bcl(
         mixed=False,
         updates_per_batch=updates_per_batch,
     )
+    # H's terms are small differences, which bfloat16 would round away.
+    precise = dataclasses.replace(problem, compute_dtype="float32")
     return learner._replace(
-        position=lambda state, *rest: position(state.train.weights, state.memory, *rest)[0]
+        position=lambda state, *rest: position(precise, state.train.weights, state.memory, *rest)[0]
     )

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import optax
 
 from bcl_jax.errors import UserError
 from bcl_jax.game.cost import PyTree
@@ -44,6 +46,22 @@ class Network(NamedTuple):
     """`(key, inputs) → weights`"""
     apply: Callable[[Weights, jax.Array, jax.Array | None], tuple[jax.Array, PyTree]]
     """`(weights, inputs, key) → outputs, statistics`. Without a key it runs in inference mode."""
+
+
+def computing_in(dtype: str, network: Network) -> Network:
+    """Rounds parameters and inputs to `dtype` for each pass. All that it returns keeps its type."""
+
+    def cast(tree: PyTree, to: str) -> PyTree:
+        return jax.tree.map(
+            lambda a: a.astype(to) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree
+        )
+
+    def apply(weights: Weights, inputs: jax.Array, key: jax.Array | None) -> Any:
+        params, inputs = cast((weights.params, inputs), dtype)
+        outputs, stats = network.apply(Weights(params, weights.stats), inputs, key)
+        return cast(outputs, "float32"), optax.tree.cast_like(stats, weights.stats)
+
+    return network._replace(apply=apply)
 
 
 def mode_arguments(names: Any, train: bool) -> dict[str, Any]:

@@ -14,7 +14,15 @@ from bcl_jax.report.summary import settings_text
 T = TypeVar("T")
 SCENARIOS = {"task": "ITL", "domain": "IDL", "class": "ICL"}
 # The settings that make a table, a column in it, and a row. The hash stands for the data's place.
-_TABLE = ("quick", "data.", "stream.", "model.", "validation.fraction", "matmul_precision")
+_TABLE = (
+    "quick",
+    "data.",
+    "stream.",
+    "model.",
+    "validation.fraction",
+    "matmul_precision",
+    "compute_dtype",
+)
 _PLACES = ("data.source", "data.dir")
 _COLUMN = ("scenario", "train.")
 _ROW = ("name", "method.", "optimizer.")

@@ -15,6 +15,8 @@ from bcl_jax.errors import UserError
 from bcl_jax.results import FILENAME, Results, RunRecord, read_results
 
 Folders = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+_ABSENT = {"compute_dtype": "float32"}
+"""What a stored config means by lacking a key."""
 _FILE = re.compile(r".+\.(npz|py:\w+)")
 
 
@@ -55,7 +57,7 @@ class Run:
         results, overrides = self.workdir.results, self.record["overrides"]
         config = results["method_configs"].get(overrides.get("method.name", ""), results["config"])
         sections = {key: value for key, value in config.items() if key != "sweep"}
-        values = flatten_dict(sections, sep=".") | overrides
+        values = _ABSENT | flatten_dict(sections, sep=".") | overrides
         # Code and data files may have moved.
         values |= {k: Path(v).name for k, v in values.items() if _FILE.fullmatch(str(v))}
         return values | {"data.sha256": results["data_sha256"][:12]}

@@ -39,7 +39,7 @@ class Recipe:
         epochs, batch_size, steps: as in `train`.
         normalize: by the training inputs' mean and deviation. False only scales uint8 to [0, 1].
         per_channel: normalises each channel or feature by itself, rather than all entries alike.
-        augment: as in `Problem`.
+        augment, compute_dtype: as in `Problem`.
     """
 
     model: Model | Callable[..., Model] = MLP
@@ -53,6 +53,7 @@ class Recipe:
     normalize: bool = True
     per_channel: bool = False
     augment: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+    compute_dtype: str = "float32"
 
     @property
     def _schedule(self) -> dict[str, int | None]:
@@ -70,7 +71,9 @@ class Recipe:
         if not isinstance(self.optimizer, optax.GradientTransformation):
             raise UserError(f"optimizer must be like optax.adam(0.001), not {self.optimizer!r}.")
         model = sized(self.model, scenario.outputs)
-        problem = Problem(model, scenario, example, *moments, self.augment, initial)
+        problem = Problem(
+            model, scenario, example, *moments, self.augment, initial, self.compute_dtype
+        )
         return self.method(problem, self.optimizer)
 
     def fit(

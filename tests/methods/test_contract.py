@@ -1,5 +1,7 @@
 """What every registered method must do."""
 
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -85,3 +87,8 @@ def test_padding_does_not_count(name):
 
     np.testing.assert_array_equal(weights_after([0, 1, 2, 3]), weights_after([0, 1, 2, 9]))
     assert (weights_after([0, 1, 2, 3]) != weights_after([0, 1, 9, 3])).any()
+
+
+def test_its_state_keeps_its_types_when_the_network_computes_in_bfloat16(name):
+    problem = dataclasses.replace(toys.problem_for(STREAM), compute_dtype="bfloat16")
+    bj.check_learner(build(name, problem), STREAM)

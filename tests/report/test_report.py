@@ -100,6 +100,7 @@ def test_means_errors_and_differences_paired_by_seed(folder, cells, errors, tmp_
         ("smnist_icl:er", {"model.width": 100}, "a", "protocol"),
         ("smnist_icl:er", {"stream.order_seed": 1}, "a", "protocol"),
         ("smnist_icl:er", {"validation.fraction": 0.1}, "a", "protocol"),
+        ("smnist_icl:er", {"compute_dtype": "bfloat16"}, "a", "protocol"),
         ("smnist_icl:er", {"train.epochs": 4}, "a", "scenario"),
         ("smnist_itl:er", {}, "a", "scenario"),
         ("smnist_icl:er", {"method.memory_size": 200}, "a", "method"),
@@ -112,6 +113,14 @@ def test_other_protocols_are_never_pooled(folder, cells, variant, settings, data
     first, second = cells()
     assert (first["n"], second["n"], first["error"]) == ("1", "1", "")
     assert first[differs] != second[differs]
+
+
+def test_a_stored_config_without_a_compute_dtype_counts_as_float32(folder, cells):
+    folder("smnist_icl:er", {0: 0.8})
+    results = bj.read_results(older := folder("smnist_icl:er", {1: 0.6}))
+    del results["config"]["compute_dtype"]
+    write_results(older, results)
+    assert [cell["n"] for cell in cells()] == ["2"]
 
 
 def test_a_users_name_stays_text_in_every_format(folder, tmp_path):
