@@ -1,0 +1,70 @@
+"""This library's side of a case: a shortened run, and then timed updates on its last task."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+import bcl_jax
+from bcl_jax.experiment.feeding import load_data
+from bcl_jax.experiment.plan import Plan, make_plan
+from bcl_jax.training import programs
+from bcl_jax.training.cohort import Cohort
+from bcl_jax.training.devices import Devices
+from bcl_jax.training.job import RunSpec, make_job
+from benchmarks.speed.cases import BATCH, CONFIGS, EPOCHS, STEPS, TASKS, Case
+
+
+def shortened(case: Case) -> ConfigDict:
+    config = bcl_jax.load_config(f"{CONFIGS[case.network]}:{case.method}")
+    config.data.source, config.stream.tasks = "mnist_sample", TASKS
+    return config
+
+
+def plan_of(config: ConfigDict) -> Plan:
+    return make_plan(config, load_data(config))
+
+
+class Contestant:
+    def __init__(self, case: Case, folder: Path) -> None:
+        precision = {"float32": "highest", "tf32": "tensorfloat32", "bfloat16": "default"}
+        jax.config.update("jax_default_matmul_precision", precision[case.precision])
+        jax.config.update("jax_enable_compilation_cache", False)
+        config = shortened(case)
+        if case.precision == "bfloat16":
+            config.compute_dtype = "bfloat16"
+        self._case = case
+        self._job = make_job(*plan_of(config), {}, epochs=1, batch_size=BATCH, steps=STEPS)
+        cohort = Cohort(self._job, [RunSpec(seed, {}) for seed in range(case.seeds)])
+        for _ in cohort.chunks():
+            pass
+        self.compile_seconds = cohort.timing["compile_seconds"]
+        self._devices = Devices(self._job, case.seeds)
+        self._runs: Any = None
+
+    def _start_last_task(self) -> None:
+        devices, seeds = self._devices, np.arange(self._case.seeds, dtype=np.int32)
+        self._runs = devices.call(programs.init, devices.scatter((seeds, {})))
+        *earlier, self._task = self._job.stream.train_tasks(put=devices.share)
+        for task in earlier:
+            self._runs = devices.call(programs.end_task, (self._runs,), (task,), donate=True)
+
+    def seconds_per_update(self, batches: int) -> float:
+        """For one seed, through the programs that the run compiled."""
+        if self._runs is None:
+            self._start_last_task()
+        devices, job, task = self._devices, self._job, self._task
+        # Batches past the epoch's end wrap around with weight 0, at the same cost.
+        bounds = 0, batches, 0, job.schedule.epoch_sizes[-1], 0, batches
+        chunk = devices.share(programs.Chunk(*np.array(bounds, np.int32)))
+        order = devices.call(programs.shuffle, (self._runs.seed,), (task, chunk))
+        self._runs, *_ = devices.call(
+            programs.advance, (self._runs, order), (task, chunk), donate=True
+        )
+        seconds = devices.last_seconds / (batches * job.learner.updates_per_batch)
+        if self._case.method == "ewc":
+            self._runs = devices.call(programs.end_task, (self._runs,), (task,), donate=True)
+            seconds += devices.last_seconds / (EPOCHS * job.stream.sizes[-1] / BATCH)
+        return seconds / self._case.seeds
