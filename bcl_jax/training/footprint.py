@@ -1,6 +1,7 @@
 """An estimate of a job's memory, made from shapes alone, and the cohorts that follow from it."""
 
 import math
+import os
 from typing import NamedTuple
 
 import jax
@@ -23,6 +24,8 @@ ACTIVATION_COPIES = 3
 # A save gathers all runs' states on the host, and serialising and writing them copies them.
 SAVE_COPIES = 5
 USABLE = 0.8
+# A network of this size keeps this many cores busy. Further runs only push it out of their cache.
+BUSY_BYTES, BUSY_CORES = 1_000_000, 2
 
 
 class Footprint(NamedTuple):
@@ -72,6 +75,12 @@ def device_bytes() -> int:
     return int(-largest(-own)[0])
 
 
+def _fills_a_cpu(weights: Weights) -> bool:
+    (cores,) = largest((os.cpu_count() or 1) / jax.local_device_count())
+    few_cores = jax.default_backend() == "cpu" and cores <= BUSY_CORES
+    return bool(few_cores) and sum(_sizes(weights)) >= BUSY_BYTES
+
+
 def estimate_footprint(job: Job, runs_at_once: int | None = None) -> Footprint:
     """Refuses a job of which not even one run fits a device."""
     learner, schedule, key = job.learner, job.schedule, jax.eval_shape(lambda: jax.random.key(0))
@@ -97,6 +106,8 @@ def estimate_footprint(job: Job, runs_at_once: int | None = None) -> Footprint:
         on_host = SAVE_COPIES * sum(_sizes(state)) + per_run * (jax.default_backend() == "cpu")
         host = -largest(-psutil.virtual_memory().total)[0]
         runs_at_once = max(min(runs_at_once, int((USABLE * host - shared) // on_host)), 1)
+        if _fills_a_cpu(weights):
+            runs_at_once = min(runs_at_once, jax.device_count())
     else:
         check_count("runs_at_once", runs_at_once)
     return Footprint(shared, per_run, runs_at_once)

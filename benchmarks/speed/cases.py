@@ -17,6 +17,7 @@ class Case(NamedTuple):
     side: str = OURS
     seeds: int = 1
     precision: str = "float32"
+    runs_at_once: int | None = None
 
 
 class Whole(NamedTuple):

@@ -59,7 +59,7 @@ def _enter(case: Case, folder: Path) -> Iterator[tuple[Whole, Callable[[], float
     try:
         compile_seconds, peak = pipe.recv()
         whole = Whole(time.perf_counter() - start, compile_seconds, peak)
-        repeats = case.seeds * (10 if case.method == "bcl_released" else 1)
+        repeats = (case.runs_at_once or 1) * (10 if case.method == "bcl_released" else 1)
         batches = max(round(TURN_SECONDS / (turn(2) * repeats)), 2)
         yield whole, lambda: turn(batches)
     finally:

@@ -13,6 +13,7 @@ from bcl_jax.experiment.plan import Plan, make_plan
 from bcl_jax.training import programs
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.devices import Devices
+from bcl_jax.training.footprint import estimate_footprint
 from bcl_jax.training.job import RunSpec, make_job
 from benchmarks.speed.cases import BATCH, CONFIGS, EPOCHS, STEPS, TASKS, Case
 
@@ -37,22 +38,28 @@ class Contestant:
             config.compute_dtype = "bfloat16"
         self._case = case
         self._job = make_job(*plan_of(config), {}, epochs=1, batch_size=BATCH, steps=STEPS)
-        cohort = Cohort(self._job, [RunSpec(seed, {}) for seed in range(case.seeds)])
-        for _ in cohort.chunks():
-            pass
-        self.compile_seconds = cohort.timing["compile_seconds"]
-        self._devices = Devices(self._job, case.seeds)
+        cohorts = estimate_footprint(self._job, case.runs_at_once).cohorts(case.seeds)
+        self.compile_seconds = sum(map(self._run, cohorts))
+        self._seeds = np.array(cohorts[0], np.int32)
+        self._devices = Devices(self._job, len(self._seeds))
         self._runs: Any = None
 
+    def _run(self, seeds: range) -> float:
+        """Returns the seconds that it spent compiling."""
+        cohort = Cohort(self._job, [RunSpec(seed, {}) for seed in seeds])
+        for _ in cohort.chunks():
+            pass
+        return cohort.timing["compile_seconds"]
+
     def _start_last_task(self) -> None:
-        devices, seeds = self._devices, np.arange(self._case.seeds, dtype=np.int32)
-        self._runs = devices.call(programs.init, devices.scatter((seeds, {})))
+        devices = self._devices
+        self._runs = devices.call(programs.init, devices.scatter((self._seeds, {})))
         *earlier, self._task = self._job.stream.train_tasks(put=devices.share)
         for task in earlier:
             self._runs = devices.call(programs.end_task, (self._runs,), (task,), donate=True)
 
     def seconds_per_update(self, batches: int) -> float:
-        """For one seed, through the programs that the run compiled."""
+        """Per seed of the first that train together, through the programs that the run compiled."""
         if self._runs is None:
             self._start_last_task()
         devices, job, task = self._devices, self._job, self._task
@@ -67,4 +74,4 @@ class Contestant:
         if self._case.method == "ewc":
             self._runs = devices.call(programs.end_task, (self._runs,), (task,), donate=True)
             seconds += devices.last_seconds / (EPOCHS * job.stream.sizes[-1] / BATCH)
-        return seconds / self._case.seeds
+        return seconds / len(self._seeds)

@@ -48,6 +48,7 @@ def _variants(first: Case) -> Iterator[Case]:
         return
     if jax.default_backend() == "cpu":
         yield from (first._replace(seeds=seeds) for seeds in (4, 16))
+        yield first._replace(seeds=16, runs_at_once=16)
     else:
         yield from (first._replace(seeds=n, precision="tf32") for n in (1, 16, 64, 256))
         yield from (first._replace(seeds=n, precision="bfloat16") for n in (1, 64))
@@ -59,7 +60,7 @@ def _row(result: Result, work: float) -> tuple[str, ...]:
         case.network,
         case.method,
         case.side + f", {case.precision}" * (case.precision != "float32"),
-        str(case.seeds),
+        f"{case.seeds}{' at once' * bool(case.runs_at_once)}",
         f"{1000 * result.seconds:#.3g}".rstrip("."),
         f"{work / result.limit_gflop:.0%}",
         f"{result.over_first:.2f}",

@@ -63,6 +63,18 @@ def test_cohorts_cover_the_runs_in_the_fewest_parts_that_fit(runs, capacity, dev
     assert (max(map(len, parts)) <= capacity, len(parts)) == (True, -(-runs // capacity))
 
 
+@pytest.mark.parametrize(
+    ("cores", "width", "in_turn"), [(2, 600, True), (2, 60, False), (64, 600, False)]
+)
+def test_large_networks_take_turns_on_few_cores(monkeypatch, cores, width, in_turn):
+    monkeypatch.setattr(footprint.os, "cpu_count", lambda: cores)
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    learner = bj.finetune(toys.problem_for(STREAM, width=width, depth=2), optax.sgd(0.1))
+    job = make_job(lambda: learner, STREAM, {}, epochs=1, batch_size=8, steps=None)
+    assert (footprint.estimate_footprint(job).capacity == jax.device_count()) == in_turn
+    assert footprint.estimate_footprint(job, 5).capacity == 5
+
+
 def test_the_capacity_follows_the_devices_memory(monkeypatch):
     job = make_job(replay, STREAM, {"rate": [0.1]}, epochs=1, batch_size=8, steps=None)
     shared, per_run, _ = footprint.estimate_footprint(job)
