@@ -46,6 +46,8 @@ class Problem:
 
     def __post_init__(self) -> None:
         check_positive("The standard deviation of the inputs", self.std)
+        if not isinstance(self.compute_dtype, str):
+            raise UserError('Give compute_dtype by name, as "bfloat16" or "float32".')
         check_choice("compute_dtype", self.compute_dtype, ("float32", "bfloat16"))
 
     @functools.cached_property

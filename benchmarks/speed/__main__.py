@@ -10,7 +10,7 @@ if __name__ == "__main__":
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--no-full-run", action="store_true", help="which needs all of MNIST")
     arguments = parser.parse_args()
-    # Each contestant's process runs this file again, and must not pay for the other's imports.
+    # Only now, so that --help needs no PyTorch.
     from benchmarks.speed.measure import measure
 
     measure(arguments.networks, arguments.methods, full_run=not arguments.no_full_run)

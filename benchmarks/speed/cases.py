@@ -25,6 +25,8 @@ class Whole(NamedTuple):
 
     seconds: float
     compile_seconds: float
+    at_once: int
+    """How many of its seeds trained side by side."""
     peak_bytes: float
 
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -38,7 +39,7 @@ def _peak_bytes() -> float:
 def _serve(case: Case, folder: Path, pipe: Connection) -> None:
     module = "jax_run" if case.side == OURS else "torch_run"
     contestant = importlib.import_module(f"benchmarks.speed.{module}").Contestant(case, folder)
-    pipe.send((contestant.compile_seconds, _peak_bytes()))
+    pipe.send((contestant.compile_seconds, contestant.at_once, _peak_bytes()))
     while True:
         pipe.send(contestant.seconds_per_update(pipe.recv()))
 
@@ -57,10 +58,15 @@ def _enter(case: Case, folder: Path) -> Iterator[tuple[Whole, Callable[[], float
         return pipe.recv()
 
     try:
-        compile_seconds, peak = pipe.recv()
-        whole = Whole(time.perf_counter() - start, compile_seconds, peak)
-        repeats = (case.runs_at_once or 1) * (10 if case.method == "bcl_released" else 1)
-        batches = max(round(TURN_SECONDS / (turn(2) * repeats)), 2)
+        try:
+            compile_seconds, at_once, peak = pipe.recv()
+        except EOFError:
+            sys.exit(f"The process of {case} died, perhaps for lack of memory.")
+        whole = Whole(time.perf_counter() - start, compile_seconds, at_once, peak)
+        turn(1)  # The first also sets the last task up.
+        start = time.perf_counter()
+        turn(2)
+        batches = max(round(2 * TURN_SECONDS / (time.perf_counter() - start)), 2)
         yield whole, lambda: turn(batches)
     finally:
         process.kill()

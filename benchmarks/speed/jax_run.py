@@ -40,8 +40,8 @@ class Contestant:
         self._job = make_job(*plan_of(config), {}, epochs=1, batch_size=BATCH, steps=STEPS)
         cohorts = estimate_footprint(self._job, case.runs_at_once).cohorts(case.seeds)
         self.compile_seconds = sum(map(self._run, cohorts))
-        self._seeds = np.array(cohorts[0], np.int32)
-        self._devices = Devices(self._job, len(self._seeds))
+        self.at_once = len(cohorts[0])
+        self._devices = Devices(self._job, self.at_once)
         self._runs: Any = None
 
     def _run(self, seeds: range) -> float:
@@ -52,8 +52,8 @@ class Contestant:
         return cohort.timing["compile_seconds"]
 
     def _start_last_task(self) -> None:
-        devices = self._devices
-        self._runs = devices.call(programs.init, devices.scatter((self._seeds, {})))
+        devices, seeds = self._devices, np.arange(self.at_once, dtype=np.int32)
+        self._runs = devices.call(programs.init, devices.scatter((seeds, {})))
         *earlier, self._task = self._job.stream.train_tasks(put=devices.share)
         for task in earlier:
             self._runs = devices.call(programs.end_task, (self._runs,), (task,), donate=True)
@@ -63,7 +63,7 @@ class Contestant:
         if self._runs is None:
             self._start_last_task()
         devices, job, task = self._devices, self._job, self._task
-        # Batches past the epoch's end wrap around with weight 0, at the same cost.
+        # Batches past the epoch's end wrap around with weight 0, and take the same products.
         bounds = 0, batches, 0, job.schedule.epoch_sizes[-1], 0, batches
         chunk = devices.share(programs.Chunk(*np.array(bounds, np.int32)))
         order = devices.call(programs.shuffle, (self._runs.seed,), (task, chunk))
@@ -74,4 +74,4 @@ class Contestant:
         if self._case.method == "ewc":
             self._runs = devices.call(programs.end_task, (self._runs,), (task,), donate=True)
             seconds += devices.last_seconds / (EPOCHS * job.stream.sizes[-1] / BATCH)
-        return seconds / len(self._seeds)
+        return seconds / self.at_once

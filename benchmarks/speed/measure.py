@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import torch
 
 from bcl_jax.report.markup import markdown_grid
 from benchmarks.speed import agreement
@@ -60,7 +61,7 @@ def _row(result: Result, work: float) -> tuple[str, ...]:
         case.network,
         case.method,
         case.side + f", {case.precision}" * (case.precision != "float32"),
-        f"{case.seeds}{' at once' * bool(case.runs_at_once)}",
+        str(case.seeds) + f", {whole.at_once} at once" * (case.seeds > 1),
         f"{1000 * result.seconds:#.3g}".rstrip("."),
         f"{work / result.limit_gflop:.0%}",
         f"{result.over_first:.2f}",
@@ -70,9 +71,9 @@ def _row(result: Result, work: float) -> tuple[str, ...]:
     )
 
 
-def _check(methods: Sequence[str]) -> None:
+def _check(networks: Sequence[str], methods: Sequence[str]) -> None:
     with jax.default_matmul_precision("highest"):
-        distances = {m: agreement.disagreement(Case("MLP400", m)) for m in methods}
+        distances = {(n, m): agreement.disagreement(Case(n, m)) for n in networks for m in methods}
     if not all(distance < agreement.TOLERANCE for distance in distances.values()):
         sys.exit(f"The rival takes other steps than bcl_jax: {distances}")
     print(f"The rival's steps differ from ours by at most {max(distances.values()):.0e} of theirs.")
@@ -82,23 +83,25 @@ def measure(networks: Sequence[str], methods: Sequence[str], *, full_run: bool) 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several processes share one GPU.
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "torch"))
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {versions}")
+    if jax.default_backend() != ("gpu" if torch.cuda.is_available() else "cpu"):
+        sys.exit('JAX and PyTorch see different devices. Install ".[bench,cuda]" for a GPU.')
     start = time.perf_counter()
     # First, since a missing data set should not end the benchmark after minutes.
     if full_run:
         print(f"\n{full_run_table()}\n")
-    _check(methods)
+    _check(networks, methods)
     rate, rows, limits = _product_rate(), [], []
     with tempfile.TemporaryDirectory() as name:
         for network in networks:
             agreement.write_tasks(network, Path(name))
             for method in methods:
-                print(f"Timing {method} on {network}", file=sys.stderr)
                 config = shortened(first := Case(network, method))
                 agreement.write_settings(config, Path(name))
                 outputs = plan_of(config).make_learner().problem.scenario.outputs
                 work = gflop(method, config.model.width, outputs, config.method.get("memory_size"))
                 for result in contest(list(_variants(first)), Path(name), rate):
                     rows.append(_row(result, work))
+                    print(*rows[-1], sep=" | ", file=sys.stderr)
                     limits.append(result.limit)
     print(f"\n{markdown_grid([HEADER, *rows])}\n")
     print(

@@ -34,9 +34,10 @@ class Rival:
         self.rate = settings["optimizer.learning_rate"]
         self.task = self.classes = 0
         self.slots: list[Examples] = []
-        self.first, self.second, self.importance, self.pull = (
+        self.first, self.second, self.importance, self.anchor = (
             [torch.zeros_like(p) for p in params] for _ in range(4)
         )
+        self.halves = torch.tensor([0.99, 1.0]).repeat_interleave(BATCH)[:, None] / BATCH
         self.counts = [torch.zeros(()) for _ in params]
 
     def update(self, batch: Examples, drawn: Examples | None) -> None:
@@ -67,14 +68,17 @@ class Rival:
             self.slots = [*kept, examples.take(torch.randperm(len(examples.y))[:share])]
 
     def _consolidate(self, examples: Examples) -> None:
-        """The penalty's gradient is importance·θ − pull."""
+        """The penalty's gradient is importance·(θ − anchor), for all tasks together."""
         fisher = [torch.zeros_like(p) for p in self.params]
         for x in examples.x.split(8 * BATCH):
             squares = gradient(self.params, x, None, 1.0, self.classes, squared=True)
             torch._foreach_add_(fisher, squares)
         torch._foreach_mul_(fisher, 2 * self.settings["method.strength"] / len(examples.y))
         torch._foreach_add_(self.importance, fisher)
-        torch._foreach_addcmul_(self.pull, fisher, self.params)
+        for anchor, p, own, total in zip(
+            self.anchor, self.params, fisher, self.importance, strict=True
+        ):
+            anchor.lerp_(p, own.div_(total).nan_to_num_(1.0))
 
     def _adam(self, batch: Examples, drawn: Examples | None = None, scale: float = 1.0) -> Params:
         return gradient(self.params, *batch, scale / len(batch.y), self.classes)
@@ -84,8 +88,9 @@ class Rival:
     def _ewc(self, batch: Examples, drawn: None) -> Params:
         g = self._adam(batch)
         if self.task:
-            torch._foreach_addcmul_(g, self.importance, self.params)
-            torch._foreach_sub_(g, self.pull)
+            torch._foreach_addcmul_(
+                g, self.importance, torch._foreach_sub(self.params, self.anchor)
+            )
         return g
 
     def _gem(self, batch: Examples, drawn: None) -> Params:
@@ -126,8 +131,7 @@ class Rival:
         *clean, ascent = gradient(self.params, *drawn, 1 / BATCH, self.classes, of_input=True)
         moved = drawn.x.add(ascent.sign_(), alpha=self.settings["method.epsilon"])
         both = join([batch, Examples(moved, drawn.y)])
-        weight = torch.tensor([0.99, 1.0]).repeat_interleave(BATCH)[:, None] / BATCH
-        g = gradient(self.params, *both, weight, self.classes)
+        g = gradient(self.params, *both, self.halves, self.classes)
         torch._foreach_sub_(g, clean)
         return g
 

@@ -27,6 +27,8 @@ def _faster_product() -> Callable[..., Tensor]:
     return min(_blas, _onednn, key=lambda f: min(timeit.repeat(lambda: f(x, x), number=1)))
 
 
+# As XLA does, or Adam's moments would be slow. Threads inherit this, so it precedes any product.
+torch.set_flush_denormal(True)
 _linear = _faster_product()
 
 

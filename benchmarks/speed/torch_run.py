@@ -13,12 +13,11 @@ from benchmarks.speed.torch_network import forward, init
 
 
 class Contestant:
-    compile_seconds = 0.0
+    compile_seconds, at_once = 0.0, 1
 
     def __init__(self, case: Case, folder: Path) -> None:
         if torch.cuda.is_available():  # A default device slows every call, so a CPU gets none.
             torch.set_default_device("cuda")
-        torch.set_flush_denormal(True)  # As XLA does. Adam's moments would otherwise be slow.
         torch.set_grad_enabled(False)
         torch.manual_seed(0)
         self._settings = settings = json.loads((folder / "settings.json").read_bytes())

@@ -56,3 +56,5 @@ def test_a_recipe_learns_in_bfloat16_and_refuses_other_types():
     assert trained.scores.diagonal().min() >= 0.95
     with pytest.raises(bj.UserError, match="Did you mean bfloat16"):
         dataclasses.replace(recipe, compute_dtype="bfloat").fit(STREAM)
+    with pytest.raises(bj.UserError, match="by name"):
+        dataclasses.replace(recipe, compute_dtype=jax.numpy.bfloat16).fit(STREAM)
