@@ -80,8 +80,8 @@ class Rival:
         ):
             anchor.lerp_(p, own.div_(total).nan_to_num_(1.0))
 
-    def _adam(self, batch: Examples, drawn: Examples | None = None, scale: float = 1.0) -> Params:
-        return gradient(self.params, *batch, scale / len(batch.y), self.classes)
+    def _adam(self, batch: Examples, drawn: Examples | None = None) -> Params:
+        return gradient(self.params, *batch, 1 / len(batch.y), self.classes)
 
     _naive_rehearsal = _adam
 
