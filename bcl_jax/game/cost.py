@@ -166,4 +166,6 @@ def params_gradient(
         first = optax.tree.add_scale(params, -lookahead_rate, clean)
         ahead = gradient(_look_ahead(cost, first, x, lookahead_steps - 1, lookahead_rate), x)
     perturbed = clean if delta_x is None else gradient(params, perturb(x, delta_x))
+    if lookahead_steps == 0 and isinstance(beta, int | float) and beta == 1:
+        return perturbed  # The clean gradients cancel, and the compiler then drops their products.
     return optax.tree.add_scale(optax.tree.add(ahead, perturbed), beta - 2, clean)

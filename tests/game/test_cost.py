@@ -97,6 +97,19 @@ def test_terms_vanish_without_moves(zero):
     )
 
 
+def test_without_a_look_ahead_beta_of_one_leaves_the_perturbed_gradient_and_no_other_product():
+    def gradient(w, beta=1.0):
+        settings = {"beta": beta, "lookahead_steps": 0, "lookahead_rate": RATE}
+        return bj.params_gradient(quadratic, w, X, DX, **settings)
+
+    def products(*arguments):
+        return jax.jit(gradient).lower(*arguments).as_text().count("dot_general")
+
+    np.testing.assert_allclose(gradient(W), slope(W, X + DX))
+    np.testing.assert_allclose(jax.jit(gradient)(W, 1.0), slope(W, X + DX))
+    assert (products(W), products(W, 1.0)) == (2, 4)
+
+
 def test_reported_terms_use_the_highest_precision():
     def terms(w):
         return bj.hamiltonian_terms(
