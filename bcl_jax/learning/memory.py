@@ -23,7 +23,7 @@ def empty_batch(problem: Problem, size: int) -> Batch:
     return Batch(x, y, jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.float32))
 
 
-def rows(examples: T, positions: jax.Array) -> T:
+def rows(examples: T, positions: jax.Array | slice) -> T:
     """The entries at `positions` of each leaf."""
     return jax.tree.map(lambda column: column[positions], examples)
 

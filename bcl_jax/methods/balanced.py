@@ -1,38 +1,20 @@
 """Balanced Continual Learning, as the paper's equations state it."""
 
-import dataclasses
-import functools
-
 import chex
 import jax
-import jax.numpy as jnp
 import optax
 
 from bcl_jax.data.tasks import Batch
-from bcl_jax.errors import UserError
-from bcl_jax.game.cost import PyTree
 from bcl_jax.game.gamma import Gamma, task_weights
 from bcl_jax.game.position import Position
-from bcl_jax.game.saddle import Game, SaddleState, saddle_step
+from bcl_jax.game.saddle import Game
 from bcl_jax.learning.descent import TrainState
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory
-from bcl_jax.learning.optimizers import with_clock
+from bcl_jax.learning.playing import check_game, play, position_on, precise, weighted_batch
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.rehearsal import rehearsal_learner
 from bcl_jax.models.network import Weights
-
-
-def _weigh(batch: Batch, shares: jax.Array) -> Batch:
-    """Gives each real example an equal part of its entry in `shares`."""
-    return batch._replace(weight=shares * batch.weight / jnp.maximum(batch.weight.sum(), 1))
-
-
-def _replay(memory: TaskMemory, gamma: jax.Array, key: jax.Array, like: Batch) -> Batch:
-    """A memory batch whose weighted loss estimates the stored tasks' Σ γ_τ ℓ_τ without bias."""
-    batch = memory.sample(key, like)
-    count, size = (jnp.maximum(n, 1).astype(jnp.float32) for n in (memory.counts, memory.size))
-    return _weigh(batch, gamma[batch.task] / (count[batch.task] / size))
 
 
 def bcl(
@@ -63,14 +45,12 @@ def bcl(
         game: the settings of the game. Its `beta` may hold one value per task. A schedule in its
             `ascent_rate` sees the number of the batch within the task.
     """
-    tasks = problem.scenario.tasks
-    jax.eval_shape(lambda: task_weights(gamma, 0, tasks, discount=discount))  # Checks both.
-    if jnp.shape(game.beta) not in ((), (tasks,)):
-        raise UserError(f"beta must be one number, or {tasks} numbers, one per task.")
+    scenario = problem.scenario
+    check_game(scenario.tasks, gamma, discount, game)
 
     def position(
         problem: Problem,
-        network: Weights,
+        weights: Weights,
         memory: TaskMemory | None,
         batch: Batch,
         clock: Clock,
@@ -78,33 +58,19 @@ def bcl(
     ) -> tuple[Position, jax.Array]:
         """The game on a batch, and the key of its passes."""
         memory_key, key = jax.random.split(key)
-        weights = task_weights(gamma, clock.task, tasks, discount=discount)
-        batch = _weigh(batch, weights[clock.task])
-        if memory is not None:
-            # Once a task has ended the memory holds it too, and it must not count twice.
-            batch = batch.join(_replay(memory, weights.at[clock.task].set(0), memory_key, batch))
+        gammas = task_weights(gamma, clock.task, scenario.tasks, discount=discount)
+        batch = weighted_batch(batch, memory, gammas, clock.task, memory_key)
 
-        @functools.partial(jax.jit, inline=True)  # So that the game's passes share one trace.
-        def cost(params: PyTree, x: jax.Array) -> jax.Array:
-            logits, _ = problem.forward(Weights(params, network.stats), x, key)
-            return jnp.sum(batch.weight * problem.scenario.losses(logits, batch, clock.task))
+        def losses(logits: jax.Array, inputs: jax.Array) -> jax.Array:
+            return scenario.losses(logits, batch, clock.task)
 
-        beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
-        own = dataclasses.replace(game, beta=beta)
-        return Position(cost, network.params, problem.inputs(batch.x, key), own, clock.step), key
+        return position_on(problem, weights, batch, losses, game, clock, key), key
 
     def step(
         train: TrainState, memory: TaskMemory | None, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[TrainState, Info]:
-        (cost, params, x, own, _), key = position(problem, train.weights, memory, batch, clock, key)
-        state = SaddleState(params, train.opt_state, clock.step)
-        played, _, info = saddle_step(
-            cost, state, x, None, optimizer=with_clock(optimizer, clock), game=own
-        )
-        # Running statistics move once per update, on the clean batch.
-        _, stats = problem.forward(train.weights, x, key)
-        train = TrainState(Weights(played.params, stats), played.opt_state)
-        return train, {"loss": info.clean_cost, "perturbed_loss": info.perturbed_cost}
+        now, key = position(problem, train.weights, memory, batch, clock, key)
+        return play(problem, optimizer, train, now, clock, key)
 
     learner = rehearsal_learner(
         problem,
@@ -114,8 +80,7 @@ def bcl(
         mixed=False,
         updates_per_batch=updates_per_batch,
     )
-    # H's terms are small differences, which bfloat16 would round away.
-    precise = dataclasses.replace(problem, compute_dtype="float32")
+    exact = precise(problem)
     return learner._replace(
-        position=lambda state, *rest: position(precise, state.train.weights, state.memory, *rest)[0]
+        position=lambda state, *rest: position(exact, state.train.weights, state.memory, *rest)[0]
     )
