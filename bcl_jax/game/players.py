@@ -17,6 +17,13 @@ def _divide(tree: PyTree, by: jax.Array) -> PyTree:
     return jax.tree.map(lambda a: a / jnp.expand_dims(by, range(1, a.ndim)), tree)
 
 
+def _multiply(tree: PyTree, by: chex.Numeric) -> PyTree:
+    """Multiplies all examples by one number, or each by its own."""
+    if not jnp.ndim(by):
+        return optax.tree.scale(by, tree)
+    return jax.tree.map(lambda a: a * jnp.expand_dims(by, range(1, a.ndim)), tree)
+
+
 def _norms(tree: PyTree) -> jax.Array:
     """Each example's L2 norm over all leaves, with a finite gradient at 0."""
     chex.assert_equal_shape_prefix(jax.tree.leaves(tree), 1)
@@ -56,6 +63,7 @@ def project(delta_x: PyTree, radius: chex.Numeric) -> PyTree:
     """Π: the nearest point at which each example's L2 norm, over all leaves, is at most `radius`.
 
     The paper asks only that Δx stay in a compact set Ω_x. The ball is this library's choice.
+    The radius is one number, or one for each example.
 
     >>> project(jnp.array([[0.0, 4.0], [0.5, 0.0]]), radius=2.0).tolist()
     [[0.0, 2.0], [0.5, 0.0]]
@@ -79,7 +87,7 @@ def player1_step(
     Args:
         delta_x: Δx, or None for 0.
         gradient: g, from `delta_x_gradient`. Where it is 0, so is the step.
-        rate: α.
+        rate: α. Like the radius, it is one number or one for each example.
         radius: that of `project`, or None for no projection.
         rule: "paper" steps by g/‖g‖² with the norm over the whole batch, which raises H by α to
             first order (Raghavan & Balaprakash 2021, Lemma 2). "unit" steps by g/‖g‖ with each
@@ -87,7 +95,7 @@ def player1_step(
     """
     check_choice("rule", rule, RULES)
     check_range("rate", rate)
-    moved = perturb(optax.tree.scale(rate, RULES[rule](gradient)), delta_x)
+    moved = perturb(_multiply(RULES[rule](gradient), rate), delta_x)
     return moved if radius is None else project(moved, radius)
 
 

@@ -33,7 +33,8 @@ class Game:
         beta: β, the weight of J in H.
         ascent_steps: ζ_x, player 1's moves in one step. 0 leaves Δx as it is.
         ascent_rate: α, or an optax schedule of the number of steps played.
-        radius: r, the largest L2 norm of one example's Δx, or None for no bound.
+        radius: r, the largest L2 norm of one example's Δx, or None for no bound. An array gives
+            each example its own.
         rule: player 1's rule, as in `player1_step`.
         lookahead_steps: ζ_θ, as in `hamiltonian`. 0 drops the forgetting term.
         lookahead_rate: as in `hamiltonian`. Keep it small.

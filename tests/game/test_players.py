@@ -79,3 +79,11 @@ def test_lemma_3_player_2_does_not_raise_h():
         params, value = step(params)
         values.append(value)
     assert (np.diff(values) < 0).all()
+
+
+def test_each_example_may_have_its_own_rate_and_radius():
+    gradient = jnp.array([[3.0, 4.0], [3.0, 4.0]])
+    moved = bj.player1_step(
+        None, gradient, rate=jnp.array([5.0, 20.0]), radius=jnp.array([50.0, 10.0]), rule="unit"
+    )
+    np.testing.assert_allclose(moved, [[3, 4], [6, 8]], rtol=1e-6)
