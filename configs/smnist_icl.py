@@ -24,6 +24,7 @@ SETTINGS = {
 
 # The methods' settings are those of Hsu et al. 2018 and of the BCL authors' logs, where they exist.
 METHODS: dict[str, dict[str, object]] = {
+    "bcl_plus": {"optimizer.learning_rate": 0.0015, "optimizer.schedule": "linear"},
     "bcl_released": {"optimizer.learning_rate": 0.01},
     "dpmcl": {"optimizer.learning_rate": 0.01},
     "naive_rehearsal": {"method.memory_size": 4400},

@@ -17,6 +17,7 @@ from bcl_jax.methods.generative import dgr, dgr_distill, rtf
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.mer import mer
 from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
+from bcl_jax.methods.plus import bcl_plus
 from bcl_jax.methods.released import bcl_released, dpmcl
 from bcl_jax.methods.replay import derpp, er, er_ace
 from bcl_jax.models.network import arguments_of
@@ -70,6 +71,7 @@ class Method(NamedTuple):
 
 METHODS = {
     "bcl": Method(bcl, "Balanced Continual Learning, as in the paper's equations"),
+    "bcl_plus": Method(bcl_plus, "The same game, with the recipe that scores best"),
     "bcl_released": Method(bcl_released, "BCL as the authors' released code computes it", "sgd"),
     "dpmcl": Method(dpmcl, "The released code without the game", "sgd"),
     "naive_rehearsal": Method(naive_rehearsal, "Shuffles stored examples into each epoch"),

@@ -1,0 +1,177 @@
+"""The paper's game, with the recipe that scored best on validation data."""
+
+import dataclasses
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from bcl_jax.data.tasks import Batch, Task
+from bcl_jax.errors import check_count, check_positive, check_range
+from bcl_jax.game.gamma import Gamma, task_weights
+from bcl_jax.game.position import Position
+from bcl_jax.game.saddle import Game
+from bcl_jax.learning.descent import TrainState, start_training
+from bcl_jax.learning.distillation import distillation, logit_distance
+from bcl_jax.learning.learner import Clock, Info, Learner
+from bcl_jax.learning.memory import TaskMemory, rows
+from bcl_jax.learning.phases import in_phases
+from bcl_jax.learning.playing import check_game, play, position_on, precise, weighted_batch
+from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.scenario import Scenario
+from bcl_jax.models.network import Weights
+
+
+class Past(NamedTuple):
+    """What is kept of the finished tasks."""
+
+    memory: TaskMemory
+    sizes: jax.Array
+    """How many examples each task had."""
+    teacher: Weights
+    """The weights as the last task ended."""
+
+    def thinning(self, batch: Batch, task: jax.Array) -> jax.Array:
+        """ρ: how many examples of its task each one stands for. That is 1 for the current task."""
+        sizes, counts = (jnp.maximum(n, 1).astype(float) for n in (self.sizes, self.memory.counts))
+        return jnp.where(batch.task < task, (sizes / counts)[batch.task], 1)
+
+
+class PlusState(NamedTuple):
+    train: TrainState
+    past: Past
+
+
+def smoothed_losses(
+    scenario: Scenario, logits: jax.Array, batch: Batch, task: jax.Array, smoothing: chex.Numeric
+) -> jax.Array:
+    """`scenario.losses`, with label smoothing (Szegedy et al. 2016) over the classes in use."""
+    mask, losses = scenario.mask(batch.task, task), scenario.losses(logits, batch, task)
+    uniform = distillation(
+        logits, jnp.zeros_like(logits), mask, mask, temperature=1.0, divide_by_classes=False
+    )
+    return scenario.either(batch, (1 - smoothing) * losses + smoothing * uniform, lambda: losses)
+
+
+def taught_losses(
+    scenario: Scenario,
+    logits: jax.Array,
+    targets: jax.Array,
+    batch: Batch,
+    task: jax.Array,
+    temperature: chex.Numeric,
+) -> jax.Array:
+    """`distillation` from a teacher that knows the earlier tasks, or a regression's squared gap."""
+    mask, known = (scenario.mask(batch.task, t) for t in (task, task - 1))
+    losses = distillation(
+        logits, targets, mask, known, temperature=temperature, divide_by_classes=False
+    )
+    return scenario.either(batch, losses, lambda: logit_distance(logits, targets, mask))
+
+
+def bcl_plus(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    memory_size: int = 16_000,
+    gamma: Gamma = "equal",
+    discount: chex.Numeric = 0.9,
+    updates_per_batch: int = 3,
+    growth: chex.Numeric = 0.35,
+    teaching: chex.Numeric = 0.35,
+    temperature: chex.Numeric = 2.0,
+    smoothing: chex.Numeric = 0.1,
+    game: Game = Game(rule="unit", ascent_rate=100.0, radius=2.0, lookahead_steps=0),
+) -> Learner:
+    """`bcl` with three changes to J and the radius, and other defaults. See docs/bcl_plus.md.
+
+    A stored example stands for ρ = (its task's size)/(the number stored) examples, and a new one
+    for ρ = 1. The thinner the memory, the further player 1 may move it, and the less its label
+    says about the place it is moved to. There the network as the last task left it is asked:
+
+        radius = r·ρ^growth
+        loss   = w·CE(label) + (1 − w)·KD(teacher at the same perturbed input),  w = ρ^(−teaching)
+
+    Give it a rate that falls to 0 within each task, as from `scale_by_task_progress`.
+
+    Args:
+        problem, optimizer, memory_size, gamma, discount, updates_per_batch: as in `bcl`.
+        growth: from 0, which gives all examples the same radius, to 1.
+        teaching: 0 learns from the labels alone.
+        temperature: that of KD, which is `distillation`. A regression has `logit_distance`.
+        smoothing: the share of each label that is spread over the classes in use.
+        game: as in `bcl`. By default α far exceeds r, so each example moves by its whole radius.
+    """
+    scenario = problem.scenario
+    check_game(scenario.tasks, gamma, discount, game)
+    check_count("memory_size", memory_size, scenario.tasks)
+    check_count("updates_per_batch", updates_per_batch, 1, 10_000)
+    check_range("growth", growth, 0, 1)
+    check_range("teaching", teaching)
+    check_positive("temperature", temperature)
+    check_range("smoothing", smoothing, 0, 1)
+
+    def position(
+        problem: Problem,
+        weights: Weights,
+        past: Past | None,
+        batch: Batch,
+        clock: Clock,
+        key: jax.Array,
+    ) -> tuple[Position, jax.Array]:
+        """The game on a batch, and the key of its passes."""
+        memory_key, key = jax.random.split(key)
+        stored = slice(len(batch.y), None)
+        gammas = task_weights(gamma, clock.task, scenario.tasks, discount=discount)
+        batch = weighted_batch(batch, past and past.memory, gammas, clock.task, memory_key)
+
+        thinning = jnp.ones(len(batch.y)) if past is None else past.thinning(batch, clock.task)
+
+        def losses(logits: jax.Array, inputs: jax.Array) -> jax.Array:
+            own = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
+            if past is None:
+                return own
+            targets = problem.predict(past.teacher, inputs[stored])
+            taught = taught_losses(
+                scenario, logits[stored], targets, rows(batch, stored), clock.task, temperature
+            )
+            trust = thinning[stored] ** -teaching
+            return own.at[stored].set(trust * own[stored] + (1 - trust) * taught)
+
+        radius = None if game.radius is None else game.radius * thinning**growth
+        own = dataclasses.replace(game, radius=radius)
+        return position_on(problem, weights, batch, losses, own, clock, key), key
+
+    def init(key: jax.Array) -> PlusState:
+        weights, memory = problem.init(key), TaskMemory.empty(problem, memory_size)
+        past = Past(memory, jnp.zeros_like(memory.counts), weights)
+        return PlusState(start_training(weights, optimizer), past)
+
+    def update(
+        state: PlusState, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[PlusState, Info]:
+        def step(first: bool, train: TrainState, key: jax.Array) -> tuple[TrainState, Info]:
+            past = None if first else state.past
+            now, key = position(problem, train.weights, past, batch, clock, key)
+            return play(problem, optimizer, train, now, clock, key)
+
+        train, info = in_phases(step, state.train, clock, key, updates_per_batch)
+        return state._replace(train=train), info
+
+    def end_task(state: PlusState, task: Task, key: jax.Array) -> PlusState:
+        memory, sizes, _ = state.past
+        sizes = sizes.at[task.index].set(task.size)
+        return state._replace(past=Past(memory.add(task, key), sizes, state.train.weights))
+
+    exact = precise(problem)
+    return Learner(
+        problem,
+        init,
+        update,
+        lambda state: state.train.weights,
+        end_task,
+        updates_per_batch=updates_per_batch,
+        position=lambda state, *rest: position(exact, state.train.weights, state.past, *rest)[0],
+    )
