@@ -1,0 +1,1 @@
+"""The figures in docs/choosing.md and docs/bcl_plus.md."""

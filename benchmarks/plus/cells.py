@@ -1,0 +1,57 @@
+"""Runs that are kept in named folders, and the figures that tables take from them."""
+
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+from numpy.typing import ArrayLike
+
+import bcl_jax
+from bcl_jax.experiment.config import Settings, update
+from bcl_jax.experiment.progress import show_progress
+from bcl_jax.experiment.workdir import stored_results
+from bcl_jax.report.spread import mean_and_error
+from bcl_jax.results import Results
+
+NOT_RUN = "not run"
+# The test figures come from seeds that no search has used.
+TEST = {"first_seed": 200, "seeds": 5}
+# Curves would add to the times. One run at a time gives the same digits for any number of seeds.
+_BARE = {"figures": False, "curves.every": 0, "checkpoint.keep_final": False, "runs_at_once": 1}
+
+
+def configured(spec: str, settings: Settings) -> ConfigDict:
+    """A config, by its name or file, with these changes."""
+    config = bcl_jax.load_config(spec)
+    update(config, {**_BARE, **settings})
+    return config
+
+
+def finished(folder: Path, config: ConfigDict) -> Results | None:
+    """The folder's results, if it has all of the config's runs."""
+    results = stored_results(folder, config)
+    runs = config.seeds * np.prod([len(values) for values in config.sweep.values()])
+    return results if results and len(results["runs"]) >= runs else None
+
+
+def complete(folder: Path, config: ConfigDict) -> None:
+    """Trains the runs that the folder lacks."""
+    if not finished(folder, config):
+        with show_progress(folder.name) as on_progress:
+            bcl_jax.run_experiment(config, folder, on_progress=on_progress)
+
+
+def accuracies(results: Results) -> np.ndarray:
+    """The final test accuracy of each seed, in percent. NaN stands for a run that diverged."""
+    return 100 * np.array([run["final"] for run in results["runs"]], float)
+
+
+def seconds(results: Results) -> float:
+    """The training time of one run, without compiling and testing."""
+    return results["timing"]["train_seconds"] / len(results["runs"])
+
+
+def with_interval(values: ArrayLike, sign: str = "") -> str:
+    """The mean, and the half-width of its 95% t-interval."""
+    mean, error = mean_and_error(values, "ci95")
+    return f"{mean:{sign}.2f}" + ("" if np.isnan(error) else f" ± {error:.2f}")

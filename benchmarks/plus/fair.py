@@ -1,0 +1,167 @@
+"""Split-MNIST ICL at equal memory, equal updates and equal tuning effort."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ml_collections import ConfigDict
+
+from bcl_jax.experiment.config import Settings
+from bcl_jax.report.markup import markdown_grid
+from bcl_jax.results import Choice, Results
+from benchmarks.plus import cells
+from benchmarks.plus.sweeps import TRIAL
+
+MEMORIES = (200, 500, 4400, 16_000)
+TUNING_MEMORY = 500
+RATES = (0.0003, 0.001, 0.003)
+
+_ONCE = {"method.updates_per_batch": 1}
+_SCHEDULES = {"optimizer.schedule": ["constant", "linear"]}
+_NO_PLAYER_1 = {"method.ascent_steps": 0}
+_NO_LOOKAHEAD = {"method.lookahead_steps": 0}
+
+
+class Entrant(NamedTuple):
+    method: str
+    settings: Settings
+    """Those that give it one update for each batch of two epochs."""
+    tuned: Settings
+    """Two values of its own main setting, or of the schedule if it has none."""
+
+
+class Variant(NamedTuple):
+    """An entrant as it was tuned, with some changes."""
+
+    entrant: str
+    changes: Settings
+
+
+ENTRANTS = {
+    "bcl_plus": Entrant("bcl_plus", _ONCE, {"method.radius": [1.0, 2.0]}),
+    "bcl_plus, no game": Entrant(
+        "bcl_plus", _ONCE | _NO_PLAYER_1, {"method.teaching": [0.35, 0.7]}
+    ),
+    "bcl": Entrant("bcl", {}, {"method.radius": [3.0, 6.0]}),
+    # Its epochs grow with the memory. Two epochs of a task alone average 188.4 batches.
+    "naive_rehearsal": Entrant("naive_rehearsal", {"train.steps": 188}, _SCHEDULES),
+    "er": Entrant("er", {}, _SCHEDULES),
+    "derpp": Entrant("derpp", {}, {"method.alpha": [0.2, 1.0]}),
+    "er_ace": Entrant("er_ace", {}, _SCHEDULES),
+}
+ABLATIONS = {
+    "bcl, no player 1": Variant("bcl", _NO_PLAYER_1),
+    "bcl, no look-ahead": Variant("bcl", _NO_LOOKAHEAD),
+    "bcl, neither": Variant("bcl", _NO_PLAYER_1 | _NO_LOOKAHEAD),
+}
+# The game's updates cost more, so these spend that time on more updates instead.
+LONGER = {
+    "bcl_plus, no game, 3 repeats": Variant("bcl_plus, no game", {"method.updates_per_batch": 3}),
+    "derpp, 6 epochs": Variant("derpp", {"train.epochs": 6}),
+}
+VARIANTS = ABLATIONS | LONGER
+VARIANT_MEMORIES = (500, 16_000)
+
+
+def _variant(name: str) -> Variant:
+    return VARIANTS.get(name, Variant(name, {}))
+
+
+def _config(name: str, settings: Settings) -> ConfigDict:
+    entrant, changes = _variant(name)
+    method, own, _ = ENTRANTS[entrant]
+    settings = {"optimizer.schedule": "linear", **own, **settings, **changes}
+    return cells.configured(f"smnist_icl:{method}", settings)
+
+
+def _folder(workdir: Path, name: str, suffix: object) -> Path:
+    return workdir / f"fair-{name.replace(',', '').replace(' ', '_')}-{suffix}"
+
+
+def trials(workdir: Path, name: str) -> tuple[Path, ConfigDict]:
+    """An entrant's six trials."""
+    sweep = {"optimizer.learning_rate": list(RATES), **ENTRANTS[name].tuned}
+    config = _config(name, {**TRIAL, "method.memory_size": TUNING_MEMORY, "sweep": sweep})
+    return _folder(workdir, name, "trials"), config
+
+
+def _choice(workdir: Path, name: str) -> Choice | None:
+    results = cells.finished(*trials(workdir, _variant(name).entrant))
+    return results["selection"][0] if results and results["selection"] else None
+
+
+def _tests(workdir: Path, name: str, memory: int) -> tuple[Path, ConfigDict] | None:
+    if not (choice := _choice(workdir, name)):
+        return None
+    config = _config(name, cells.TEST | choice["overrides"] | {"method.memory_size": memory})
+    return _folder(workdir, name, memory), config
+
+
+def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
+    """The folders to fill, in order: the later ones depend on what the trials chose."""
+    yield from (trials(workdir, name) for name in ENTRANTS)
+    for names, memories in ((ENTRANTS, MEMORIES), (VARIANTS, VARIANT_MEMORIES)):
+        yield from filter(None, (_tests(workdir, n, m) for m in memories for n in names))
+
+
+def _results(workdir: Path, name: str, memory: int) -> Results | None:
+    cell = _tests(workdir, name, memory)
+    return cell and cells.finished(*cell)
+
+
+def _header(first: str, memories: Sequence[int]) -> list[str]:
+    return [first, *(f"M = {memory:,}" for memory in memories)]
+
+
+def _accuracy(workdir: Path, names: Sequence[str], memories: Sequence[int]) -> str:
+    rows = [[*_header("Method", memories), "Updates", "Seconds"]]
+    for name in names:
+        found = [_results(workdir, name, memory) for memory in memories]
+        row = [cells.with_interval(cells.accuracies(r)) if r else cells.NOT_RUN for r in found]
+        done = list(filter(None, found))
+        updates = f"{done[0]['runs'][0]['updates']:,}" if done else ""
+        seconds = f"{sum(map(cells.seconds, done)) / len(done):.0f}" if done else ""
+        rows.append([name, *row, updates, seconds])
+    return markdown_grid(rows)
+
+
+def _differences(workdir: Path, pairs: Sequence[tuple[str, str]], memories: Sequence[int]) -> str:
+    def difference(pair: tuple[str, str], memory: int) -> str:
+        one, other = (_results(workdir, name, memory) for name in pair)
+        if not (one and other):
+            return cells.NOT_RUN
+        return cells.with_interval(cells.accuracies(one) - cells.accuracies(other), sign="+")
+
+    rows = [
+        [
+            " − ".join(f"({n})" if "," in n else n for n in pair),
+            *(difference(pair, m) for m in memories),
+        ]
+        for pair in pairs
+    ]
+    return markdown_grid([_header("Paired difference", memories), *rows])
+
+
+def _chosen(workdir: Path) -> str:
+    rows = [["Method", "Second setting", "Tried", "Chosen", "Chosen rate", "Validation"]]
+    for name, entrant in ENTRANTS.items():
+        ((key, values),) = entrant.tuned.items()
+        chosen = [cells.NOT_RUN, "", ""]
+        if choice := _choice(workdir, name):
+            won = [str(choice["overrides"][k]) for k in (key, "optimizer.learning_rate")]
+            chosen = [*won, f"{100 * choice['validation']:.2f}"]
+        rows.append([name, key.partition(".")[2], ", ".join(map(str, values)), *chosen])
+    return markdown_grid(rows)
+
+
+def tables(workdir: Path) -> dict[str, str]:
+    pairs = [("bcl_plus", rival) for rival in list(ENTRANTS)[1:]]
+    pairs += [("bcl", "er"), ("bcl", "derpp")]
+    variants = [("bcl", name) for name in ABLATIONS] + [("bcl_plus", name) for name in LONGER]
+    return {
+        "accuracy": _accuracy(workdir, list(ENTRANTS), MEMORIES),
+        "differences": _differences(workdir, pairs, MEMORIES),
+        "variants": _accuracy(workdir, list(VARIANTS), VARIANT_MEMORIES),
+        "variant_differences": _differences(workdir, variants, VARIANT_MEMORIES),
+        "chosen": _chosen(workdir),
+    }
