@@ -31,7 +31,11 @@ METHODS: dict[str, dict[str, object]] = {
         "method.gamma": "half",
         "method.radius": 5.0,
     },
-    "bcl_plus": {"optimizer.learning_rate": 0.001, "optimizer.schedule": "linear"},
+    "bcl_plus": {
+        "optimizer.learning_rate": 0.001,
+        "optimizer.schedule": "linear",
+        "method.radius": 1.0,
+    },
     "bcl_released": {"optimizer.learning_rate": 0.1},
     "dpmcl": {"optimizer.learning_rate": 0.1},
     "naive_rehearsal": {"method.memory_size": 16_000},
