@@ -150,7 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     reproduce = commands.add_parser("reproduce", help="compare a benchmark's runs with the papers")
     reproduce.add_argument("benchmark", help=" or ".join(reproduction.BENCHMARKS))
     reproduce.add_argument(
-        "--methods", type=_words, action="extend", help="as in ewc,si (default: all)"
+        "--methods", type=_words, action="extend", help="as in ewc,si (default: all but bcl_plus)"
     )
     reproduce.add_argument(
         "--scenarios", type=_words, action="extend", help="of itl,idl,icl (default: all)"

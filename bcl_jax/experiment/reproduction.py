@@ -23,6 +23,8 @@ SCENARIOS = ("itl", "idl", "icl")
 # Split-MNIST gets 5 seeds but for these costly methods. Permuted-MNIST gets 1.
 _FEWER_SEEDS = {"gem": 3, "bcl_released": 2, "dgr": 2, "dgr_distill": 2, "rtf": 2}
 _VAN_DE_VEN = ("lwf", "dgr", "dgr_distill", "rtf")
+# bcl_plus comes from no paper, so there is nothing to reproduce.
+FROM_PAPERS = tuple(method for method in METHODS if method != "bcl_plus")
 
 _log = logging.getLogger(__name__)
 
@@ -99,7 +101,7 @@ def cells(
         check_choice("scenario", scenario, SCENARIOS)
     figures = published_figures()
     for scenario in dict.fromkeys(scenarios or SCENARIOS):
-        for method in dict.fromkeys(methods or METHODS):
+        for method in dict.fromkeys(methods or FROM_PAPERS):
             name = f"{benchmark}_{scenario}"
             own = [figure for figure in figures if (figure.config, figure.method) == (name, method)]
             for memory in dict.fromkeys(figure.memory for figure in own) or [None]:

@@ -118,9 +118,9 @@ def _accuracy(workdir: Path, names: Sequence[str], memories: Sequence[int]) -> s
     for name in names:
         found = [_results(workdir, name, memory) for memory in memories]
         row = [cells.with_interval(cells.accuracies(r)) if r else cells.NOT_RUN for r in found]
-        done = list(filter(None, found))
-        updates = f"{done[0]['runs'][0]['updates']:,}" if done else ""
-        seconds = f"{sum(map(cells.seconds, done)) / len(done):.0f}" if done else ""
+        largest = found[-1]
+        updates = f"{largest['runs'][0]['updates']:,}" if largest else ""
+        seconds = f"{cells.seconds(largest):.0f}" if largest else ""
         rows.append([name, *row, updates, seconds])
     return markdown_grid(rows)
 

@@ -8,7 +8,6 @@ from bcl_jax import cli
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.published import SOURCES, published_figures
-from bcl_jax.methods.table import METHODS
 
 ROOT = Path(__file__).parents[2]
 
@@ -50,7 +49,7 @@ def test_every_figure_has_a_source_and_a_cell_with_its_protocol():
     cells = [
         cell for benchmark in reproduction.BENCHMARKS for cell in reproduction.cells(benchmark)
     ]
-    assert len({cell.folder for cell in cells}) == len(cells) >= 6 * len(METHODS)
+    assert len({cell.folder for cell in cells}) == len(cells) >= 6 * len(reproduction.FROM_PAPERS)
     assert sum(len(cell.figures) for cell in cells) == len(published_figures())
     for cell in cells:
         for published in cell.figures:

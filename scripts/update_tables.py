@@ -1,0 +1,38 @@
+"""python -m scripts.update_tables
+
+Rewrites each table between `<!-- name -->` and `<!-- end -->` in docs/ from the recorded runs.
+"""
+
+import re
+from pathlib import Path
+
+from bcl_jax.experiment import reproduction
+from bcl_jax.experiment.reproduction_table import reproduction_table
+from benchmarks.plus import fair, search, targets
+
+ROOT = Path(__file__).parents[1]
+
+
+def recorded_tables() -> dict[str, str]:
+    tables = {}
+    for benchmark in reproduction.BENCHMARKS:
+        cells, workdir = reproduction.cells(benchmark), ROOT / "benchmarks/reproduction"
+        comparisons = [c for cell in cells for c in reproduction.compare(cell, workdir)]
+        tables[benchmark] = reproduction_table(comparisons)
+    for study in (search, targets, fair):
+        tables |= study.tables(ROOT / "benchmarks/plus/results")
+    return tables
+
+
+def with_tables(text: str, tables: dict[str, str]) -> str:
+    return re.sub(
+        r"(?s)<!-- (\w+) -->.*?<!-- end -->",
+        lambda marked: f"<!-- {marked[1]} -->\n{tables[marked[1]]}\n<!-- end -->",
+        text,
+    )
+
+
+if __name__ == "__main__":
+    tables = recorded_tables()
+    for page in ROOT.glob("docs/*.md"):
+        page.write_text(with_tables(page.read_text("utf-8"), tables), "utf-8")
