@@ -37,7 +37,7 @@ def averaged_replay(
         (loss, stats), gradient = problem.gradient(state.train.weights, joined, clock.task, key)
         train = bj.descend(state.train, gradient, stats, optimizer, clock)
         params = optax.incremental_update(train.weights.params, state.average.params, rate)
-        memory = state.memory.add(batch, store_key)
+        memory = state.memory.add(batch, store_key, after=loss)
         return State(train, bj.Weights(params, stats), memory), {"loss": loss}
 
     return bj.Learner(problem, init, update, weights=lambda state: state.average)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -39,12 +40,19 @@ class Reservoir(NamedTuple):
         """The number of stored examples."""
         return jnp.minimum(self.offered, self.capacity)
 
-    def add(self, batch: Batch, key: jax.Array, extras: PyTree = None) -> "Reservoir":
+    def add(
+        self, batch: Batch, key: jax.Array, extras: PyTree = None, *, after: chex.Numeric = 0.0
+    ) -> "Reservoir":
         """Offers the batch's real examples in turn.
 
         The n-th is appended while there is room, and later replaces entry j ~ U{0..n−1}, if any.
+
+        In a step that has sampled from the reservoir, pass its loss as `after`; if that is NaN,
+        nothing is offered. The write then waits for the read, and XLA makes it in place. Otherwise
+        it copies the whole reservoir in each step, even across an `optimization_barrier`.
         """
-        real = batch.weight > 0
+        chex.assert_rank(after, 0)
+        real = (batch.weight > 0) & ~jnp.isnan(after)
         n = self.offered + jnp.cumsum(real, dtype=jnp.int32)
         slot = jnp.where(n <= self.capacity, n - 1, jax.random.randint(key, n.shape, 0, n, n.dtype))
         slot = jnp.where(real, slot, self.capacity)
@@ -107,6 +115,7 @@ def reservoir_learner(
     ) -> tuple[ReservoirState, Info]:
         step_key, add_key = jax.random.split(key)
         train, info, extras = step(*state, batch, clock, step_key)
-        return ReservoirState(train, state.memory.add(batch, add_key, extras)), info
+        memory = state.memory.add(batch, add_key, extras, after=info["loss"])
+        return ReservoirState(train, memory), info
 
     return Learner(problem, init, update, lambda state: state.train.weights)

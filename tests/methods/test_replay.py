@@ -80,3 +80,23 @@ def test_mer(stored, replays, count):
     )
     np.testing.assert_allclose(TOY.theta(learner, state), start + 0.7 * (theta - start), atol=1e-6)
     assert (state.memory.size, learner.updates_per_batch) == ((stored + 1) * count, 8)
+
+
+@pytest.mark.parametrize("method", [bj.er, bj.derpp, bj.er_ace, bj.mer])
+def test_a_step_writes_to_the_reservoir_without_copying_it(method):
+    capacity, key = 100_000, jax.random.key(0)
+    learner = method(TOY.problem, optax.sgd(0.1), memory_size=capacity)
+
+    def steps(state, batches):
+        return jax.lax.scan(lambda s, b: learner.update(s, b, toys.clock(1), key), state, batches)
+
+    state = jax.eval_shape(learner.init, key)
+    batches = jax.vmap(TOY.tasks[0].take)(jnp.arange(24).reshape(3, 8))
+    program = jax.jit(steps, donate_argnums=0).lower(state, batches).compile()
+    assert program.memory_analysis().temp_size_in_bytes < capacity
+
+
+def test_a_diverged_step_stores_nothing():
+    batch, key = TOY.tasks[0].take(jnp.arange(4)), jax.random.key(0)
+    empty = bj.Reservoir.empty(TOY.problem, 20)
+    assert [empty.add(batch, key, after=loss).size for loss in (1.5, jnp.nan)] == [4, 0]
