@@ -73,6 +73,7 @@ OPTIONS: dict[str, dict[str, object]] = {
         "method.generator_width": 128,
     },
     "gem,quick": {"method.memory_size": 500},  # Each of its steps passes over the whole memory.
+    "bcl_plus,quick": {"optimizer.learning_rate": 0.0003},  # Ten times its full rate is unstable.
     "van_de_ven,quick": {"train.steps": 100},
 }
 

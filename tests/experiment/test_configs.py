@@ -106,3 +106,10 @@ def test_van_de_vens_protocol():
 def test_a_typo_in_a_configs_tables_is_not_passed_over(methods, options, message):
     with pytest.raises(bj.UserError, match=message):
         bj.make_config("quick", {}, methods, options)
+
+
+@pytest.mark.parametrize("name", ["pmnist_icl", "pmnist_idl", "pmnist_itl"])
+def test_a_quick_run_of_bcl_plus_has_a_stable_rate(name):
+    """At ten times its full rate, 0.01, validation accuracy falls from 92% to 42%."""
+    rates = [bj.load_config(f"{name}:bcl_plus{o}").optimizer.learning_rate for o in ("", ",quick")]
+    assert rates == pytest.approx([0.001, 0.003])
