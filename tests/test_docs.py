@@ -9,6 +9,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.experiment.config import default_config, flatten
+from scripts.update_tables import recorded_tables, with_tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -49,3 +50,9 @@ def test_every_config_key_is_described():
     text = (ROOT / "docs/configs.md").read_text(encoding="utf-8")
     for key in flatten(default_config()):
         assert f"`{key}`" in text or key.startswith("method."), key
+
+
+def test_the_tables_are_those_of_the_recorded_runs():
+    tables, text = recorded_tables(), "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert [name for name in tables if text.count(f"<!-- {name} -->") != 1] == []
+    assert with_tables(text, tables) == text

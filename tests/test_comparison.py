@@ -1,0 +1,93 @@
+"""The recorded runs of benchmarks/plus keep the rules that the docs state for them."""
+
+from pathlib import Path
+
+import pytest
+import scipy.stats
+
+import bcl_jax as bj
+from benchmarks.plus import cells, fair, search, targets
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+RECORDED = BENCHMARKS / "plus/results"
+
+
+def recorded(pattern):
+    found = [bj.read_results(folder) for folder in sorted(RECORDED.glob(pattern))]
+    assert found, pattern
+    return found
+
+
+def test_settings_are_chosen_on_validation_data_with_seeds_that_no_test_uses():
+    trials = recorded("search-*") + recorded("fair-*-trials")
+    tests = recorded("target-*") + recorded("fair-*0")
+    assert all(run["validation"] for results in trials for run in results["runs"])
+    tried, tested = ({run["seed"] for r in side for run in r["runs"]} for side in (trials, tests))
+    assert not tried & tested
+
+
+@pytest.mark.parametrize("name", fair.ENTRANTS)
+def test_an_entrant_gets_equal_trials_memory_and_updates(name):
+    folder, _ = fair.trials(RECORDED, name)
+    trials = bj.read_results(folder)
+    assert (len(trials["runs"]), trials["config"]["method"]["memory_size"]) == (6, 500)
+    best = max(trials["runs"], key=lambda run: run["validation"])["overrides"]
+    for memory in fair.MEMORIES:
+        (results,) = recorded(folder.name.replace("trials", str(memory)))
+        config = results["config"]
+        assert config["method"]["memory_size"] == memory
+        assert {key: config[key.split(".")[0]][key.split(".")[1]] for key in best} == best
+        assert [run["updates"] for run in results["runs"]] == pytest.approx([942] * 5, abs=2)
+
+
+def test_a_difference_is_paired_by_seed():
+    ours, theirs = (
+        [100 * run["final"] for run in recorded(f"fair-{name}-500")[0]["runs"]]
+        for name in ("bcl_plus", "er")
+    )
+    low, high = scipy.stats.ttest_rel(ours, theirs).confidence_interval(0.95)
+    rows = fair.tables(RECORDED)["differences"].splitlines()
+    (row,) = [row for row in rows if "bcl_plus − er " in row]
+    assert row.split("|")[3].strip() == f"{(low + high) / 2:+.2f} ± {(high - low) / 2:.2f}"
+
+
+def test_bcl_plus_has_one_recipe_and_a_fifth_of_the_released_codes_updates():
+    recipes = []
+    for results in recorded("target-*"):
+        config = results["config"]
+        released = BENCHMARKS / f"reproduction/{config['name'][:6]}_icl-bcl_released-16000"
+        limit = bj.read_results(released)["runs"][0]["updates"] / 5
+        assert all(run["updates"] <= limit for run in results["runs"])
+        assert (config["train"]["epochs"], config["data"]["augment"]) == (2, "none")
+        recipes.append(config["method"] | {"radius": None, "memory_size": None})
+    assert recipes == recipes[:1] * len(recipes)
+
+
+@pytest.mark.parametrize(
+    ("config", "sweep"),
+    [
+        ("smnist_icl", "split"),
+        ("smnist_idl", "domain"),
+        ("smnist_itl", "task"),
+        ("pmnist_icl", "permuted"),
+    ],
+)
+def test_a_config_has_the_radius_that_validation_chose(config, sweep):
+    (choice,) = recorded(f"search-{sweep}_radius")[0]["selection"]
+    radius = bj.load_config(f"{config}:bcl_plus").method.radius
+    assert choice["overrides"] == {"method.radius": radius}
+
+
+@pytest.mark.parametrize("study", [search, targets, fair])
+def test_an_empty_folder_gives_tables_that_say_so(study, tmp_path):
+    assert all("not run" in table for table in study.tables(tmp_path).values())
+
+
+def test_a_folder_is_filled_once(tmp_path, monkeypatch):
+    config = cells.configured("sine:bcl_plus", {"train.epochs": 1, "first_seed": 200, "seeds": 2})
+    cells.complete(tmp_path, config)
+    assert [run["seed"] for run in cells.finished(tmp_path, config)["runs"]] == [200, 201]
+    monkeypatch.setattr(bj, "run_experiment", lambda *args, **kwargs: pytest.fail("It ran again."))
+    cells.complete(tmp_path, config)
+    config.seeds = 3
+    assert cells.finished(tmp_path, config) is None
