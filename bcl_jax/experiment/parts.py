@@ -4,6 +4,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,6 +51,18 @@ def model_settings(name: str) -> dict[str, Any]:
     return {k: v for k, v in settings_of(model, skip=1).items() if k not in ("name", "weights")}
 
 
+def _base_optimizer(name: str, rate: chex.Numeric) -> optax.GradientTransformation:
+    factory = look_up("optimizer.name", name, OPTIMIZERS)
+    wanted = f"optimizer.name must be a function rate → optax optimiser, which {name} is not"
+    try:
+        optimizer = factory(rate)
+    except TypeError as error:
+        raise UserError(f"{wanted}: {error}.") from None
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise UserError(f"{wanted}.")
+    return optimizer
+
+
 def make_optimizer(
     settings: Mapping[str, Any], scenario: Scenario, model: str = "mlp"
 ) -> optax.GradientTransformation:
@@ -57,7 +70,7 @@ def make_optimizer(
     config = types.SimpleNamespace(**settings)
     check_choice("optimizer.head_start", config.head_start, HEAD_STARTS)
     check_positive("optimizer.learning_rate", config.learning_rate)
-    optimizer = look_up("optimizer.name", config.name, OPTIMIZERS)(config.learning_rate)
+    optimizer = _base_optimizer(config.name, config.learning_rate)
     schedule = look_up("optimizer.schedule", config.schedule, SCHEDULES)
     starts = np.minimum(scenario.owners, HEAD_STARTS[config.head_start])
     # A user's model need not have our output layer, nor their optimiser treat each weight alone.

@@ -45,7 +45,17 @@ def scale_by_task_progress(
     Adam with a rate that falls linearly to 0 and restarts with each task:
 
     >>> optimizer = optax.chain(optax.adam(3e-4), scale_by_task_progress(lambda p: 1 - p))
+
+    A schedule that counts steps sees only p, so write `optax.cosine_decay_schedule(1.0, 1)`.
+    Methods supply the argument `clock`. In a loop of your own, bind it by `with_clock`.
     """
+    try:
+        chex.assert_rank(jax.eval_shape(lambda p: jnp.asarray(schedule(p)), jnp.float32(0)), 0)
+    except (TypeError, AssertionError) as error:
+        raise UserError(
+            "A schedule must be a JAX function from a task's progress to one number, such as "
+            f"lambda p: 1 - p. This one fails: {str(error).splitlines()[0]}"
+        ) from None
 
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, *, clock: Clock, **_: Any

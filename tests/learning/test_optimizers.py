@@ -1,6 +1,9 @@
+import math
+
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 import toys
 
 import bcl_jax as bj
@@ -48,6 +51,20 @@ def test_the_linear_schedule_restarts_with_each_task():
             )
             steps.append(update)
     np.testing.assert_allclose(steps, [2, 1.5, 1, 0.5] * 2)
+
+
+@pytest.mark.parametrize(
+    "schedule", ["linear", math.pi, math.cos, optax.linear_schedule, lambda p: jnp.ones(2)]
+)
+def test_a_bad_schedule_is_refused_before_training(schedule):
+    with pytest.raises(bj.UserError, match="such as lambda p: 1 - p"):
+        bj.scale_by_task_progress(schedule)
+
+
+@pytest.mark.parametrize("name", ["math:pi", "math:cos", "optax:linear_schedule"])
+def test_a_bad_optimiser_is_refused_before_training(name):
+    with pytest.raises(bj.UserError, match=f"rate → optax optimiser, which {name} is not"):
+        configured("smnist_icl:er", name=name)
 
 
 def test_adagrad_starts_its_sum_at_zero():
