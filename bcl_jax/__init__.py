@@ -48,7 +48,7 @@ from bcl_jax.methods.generative import dgr, dgr_distill, rtf
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.mer import mer
 from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
-from bcl_jax.methods.plus import bcl_plus
+from bcl_jax.methods.plus import PLUS_GAME, bcl_plus
 from bcl_jax.methods.released import bcl_released, dpmcl
 from bcl_jax.methods.replay import derpp, er, er_ace
 from bcl_jax.models.convolutional import ConvNet, WideResNet
@@ -70,6 +70,7 @@ from bcl_jax.training.trained import Trained
 
 __all__ = [
     "MLP",
+    "PLUS_GAME",
     "Balance",
     "Batch",
     "Clock",

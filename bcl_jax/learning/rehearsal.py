@@ -1,7 +1,7 @@
 """A learner's outer shell around a `TaskMemory`, which several methods share."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,24 +14,20 @@ from bcl_jax.learning.learner import Clock, Epoch, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
 from bcl_jax.learning.phases import in_phases
 from bcl_jax.learning.problem import Problem
+from bcl_jax.models.network import Weights
+
+Memory = TypeVar("Memory")
 
 
-class RehearsalState(NamedTuple):
+class RehearsalState(NamedTuple, Generic[Memory]):
     train: TrainState
-    memory: TaskMemory
+    memory: Memory
 
 
-class RehearsalStep(Protocol):
-    def __call__(
-        self,
-        train: TrainState,
-        memory: TaskMemory | None,
-        batch: Batch,
-        clock: Clock,
-        key: jax.Array,
-        /,
-    ) -> tuple[TrainState, Info]:
-        """One optimiser step. On the first task there is no memory to draw from: it is None."""
+RehearsalStep = Callable[
+    [TrainState, Memory | None, Batch, Clock, jax.Array], tuple[TrainState, Info]
+]
+"""One optimiser step. On the first task there is no memory to draw from: it is None."""
 
 
 def mixed_epoch(memory_size: int) -> Epoch:
@@ -43,7 +39,7 @@ def mixed_epoch(memory_size: int) -> Epoch:
             memory_size, earlier
         )
 
-    def take(state: RehearsalState, task: Task, positions: jax.Array) -> Batch:
+    def take(state: RehearsalState[TaskMemory], task: Task, positions: jax.Array) -> Batch:
         stored = (positions - task.size) % jnp.maximum(state.memory.size, 1)
         return task.take(positions).where(
             positions < task.size, rows(state.memory.examples, stored)
@@ -52,50 +48,73 @@ def mixed_epoch(memory_size: int) -> Epoch:
     return Epoch(size, take)
 
 
-def rehearsal_learner(
+def memory_learner(
     problem: Problem,
     optimizer: optax.GradientTransformation,
-    step: RehearsalStep,
+    step: RehearsalStep[Memory],
     *,
-    memory_size: int,
-    mixed: bool,
-    updates_per_batch: int = 1,
+    empty: Callable[[Weights], Memory],
+    remember: Callable[[RehearsalState[Memory], Task, jax.Array], Memory],
+    updates_per_batch: int,
 ) -> Learner:
-    """A learner that stores examples as each task ends, and learns by `step`.
+    """A learner whose memory changes only as a task ends, and which learns by `step`.
 
     Args:
         problem: what is learned.
         optimizer: the one that `step` uses.
         step: one update.
-        memory_size: the capacity of the `TaskMemory`.
-        mixed: whether the memory is shuffled into each epoch, as in `mixed_epoch`.
+        empty: the first memory, from the initial weights.
+        remember: the next memory, from the state at a task's end, the task and a key.
         updates_per_batch: κ, how often `step` is repeated on one batch, each time with a new key.
     """
-    check_count("memory_size", memory_size, problem.scenario.tasks)
     check_count("updates_per_batch", updates_per_batch, 1, 10_000)
 
-    def init(key: jax.Array) -> RehearsalState:
-        train = start_training(problem.init(key), optimizer)
-        return RehearsalState(train, TaskMemory.empty(problem, memory_size))
+    def init(key: jax.Array) -> RehearsalState[Memory]:
+        weights = problem.init(key)
+        return RehearsalState(start_training(weights, optimizer), empty(weights))
 
     def update(
-        state: RehearsalState, batch: Batch, clock: Clock, key: jax.Array
-    ) -> tuple[RehearsalState, Info]:
+        state: RehearsalState[Memory], batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[RehearsalState[Memory], Info]:
         def once(first: bool, train: TrainState, key: jax.Array) -> tuple[TrainState, Info]:
             return step(train, None if first else state.memory, batch, clock, key)
 
         train, info = in_phases(once, state.train, clock, key, updates_per_batch)
         return state._replace(train=train), info
 
-    def end_task(state: RehearsalState, task: Task, key: jax.Array) -> RehearsalState:
-        return state._replace(memory=state.memory.add(task, key))
-
-    learner = Learner(
+    return Learner(
         problem,
         init,
         update,
         lambda state: state.train.weights,
-        end_task,
+        lambda state, task, key: state._replace(memory=remember(state, task, key)),
+        updates_per_batch=updates_per_batch,
+    )
+
+
+def rehearsal_learner(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    step: RehearsalStep[TaskMemory],
+    *,
+    memory_size: int,
+    mixed: bool,
+    updates_per_batch: int = 1,
+) -> Learner:
+    """A `memory_learner` that stores examples.
+
+    Args:
+        problem, optimizer, step, updates_per_batch: as in `memory_learner`.
+        memory_size: the capacity of the `TaskMemory`.
+        mixed: whether the memory is shuffled into each epoch, as in `mixed_epoch`.
+    """
+    check_count("memory_size", memory_size, problem.scenario.tasks)
+    learner = memory_learner(
+        problem,
+        optimizer,
+        step,
+        empty=lambda _: TaskMemory.empty(problem, memory_size),
+        remember=lambda state, task, key: state.memory.add(task, key),
         updates_per_batch=updates_per_batch,
     )
     return learner._replace(epoch=mixed_epoch(memory_size)) if mixed else learner

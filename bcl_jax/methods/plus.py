@@ -13,21 +13,24 @@ from bcl_jax.errors import check_count, check_positive, check_range
 from bcl_jax.game.gamma import Gamma, task_weights
 from bcl_jax.game.position import Position
 from bcl_jax.game.saddle import Game
-from bcl_jax.learning.descent import TrainState, start_training
+from bcl_jax.learning.descent import TrainState
 from bcl_jax.learning.distillation import distillation, logit_distance
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
-from bcl_jax.learning.phases import in_phases
 from bcl_jax.learning.playing import check_game, play, position_on, precise, weighted_batch
 from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.rehearsal import RehearsalState, memory_learner
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.models.network import Weights
 
+PLUS_GAME = Game(rule="unit", ascent_rate=100.0, radius=2.0, lookahead_steps=0)
+"""The game of `bcl_plus`. α far exceeds r, so each example moves by its whole radius."""
 
-class Past(NamedTuple):
+
+class TaughtMemory(NamedTuple):
     """What is kept of the finished tasks."""
 
-    memory: TaskMemory
+    store: TaskMemory
     sizes: jax.Array
     """How many examples each task had."""
     teacher: Weights
@@ -35,13 +38,14 @@ class Past(NamedTuple):
 
     def thinning(self, batch: Batch, task: jax.Array) -> jax.Array:
         """ρ: how many examples of its task each one stands for. That is 1 for the current task."""
-        sizes, counts = (jnp.maximum(n, 1).astype(float) for n in (self.sizes, self.memory.counts))
+        sizes, counts = (jnp.maximum(n, 1).astype(float) for n in (self.sizes, self.store.counts))
         return jnp.where(batch.task < task, (sizes / counts)[batch.task], 1)
 
 
-class PlusState(NamedTuple):
-    train: TrainState
-    past: Past
+def _remember(state: RehearsalState[TaughtMemory], task: Task, key: jax.Array) -> TaughtMemory:
+    store, sizes, _ = state.memory
+    sizes = sizes.at[task.index].set(task.size)
+    return TaughtMemory(store.add(task, key), sizes, state.train.weights)
 
 
 def smoothed_losses(
@@ -83,7 +87,7 @@ def bcl_plus(
     teaching: chex.Numeric = 0.35,
     temperature: chex.Numeric = 2.0,
     smoothing: chex.Numeric = 0.1,
-    game: Game = Game(rule="unit", ascent_rate=100.0, radius=2.0, lookahead_steps=0),
+    game: Game = PLUS_GAME,
 ) -> Learner:
     """`bcl` with three changes to J and the radius, and other defaults. See docs/bcl_plus.md.
 
@@ -94,6 +98,7 @@ def bcl_plus(
         radius = r·ρ^growth
         loss   = w·CE(label) + (1 − w)·KD(teacher at the same perturbed input),  w = ρ^(−teaching)
 
+    The teacher's answer is a fixed target: neither player's gradient passes through it.
     Give it a rate that falls to 0 within each task, as from `scale_by_task_progress`.
 
     Args:
@@ -102,12 +107,12 @@ def bcl_plus(
         teaching: 0 learns from the labels alone.
         temperature: that of KD, which is `distillation`. A regression has `logit_distance`.
         smoothing: the share of each label that is spread over the classes in use.
-        game: as in `bcl`. By default α far exceeds r, so each example moves by its whole radius.
+        game: as in `bcl`. Change one setting with `dataclasses.replace(PLUS_GAME, radius=…)`.
+            The default r suits 1,024 normalised inputs, and is far too large for a few.
     """
     scenario = problem.scenario
     check_game(scenario.tasks, gamma, discount, game)
     check_count("memory_size", memory_size, scenario.tasks)
-    check_count("updates_per_batch", updates_per_batch, 1, 10_000)
     check_range("growth", growth, 0, 1)
     check_range("teaching", teaching)
     check_positive("temperature", temperature)
@@ -116,7 +121,7 @@ def bcl_plus(
     def position(
         problem: Problem,
         weights: Weights,
-        past: Past | None,
+        memory: TaughtMemory | None,
         batch: Batch,
         clock: Clock,
         key: jax.Array,
@@ -125,53 +130,44 @@ def bcl_plus(
         memory_key, key = jax.random.split(key)
         stored = slice(len(batch.y), None)
         gammas = task_weights(gamma, clock.task, scenario.tasks, discount=discount)
-        batch = weighted_batch(batch, past and past.memory, gammas, clock.task, memory_key)
+        batch = weighted_batch(batch, memory and memory.store, gammas, clock.task, memory_key)
 
-        thinning = jnp.ones(len(batch.y)) if past is None else past.thinning(batch, clock.task)
+        thinning = memory.thinning(batch, clock.task) if memory else jnp.ones(len(batch.y))
 
         def losses(logits: jax.Array, inputs: jax.Array) -> jax.Array:
-            own = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
-            if past is None:
-                return own
-            targets = problem.predict(past.teacher, inputs[stored])
+            labelled = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
+            if memory is None:
+                return labelled
+            targets = problem.predict(memory.teacher, inputs[stored])
             taught = taught_losses(
                 scenario, logits[stored], targets, rows(batch, stored), clock.task, temperature
             )
             trust = thinning[stored] ** -teaching
-            return own.at[stored].set(trust * own[stored] + (1 - trust) * taught)
+            return labelled.at[stored].set(trust * labelled[stored] + (1 - trust) * taught)
 
         radius = None if game.radius is None else game.radius * thinning**growth
-        own = dataclasses.replace(game, radius=radius)
-        return position_on(problem, weights, batch, losses, own, clock, key), key
+        widened = dataclasses.replace(game, radius=radius)
+        return position_on(problem, weights, batch, losses, widened, clock, key), key
 
-    def init(key: jax.Array) -> PlusState:
-        weights, memory = problem.init(key), TaskMemory.empty(problem, memory_size)
-        past = Past(memory, jnp.zeros_like(memory.counts), weights)
-        return PlusState(start_training(weights, optimizer), past)
+    def step(
+        train: TrainState, memory: TaughtMemory | None, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[TrainState, Info]:
+        now, key = position(problem, train.weights, memory, batch, clock, key)
+        return play(problem, optimizer, train, now, clock, key)
 
-    def update(
-        state: PlusState, batch: Batch, clock: Clock, key: jax.Array
-    ) -> tuple[PlusState, Info]:
-        def step(first: bool, train: TrainState, key: jax.Array) -> tuple[TrainState, Info]:
-            past = None if first else state.past
-            now, key = position(problem, train.weights, past, batch, clock, key)
-            return play(problem, optimizer, train, now, clock, key)
+    def empty(weights: Weights) -> TaughtMemory:
+        store = TaskMemory.empty(problem, memory_size)
+        return TaughtMemory(store, jnp.zeros_like(store.counts), weights)
 
-        train, info = in_phases(step, state.train, clock, key, updates_per_batch)
-        return state._replace(train=train), info
-
-    def end_task(state: PlusState, task: Task, key: jax.Array) -> PlusState:
-        memory, sizes, _ = state.past
-        sizes = sizes.at[task.index].set(task.size)
-        return state._replace(past=Past(memory.add(task, key), sizes, state.train.weights))
-
-    exact = precise(problem)
-    return Learner(
+    learner = memory_learner(
         problem,
-        init,
-        update,
-        lambda state: state.train.weights,
-        end_task,
+        optimizer,
+        step,
+        empty=empty,
+        remember=_remember,
         updates_per_batch=updates_per_batch,
-        position=lambda state, *rest: position(exact, state.train.weights, state.past, *rest)[0],
+    )
+    exact = precise(problem)
+    return learner._replace(
+        position=lambda state, *rest: position(exact, state.train.weights, state.memory, *rest)[0]
     )

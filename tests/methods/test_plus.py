@@ -37,7 +37,7 @@ def test_an_update(task, thinning):
     ended = TOY.after(learner, task)
     teacher, state = TOY.theta(learner, ended), moved(learner, ended)
     # The memory is no larger than a batch, so all of it is replayed.
-    memory = state.past.memory
+    memory = state.memory.store
     stored = toys.host(jax.tree.map(lambda column: column[: int(memory.size)], memory.examples))
     x = np.vstack([stored.x, TOY.data(task)[0]])
     y = np.append(2 * stored.task + stored.y, TOY.data(task)[1])
@@ -68,7 +68,7 @@ def test_the_teacher_is_the_network_as_the_last_task_left_it():
     ended = learner.end_task(learned, TOY.tasks[0], jax.random.key(0))
     later = TOY.update(learner, ended, 1)
     np.testing.assert_array_equal(
-        TOY.matrix(later.past.teacher.params), TOY.theta(learner, learned)
+        TOY.matrix(later.memory.teacher.params), TOY.theta(learner, learned)
     )
     assert (TOY.theta(learner, later) != TOY.theta(learner, learned)).any()
 
@@ -83,7 +83,7 @@ def test_a_regression_is_taught_by_squared_distance_and_not_smoothed():
     learner = bj.bcl_plus(problem, SGD, memory_size=2, teaching=1.0, smoothing=0.5, game=game)
     first, second = stream
     state = learner.end_task(learner.init(jax.random.key(0)), first, jax.random.key(0))
-    state = state._replace(past=state.past._replace(sizes=jnp.array([8, 0])))
+    state = state._replace(memory=state.memory._replace(sizes=jnp.array([8, 0])))
     teacher = TOY.theta(learner, state).sum()
     state = moved(learner, state)
     output = TOY.theta(learner, state).sum()
