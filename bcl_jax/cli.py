@@ -3,7 +3,7 @@
 import argparse
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rich import box
@@ -209,8 +209,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("bcl_jax").setLevel(logging.INFO)
     use_compilation_cache()
     collect_garbage_rarely()
+    return exit_code(lambda: args.command(args))
+
+
+def exit_code(command: Callable[[], int]) -> int:
+    """Runs `command`, and turns the failures that users can act on into a message and a code."""
     try:
-        return args.command(args)
+        return command()
     except (UserError, StorageError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return MISTAKE if isinstance(error, UserError) else FAILED

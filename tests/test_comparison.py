@@ -7,6 +7,7 @@ import scipy.stats
 
 import bcl_jax as bj
 from benchmarks.plus import cells, fair, search, targets
+from benchmarks.plus.__main__ import main
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 RECORDED = BENCHMARKS / "plus/results"
@@ -19,20 +20,23 @@ def recorded(pattern):
 
 
 def test_settings_are_chosen_on_validation_data_with_seeds_that_no_test_uses():
-    trials = recorded("search-*") + recorded("fair-*-trials")
-    tests = recorded("target-*") + recorded("fair-*0")
+    trials = recorded("search-*") + recorded("*-trials")
+    tests = recorded("target-*") + recorded("fair-*0") + recorded("retuned-*0")
     assert all(run["validation"] for results in trials for run in results["runs"])
     tried, tested = ({run["seed"] for r in side for run in r["runs"]} for side in (trials, tests))
     assert not tried & tested
 
 
 @pytest.mark.parametrize("name", fair.ENTRANTS)
-def test_an_entrant_gets_equal_trials_memory_and_updates(name):
-    folder, _ = fair.trials(RECORDED, name)
+@pytest.mark.parametrize(
+    ("retuned", "tuned_at", "memories"), [(False, 500, fair.MEMORIES), (True, 16_000, [16_000])]
+)
+def test_an_entrant_gets_equal_trials_memory_and_updates(name, retuned, tuned_at, memories):
+    folder, _ = fair.trials(RECORDED, name, retuned)
     trials = bj.read_results(folder)
-    assert (len(trials["runs"]), trials["config"]["method"]["memory_size"]) == (6, 500)
+    assert (len(trials["runs"]), trials["config"]["method"]["memory_size"]) == (6, tuned_at)
     best = max(trials["runs"], key=lambda run: run["validation"])["overrides"]
-    for memory in fair.MEMORIES:
+    for memory in memories:
         (results,) = recorded(folder.name.replace("trials", str(memory)))
         config = results["config"]
         assert config["method"]["memory_size"] == memory
@@ -81,6 +85,12 @@ def test_a_config_has_the_radius_that_validation_chose(config, sweep):
 @pytest.mark.parametrize("study", [search, targets, fair])
 def test_an_empty_folder_gives_tables_that_say_so(study, tmp_path):
     assert all("not run" in table for table in study.tables(tmp_path).values())
+
+
+def test_a_mistyped_folder_is_refused(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["fair", "--no-train", "--workdir", str(tmp_path / "typo")])
+    assert "there is no folder" in capsys.readouterr().err
 
 
 def test_a_folder_is_filled_once(tmp_path, monkeypatch):

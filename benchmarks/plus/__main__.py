@@ -2,25 +2,38 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-import bcl_jax
+from bcl_jax.cli import exit_code
 from bcl_jax.experiment.startup import use_compilation_cache
 from benchmarks.plus import cells, fair, search, targets
 
 STUDIES = {"search": search, "targets": targets, "fair": fair}
 
-if __name__ == "__main__":
+
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.plus")
-    parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("--workdir", type=Path, default=Path("runs/plus"), help="%(default)s")
+    about = " ".join(f"{name}: {study.__doc__}" for name, study in STUDIES.items())
+    parser.add_argument("study", choices=STUDIES, help=about)
+    parser.add_argument(
+        "--workdir", type=Path, default=Path("runs/plus"), help="holds the runs (%(default)s)"
+    )
     parser.add_argument("--no-train", action="store_true", help="only show the finished runs")
-    arguments = parser.parse_args()
-    study = STUDIES[arguments.study]
+    arguments = parser.parse_args(argv)
+    study, workdir = STUDIES[arguments.study], arguments.workdir
+    if arguments.no_train and not workdir.is_dir():
+        parser.error(f"there is no folder {workdir}")
     use_compilation_cache()
-    try:
-        for folder, config in () if arguments.no_train else study.plan(arguments.workdir):
+
+    def run() -> int:
+        for folder, config in () if arguments.no_train else study.plan(workdir):
             cells.complete(folder, config)
-        print(*study.tables(arguments.workdir).values(), sep="\n\n")
-    except (bcl_jax.UserError, bcl_jax.StorageError, bcl_jax.Stopped) as error:
-        sys.exit(str(error))
+        print(*study.tables(workdir).values(), sep="\n\n")
+        return 0
+
+    return exit_code(run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -14,6 +14,8 @@ from benchmarks.plus.sweeps import TRIAL
 
 MEMORIES = (200, 500, 4400, 16_000)
 TUNING_MEMORY = 500
+# Rates that suit a small memory are too low for a large one, so the trials are repeated there.
+RETUNING_MEMORY = 16_000
 RATES = (0.0003, 0.001, 0.003)
 
 _ONCE = {"method.updates_per_batch": 1}
@@ -74,27 +76,31 @@ def _config(name: str, settings: Settings) -> ConfigDict:
     return cells.configured(f"smnist_icl:{method}", settings)
 
 
-def _folder(workdir: Path, name: str, suffix: object) -> Path:
-    return workdir / f"fair-{name.replace(',', '').replace(' ', '_')}-{suffix}"
+def _folder(workdir: Path, name: str, suffix: object, retuned: bool) -> Path:
+    study = "retuned" if retuned else "fair"
+    return workdir / f"{study}-{name.replace(',', '').replace(' ', '_')}-{suffix}"
 
 
-def trials(workdir: Path, name: str) -> tuple[Path, ConfigDict]:
+def trials(workdir: Path, name: str, retuned: bool = False) -> tuple[Path, ConfigDict]:
     """An entrant's six trials."""
+    memory = RETUNING_MEMORY if retuned else TUNING_MEMORY
     sweep = {"optimizer.learning_rate": list(RATES), **ENTRANTS[name].tuned}
-    config = _config(name, {**TRIAL, "method.memory_size": TUNING_MEMORY, "sweep": sweep})
-    return _folder(workdir, name, "trials"), config
+    config = _config(name, {**TRIAL, "method.memory_size": memory, "sweep": sweep})
+    return _folder(workdir, name, "trials", retuned), config
 
 
-def _choice(workdir: Path, name: str) -> Choice | None:
-    results = cells.finished(*trials(workdir, _variant(name).entrant))
+def _choice(workdir: Path, name: str, retuned: bool) -> Choice | None:
+    results = cells.finished(*trials(workdir, _variant(name).entrant, retuned))
     return results["selection"][0] if results and results["selection"] else None
 
 
-def _tests(workdir: Path, name: str, memory: int) -> tuple[Path, ConfigDict] | None:
-    if not (choice := _choice(workdir, name)):
+def _tests(
+    workdir: Path, name: str, memory: int, retuned: bool = False
+) -> tuple[Path, ConfigDict] | None:
+    if not (choice := _choice(workdir, name, retuned)):
         return None
     config = _config(name, cells.TEST | choice["overrides"] | {"method.memory_size": memory})
-    return _folder(workdir, name, memory), config
+    return _folder(workdir, name, memory, retuned), config
 
 
 def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
@@ -102,10 +108,13 @@ def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
     yield from (trials(workdir, name) for name in ENTRANTS)
     for names, memories in ((ENTRANTS, MEMORIES), (VARIANTS, VARIANT_MEMORIES)):
         yield from filter(None, (_tests(workdir, n, m) for m in memories for n in names))
+    for name in ENTRANTS:
+        yield trials(workdir, name, retuned=True)
+        yield from filter(None, [_tests(workdir, name, RETUNING_MEMORY, retuned=True)])
 
 
-def _results(workdir: Path, name: str, memory: int) -> Results | None:
-    cell = _tests(workdir, name, memory)
+def _results(workdir: Path, name: str, memory: int, retuned: bool = False) -> Results | None:
+    cell = _tests(workdir, name, memory, retuned)
     return cell and cells.finished(*cell)
 
 
@@ -117,7 +126,7 @@ def _accuracy(workdir: Path, names: Sequence[str], memories: Sequence[int]) -> s
     rows = [[*_header("Method", memories), "Updates", "Seconds"]]
     for name in names:
         found = [_results(workdir, name, memory) for memory in memories]
-        row = [cells.with_interval(cells.accuracies(r)) if r else cells.NOT_RUN for r in found]
+        row = [_score(results) for results in found]
         largest = found[-1]
         updates = f"{largest['runs'][0]['updates']:,}" if largest else ""
         seconds = f"{cells.seconds(largest):.0f}" if largest else ""
@@ -125,32 +134,50 @@ def _accuracy(workdir: Path, names: Sequence[str], memories: Sequence[int]) -> s
     return markdown_grid(rows)
 
 
-def _differences(workdir: Path, pairs: Sequence[tuple[str, str]], memories: Sequence[int]) -> str:
-    def difference(pair: tuple[str, str], memory: int) -> str:
-        one, other = (_results(workdir, name, memory) for name in pair)
-        if not (one and other):
-            return cells.NOT_RUN
-        return cells.with_interval(cells.accuracies(one) - cells.accuracies(other), sign="+")
+def _score(results: Results | None) -> str:
+    return cells.with_interval(cells.accuracies(results)) if results else cells.NOT_RUN
 
+
+def _difference(one: Results | None, other: Results | None) -> str:
+    if not (one and other):
+        return cells.NOT_RUN
+    return cells.with_interval(cells.accuracies(one) - cells.accuracies(other), sign="+")
+
+
+def _differences(workdir: Path, pairs: Sequence[tuple[str, str]], memories: Sequence[int]) -> str:
     rows = [
         [
             " − ".join(f"({n})" if "," in n else n for n in pair),
-            *(difference(pair, m) for m in memories),
+            *(_difference(*(_results(workdir, n, m) for n in pair)) for m in memories),
         ]
         for pair in pairs
     ]
     return markdown_grid([_header("Paired difference", memories), *rows])
 
 
+def _winner(workdir: Path, name: str, retuned: bool) -> list[str]:
+    """The second setting, the rate and the validation accuracy of an entrant's best trial."""
+    if not (choice := _choice(workdir, name, retuned)):
+        return [cells.NOT_RUN, "", ""]
+    keys = [*ENTRANTS[name].tuned, "optimizer.learning_rate"]
+    return [*(str(choice["overrides"][key]) for key in keys), f"{100 * choice['validation']:.2f}"]
+
+
 def _chosen(workdir: Path) -> str:
     rows = [["Method", "Second setting", "Tried", "Chosen", "Chosen rate", "Validation"]]
     for name, entrant in ENTRANTS.items():
         ((key, values),) = entrant.tuned.items()
-        chosen = [cells.NOT_RUN, "", ""]
-        if choice := _choice(workdir, name):
-            won = [str(choice["overrides"][k]) for k in (key, "optimizer.learning_rate")]
-            chosen = [*won, f"{100 * choice['validation']:.2f}"]
-        rows.append([name, key.partition(".")[2], ", ".join(map(str, values)), *chosen])
+        tried = [key.partition(".")[2], ", ".join(map(str, values))]
+        rows.append([name, *tried, *_winner(workdir, name, retuned=False)])
+    return markdown_grid(rows)
+
+
+def _retuned(workdir: Path) -> str:
+    rows = [["Method", "Chosen", "Chosen rate", "Validation", "Test", "bcl_plus − method"]]
+    found = {name: _results(workdir, name, RETUNING_MEMORY, retuned=True) for name in ENTRANTS}
+    for name, results in found.items():
+        lead = "" if name == "bcl_plus" else _difference(found["bcl_plus"], results)
+        rows.append([name, *_winner(workdir, name, retuned=True), _score(results), lead])
     return markdown_grid(rows)
 
 
@@ -164,4 +191,5 @@ def tables(workdir: Path) -> dict[str, str]:
         "variants": _accuracy(workdir, list(VARIANTS), VARIANT_MEMORIES),
         "variant_differences": _differences(workdir, variants, VARIANT_MEMORIES),
         "chosen": _chosen(workdir),
+        "retuned": _retuned(workdir),
     }

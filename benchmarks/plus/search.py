@@ -19,7 +19,8 @@ def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
 
 def _scores(results: Results) -> str:
     return "; ".join(
-        f"{', '.join(map(str, run['overrides'].values()))}: {100 * (run['validation'] or 0):.2f}"
+        f"{', '.join(map(str, run['overrides'].values()))}: "
+        + ("diverged" if run["validation"] is None else f"{100 * run['validation']:.2f}")
         for run in results["runs"]
     )
 

@@ -24,7 +24,7 @@ START = {
 }
 NEAR = {"method.radius": 1.5}
 SMALL = {"method.memory_size": 500}
-# Three tasks with 1,600 stored examples each, as the tenth task has, and a third of the updates.
+# Three tasks with a tenth of the full memory each, and a third of the updates.
 SHORT = {
     "stream.tasks": 3,
     "method.memory_size": 3200,
