@@ -114,7 +114,7 @@ def test_both_memories_hold_distinct_examples_of_their_own_tasks(sizes, capacity
 
 def test_a_memory_holds_clean_examples_and_augments_them_at_each_draw():
     stream = toys.tagged([4, 4])
-    problem = dataclasses.replace(toys.problem_for(stream), augment=lambda key, x: x * jnp.nan)
+    problem = dataclasses.replace(toys.problem_for(stream), augment=lambda key, x: x + 100)
     learner, (first, second) = bj.er(problem, optax.sgd(0.1), memory_size=4), stream
     key = jax.random.key(0)
 
@@ -123,9 +123,9 @@ def test_a_memory_holds_clean_examples_and_augments_them_at_each_draw():
         start = learner.init(key)
         memory = learner.update(start, first.take(jnp.arange(4)), toys.clock(0), key)[0].memory
         replayed = memory.sample(key, second.take(jnp.arange(4)))
-        return memory, problem.inputs(replayed.x, key), problem.inputs(replayed.x)
+        return memory, replayed.x, problem.inputs(replayed.x, key), problem.inputs(replayed.x)
 
-    memory, trained_on, tested_on = play()
+    memory, x, trained_on, tested_on = play()
     assert sorted(stored(memory)[0]) == [0, 1, 2, 3]
-    assert np.isnan(trained_on).all()
-    assert np.isfinite(tested_on).all()
+    np.testing.assert_allclose(trained_on, (x + 100 - problem.mean) / problem.std, rtol=1e-6)
+    np.testing.assert_allclose(tested_on, (x - problem.mean) / problem.std, rtol=1e-6)
