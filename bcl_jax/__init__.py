@@ -3,20 +3,18 @@
 The names below are the public API. The modules that define them may move.
 """
 
+from bcl_jax.common.errors import Stopped, StorageError, UserError
+from bcl_jax.common.results import read_results
 from bcl_jax.data.dataset import Dataset, Split
 from bcl_jax.data.labels import Head
-from bcl_jax.data.sine import sine_tasks
-from bcl_jax.data.sources import load_dataset
-from bcl_jax.data.stream_kinds import permuted_stream, rotated_stream, split_stream, task_stream
-from bcl_jax.data.streams import Stream
+from bcl_jax.data.sources import load_dataset, sine_tasks
+from bcl_jax.data.streams import Stream, permuted_stream, rotated_stream, split_stream, task_stream
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.data.transforms import crop_and_flip
-from bcl_jax.errors import Stopped, StorageError, UserError
-from bcl_jax.experiment.balance import check_run_balance
 from bcl_jax.experiment.config import make_config
-from bcl_jax.experiment.finished import load_run
+from bcl_jax.experiment.load_run import check_run_balance, load_run
 from bcl_jax.experiment.loading import load_config
-from bcl_jax.experiment.runner import run_experiment
+from bcl_jax.experiment.run import run_experiment
 from bcl_jax.game.balance import Balance, check_balance
 from bcl_jax.game.cost import (
     Terms,
@@ -24,39 +22,40 @@ from bcl_jax.game.cost import (
     hamiltonian,
     hamiltonian_terms,
     params_gradient,
+    task_weights,
 )
-from bcl_jax.game.gamma import task_weights
 from bcl_jax.game.players import player1_step, player2_step, project
-from bcl_jax.game.position import Position
-from bcl_jax.game.saddle import Game, SaddleInfo, SaddleState, saddle_init, saddle_step
-from bcl_jax.learning.conformance import check_learner
-from bcl_jax.learning.descent import TrainState, descend, start_training
-from bcl_jax.learning.distillation import distillation, logit_distance
-from bcl_jax.learning.importance import fisher, mas_importance
-from bcl_jax.learning.learner import Clock, Epoch, Learner
-from bcl_jax.learning.memory import TaskMemory
-from bcl_jax.learning.optimizers import scale_by_task_progress, with_clock, with_late_heads
-from bcl_jax.learning.penalty import Penalty, PenaltyState, penalized
+from bcl_jax.game.saddle import Game, Position, SaddleInfo, SaddleState, saddle_init, saddle_step
+from bcl_jax.learning.learner import Clock, Epoch, Learner, check_learner
+from bcl_jax.learning.losses import distillation, logit_distance
+from bcl_jax.learning.memory import Reservoir, TaskMemory
+from bcl_jax.learning.optimizers import (
+    TrainState,
+    descend,
+    minimize,
+    scale_by_task_progress,
+    start_training,
+    with_clock,
+    with_late_heads,
+)
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.projection import gem_projection
-from bcl_jax.learning.reservoir import Reservoir
+from bcl_jax.learning.replay import MemoryPolicy, replay_learner
 from bcl_jax.learning.scenario import Scenario
-from bcl_jax.methods.balanced import bcl
+from bcl_jax.methods.bcl import bcl
+from bcl_jax.methods.bcl_plus import PLUS_GAME, bcl_plus
+from bcl_jax.methods.bcl_released import bcl_released, dpmcl
+from bcl_jax.methods.experience_replay import derpp, er, er_ace, mer
 from bcl_jax.methods.finetune import finetune, naive_rehearsal
-from bcl_jax.methods.gem import agem, gem
+from bcl_jax.methods.gem import agem, gem, gem_projection
 from bcl_jax.methods.generative import dgr, dgr_distill, rtf
+from bcl_jax.methods.importance import fisher, mas_importance
 from bcl_jax.methods.lwf import lwf
-from bcl_jax.methods.mer import mer
-from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
-from bcl_jax.methods.plus import PLUS_GAME, bcl_plus
-from bcl_jax.methods.released import bcl_released, dpmcl
-from bcl_jax.methods.replay import derpp, er, er_ace
+from bcl_jax.methods.penalties import Penalty, PenaltyState, ewc, l2, mas, online_ewc, penalized, si
 from bcl_jax.models.convolutional import ConvNet, WideResNet
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Weights
 from bcl_jax.report.balance import write_balance
 from bcl_jax.report.writing import write_report
-from bcl_jax.results import read_results
 from bcl_jax.training.cohort import Progress
 from bcl_jax.training.loop import Outcome, train
 from bcl_jax.training.metrics import (
@@ -80,6 +79,7 @@ __all__ = [
     "Game",
     "Head",
     "Learner",
+    "MemoryPolicy",
     "Outcome",
     "Penalty",
     "PenaltyState",
@@ -141,6 +141,7 @@ __all__ = [
     "mas",
     "mas_importance",
     "mer",
+    "minimize",
     "naive_rehearsal",
     "online_ewc",
     "params_gradient",
@@ -150,6 +151,7 @@ __all__ = [
     "player2_step",
     "project",
     "read_results",
+    "replay_learner",
     "rotated_stream",
     "rtf",
     "run_experiment",

@@ -7,8 +7,8 @@ import itertools
 import sys
 
 import bcl_jax
-from bcl_jax.experiment.flags import apply_flags
-from bcl_jax.experiment.plan import make_plan
+from bcl_jax.cli.flags import apply_flags
+from bcl_jax.experiment.build import make_plan
 
 HELD_OUT = 6000
 LEARNING_RATES = (0.03, 0.1, 0.3)

@@ -15,8 +15,8 @@ import numpy as np
 import optax
 
 import bcl_jax
+from bcl_jax.experiment.build import make_plan
 from bcl_jax.experiment.config import update
-from bcl_jax.experiment.plan import make_plan
 from bcl_jax.methods.table import METHODS
 from bcl_jax.training import cohort
 from bcl_jax.training.snapshots import named_leaves

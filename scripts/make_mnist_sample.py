@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bcl_jax.data import idx, sources
+from bcl_jax.data import sources
+from bcl_jax.data.readers import idx
 
 PER_DIGIT = (600, 200)
 

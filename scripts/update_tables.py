@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from bcl_jax.experiment import reproduction
-from bcl_jax.experiment.reproduction_table import reproduction_table
+from bcl_jax.experiment.reproduction import reproduction_table
 from benchmarks.plus import fair, search, targets
 
 ROOT = Path(__file__).parents[1]

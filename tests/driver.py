@@ -33,5 +33,5 @@ if __name__ == "__main__":
     if fate == "save":
         sys.addaudithook(before_renaming)
     cohort.CHUNK_SECONDS = 0.0
-    cli.show_progress = lambda label: contextlib.nullcontext(on_progress)
+    cli.commands.show_progress = lambda label: contextlib.nullcontext(on_progress)
     sys.exit(cli.main(sys.argv[2:]))

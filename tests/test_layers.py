@@ -6,20 +6,14 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "bcl_jax"
-LAYERS = [
-    *("errors", "files", "layouts", "seeds", "results", "curves", "game", "data", "models"),
-    *("learning", "methods", "training", "report", "experiment", "cli"),
-]
+LAYERS = "common game data models learning methods training report experiment cli".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_above_it(layer):
-    allowed = (
-        {"errors", "files", "results", "curves", "game", "report"}
-        if layer == "report"
-        else set(LAYERS[: LAYERS.index(layer) + 1])
-    )
-    paths = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/*.py")]
+    above = LAYERS[: LAYERS.index(layer) + 1]
+    allowed = {"common", "game", "report"} if layer == "report" else set(above)
+    paths = list(PACKAGE.glob(f"{layer}/**/*.py"))
     assert paths
     for path in paths:
         for node in ast.walk(ast.parse(path.read_bytes())):

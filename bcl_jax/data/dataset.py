@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bcl_jax.common.errors import UserError
 from bcl_jax.data.inputs import alike, clean_inputs, pad_images
 from bcl_jax.data.labels import Head, Label, clean_labels, clean_targets, places, sorted_labels
-from bcl_jax.errors import UserError
 
 KERAS_NAMES = ("x_train", "y_train", "x_test", "y_test")
 Pair = tuple[ArrayLike, ArrayLike]

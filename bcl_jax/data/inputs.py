@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from bcl_jax.errors import UserError, check_count
+from bcl_jax.common.errors import UserError, check_count
 
 WHITE = 255.0
 """The brightest pixel of a uint8 image."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bcl_jax.common.errors import UserError
 from bcl_jax.data.inputs import number_rows
-from bcl_jax.errors import UserError
 
 Label = int | str
 _REGRESSION = "If they are values to predict, use Dataset(..., regression=True)."

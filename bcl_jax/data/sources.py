@@ -1,14 +1,16 @@
-"""Data sets by name."""
+"""Data sets by name, and the synthetic sine tasks."""
 
 import os
 import re
 from pathlib import Path
 
-from bcl_jax.data import catalogue, cifar, idx
+import numpy as np
+
+from bcl_jax.common.errors import UserError, check_count, unknown
 from bcl_jax.data.dataset import Dataset
-from bcl_jax.data.npz import read_npz
-from bcl_jax.data.prepared import read_prepared
-from bcl_jax.errors import UserError, unknown
+from bcl_jax.data.readers import cifar, idx, tfds
+from bcl_jax.data.readers.npz import read_npz
+from bcl_jax.data.streams import MAX_TASKS
 
 SAMPLE = "mnist_sample"
 # Each TFDS name, with the folder that torchvision gives the same files.
@@ -28,10 +30,10 @@ def _read_published(source: str, directory: _Path | None) -> Dataset:
     if layout := cifar.LAYOUTS.get(source):
         if folder:
             return cifar.read_files(cifar.find_files(folder, layout), layout)
-        return cifar.read_files(catalogue.cached_files(source, [layout.archive])[0], layout)
+        return cifar.read_files(tfds.cached_files(source, [layout.archive])[0], layout)
     if folder:
         return idx.read_files(idx.find_files(folder, IDX_FOLDERS[source]))
-    return idx.read_files(catalogue.cached_files(source, [f"{name}.gz" for name in idx.FILES]))
+    return idx.read_files(tfds.cached_files(source, [f"{name}.gz" for name in idx.FILES]))
 
 
 def refuse_directory(source: str, directory: _Path | None) -> None:
@@ -62,9 +64,27 @@ def load_dataset(source: _Path, directory: _Path | None = None) -> Dataset:
     if source.lower().endswith(".npz"):
         refuse_directory(source, directory)
         return read_npz(Path(source).expanduser())
-    if re.fullmatch(_TFDS_NAME, source) and (dataset := read_prepared(source, directory)):
+    if re.fullmatch(_TFDS_NAME, source) and (dataset := tfds.read_prepared(source, directory)):
         return dataset
     raise UserError(
         f"{unknown('data source', source, [*PUBLISHED, SAMPLE])} "
         "Any other supervised TFDS name serves too, and so does the path of an .npz file."
     )
+
+
+def sine_tasks(tasks: int = 5, *, examples: int = 1000, seed: int = 0) -> list[Dataset]:
+    """y = a·sin(x + φ) on −5 ≤ x ≤ 5, each task with its own a in [0.1, 5] and φ in [0, π].
+
+    The ranges are those of Finn et al. 2017 (arXiv:1703.03400). A task has `examples` for training
+    and as many for testing.
+    """
+    check_count("The number of tasks", tasks, 1, MAX_TASKS)
+    check_count("examples", examples)
+    random, datasets = np.random.RandomState(seed), []
+    for _ in range(tasks):
+        amplitude, phase = random.uniform(0.1, 5), random.uniform(0, np.pi)
+        train, test = (
+            (x, amplitude * np.sin(x + phase)) for x in random.uniform(-5, 5, (2, examples))
+        )
+        datasets.append(Dataset(train, test, regression=True))
+    return datasets

@@ -9,7 +9,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict, config_dict
 
-from bcl_jax.errors import UserError, check_choice
+from bcl_jax.common.errors import UserError, check_choice
 from bcl_jax.experiment.parts import MODELS, find_method, model_settings
 from bcl_jax.experiment.references import is_reference
 from bcl_jax.methods.table import METHODS

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from bcl_jax.curves import FILENAME, RunKey, header, rows_of, run_key
-from bcl_jax.errors import UserError, check_count
-from bcl_jax.files import append_bytes, csv_bytes, digest, slug, write_bytes
-from bcl_jax.results import RunRecord
+from bcl_jax.common.curves import FILENAME, RunKey, header, rows_of, run_key
+from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.files import append_bytes, csv_bytes, digest, slug, write_bytes
+from bcl_jax.common.results import RunRecord
 from bcl_jax.training.curves import Curves, Watch
 from bcl_jax.training.job import RunSpec
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from bcl_jax.errors import UserError, check_choice
+from bcl_jax.common.errors import UserError, check_choice
 from bcl_jax.experiment.config import checked, default_config, flatten, update
 from bcl_jax.experiment.references import blaming, run_file
 

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from bcl_jax.common.errors import UserError, check_choice, check_positive
 from bcl_jax.data.streams import MAX_TASKS
-from bcl_jax.errors import UserError, check_choice, check_positive
 from bcl_jax.experiment.references import look_up
 from bcl_jax.learning.optimizers import scale_by_task_progress, with_late_heads
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.table import METHODS, Method, settings_of
 from bcl_jax.models.convolutional import ConvNet, WideResNet
 from bcl_jax.models.mlp import MLP
-from bcl_jax.models.modules import is_module
+from bcl_jax.models.network import is_module
 
 MODELS = {"mlp": MLP, "convnet": ConvNet, "wide_resnet": WideResNet}
 OPTIMIZERS: dict[str, Callable[[float], optax.GradientTransformation]] = {

@@ -8,13 +8,12 @@ from typing import Any, Literal
 
 import jax
 
+from bcl_jax.common.files import plain_numbers
+from bcl_jax.common.results import FORMAT, GroupTime, Results, RunRecord
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment.config import flatten
 from bcl_jax.experiment.references import file_hashes
-from bcl_jax.experiment.study import Study
 from bcl_jax.experiment.sweep import Group, method_configs
-from bcl_jax.files import plain_numbers
-from bcl_jax.results import FORMAT, GroupTime, Results, RunRecord
 from bcl_jax.training import metrics
 from bcl_jax.training.job import RunSpec
 from bcl_jax.training.resumable import Finished
@@ -35,7 +34,7 @@ def _environment() -> dict[str, Any]:
     }
 
 
-def empty_results(study: Study) -> Results:
+def empty_results(study: Any) -> Results:
     """The results before any run has ended."""
     settings = (item for group in study.groups for item in flatten(group.config).items())
     return Results(

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from bcl_jax.errors import UserError, check_choice, unknown
+from bcl_jax.common.errors import UserError, check_choice, unknown
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):([A-Za-z_]\w*)")
 

@@ -1,22 +1,74 @@
-"""The cells of a benchmark's table, and how each compares with what was published."""
+"""The cells of a benchmark's table, and how each compares with what was published.
 
+published.csv holds, for each method and scenario, the BCL authors' log of a whole run. Where that
+ran 4 epochs it also holds the figure of Hsu et al., and for LwF, DGR and RtF van de Ven's.
+"""
+
+import csv
 import logging
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
+from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.sources import load_dataset
-from bcl_jax.errors import UserError, check_choice, check_count
 from bcl_jax.experiment.loading import load_config
-from bcl_jax.experiment.progress import show_progress
-from bcl_jax.experiment.published import MNIST_SHA256, Published, published_figures
-from bcl_jax.experiment.runner import run_experiment
+from bcl_jax.experiment.run import run_experiment
 from bcl_jax.experiment.workdir import stored_results
 from bcl_jax.methods.table import METHODS
+from bcl_jax.report.markup import markdown_grid
+from bcl_jax.report.summary import percent
+
+SOURCES = {
+    "bcl_logs": "logs in github.com/krm9c/Balanced-Continual-Learning",
+    "hsu": "Hsu et al. 2018 (arXiv:1810.12488), Table 2",
+    "van_de_ven": "van de Ven & Tolias 2018 (arXiv:1809.10635), Tables 3 and 4",
+}
+MNIST_SHA256 = "d196c623c750515bf73ed63c7cdc9d439ef5205e6e397fe3d5e701c9a178a50d"
+"""The `fingerprint` of the data that all the figures are for."""
+
+
+class Published(NamedTuple):
+    """One figure, in percent. `std` is the standard deviation of its runs: 0 for a single one."""
+
+    config: str
+    method: str
+    memory: int | None
+    epochs: int | None
+    mean: float
+    std: float
+    runs: int
+    source: str
+
+    def tolerance(self, seeds: int) -> float:
+        """How far a mean of `seeds` runs may lie from it: max(0.5, 3·σ·√(1/n + 1/n_published))."""
+        return max(0.5, 3 * self.std * math.sqrt(1 / seeds + 1 / self.runs))
+
+
+def published_figures() -> list[Published]:
+    """Every figure that ships with the package."""
+
+    def parse(row: dict[str, str]) -> Published:
+        runs = int(row["runs"])
+        return Published(
+            config=f"{row['benchmark']}_{row['scenario']}",
+            method=row["method"],
+            memory=int(row["memory"]) if row["memory"] else None,
+            epochs=int(row["epochs"]) if row["epochs"] else None,
+            mean=float(row["mean"]),
+            std=float(row["std"] or 0) or float(row["standard_error"] or 0) * math.sqrt(runs),
+            runs=runs,
+            source=row["source"],
+        )
+
+    lines = Path(__file__).with_name("published.csv").read_text(encoding="utf-8").splitlines()
+    return [parse(row) for row in csv.DictReader(lines)]
+
 
 BENCHMARKS = ("smnist", "pmnist")
 SCENARIOS = ("itl", "idl", "icl")
@@ -130,7 +182,9 @@ def compare(cell: Cell, workdir: Path) -> list[Comparison]:
     return [Comparison(cell, finals, len(runs) - len(finals), figure) for figure in figures]
 
 
-def run_cells(chosen: Sequence[Cell], workdir: Path, data_dir: str | None = None) -> None:
+def run_cells(
+    chosen: Sequence[Cell], workdir: Path, data_dir: str | None, show_progress: Any
+) -> None:
     """Trains the seeds that `workdir` lacks, and logs each cell's verdict as it ends."""
     # Comparing all cells first refuses a folder of other runs now, rather than hours from now.
     unfinished = [cell for cell in chosen if not compare(cell, workdir)[0].finished]
@@ -142,3 +196,50 @@ def run_cells(chosen: Sequence[Cell], workdir: Path, data_dir: str | None = None
         with show_progress(cell.folder) as on_progress:
             run_experiment(cell.config, workdir / cell.folder, on_progress=on_progress)
         _log.info("%s: %s", cell.folder, ", ".join(c.verdict for c in compare(cell, workdir)))
+
+
+COLUMNS = (
+    "Scenario",
+    "Method",
+    "Memory",
+    "Training",
+    "Seeds",
+    "Ours",
+    "Published",
+    "Source",
+    "Difference",
+    "Tolerance",
+    "Verdict",
+)
+
+
+def _row(comparison: Comparison) -> tuple[str, ...]:
+    cell, figure, seeds = comparison.cell, comparison.published, len(comparison.finals)
+    train = cell.config.train
+    spread = f" ± {figure.std:.2f}" if figure and figure.std else ""
+    return (
+        cell.config.name.partition("_")[2].upper(),
+        cell.config.method.name,
+        str(cell.memory or ""),
+        f"{train.steps} steps" if train.steps else f"{train.epochs} epochs",
+        str(seeds) if comparison.finished else f"{seeds} of {cell.config.seeds}",
+        percent([final / 100 for final in comparison.finals]) if seeds else "",
+        f"{figure.mean:.2f}{spread}" if figure else "",
+        figure.source if figure else "",
+        "" if comparison.difference is None else f"{comparison.difference:+z.2f}",
+        "" if comparison.tolerance is None else f"{comparison.tolerance:.2f}",
+        comparison.verdict,
+    )
+
+
+def reproduction_table(comparisons: Sequence[Comparison]) -> str:
+    """One row per comparison, then the sources and a count of the verdicts."""
+    grid = markdown_grid([COLUMNS, *map(_row, comparisons)])
+    verdicts = [comparison.verdict for comparison in comparisons if comparison.published]
+    waiting = verdicts.count("not run")
+    count = (
+        f"{verdicts.count('ok')} of {len(verdicts) - waiting} compared figures are within tolerance"
+    )
+    cited = {comparison.published.source for comparison in comparisons if comparison.published}
+    sources = [f"- {name}: {text}" for name, text in SOURCES.items() if name in cited]
+    return "\n".join([grid, "", *sources, "", f"{count}; {waiting} more are not run."])

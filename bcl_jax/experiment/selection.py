@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bcl_jax.common.results import Choice, RunRecord, by_overrides
 from bcl_jax.experiment.config import METHOD
-from bcl_jax.results import Choice, RunRecord, by_overrides
 
 # These set the method or the benchmark, which are compared and not chosen.
 _APART = (METHOD, "scenario", "stream.")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from bcl_jax.errors import UserError, check_count
+from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.experiment.config import METHOD, checked, flatten, holder, update
 from bcl_jax.experiment.loading import for_method
 from bcl_jax.training.job import MAX_RUNS, RunSpec, combinations

@@ -10,12 +10,12 @@ import filelock
 from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
-from bcl_jax.errors import UserError
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.files import digest, slug
+from bcl_jax.common.results import FILENAME, Results, read_results
 from bcl_jax.experiment.config import METHOD, MODEL, checked, default_config, flatten
 from bcl_jax.experiment.references import is_reference
-from bcl_jax.files import digest, slug
-from bcl_jax.results import FILENAME, Results, read_results
-from bcl_jax.training.hosts import on_leader
+from bcl_jax.training.devices import on_leader
 
 CHECKPOINTS = "checkpoints"
 # These say which runs to make, how many at once and what to keep of them. They change no result.

@@ -11,11 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bcl_jax.errors import UserError, check_count, check_positive
-from bcl_jax.game.cost import Cost, PyTree, delta_x_gradient, hamiltonian, params_gradient, perturb
+from bcl_jax.common.errors import UserError, check_count, check_positive
+from bcl_jax.common.pytrees import PyTree
+from bcl_jax.game.cost import Cost, delta_x_gradient, hamiltonian, params_gradient, perturb
 from bcl_jax.game.players import player1_step, project
-from bcl_jax.game.position import Position, opening_move, settings_of_h
-from bcl_jax.game.saddle import Game, saddle_init, saddle_step
+from bcl_jax.game.saddle import (
+    Game,
+    Position,
+    opening_move,
+    saddle_init,
+    saddle_step,
+    settings_of_h,
+)
 
 PLANE_POINTS = 15
 POWER_ITERATIONS = 8

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.errors import check_choice, check_positive, check_range
-from bcl_jax.game.cost import PyTree, perturb
+from bcl_jax.common.errors import check_choice, check_positive, check_range
+from bcl_jax.common.pytrees import PyTree
+from bcl_jax.game.cost import perturb
 
 
 def _divide(tree: PyTree, by: jax.Array) -> PyTree:

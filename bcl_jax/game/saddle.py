@@ -1,4 +1,4 @@
-"""The saddle-point step: player 1 moves, then player 2."""
+"""The saddle-point step, in which player 1 moves and then player 2, and its diagnostics."""
 
 import dataclasses
 from typing import NamedTuple
@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.errors import check_choice, check_count, check_positive, check_range
+from bcl_jax.common.errors import check_choice, check_count, check_positive, check_range
+from bcl_jax.common.pytrees import PyTree
 from bcl_jax.game.cost import (
     Cost,
-    PyTree,
     check_settings,
     delta_x_gradient,
+    hamiltonian_terms,
     params_gradient,
     perturb,
     repeat,
@@ -140,3 +141,45 @@ def saddle_step(
     info = SaddleInfo(clean_cost, cost(params, perturb(x, delta_x)))
     params, opt_state = player2_step(params, gradient, optimizer, state.opt_state)
     return SaddleState(params, opt_state, optax.safe_increment(state.step)), delta_x, info
+
+
+class Position(NamedTuple):
+    """All that one `saddle_step` plays on."""
+
+    cost: Cost
+    params: PyTree
+    x: PyTree
+    game: Game
+    step: chex.Numeric = 0
+    """What a schedule in `game.ascent_rate` sees."""
+
+
+def settings_of_h(game: Game) -> dict[str, PyTree]:
+    """The keyword arguments of `hamiltonian`."""
+    return {k: getattr(game, k) for k in ("beta", "lookahead_steps", "lookahead_rate", "exact")}
+
+
+def opening_move(position: Position) -> PyTree:
+    """The Δx that player 1 reaches from 0 in one `saddle_step`."""
+    cost, params, x, game, step = position
+    idle = optax.set_to_zero()
+    state = SaddleState(params, idle.init(params), jnp.asarray(step))
+    _, delta_x, _ = saddle_step(cost, state, x, None, optimizer=idle, game=game)
+    return optax.tree.zeros_like(x) if delta_x is None else delta_x
+
+
+def diagnose(position: Position) -> tuple[dict[str, jax.Array], PyTree]:
+    """H, its terms, and the norms of Δx and both gradients after player 1's move; and that Δx."""
+    cost, params, x, game, _ = position
+    # The terms need this precision, and with it throughout the compiler can share their passes.
+    with jax.default_matmul_precision("highest"):
+        delta_x, settings = opening_move(position), settings_of_h(game)
+        terms = hamiltonian_terms(cost, params, x, delta_x, **settings)
+        vectors = {
+            "delta_x": delta_x,
+            "delta_x_gradient": delta_x_gradient(cost, params, x, delta_x),
+            "params_gradient": params_gradient(cost, params, x, delta_x, **settings),
+        }
+    figures = {"H": terms.cost + terms.forgetting + terms.generalization}
+    figures |= {f"H_{name}": term for name, term in terms._asdict().items()}
+    return figures | {f"{name}_norm": optax.tree.norm(v) for name, v in vectors.items()}, delta_x

@@ -1,12 +1,16 @@
-"""The protocol between a method and the training loop."""
+"""The protocol between a method and the training loop, and a check of it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.pytrees import difference
+from bcl_jax.data.streams import Stream, fitted
 from bcl_jax.data.tasks import Batch, Task
-from bcl_jax.game.position import Position
+from bcl_jax.game.saddle import Position
 from bcl_jax.learning.problem import Problem
 from bcl_jax.models.network import Weights
 
@@ -49,12 +53,8 @@ class Epoch(NamedTuple):
     """The examples at some positions, all below that length."""
 
 
-def _own_size(sizes: Sequence[int]) -> int:
-    return sizes[-1]
-
-
-def _own_examples(state: State, task: Task, positions: jax.Array) -> Batch:
-    return task.take(positions)
+TASK_EPOCH = Epoch(lambda sizes: sizes[-1], lambda state, task, positions: task.take(positions))
+"""Each of the task's examples once."""
 
 
 def _keep_state(state: State, task: Task, key: jax.Array) -> State:
@@ -72,7 +72,7 @@ class Learner(NamedTuple):
     weights: Callable[[State], Weights]
     """The weights to evaluate."""
     end_task: EndTaskFn = _keep_state
-    epoch: Epoch = Epoch(_own_size, _own_examples)
+    epoch: Epoch = TASK_EPOCH
     """By default, each of the task's examples once."""
     updates_per_batch: int = 1
     """The optimiser steps that one call of `update` takes, for the record."""
@@ -80,3 +80,34 @@ class Learner(NamedTuple):
     """How many gradients it holds at once beyond the usual few, for the estimate of its memory."""
     position: Callable[[State, Batch, Clock, jax.Array], Position] | None = None
     """The game that `update` would play, if any, for training curves and the balance check."""
+
+
+def check_learner(learner: Learner, stream: Stream, *, batch_size: int = 7) -> None:
+    """Raises a `UserError` that names the leaf of the state which changes its shape or type.
+
+    It also checks the diagnostics and the weights to evaluate. Nothing is compiled or computed.
+    """
+    if not isinstance(learner, Learner):
+        raise UserError(f"A method must return a Learner, not a {type(learner).__name__}.")
+    problem = learner.problem
+    problem.scenario.check(stream.past.heads + stream.heads)
+    stream = fitted(stream, problem.scenario.heads, problem.example)
+
+    def trace(task: Task, key: jax.Array, step: jax.Array) -> None:
+        state = learner.init(key)
+        batch = learner.epoch.take(state, task, jnp.arange(batch_size))
+        result = learner.update(state, batch, Clock(task.index, step, step), key)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise UserError('update must return the state and a dict, as in {"loss": loss}.')
+        updated, info = result
+        if "loss" not in info or any(jnp.ndim(value) for value in info.values()):
+            shapes = {name: jnp.shape(value) for name, value in info.items()}
+            raise UserError(f'Diagnostics must be scalars, among them "loss", but are {shapes}.')
+        for name, after in ("update", updated), ("end_task", learner.end_task(state, task, key)):
+            if fault := difference(state, after, "after init", f"after {name}"):
+                raise UserError(f"The state must keep its shapes and types, but state{fault}.")
+        if fault := difference(learner.weights(state), problem.init(key), "there", "in the model"):
+            raise UserError(f"weights(state) must give the model's Weights, but weights{fault}.")
+
+    task = next(stream.train_tasks(put=lambda arrays: arrays))
+    jax.eval_shape(trace, task, jax.eval_shape(lambda: jax.random.key(0)), task.index)

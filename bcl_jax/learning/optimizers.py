@@ -1,10 +1,10 @@
-"""Optimisers that know where a run stands.
+"""One optimiser step, and optimisers that know the task and the step within it.
 
 Every method hands its optax optimiser the `Clock`, as the extra argument `clock`.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -12,9 +12,71 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bcl_jax.errors import UserError
-from bcl_jax.game.cost import PyTree
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.pytrees import PyTree
+from bcl_jax.game.players import player2_step
 from bcl_jax.learning.learner import Clock
+from bcl_jax.models.network import Weights
+
+
+class TrainState(NamedTuple):
+    """A network in training. One optimiser state lasts the whole run."""
+
+    weights: Weights
+    opt_state: optax.OptState
+
+
+def start_training(weights: Weights, optimizer: optax.GradientTransformation) -> TrainState:
+    """The state before the first step."""
+    return TrainState(weights, optimizer.init(weights.params))
+
+
+def descend(
+    state: TrainState,
+    gradient: PyTree,
+    stats: PyTree,
+    optimizer: optax.GradientTransformation,
+    clock: Clock,
+) -> TrainState:
+    """Takes one optimiser step along `gradient`, and adopts the statistics `stats`."""
+    params, opt_state = player2_step(
+        state.weights.params, gradient, with_clock(optimizer, clock), state.opt_state
+    )
+    return TrainState(Weights(params, stats), opt_state)
+
+
+def minimize(
+    objective: Callable[[Weights], tuple[Any, ...]],
+    state: TrainState,
+    optimizer: optax.GradientTransformation,
+    clock: Clock,
+) -> Any:
+    """Takes one optimiser step down an objective: the usual end of a `replay_learner`'s step.
+
+    >>> optimizer, key = optax.sgd(0.1), jax.random.key(0)
+    >>> state = bcl_jax.start_training(problem.init(key), optimizer)
+    >>> objective = lambda weights: problem.loss(*weights, batch, 0, key)
+    >>> state, info = bcl_jax.minimize(objective, state, optimizer, bcl_jax.Clock(0, 0, 1))
+    >>> bool(objective(state.weights)[0] < info["loss"])
+    True
+
+    Args:
+        objective: `(weights) → (loss, statistics)`. Any further results are passed on.
+        state: the weights and the optimiser's state.
+        optimizer: takes the step.
+        clock: where the run stands.
+
+    Returns:
+        The next `TrainState`, `{"loss": loss}`, and the objective's further results.
+    """
+
+    def of_params(params: PyTree) -> tuple[jax.Array, list[PyTree]]:
+        loss, *rest = objective(state.weights._replace(params=params))
+        return loss, rest
+
+    gradient_of = jax.value_and_grad(of_params, has_aux=True)
+    (loss, (stats, *extras)), gradient = gradient_of(state.weights.params)
+    return descend(state, gradient, stats, optimizer, clock), {"loss": loss}, *extras
 
 
 def with_clock(
@@ -28,11 +90,9 @@ def with_clock(
                 gradient, state, params, clock=clock
             )
         except TypeError as error:
-            if "required keyword-only argument" not in str(error):
-                raise
             raise UserError(
-                f"An optimiser gets gradients and weights, but not the loss: {error}."
-            ) from None
+                f"The optimiser failed: {error}. It gets gradients and weights, but not the loss."
+            ) from error
 
     return optax.GradientTransformation(optimizer.init, update)
 

@@ -10,13 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bcl_jax.common.errors import UserError, check_choice, check_positive
+from bcl_jax.common.pytrees import PyTree, difference
 from bcl_jax.data.tasks import Batch
-from bcl_jax.errors import UserError, check_choice, check_positive
-from bcl_jax.game.cost import PyTree
-from bcl_jax.layouts import difference
 from bcl_jax.learning.scenario import Scenario
-from bcl_jax.models.modules import Model, as_network
-from bcl_jax.models.network import Network, Weights, computing_in
+from bcl_jax.models.network import Model, Network, Weights, as_network, computing_in
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

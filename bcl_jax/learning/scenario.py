@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.data.labels import Head, check_recurring_labels
 from bcl_jax.data.streams import MAX_TASKS
 from bcl_jax.data.tasks import Batch
-from bcl_jax.errors import UserError, check_choice, check_count
 
 
 def masked(logits: jax.Array, mask: jax.Array) -> jax.Array:

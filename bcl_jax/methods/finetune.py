@@ -6,10 +6,10 @@ import jax
 import optax
 
 from bcl_jax.data.tasks import Batch
-from bcl_jax.learning.descent import TrainState, descend, start_training
 from bcl_jax.learning.learner import Clock, Info, Learner
+from bcl_jax.learning.optimizers import TrainState, descend, start_training
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.rehearsal import rehearsal_learner
+from bcl_jax.learning.replay import MemoryPolicy, replay_learner
 
 
 def finetune_step(
@@ -45,10 +45,9 @@ def naive_rehearsal(
 
     M is `memory_size`, shared equally by the earlier tasks (Hsu et al. 2018, arXiv:1810.12488).
     """
-    return rehearsal_learner(
+    return replay_learner(
         problem,
         optimizer,
         lambda train, memory, *rest: finetune_step(problem, optimizer, train, *rest),
-        memory_size=memory_size,
-        mixed=True,
+        MemoryPolicy.per_task(problem, memory_size, mixed=True),
     )

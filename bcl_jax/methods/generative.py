@@ -10,22 +10,57 @@ import math
 from collections.abc import Callable
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
+from bcl_jax.common.errors import UserError, check_count, check_positive
+from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.inputs import WHITE
 from bcl_jax.data.tasks import Batch
-from bcl_jax.errors import UserError, check_count, check_positive
-from bcl_jax.game.cost import PyTree
-from bcl_jax.learning.distillation import distillation
-from bcl_jax.learning.learner import Learner
+from bcl_jax.learning.learner import Clock, Info, Learner
+from bcl_jax.learning.losses import blend, distillation
+from bcl_jax.learning.optimizers import TrainState, minimize
 from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.replay import MemoryPolicy, replay_learner
 from bcl_jax.learning.scenario import cross_entropy, masked
-from bcl_jax.learning.teacher import blend, teacher_learner
+from bcl_jax.models.mlp import MLP, tap_dense_layers
 from bcl_jax.models.network import Weights
-from bcl_jax.models.taps import tap_dense_layers
-from bcl_jax.models.vae import VAE
+
+
+class VAE(nn.Module):
+    """The variational autoencoder of van de Ven & Tolias 2018 (arXiv:1809.10635).
+
+    Attributes:
+        pixels: D, the number of entries in an image.
+        width: the units in each hidden layer.
+        latents: the size of the latent vector.
+        encoder_depth: the encoder's hidden layers. 0 suits inputs that are features already.
+    """
+
+    pixels: int
+    width: int
+    latents: int
+    encoder_depth: int = 2
+
+    def setup(self) -> None:
+        self.encoder = MLP(2 * self.latents, self.width, self.encoder_depth)
+        self.decoder = MLP(self.pixels, self.width)
+
+    def __call__(self, inputs: jax.Array, images: jax.Array, key: jax.Array) -> jax.Array:
+        """Each example's (binary cross-entropy + KL) / D, for `images` with entries in [0, 1]."""
+        chex.assert_shape(images, (len(inputs), self.pixels))
+        mean, log_variance = jnp.split(self.encoder(inputs), 2, axis=1)
+        latent = mean + jnp.exp(log_variance / 2) * jax.random.normal(key, mean.shape, mean.dtype)
+        reconstruction = optax.sigmoid_binary_cross_entropy(self.decoder(latent), images)
+        divergence = (jnp.exp(log_variance) + mean**2 - 1 - log_variance) / 2
+        return (reconstruction.sum(axis=1) + divergence.sum(axis=1)) / self.pixels
+
+    def sample(self, key: jax.Array, count: int) -> jax.Array:
+        """The decoder's mean images for `count` latents from N(0, I)."""
+        return nn.sigmoid(self.decoder(jax.random.normal(key, (count, self.latents), jnp.float32)))
+
 
 # The VAE's parameters lie beside the classifier's under this name. One optimiser that treats each
 # weight by itself, as Adam does, then equals the paper's one for each network.
@@ -108,7 +143,12 @@ def _generative(
         replay = replay_loss(logits[count:], targets, *masks) + vae_losses[count:]
         return blend(task, current, replay.mean()), stats
 
-    learner = teacher_learner(problem, optimizer, loss, init)
+    def step(
+        train: TrainState, teacher: Weights | None, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[TrainState, Info]:
+        return minimize(lambda w: loss(w, teacher, batch, clock.task, key), train, optimizer, clock)
+
+    learner = replay_learner(problem, optimizer, step, MemoryPolicy.teacher(), init_weights=init)
     return learner._replace(weights=lambda state: _classifier(learner.weights(state)))
 
 

@@ -5,13 +5,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from bcl_jax.common.errors import check_positive
+from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
-from bcl_jax.errors import check_positive
-from bcl_jax.game.cost import PyTree
-from bcl_jax.learning.distillation import distillation
-from bcl_jax.learning.learner import Learner
+from bcl_jax.learning.learner import Clock, Info, Learner
+from bcl_jax.learning.losses import blend, distillation
+from bcl_jax.learning.optimizers import TrainState, minimize
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.teacher import blend, teacher_learner
+from bcl_jax.learning.replay import MemoryPolicy, replay_learner
 from bcl_jax.models.network import Weights
 
 
@@ -57,4 +58,9 @@ def lwf(
         replay = jax.vmap(through)(jnp.arange(heads)).mean(where=jnp.arange(heads) < task)
         return blend(task, current, replay), stats
 
-    return teacher_learner(problem, optimizer, loss, problem.init)
+    def step(
+        train: TrainState, teacher: Weights | None, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[TrainState, Info]:
+        return minimize(lambda w: loss(w, teacher, batch, clock.task, key), train, optimizer, clock)
+
+    return replay_learner(problem, optimizer, step, MemoryPolicy.teacher())

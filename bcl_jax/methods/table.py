@@ -6,20 +6,19 @@ from typing import Any, NamedTuple
 
 import optax
 
-from bcl_jax.errors import check_choice
+from bcl_jax.common.errors import check_choice
 from bcl_jax.game.saddle import Game
 from bcl_jax.learning.learner import Learner
 from bcl_jax.learning.problem import Problem
-from bcl_jax.methods.balanced import bcl
+from bcl_jax.methods.bcl import bcl
+from bcl_jax.methods.bcl_plus import bcl_plus
+from bcl_jax.methods.bcl_released import bcl_released, dpmcl
+from bcl_jax.methods.experience_replay import derpp, er, er_ace, mer
 from bcl_jax.methods.finetune import finetune, naive_rehearsal
 from bcl_jax.methods.gem import agem, gem
 from bcl_jax.methods.generative import dgr, dgr_distill, rtf
 from bcl_jax.methods.lwf import lwf
-from bcl_jax.methods.mer import mer
 from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
-from bcl_jax.methods.plus import bcl_plus
-from bcl_jax.methods.released import bcl_released, dpmcl
-from bcl_jax.methods.replay import derpp, er, er_ace
 from bcl_jax.models.network import arguments_of
 
 

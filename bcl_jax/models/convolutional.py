@@ -8,8 +8,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.data.inputs import check_images
-from bcl_jax.errors import UserError, check_count
 from bcl_jax.models.mlp import Linear
 
 # Uniform on ±1/√fan_in, as in PyTorch, under which the published figures were measured.

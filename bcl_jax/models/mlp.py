@@ -1,13 +1,15 @@
-"""The fully connected network of the MNIST benchmarks."""
+"""The fully connected network of the MNIST benchmarks, and a hook into dense layers."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bcl_jax.errors import check_count
+from bcl_jax.common.errors import check_count
 
 
 class Linear(nn.Module):
@@ -47,3 +49,25 @@ class MLP(nn.Module):
         for layer in range(self.depth):
             x = nn.relu(Linear(self.width, name=f"hidden_{layer}")(x))
         return Linear(self.outputs, name="head")(x)
+
+
+@contextlib.contextmanager
+def tap_dense_layers(
+    offsets: Mapping[str, jax.Array] | None = None,
+) -> Iterator[dict[str, jax.Array]]:
+    """Collects the input of each dense layer that runs inside the block, by path and in order.
+
+    `offsets` are added to the layers' outputs. The gradient in an offset is that in the output.
+    """
+    inputs: dict[str, jax.Array] = {}
+
+    def tap(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        output = call(*args, **kwargs)
+        if context.method_name != "__call__" or not isinstance(context.module, Linear | nn.Dense):
+            return output
+        path = "/".join(context.module.path)
+        inputs[path] = args[0]
+        return output if offsets is None else output + offsets[path]
+
+    with nn.intercept_methods(tap):
+        yield inputs

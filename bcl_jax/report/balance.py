@@ -5,9 +5,9 @@ from pathlib import Path
 
 import jax
 
-from bcl_jax.files import plain_numbers, write_json
+from bcl_jax.common.files import plain_numbers, write_json
 from bcl_jax.game.balance import Balance
-from bcl_jax.report.canvas import Figure, render, save, style
+from bcl_jax.report.plotting import Figure, render, save, style
 
 FORMAT = 1
 

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bcl_jax.curves import Curve, read_images
-from bcl_jax.report.canvas import (
+from bcl_jax.common.curves import Curve, read_images
+from bcl_jax.report.comparisons import Entry
+from bcl_jax.report.markup import Picture
+from bcl_jax.report.plotting import (
     Axes,
     Figure,
     band,
@@ -17,8 +19,6 @@ from bcl_jax.report.canvas import (
     task_lines,
     wrapped,
 )
-from bcl_jax.report.comparisons import Entry
-from bcl_jax.report.markup import Picture
 from bcl_jax.report.score_figures import Panel
 
 TERMS = {

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from bcl_jax.files import slug
-from bcl_jax.report.canvas import Figure, band, count_tasks, legend, render, style, wrapped
+from bcl_jax.common.files import slug
 from bcl_jax.report.comparisons import Comparison, Entry, grouped
+from bcl_jax.report.error_bars import ERRORS, mean_and_error
 from bcl_jax.report.markup import Picture
-from bcl_jax.report.spread import ERRORS, mean_and_error
+from bcl_jax.report.plotting import Figure, band, count_tasks, legend, render, style, wrapped
 
 
 @dataclasses.dataclass(frozen=True)

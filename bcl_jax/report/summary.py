@@ -10,7 +10,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from bcl_jax.results import Results, RunRecord, by_overrides
+from bcl_jax.common.results import Results, RunRecord, by_overrides
 
 END_TASKS = 10
 """How many tasks of a long stream are shown from each end."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bcl_jax.report.comparisons import Comparison, Entry, grouped
+from bcl_jax.report.error_bars import ERRORS, mean_and_error
 from bcl_jax.report.markup import Table
-from bcl_jax.report.spread import ERRORS, mean_and_error
 
 ABSENT = "–"
 

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from bcl_jax.errors import StorageError, UserError
-from bcl_jax.files import pack, unpack, write_json
+from bcl_jax.common.errors import StorageError, UserError
+from bcl_jax.common.files import pack, unpack, write_json
 from bcl_jax.training.curves import Curves
 from bcl_jax.training.job import RunSpec
 from bcl_jax.training.snapshots import Scores, Snapshot

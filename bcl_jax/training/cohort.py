@@ -11,8 +11,7 @@ from bcl_jax.data.tasks import Task
 from bcl_jax.learning.learner import Info, State
 from bcl_jax.training import programs
 from bcl_jax.training.curves import Curves
-from bcl_jax.training.devices import Devices
-from bcl_jax.training.hosts import largest
+from bcl_jax.training.devices import Devices, largest
 from bcl_jax.training.job import Job, RunSpec
 from bcl_jax.training.snapshots import Scores, Snapshot, from_leaves, named_leaves
 

@@ -1,18 +1,63 @@
-"""Spreads runs over the devices of all hosts: `shard_map` across devices, `vmap` within each."""
+"""Spreads runs over the devices of all hosts: `shard_map` across devices, `vmap` within each.
+
+The processes of a `jax.distributed` job must all make the same calls to this module.
+"""
 
 import collections
 import functools
+import pickle
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bcl_jax.game.cost import PyTree
+from bcl_jax.common.pytrees import PyTree
 from bcl_jax.training.job import Job
+
+T = TypeVar("T")
+_PIECE = 2**26  # A broadcast passes through each device's memory.
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that reads and writes the workdir."""
+    return jax.process_index() == 0
+
+
+def largest(*numbers: float) -> list[float]:
+    """Each number's maximum over the processes."""
+    return multihost_utils.process_allgather(np.array(numbers, np.float32)).max(axis=0).tolist()
+
+
+def on_leader(function: Callable[[], T]) -> T:
+    """Calls `function` in the leader alone. Every process gets its result, or its exception."""
+    if jax.process_count() == 1:
+        return function()
+    try:
+        message = pickle.dumps((function() if is_leader() else None, None))
+    except Exception as error:
+        message = pickle.dumps((None, error))
+    size = int.from_bytes(_broadcast(len(message).to_bytes(8)))
+    message = message.ljust(size)[:size]
+    pieces = (_broadcast(message[start : start + _PIECE]) for start in range(0, size, _PIECE))
+    result, failure = pickle.loads(b"".join(pieces))
+    if failure is not None:
+        raise failure
+    return result
+
+
+def all_agree(value: object) -> bool:
+    """Whether every process has the leader's value."""
+    return not largest(on_leader(lambda: value) != value)[0]
+
+
+def _broadcast(data: bytes) -> bytes:
+    received = multihost_utils.broadcast_one_to_all(np.frombuffer(data, np.uint8))
+    return np.asarray(received, np.uint8).tobytes()
+
 
 PER_RUN, SHARED = PartitionSpec("runs"), PartitionSpec()
 

@@ -1,14 +1,44 @@
-"""What runs have in common when they share compiled programs, and what sets each apart."""
+"""How many batches each task gets. Known on the host before anything compiles."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from bcl_jax.common.errors import check_count
 from bcl_jax.data.streams import Stream, check_new_classes, fitted
 from bcl_jax.learning.learner import Learner
 from bcl_jax.training.curves import Watch
-from bcl_jax.training.schedule import Schedule, make_schedule
+
+
+class Schedule(NamedTuple):
+    """The batch size and, task by task, an epoch's examples and batches, and all its batches."""
+
+    batch_size: int
+    epoch_sizes: tuple[int, ...]
+    epoch_steps: tuple[int, ...]
+    task_steps: tuple[int, ...]
+
+
+def make_schedule(
+    learner: Learner, stream: Stream, *, epochs: int, batch_size: int, steps: int | None = None
+) -> Schedule:
+    """Counts the batches, from the arguments of `train`."""
+    check_count("epochs", epochs, 1, 100_000)
+    check_count("batch_size", batch_size, 1, 2**15)
+    sizes = stream.sizes
+    epoch_sizes = tuple(
+        learner.epoch.size(stream.past.sizes + sizes[: t + 1]) for t in range(len(sizes))
+    )
+    if steps is None:
+        epoch_steps = tuple(-(-size // batch_size) for size in epoch_sizes)
+        task_steps = tuple(epochs * count for count in epoch_steps)
+    else:
+        epoch_steps = tuple(max(size // batch_size, 1) for size in epoch_sizes)
+        task_steps = (steps,) * len(sizes)
+    check_count("The steps in a task", max(task_steps))
+    return Schedule(batch_size, epoch_sizes, epoch_steps, task_steps)
+
 
 MAX_RUNS = 100_000
 

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.streams import Stream
-from bcl_jax.errors import UserError, check_count
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.seeds import MAX_SEED
 from bcl_jax.training.cohort import Cohort, Progress
-from bcl_jax.training.footprint import estimate_footprint
 from bcl_jax.training.job import MAX_RUNS, RunSpec, combinations, make_job
+from bcl_jax.training.memory_estimate import estimate_footprint
 
 
 @dataclasses.dataclass(frozen=True)

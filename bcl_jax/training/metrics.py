@@ -12,7 +12,7 @@ import chex
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bcl_jax.errors import check_choice
+from bcl_jax.common.errors import check_choice
 
 _Metrics = Sequence[str] | None
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from bcl_jax.common.seeds import seed_key
 from bcl_jax.data.tasks import Batch, Task, Transform, shuffled
-from bcl_jax.game.position import diagnose
+from bcl_jax.game.saddle import diagnose
 from bcl_jax.learning.learner import Clock, Info, Learner, State
-from bcl_jax.seeds import seed_key
 from bcl_jax.training.job import Job
 
 EVALUATION_BATCH = 500

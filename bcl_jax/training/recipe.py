@@ -10,21 +10,18 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
+from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.labels import Head
 from bcl_jax.data.streams import Past, normalization
-from bcl_jax.errors import UserError, check_count
-from bcl_jax.learning.conformance import check_learner
-from bcl_jax.learning.learner import Learner
+from bcl_jax.learning.learner import Learner, check_learner
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
-from bcl_jax.methods.balanced import bcl
+from bcl_jax.methods.bcl import bcl
 from bcl_jax.models.mlp import MLP
-from bcl_jax.models.modules import Model, sized
-from bcl_jax.models.network import Weights
-from bcl_jax.seeds import MAX_SEED
+from bcl_jax.models.network import Model, Weights, sized
 from bcl_jax.training.cohort import Progress
-from bcl_jax.training.saved import read_saved
-from bcl_jax.training.trained import Tasks, Trained, as_stream, restored_state
+from bcl_jax.training.trained import Tasks, Trained, as_stream, read_saved, restored_state
 
 
 @dataclasses.dataclass(frozen=True)

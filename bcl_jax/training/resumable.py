@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcl_jax.errors import Stopped
+from bcl_jax.common.errors import Stopped
 from bcl_jax.training.checkpoints import Series, find_series
 from bcl_jax.training.cohort import Cohort, Progress
 from bcl_jax.training.curves import Curves
-from bcl_jax.training.footprint import Footprint
-from bcl_jax.training.hosts import largest, on_leader
+from bcl_jax.training.devices import largest, on_leader
 from bcl_jax.training.job import Job, RunSpec
+from bcl_jax.training.memory_estimate import Footprint
 from bcl_jax.training.snapshots import Scores, Snapshot
 
 _log = logging.getLogger(__name__)

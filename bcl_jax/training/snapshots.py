@@ -6,10 +6,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.pytrees import PyTree, by_path, leaf_difference
 from bcl_jax.data.streams import Stream
-from bcl_jax.errors import UserError
-from bcl_jax.game.cost import PyTree
-from bcl_jax.layouts import by_path, leaf_difference
 from bcl_jax.learning.learner import State
 from bcl_jax.training.curves import Curves
 

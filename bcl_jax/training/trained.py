@@ -1,28 +1,89 @@
-"""One run after training: it predicts in the user's labels, and can learn further tasks."""
+"""One run after training: it predicts in the user's labels, learns further tasks, and is saved."""
 
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.files import pack, unpack, write_bytes
 from bcl_jax.data.inputs import clean_inputs, conform, pad_images
-from bcl_jax.data.stream_kinds import task_stream
-from bcl_jax.data.streams import Past, Stream, following
-from bcl_jax.errors import UserError, check_count
+from bcl_jax.data.labels import Head
+from bcl_jax.data.streams import Past, Stream, following, task_stream
 from bcl_jax.learning.learner import Learner, State
+from bcl_jax.learning.scenario import Scenario
 from bcl_jax.models.network import Weights
 from bcl_jax.training.cohort import Cohort, Progress
-from bcl_jax.training.footprint import estimate_footprint
 from bcl_jax.training.job import RunSpec, make_job
+from bcl_jax.training.memory_estimate import estimate_footprint
 from bcl_jax.training.programs import EVALUATION_BATCH
-from bcl_jax.training.saved import Saved, write_saved
 from bcl_jax.training.snapshots import Scores, Snapshot, from_leaves, named_leaves
+
+FORMAT = 1
+
+
+class Saved(NamedTuple):
+    """All of a `Trained` but its code."""
+
+    scenario: Scenario
+    example: jax.ShapeDtypeStruct
+    mean: np.ndarray
+    std: np.ndarray
+    padding: int
+    past: Past
+    seed: int
+    scores: np.ndarray
+    leaves: dict[str, np.ndarray]
+
+
+_ARRAYS = ("mean", "std", "scores", "leaves")
+
+
+def write_saved(path: Path, saved: Saved) -> None:
+    about = {
+        "scenario": saved.scenario.kind,
+        "heads": saved.scenario.heads,
+        "shape": saved.example.shape,
+        "dtype": saved.example.dtype.name,
+        "padding": saved.padding,
+        "learned": saved.past.heads,
+        "sizes": saved.past.sizes,
+        "seed": saved.seed,
+    }
+    arrays = {name: getattr(saved, name) for name in _ARRAYS}
+    write_bytes(path, pack({"format": FORMAT, "about": json.dumps(about, default=int), **arrays}))
+
+
+def _heads(rows: list[list]) -> tuple[Head, ...]:
+    return tuple(Head(size, regression, tuple(labels)) for size, regression, labels in rows)
+
+
+def read_saved(path: Path) -> Saved:
+    try:
+        fields = unpack(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise UserError(f"{path} is damaged, or was not written by Trained.save.") from None
+    if fields["format"] > FORMAT:
+        raise UserError(f"{path} has format {fields['format']}, which needs a newer bcl_jax.")
+    about = json.loads(fields["about"])
+    return Saved(
+        scenario=Scenario(about["scenario"], _heads(about["heads"])),
+        example=jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"])),
+        padding=about["padding"],
+        past=Past(_heads(about["learned"]), tuple(about["sizes"])),
+        seed=about["seed"],
+        **{name: fields[name] for name in _ARRAYS},
+    )
+
 
 Tasks = Stream | Iterable[Any]
 """A stream, or what `task_stream` takes."""

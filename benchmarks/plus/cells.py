@@ -7,11 +7,11 @@ from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
 import bcl_jax
+from bcl_jax.cli.progress import show_progress
+from bcl_jax.common.results import Results
 from bcl_jax.experiment.config import Settings, update
-from bcl_jax.experiment.progress import show_progress
 from bcl_jax.experiment.workdir import stored_results
-from bcl_jax.report.spread import mean_and_error
-from bcl_jax.results import Results
+from bcl_jax.report.error_bars import mean_and_error
 
 NOT_RUN = "not run"
 # The test figures come from seeds that no search has used.

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from bcl_jax.common.results import Results
 from bcl_jax.report.markup import markdown_grid
-from bcl_jax.results import Results
 from benchmarks.plus import cells, sweeps
 
 

@@ -6,7 +6,7 @@ python launch/main.py --config benchmarks/plus/sweeps.py:split_radius
 from ml_collections import ConfigDict
 
 import bcl_jax
-from bcl_jax.errors import check_choice
+from bcl_jax.common.errors import check_choice
 from bcl_jax.experiment.config import Settings, update
 
 TRIAL = {"first_seed": 100, "validation.fraction": 0.1}

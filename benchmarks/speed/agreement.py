@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 import bcl_jax
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.experiment.config import flatten
-from bcl_jax.methods import released
+from bcl_jax.methods import bcl_released
 from benchmarks.speed.cases import BATCH, Case
 from benchmarks.speed.jax_run import plan_of, shortened
 from benchmarks.speed.torch_methods import Examples, Rival
@@ -83,7 +83,7 @@ def disagreement(case: Case) -> float:
         drawn = stored if case.method == "bcl" else None
         if memory and case.method == "bcl_released":
             own_key = jax.random.split(jax.random.fold_in(key, 0))[0]
-            drawn = _examples(problem, jax.jit(released._draw)(memory, batch, own_key))
+            drawn = _examples(problem, jax.jit(bcl_released._draw)(memory, batch, own_key))
         state, _ = update(state, batch, bcl_jax.Clock(*map(jnp.int32, (2, step, 3))), key)
         rival.update(_examples(problem, batch), drawn)
     ours = _flat(_listed(learner.weights(state)))

@@ -8,13 +8,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import bcl_jax
-from bcl_jax.experiment.feeding import load_data
-from bcl_jax.experiment.plan import Plan, make_plan
+from bcl_jax.experiment.build import Plan, load_data, make_plan
 from bcl_jax.training import programs
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.devices import Devices
-from bcl_jax.training.footprint import estimate_footprint
 from bcl_jax.training.job import RunSpec, make_job
+from bcl_jax.training.memory_estimate import estimate_footprint
 from benchmarks.speed.cases import BATCH, CONFIGS, EPOCHS, STEPS, TASKS, Case
 
 

@@ -14,8 +14,8 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.data import cifar
 from bcl_jax.data.dataset import KERAS_NAMES, fingerprint
+from bcl_jax.data.readers import cifar
 
 TOY = dict(zip(KERAS_NAMES, toys.idx_arrays(), strict=True))
 
@@ -184,6 +184,6 @@ def test_a_prepared_tfds_data_set_needs_no_tensorflow(tmp_path):
     ],
 )
 def test_a_source_that_is_not_at_hand(source, message, monkeypatch):
-    monkeypatch.setattr("bcl_jax.data.prepared.find_spec", lambda name: None)
+    monkeypatch.setattr("bcl_jax.data.readers.tfds.find_spec", lambda name: None)
     with pytest.raises(bj.UserError, match=message):
         bj.load_dataset(source)

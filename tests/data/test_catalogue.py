@@ -13,7 +13,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.data import catalogue
+from bcl_jax.data.readers import tfds as catalogue
 
 REMEDIES = r"(?s)bcl-jax prepare mnist.*data\.dir.*:quick"
 

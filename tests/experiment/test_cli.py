@@ -9,7 +9,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.experiment.progress import show_progress
+from bcl_jax.cli.progress import show_progress
 from bcl_jax.methods.table import METHODS
 
 ROOT = Path(__file__).parents[2]

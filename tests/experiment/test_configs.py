@@ -7,9 +7,8 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.experiment.feeding import seed_groups
-from bcl_jax.experiment.flags import apply_flags
-from bcl_jax.experiment.plan import make_plan
+from bcl_jax.cli.flags import apply_flags
+from bcl_jax.experiment.build import make_plan, seed_groups
 from bcl_jax.methods.table import METHODS
 
 CONFIGS = sorted(Path(__file__).parents[2].glob("configs/*_i?l.py"))

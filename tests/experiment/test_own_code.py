@@ -10,7 +10,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.experiment.flags import apply_flags
+from bcl_jax.cli.flags import apply_flags
 
 EXAMPLES = Path(toys.__file__).parents[1] / "examples"
 

@@ -7,7 +7,7 @@ import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment import reproduction
-from bcl_jax.experiment.published import SOURCES, published_figures
+from bcl_jax.experiment.reproduction import SOURCES, published_figures
 
 ROOT = Path(__file__).parents[2]
 
@@ -77,7 +77,7 @@ def test_reproduce_runs_a_cell_once_and_fails_on_a_miss(tmp_path, capsys, monkey
     for text in (f"{mean:.2f} ±", "97.65 ± 0.28", f"{mean - 97.65:.2f}", "MISS", "0 of 1 compared"):
         assert text in table
     monkeypatch.setattr(
-        "bcl_jax.experiment.runner.train_resumably",
+        "bcl_jax.experiment.run.train_resumably",
         lambda *args, **kwargs: pytest.fail("It ran again."),
     )
     assert cli.main(command) == 1

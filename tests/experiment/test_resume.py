@@ -10,7 +10,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.experiment.plan import make_plan
+from bcl_jax.experiment.build import make_plan
 from bcl_jax.training import cohort
 from bcl_jax.training.snapshots import named_leaves
 

@@ -3,8 +3,8 @@ import pytest
 import toys
 
 import bcl_jax as bj
+from bcl_jax.cli.flags import apply_flags
 from bcl_jax.experiment.config import flatten
-from bcl_jax.experiment.flags import apply_flags
 from bcl_jax.experiment.selection import select
 from bcl_jax.experiment.sweep import sweep_groups
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bcl_jax as bj
-from bcl_jax.learning.memory import spread
-from bcl_jax.training.schedule import make_schedule
+from bcl_jax.learning.memory import stratified_sample
+from bcl_jax.training.job import make_schedule
 
 
 def stored(memory):
@@ -43,7 +43,7 @@ def test_tasks_share_the_capacity_without_duplicates_or_empty_slots(sizes, count
         assert len(set(sample.x[sample.weight > 0, 0])) == sample.weight.sum() == min(32, len(tags))
 
 
-draw = jax.jit(lambda seed, size: spread(jax.random.key(seed), size, 16))
+draw = jax.jit(lambda seed, size: stratified_sample(jax.random.key(seed), size, 16))
 
 
 @given(st.integers(0, 1000), st.integers(0, 40) | st.integers(0, 2**30))

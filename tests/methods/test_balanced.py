@@ -8,7 +8,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.methods.released import _draw
+from bcl_jax.methods.bcl_released import _draw
 
 TOY, SGD = toys.Linear(), optax.sgd(1.0)
 
@@ -59,7 +59,7 @@ def test_bcl(task, gamma, weights, repeats):
 @pytest.mark.parametrize("task", [0, 1])
 @pytest.mark.parametrize("method", [bj.bcl_released, bj.dpmcl])
 def test_released(method, task, monkeypatch):
-    monkeypatch.setattr("bcl_jax.methods.released._draw", lambda *args: TOY.batch(0))
+    monkeypatch.setattr("bcl_jax.methods.bcl_released._draw", lambda *args: TOY.batch(0))
     learner = method(TOY.problem, SGD, memory_size=4, updates_per_batch=3)
     state = TOY.after(learner, task)
     theta, (x, y) = TOY.theta(learner, state), TOY.data(0)

@@ -11,7 +11,7 @@ import toys
 from flax import nnx
 
 import bcl_jax as bj
-from bcl_jax.game.position import diagnose
+from bcl_jax.game.saddle import diagnose
 
 STREAM = bj.split_stream(toys.blobs(), 3)
 KEY = jax.random.key(0)

@@ -12,10 +12,10 @@ import scipy.stats
 
 import bcl_jax as bj
 from bcl_jax import cli
+from bcl_jax.common.results import FORMAT, write_results
 from bcl_jax.experiment.config import update
 from bcl_jax.report import writing
 from bcl_jax.report.markup import Picture
-from bcl_jax.results import FORMAT, write_results
 
 NAME = "=1+1 <b>a_b</b> & 5% {$x$} \\input|é λ 中"
 

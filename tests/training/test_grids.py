@@ -9,7 +9,7 @@ import toys
 from hypothesis import strategies as st
 
 import bcl_jax as bj
-from bcl_jax.training import footprint
+from bcl_jax.training import memory_estimate as footprint
 from bcl_jax.training.checkpoints import Series
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.job import RunSpec, make_job

@@ -7,7 +7,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.seeds import seed_key
+from bcl_jax.common.seeds import seed_key
 from bcl_jax.training import cohort, programs
 
 

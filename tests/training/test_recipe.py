@@ -10,7 +10,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.files import pack
+from bcl_jax.common.files import pack
 
 REHEARSAL = functools.partial(bj.naive_rehearsal, memory_size=30)
 RECIPE = bj.Recipe(toys.SmallMLP, method=REHEARSAL, optimizer=optax.adam(0.05), epochs=20)

@@ -1,0 +1,84 @@
+"""Settings and sweeps as a command line spells them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bcl_jax.common.errors import UserError
+from bcl_jax.experiment.config import METHOD, MODEL, describe, flatten, holder, key_type, update
+from bcl_jax.experiment.sweep import can_sweep
+
+FLAG = "--config."
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def _parse(key: str, kind: type, text: str) -> Any:
+    try:
+        return _BOOLEANS[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        raise UserError(f"{key} takes {describe(kind)}, not {text!r}.") from None
+
+
+def apply_flags(config: ConfigDict, flags: Sequence[str], sweeps: Sequence[str] = ()) -> None:
+    """Applies `--config.key=value` or `--config.key value`, and sweeps such as `key=a,b,c`.
+
+    A bare boolean key means True.
+    """
+    words, texts = list(flags), {}
+    while words:
+        word = words.pop(0)
+        if not word.startswith(FLAG):
+            raise UserError(f"Unexpected argument {word!r}. Write a setting as {FLAG}key=value.")
+        key, equals, text = word.removeprefix(FLAG).partition("=")
+        if key in ("method", METHOD, "quick"):
+            raise UserError(
+                f"{key} brings other settings with it, so it goes after the config's colon, "
+                "as in smnist_icl:adam,quick."
+            )
+        if key.partition(".")[0] == "sweep":
+            raise UserError("Write a sweep as --sweep key=a,b,c.")
+        if any(_swept_key(sweep) == key for sweep in sweeps):
+            raise UserError(f"{key} is both set and swept. Drop one of the two.")
+        spaced = not equals and words and not words[0].startswith("--")
+        texts[key] = (True, words.pop(0)) if spaced else (False, text if equals else None)
+    if model := texts.get(MODEL, (False, None))[1]:
+        update(config, {MODEL: model})  # First, since it brings the other keys of its section.
+    _apply_sweeps(config, sweeps)
+    for key, (spaced, given) in texts.items():
+        methods = config.sweep.get(METHOD)
+        kind = key_type(holder(config, key, methods) if methods else config, key)
+        if kind is bool and spaced:
+            raise UserError(f"Unexpected argument {given!r}. Write {FLAG}{key}={given}.")
+        if kind is not bool and given is None:
+            raise UserError(f"{FLAG}{key} needs a value, as in {FLAG}{key}=VALUE.")
+        _set(config, key, _parse(key, kind, "True" if given is None else given))
+
+
+def _set(config: ConfigDict, key: str, value: Any) -> None:
+    # Swept methods inherit the changes to a config. What makes no change there can still hold for
+    # them all as a sweep of one value, which also replaces a sweep of this key in the config file.
+    unseen = METHOD in config.sweep and can_sweep(key) and flatten(config).get(key, value) == value
+    if unseen or key in config.sweep:
+        config.sweep[key] = [value]
+    else:
+        update(config, {key: value})
+
+
+def _swept_key(sweep: str) -> str:
+    key = sweep.partition("=")[0].strip().removeprefix("config.")
+    return METHOD if key == "method" else key
+
+
+def _apply_sweeps(config: ConfigDict, sweeps: Sequence[str]) -> None:
+    config.sweep = {_swept_key(key): values for key, values in config.sweep.items()}
+    texts: dict[str, list[str]] = {}
+    for sweep in sweeps:
+        values = [word.strip() for word in sweep.partition("=")[2].split(",") if word.strip()]
+        if not values:
+            raise UserError(f"Write a sweep as --sweep key=a,b,c, not {sweep!r}.")
+        texts.setdefault(_swept_key(sweep), []).extend(values)
+    methods = texts.get(METHOD, config.sweep.get(METHOD, [config.method.name]))
+    for key, values in texts.items():
+        kind = key_type(holder(config, key, methods), key)
+        config.sweep[key] = [_parse(key, kind, text) for text in values]

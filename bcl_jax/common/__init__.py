@@ -1,0 +1,1 @@
+"""What every layer uses: errors, files, pytrees, seeds, and the formats of results and curves."""

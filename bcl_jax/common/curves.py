@@ -1,0 +1,120 @@
+"""The files of a workdir's training curves. docs/reports.md describes them."""
+
+import collections
+import csv
+import io
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.files import csv_cell, digest, write_bytes
+
+FILENAME = "curves.csv"
+COLUMNS = ("seed", "task", "step", "total_step", "metric", "tested_task", "value")
+"""These follow one column for each swept key."""
+
+RunKey = tuple[str, ...]
+"""The cells that tell a run's rows from the others: its swept values and its seed."""
+
+
+def header(swept: Iterable[str]) -> list[str]:
+    return [*sorted(swept), *COLUMNS]
+
+
+def run_key(swept: Iterable[str], overrides: Mapping[str, Any], seed: int) -> RunKey:
+    return (*(str(csv_cell(overrides.get(key, ""))) for key in sorted(swept)), str(seed))
+
+
+def _meaning(cell: str) -> float | str:
+    """What is left of a cell after a spreadsheet has saved 1.0 as 1, or True as TRUE."""
+    try:
+        return float(cell)
+    except ValueError:
+        return cell.upper() if cell in ("True", "False") else cell
+
+
+class Curve(NamedTuple):
+    """One run's points. Tasks count from 1, and `step` is the batches done within the task."""
+
+    task: np.ndarray
+    step: np.ndarray
+    total_step: np.ndarray
+    scores: np.ndarray
+    """`[points, tasks]`"""
+    diagnostics: dict[str, np.ndarray]
+
+
+def unreadable(workdir: Path, cause: object) -> UserError:
+    return UserError(f"Cannot read {workdir / FILENAME}: {cause}. Mend or remove it.")
+
+
+def rows_of(
+    workdir: Path, swept: Iterable[str], runs: Iterable[RunKey]
+) -> Iterator[tuple[RunKey, list[str]]]:
+    """The rows of some finished runs, each as its key and its other cells."""
+    path, own, names = workdir / FILENAME, len(COLUMNS) - 1, header(swept)
+    wanted = {tuple(map(_meaning, key)): key for key in runs}
+    if not wanted or not path.exists():
+        return
+    try:
+        # A process that was killed may have torn the last row, which is an unfinished run's.
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            rows = csv.reader(file)
+            if next(rows, None) != names:
+                raise unreadable(workdir, f"its first line must be {','.join(names)}")
+            for row in rows:
+                if key := wanted.get(tuple(map(_meaning, row[:-own]))):
+                    yield key, row[-own:]
+    except (OSError, csv.Error) as error:
+        raise unreadable(workdir, error) from None
+
+
+def _curve(rows: Sequence[list[str]]) -> Curve:
+    places = {int(total): (int(task), int(step)) for task, step, total, *_ in rows}
+    totals = sorted(places)
+    index = {total: place for place, total in enumerate(totals)}
+    scores = np.full((len(totals), max(int(row[4] or 0) for row in rows)), np.nan)
+    diagnostics = {name: np.full(len(totals), np.nan) for name in {r[3] for r in rows if not r[4]}}
+    for _, _, total, metric, tested, value in rows:
+        column = scores[:, int(tested) - 1] if tested else diagnostics[metric]
+        column[index[int(total)]] = float(value or "nan")
+    task, step = np.array([places[total] for total in totals]).T
+    return Curve(task, step, np.array(totals), scores, diagnostics)
+
+
+def read_curves(workdir: Path, swept: Iterable[str], runs: Iterable[RunKey]) -> dict[RunKey, Curve]:
+    """The curves of those of the runs that have any."""
+    rows = collections.defaultdict(list)
+    for key, row in rows_of(workdir, swept, runs):
+        rows[key].append(row)
+    try:
+        return {key: _curve(own) for key, own in rows.items()}
+    except ValueError as error:
+        raise unreadable(workdir, error) from None
+
+
+def _images_path(workdir: Path, overrides: Mapping[str, Any]) -> Path:
+    return workdir / "perturbed" / f"{digest(overrides)}.npz"
+
+
+def write_images(workdir: Path, overrides: Mapping[str, Any], images: Mapping[str, Any]) -> None:
+    """Keeps some inputs of one run of a sweep's point, "clean" and "perturbed"."""
+    np.savez(content := io.BytesIO(), **images)
+    write_bytes(_images_path(workdir, overrides), content.getvalue())
+
+
+def read_images(
+    workdir: Path, overrides: Mapping[str, Any]
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The clean and the perturbed inputs of a sweep's point, if it has any."""
+    if not (path := _images_path(workdir, overrides)).exists():
+        return None
+    try:
+        with np.load(path) as images:
+            return images["clean"], images["perturbed"]
+    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise UserError(f"Cannot read {path}: {error}. Remove it.") from None

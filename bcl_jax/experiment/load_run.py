@@ -1,0 +1,144 @@
+"""A finished run from its workdir: its learner, and the balance check on it."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.results import Results, RunRecord, read_results
+from bcl_jax.data.dataset import fingerprint
+from bcl_jax.data.streams import Past, Stream
+from bcl_jax.data.tasks import shuffled
+from bcl_jax.experiment.build import load_data, make_feed, make_plan
+from bcl_jax.experiment.config import METHOD, checked, update
+from bcl_jax.experiment.sweep import is_traced
+from bcl_jax.experiment.workdir import CHECKPOINTS, checkpoint_folder
+from bcl_jax.game.balance import Balance, check_balance
+from bcl_jax.learning.learner import Clock
+from bcl_jax.report.summary import settings_text
+from bcl_jax.training.checkpoints import find_series
+from bcl_jax.training.job import RunSpec
+from bcl_jax.training.trained import Trained, restored_state
+
+
+def _equal(stored: object, given: object) -> bool:
+    """A command line gives every value as text."""
+    with contextlib.suppress(ValueError):
+        given = float(given) if isinstance(given, str) and type(stored) in (int, float) else given
+    return given in (stored, str(stored))
+
+
+def _find(results: Results, seed: int | None, settings: Mapping[str, Any]) -> RunRecord:
+    settings = {METHOD if key == "method" else key: value for key, value in settings.items()}
+    found = [
+        run
+        for run in results["runs"]
+        if seed in (None, run["seed"])
+        and all(_equal(run["overrides"].get(key), value) for key, value in settings.items())
+    ]
+    if len(found) != 1:
+        held = [settings_text({"seed": r["seed"]} | r["overrides"]) for r in results["runs"][:20]]
+        raise UserError(
+            f"{len(found)} finished runs fit. Name the seed and the swept values (on the command "
+            "line, with --seed and --where) of one of: "
+            f"{'; '.join(held) or 'none yet'}."
+        )
+    if found[0]["status"] != "ok":
+        raise UserError("That run diverged, so it has no weights to use.")
+    return found[0]
+
+
+def load_run(
+    workdir: str | os.PathLike[str],
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    data_dir: str | None = None,
+) -> Trained:
+    """A run of a workdir as it ended. It loads the run's data, and any code that its config names.
+
+    Args:
+        workdir: the folder, with its checkpoints.
+        seed, overrides: as much of the run's record in results.json as tells it from the others.
+        data_dir: replaces the config's `data.dir`.
+    """
+    return reopen(workdir, seed, overrides or {}, data_dir)[0]
+
+
+def reopen(
+    workdir: str | os.PathLike[str],
+    seed: int | None,
+    overrides: Mapping[str, Any],
+    data_dir: str | None,
+) -> tuple[Trained, Stream, int]:
+    """What `load_run` gives, with the stream that the run learned and its seed."""
+    workdir, results = Path(workdir).expanduser(), read_results(workdir)
+    run = _find(results, seed, overrides)
+    config = checked(
+        results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
+    )
+    update(config, run["overrides"] | ({"data.dir": data_dir} if data_dir else {}))
+    # Real-valued settings of the method tell runs apart within a group, and the others groups.
+    grid = {key: value for key, value in run["overrides"].items() if is_traced(key, value)}
+    fixed = {key: value for key, value in run["overrides"].items() if key not in grid}
+    spec, end = RunSpec(run["seed"], grid), (len(run["scores"]), 0)
+    for series in find_series(checkpoint_folder(workdir, "runs", fixed)):
+        if spec in series.specs and series.positions()[-1:] == [end]:
+            break
+    else:
+        raise UserError(f"{workdir / CHECKPOINTS} lacks that run. See checkpoint.keep_final.")
+    data = load_data(config)
+    if fingerprint(*data) != results["data_sha256"]:
+        raise UserError(f"{config.data.source} is no longer the data that this run learned.")
+    learner, feed = (
+        make_plan(config, data, spec.seed).make_learner(),
+        make_feed(config, data, spec.seed),
+    )
+    leaves = series.load().select([series.specs.index(spec)]).leaves
+    trained = Trained(
+        learner,
+        restored_state(learner, leaves),
+        np.array(run["scores"], float),
+        Past(feed.stream.heads, feed.stream.sizes),
+        spec.seed,
+        config.train.to_dict(),
+        feed.padding,
+    )
+    return trained, feed.stream, spec.seed
+
+
+def check_run_balance(
+    workdir: str | os.PathLike[str],
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    examples: int = 512,
+    steps: int = 100,
+    push: float = 1.0,
+    data_dir: str | None = None,
+) -> Balance:
+    """`check_balance` at a run's final weights, on the game that its last task played.
+
+    Args:
+        workdir, seed, overrides, data_dir: as in `load_run`.
+        examples: how many of the last task's training examples are joined with as many stored ones.
+        steps, push: as in `check_balance`.
+    """
+    check_count("examples", examples, 1, 2**15)
+    trained, stream, seed = reopen(workdir, seed, overrides or {}, data_dir)
+    if trained.learner.position is None:
+        raise UserError("That run's method does not play the game over H. Check a run of bcl.")
+    *_, task = stream.train_tasks(seed)
+    order_key, key = jax.random.split(jax.random.key(0))
+    batch = task.take(
+        shuffled(order_key, task.size, len(task.rows))[: min(examples, int(task.size))]
+    )
+    clock = Clock(task.index, jnp.int32(0), jnp.int32(1))
+    cost, params, x, game, _ = trained.learner.position(trained.state, batch, clock, key)
+    return check_balance(cost, params, x, game=game, steps=steps, push=push)

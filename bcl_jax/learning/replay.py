@@ -1,0 +1,232 @@
+"""The builder of methods that replay something of the past: examples, logits or a teacher."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from bcl_jax.common.errors import check_count
+from bcl_jax.common.pytrees import PyTree
+from bcl_jax.data.tasks import Batch, Task
+from bcl_jax.learning.learner import TASK_EPOCH, Clock, Epoch, Info, Learner
+from bcl_jax.learning.memory import Reservoir, TaskMemory, rows
+from bcl_jax.learning.optimizers import TrainState, start_training
+from bcl_jax.learning.problem import Problem
+from bcl_jax.models.network import Weights
+
+
+class ReplayState(NamedTuple):
+    train: TrainState
+    memory: Any
+
+
+class TeacherState(NamedTuple):
+    train: TrainState
+    teacher: Weights
+
+
+class ReplayStep(Protocol):
+    def __call__(
+        self, train: TrainState, memory: Any, batch: Batch, clock: Clock, key: jax.Array, /
+    ) -> tuple[TrainState, Info] | tuple[TrainState, Info, PyTree]:
+        """One update. A third result is stored beside the batch's examples."""
+
+
+class MemoryPolicy(NamedTuple):
+    """What a replay method keeps of the past, and when it is renewed.
+
+    `reservoir`, `per_task` and `teacher` make the usual ones. Each `state` below has the fields
+    `train` and `memory`.
+
+    This keeps 32 examples of the last task:
+
+    >>> import bcl_jax, jax.numpy as jnp
+    >>> first = next(iter(bcl_jax.task_stream(bcl_jax.sine_tasks(2))))
+    >>> policy = bcl_jax.MemoryPolicy(
+    ...     init=lambda weights: first.take(jnp.arange(32)),
+    ...     after_task=lambda state, task, key: task.take(jnp.arange(32)),
+    ... )
+
+    Attributes:
+        init: `(weights) → memory`, the empty memory, which may be any pytree.
+        after_batch: `(state, batch, key, loss, extras) → memory`, after the updates on a batch.
+        after_task: `(state, task, key) → memory`, as a task ends.
+        epoch: what an epoch consists of.
+        state: the named tuple that holds the `TrainState` and the memory.
+    """
+
+    init: Callable[[Weights], Any]
+    after_batch: Callable[[Any, Batch, jax.Array, jax.Array, PyTree], Any] | None = None
+    after_task: Callable[[Any, Task, jax.Array], Any] | None = None
+    epoch: Epoch = TASK_EPOCH
+    state: Callable[[TrainState, Any], Any] = ReplayState
+
+    @classmethod
+    def reservoir(cls, problem: Problem, memory_size: int, extras: PyTree = None) -> "MemoryPolicy":
+        """A `Reservoir`, which is offered every batch of every epoch.
+
+        Args:
+            problem: what is learned.
+            memory_size: its capacity in examples.
+            extras: the shapes and types of what is stored beside one example, such as its logits.
+
+        Returns:
+            The policy.
+        """
+        check_count("memory_size", memory_size)
+        return cls(
+            lambda _: Reservoir.empty(problem, memory_size, extras),
+            lambda state, batch, key, loss, more: state.memory.add(batch, key, more, after=loss),
+        )
+
+    @classmethod
+    def per_task(cls, problem: Problem, memory_size: int, *, mixed: bool = False) -> "MemoryPolicy":
+        """A `TaskMemory`, which takes its share of each task as that ends.
+
+        Args:
+            problem: what is learned.
+            memory_size: M, its capacity in examples.
+            mixed: shuffles max(⌊N/M⌋, 1) copies of it into each epoch of a task's N examples.
+
+        Returns:
+            The policy.
+        """
+        check_count("memory_size", memory_size, problem.scenario.tasks)
+        return cls(
+            lambda _: TaskMemory.empty(problem, memory_size),
+            after_task=lambda state, task, key: state.memory.add(task, key),
+            epoch=_mixed_epoch(memory_size) if mixed else TASK_EPOCH,
+        )
+
+    @classmethod
+    def teacher(cls) -> "MemoryPolicy":
+        """A copy of the `Weights` as the last task left them, in the state's field `teacher`.
+
+        Returns:
+            The policy.
+        """
+        return cls(
+            lambda weights: weights,
+            after_task=lambda state, task, key: state.train.weights,
+            state=TeacherState,
+        )
+
+
+def _mixed_epoch(memory_size: int) -> Epoch:
+    def size(sizes: Sequence[int]) -> int:
+        *earlier, current = sizes
+        copies = max(current // memory_size, 1)
+        return current + copies * TaskMemory.size_after(memory_size, earlier)
+
+    def take(state: ReplayState, task: Task, positions: jax.Array) -> Batch:
+        places = (positions - task.size) % jnp.maximum(state.memory.size, 1)
+        stored = rows(state.memory.examples, places)
+        return task.take(positions).where(positions < task.size, stored)
+
+    return Epoch(size, take)
+
+
+def _repeat(
+    step: Callable[[Any, TrainState, jax.Array], Any],
+    phases: Sequence[tuple[Any, jax.Array | int]],
+    train: TrainState,
+    key: jax.Array,
+) -> Any:
+    """The last result of `step(memory, train, key)`, taken `count` times for each of `phases`."""
+    results = None
+    for memory, count in phases:
+        # `eval_shape` and the loop share one trace.
+        once = jax.jit(functools.partial(step, memory), inline=True)
+        if results is None:
+            results = (train, *optax.tree.zeros_like(jax.eval_shape(once, train, key)[1:]))
+        results = jax.lax.fori_loop(
+            0, count, lambda i, last, once=once: once(last[0], jax.random.fold_in(key, i)), results
+        )
+    return results
+
+
+def replay_learner(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    step: ReplayStep,
+    policy: MemoryPolicy,
+    *,
+    updates_per_batch: int = 1,
+    init_weights: Callable[[jax.Array], Weights] | None = None,
+) -> Learner:
+    """A method from its update and its memory. Every built-in replay method is made by this.
+
+    Experience replay is:
+
+    >>> def my_er(problem, optimizer, *, memory_size=200):
+    ...     def step(train, memory, batch, clock, key):
+    ...         draw_key, key = jax.random.split(key)
+    ...         joined = batch.join(memory.sample(draw_key, batch))
+    ...         objective = lambda weights: problem.loss(*weights, joined, clock.task, key)
+    ...         return bcl_jax.minimize(objective, train, optimizer, clock)
+    ...
+    ...     policy = bcl_jax.MemoryPolicy.reservoir(problem, memory_size)
+    ...     return bcl_jax.replay_learner(problem, optimizer, step, policy)
+    >>> bcl_jax.check_learner(my_er(problem, optax.adam(0.01)), stream)
+
+    Args:
+        problem: what is learned.
+        optimizer: the one that `step` uses.
+        step: `(train, memory, batch, clock, key) → (train, info)`, one update. `info` holds
+            "loss". A third result goes to the policy as the batch's `extras`. A memory that is
+            filled only as tasks end is None during the first task, so test it with a plain `if`.
+        policy: what the memory is, and when it is renewed.
+        updates_per_batch: κ, how often `step` is taken on one batch, each time with a new key.
+        init_weights: `(key) → Weights`, in place of `problem.init`.
+
+    Returns:
+        The learner. Its state has the fields `train` and `memory`. Set further hooks with
+            `learner._replace(predict=...)`.
+    """
+    check_count("updates_per_batch", updates_per_batch, 1, 10_000)
+
+    def init(key: jax.Array) -> ReplayState:
+        weights = (init_weights or problem.init)(key)
+        return policy.state(start_training(weights, optimizer), policy.init(weights))
+
+    def update(
+        state: ReplayState, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[ReplayState, Info]:
+        def once(memory: Any, train: TrainState, key: jax.Array) -> Any:
+            return step(train, memory, batch, clock, key)
+
+        train, memory = state
+        if policy.after_batch is None:
+            # One of two loops runs. A `lax.cond` would copy the weights and the optimiser's state.
+            first = jnp.where(clock.task == 0, updates_per_batch, 0)
+            phases = (None, first), (memory, updates_per_batch - first)
+            train, info, *_ = _repeat(once, phases, train, key)
+            return policy.state(train, memory), info
+        key, add_key = jax.random.split(key)
+        if updates_per_batch == 1:
+            train, info, *extras = once(memory, train, key)
+        else:
+            train, info, *extras = _repeat(once, [(memory, updates_per_batch)], train, key)
+        stored = extras[0] if extras else None
+        memory = policy.after_batch(
+            policy.state(train, memory), batch, add_key, info["loss"], stored
+        )
+        return policy.state(train, memory), info
+
+    def end_task(state: ReplayState, task: Task, key: jax.Array) -> ReplayState:
+        if policy.after_task is None:
+            return state
+        return policy.state(state.train, policy.after_task(state, task, key))
+
+    return Learner(
+        problem,
+        init,
+        update,
+        lambda state: state.train.weights,
+        end_task,
+        policy.epoch,
+        updates_per_batch,
+    )

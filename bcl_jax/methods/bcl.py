@@ -1,0 +1,167 @@
+"""Balanced Continual Learning, as the paper's equations state it.
+
+An update weighs a batch and a draw from the memory (`weighted_batch`), sets the game up on them
+(`position_on`), and plays one round of it (`game_learner`).
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.pytrees import PyTree
+from bcl_jax.data.tasks import Batch
+from bcl_jax.game.cost import Gamma, task_weights
+from bcl_jax.game.saddle import Game, Position, SaddleState, saddle_step
+from bcl_jax.learning.learner import Clock, Info, Learner
+from bcl_jax.learning.memory import TaskMemory
+from bcl_jax.learning.optimizers import TrainState, with_clock
+from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.replay import MemoryPolicy, ReplayState, replay_learner
+from bcl_jax.models.network import Weights
+
+
+def check_game(tasks: int, gamma: Gamma, discount: chex.Numeric, game: Game) -> None:
+    """Refuses weights γ and β that do not fit `tasks` tasks."""
+    jax.eval_shape(lambda: task_weights(gamma, 0, tasks, discount=discount))
+    if jnp.shape(game.beta) not in ((), (tasks,)):
+        raise UserError(f"beta must be one number, or {tasks} numbers, one per task.")
+
+
+def _weigh(batch: Batch, shares: jax.Array) -> Batch:
+    """Gives each real example an equal part of its entry in `shares`."""
+    return batch._replace(weight=shares * batch.weight / jnp.maximum(batch.weight.sum(), 1))
+
+
+def weighted_batch(
+    batch: Batch, memory: TaskMemory | None, gamma: jax.Array, task: jax.Array, key: jax.Array
+) -> Batch:
+    """`batch`, then as many stored examples, weighted so that Σ weight·loss estimates Σ γ_τ ℓ_τ.
+
+    The estimate has no bias. Without a memory the batch stands alone.
+    """
+    batch = _weigh(batch, gamma[task])
+    if memory is None:
+        return batch
+    replay = memory.sample(key, batch)
+    count, size = (jnp.maximum(n, 1).astype(jnp.float32) for n in (memory.counts, memory.size))
+    # Once a task has ended the memory holds it too, and it must not count twice.
+    gamma = gamma.at[task].set(0)
+    return batch.join(_weigh(replay, gamma[replay.task] / (count[replay.task] / size)))
+
+
+def position_on(
+    problem: Problem,
+    weights: Weights,
+    batch: Batch,
+    losses: Callable[[jax.Array, jax.Array], jax.Array],
+    game: Game,
+    clock: Clock,
+    key: jax.Array,
+) -> Position:
+    """The game over J = Σ weight·losses(logits, inputs) on a `weighted_batch`."""
+
+    @functools.partial(jax.jit, inline=True)  # So that the game's passes share one trace.
+    def cost(params: PyTree, x: jax.Array) -> jax.Array:
+        logits, _ = problem.forward(Weights(params, weights.stats), x, key)
+        return jnp.sum(batch.weight * losses(logits, x))
+
+    beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
+    own = dataclasses.replace(game, beta=beta)
+    return Position(cost, weights.params, problem.inputs(batch.x, key), own, clock.step)
+
+
+def game_learner(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    position: Callable[[Problem, Weights, Any, Batch, Clock, jax.Array, jax.Array], Position],
+    policy: MemoryPolicy,
+    updates_per_batch: int,
+) -> Learner:
+    """A method whose update is one `saddle_step` from Δx = 0.
+
+    `position(problem, weights, memory, batch, clock, memory_key, key)` sets the game up.
+    """
+
+    def step(
+        train: TrainState, memory: Any, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[TrainState, Info]:
+        memory_key, key = jax.random.split(key)
+        cost, params, x, game, _ = position(
+            problem, train.weights, memory, batch, clock, memory_key, key
+        )
+        state = SaddleState(params, train.opt_state, clock.step)
+        played, _, info = saddle_step(
+            cost, state, x, None, optimizer=with_clock(optimizer, clock), game=game
+        )
+        # Running statistics move once per update, on the clean batch.
+        _, stats = problem.forward(train.weights, x, key)
+        train = TrainState(Weights(played.params, stats), played.opt_state)
+        return train, {"loss": info.clean_cost, "perturbed_loss": info.perturbed_cost}
+
+    def observe(state: ReplayState, batch: Batch, clock: Clock, key: jax.Array) -> Position:
+        # H's terms are small differences, which bfloat16 would round away.
+        precise = dataclasses.replace(problem, compute_dtype="float32")
+        keys = jax.random.split(key)
+        return position(precise, state.train.weights, state.memory, batch, clock, *keys)
+
+    learner = replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
+    return learner._replace(position=observe)
+
+
+def bcl(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    memory_size: int = 16_000,
+    gamma: Gamma = "equal",
+    discount: chex.Numeric = 0.9,
+    updates_per_batch: int = 1,
+    game: Game = Game(),
+) -> Learner:
+    """Balanced Continual Learning (Raghavan & Balaprakash 2021, arXiv:2109.14035).
+
+    Each update joins the batch with as many examples from the memory into an estimate of
+
+        J(θ; x) = Σ_τ γ_τ ℓ_τ(θ; x),
+
+    and plays one `saddle_step` on it, starting from Δx = 0. On the first task the batch stands
+    alone. The authors' released code takes another gradient: see `bcl_released`.
+
+    Args:
+        problem: what is learned.
+        optimizer: player 2's. The paper's is `optax.adam(0.001)`.
+        memory_size: the number of stored examples, shared equally by the earlier tasks.
+        gamma, discount: the weights γ, as in `task_weights`.
+        updates_per_batch: κ, the updates on each batch, each with a fresh memory batch.
+        game: the settings of the game. Its `beta` may hold one value per task. A schedule in its
+            `ascent_rate` sees the number of the batch within the task.
+    """
+    scenario = problem.scenario
+    check_game(scenario.tasks, gamma, discount, game)
+
+    def position(
+        problem: Problem,
+        weights: Weights,
+        memory: TaskMemory | None,
+        batch: Batch,
+        clock: Clock,
+        memory_key: jax.Array,
+        key: jax.Array,
+    ) -> Position:
+        gammas = task_weights(gamma, clock.task, scenario.tasks, discount=discount)
+        batch = weighted_batch(batch, memory, gammas, clock.task, memory_key)
+
+        def losses(logits: jax.Array, inputs: jax.Array) -> jax.Array:
+            return scenario.losses(logits, batch, clock.task)
+
+        return position_on(problem, weights, batch, losses, game, clock, key)
+
+    policy = MemoryPolicy.per_task(problem, memory_size)
+    return game_learner(problem, optimizer, position, policy, updates_per_batch)

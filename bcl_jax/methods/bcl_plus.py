@@ -1,0 +1,154 @@
+"""The paper's game, with the recipe that scored best on validation data."""
+
+import dataclasses
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from bcl_jax.common.errors import check_count, check_positive, check_range
+from bcl_jax.data.tasks import Batch, Task
+from bcl_jax.game.cost import Gamma, task_weights
+from bcl_jax.game.saddle import Game, Position
+from bcl_jax.learning.learner import Clock, Learner
+from bcl_jax.learning.losses import distillation, logit_distance
+from bcl_jax.learning.memory import TaskMemory, rows
+from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.replay import MemoryPolicy, ReplayState
+from bcl_jax.learning.scenario import Scenario
+from bcl_jax.methods.bcl import check_game, game_learner, position_on, weighted_batch
+from bcl_jax.models.network import Weights
+
+PLUS_GAME = Game(rule="unit", ascent_rate=100.0, radius=2.0, lookahead_steps=0)
+"""The game of `bcl_plus`. α far exceeds r, so each example moves by its whole radius."""
+
+
+class TeacherMemory(NamedTuple):
+    """What is kept of the finished tasks."""
+
+    store: TaskMemory
+    sizes: jax.Array
+    """How many examples each task had."""
+    teacher: Weights
+    """The weights as the last task ended."""
+
+    def thinning(self, batch: Batch, task: jax.Array) -> jax.Array:
+        """ρ: how many examples of its task each one stands for. That is 1 for the current task."""
+        sizes, counts = (jnp.maximum(n, 1).astype(float) for n in (self.sizes, self.store.counts))
+        return jnp.where(batch.task < task, (sizes / counts)[batch.task], 1)
+
+
+def _remember(state: ReplayState, task: Task, key: jax.Array) -> TeacherMemory:
+    store, sizes, _ = state.memory
+    sizes = sizes.at[task.index].set(task.size)
+    return TeacherMemory(store.add(task, key), sizes, state.train.weights)
+
+
+def smoothed_losses(
+    scenario: Scenario, logits: jax.Array, batch: Batch, task: jax.Array, smoothing: chex.Numeric
+) -> jax.Array:
+    """`scenario.losses`, with label smoothing (Szegedy et al. 2016) over the classes in use."""
+    mask, losses = scenario.mask(batch.task, task), scenario.losses(logits, batch, task)
+    uniform = distillation(
+        logits, jnp.zeros_like(logits), mask, mask, temperature=1.0, divide_by_classes=False
+    )
+    return scenario.either(batch, (1 - smoothing) * losses + smoothing * uniform, lambda: losses)
+
+
+def teacher_losses(
+    scenario: Scenario,
+    logits: jax.Array,
+    targets: jax.Array,
+    batch: Batch,
+    task: jax.Array,
+    temperature: chex.Numeric,
+) -> jax.Array:
+    """`distillation` from a teacher that knows the earlier tasks, or a regression's squared gap."""
+    mask, known = (scenario.mask(batch.task, t) for t in (task, task - 1))
+    losses = distillation(
+        logits, targets, mask, known, temperature=temperature, divide_by_classes=False
+    )
+    return scenario.either(batch, losses, lambda: logit_distance(logits, targets, mask))
+
+
+def bcl_plus(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    memory_size: int = 16_000,
+    gamma: Gamma = "equal",
+    discount: chex.Numeric = 0.9,
+    updates_per_batch: int = 3,
+    growth: chex.Numeric = 0.35,
+    teaching: chex.Numeric = 0.35,
+    temperature: chex.Numeric = 2.0,
+    smoothing: chex.Numeric = 0.1,
+    game: Game = PLUS_GAME,
+) -> Learner:
+    """`bcl` with three changes to J and the radius, and other defaults. See docs/bcl_plus.md.
+
+    A stored example stands for ρ = (its task's size)/(the number stored) examples, and a new one
+    for ρ = 1. The thinner the memory, the further player 1 may move it, and the less its label
+    says about the place it is moved to. There the network as the last task left it is asked:
+
+        radius = r·ρ^growth
+        loss   = w·CE(label) + (1 − w)·KD(teacher at the same perturbed input),  w = ρ^(−teaching)
+
+    The teacher's answer is a fixed target: neither player's gradient passes through it.
+    Give it a rate that falls to 0 within each task, as from `scale_by_task_progress`.
+
+    Args:
+        problem, optimizer, memory_size, gamma, discount, updates_per_batch: as in `bcl`.
+        growth: from 0, which gives all examples the same radius, to 1.
+        teaching: 0 learns from the labels alone.
+        temperature: that of KD, which is `distillation`. A regression has `logit_distance`.
+        smoothing: the share of each label that is spread over the classes in use.
+        game: as in `bcl`. Change one setting with `dataclasses.replace(PLUS_GAME, radius=…)`.
+            The default r suits 1,024 normalised inputs, and is far too large for a few.
+    """
+    scenario = problem.scenario
+    check_game(scenario.tasks, gamma, discount, game)
+    check_count("memory_size", memory_size, scenario.tasks)
+    check_range("growth", growth, 0, 1)
+    check_range("teaching", teaching)
+    check_positive("temperature", temperature)
+    check_range("smoothing", smoothing, 0, 1)
+
+    def position(
+        problem: Problem,
+        weights: Weights,
+        memory: TeacherMemory | None,
+        batch: Batch,
+        clock: Clock,
+        memory_key: jax.Array,
+        key: jax.Array,
+    ) -> Position:
+        stored = slice(len(batch.y), None)
+        gammas = task_weights(gamma, clock.task, scenario.tasks, discount=discount)
+        batch = weighted_batch(batch, memory and memory.store, gammas, clock.task, memory_key)
+
+        thinning = memory.thinning(batch, clock.task) if memory else jnp.ones(len(batch.y))
+
+        def losses(logits: jax.Array, inputs: jax.Array) -> jax.Array:
+            labelled = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
+            if memory is None:
+                return labelled
+            targets = problem.predict(memory.teacher, inputs[stored])
+            distilled = teacher_losses(
+                scenario, logits[stored], targets, rows(batch, stored), clock.task, temperature
+            )
+            trust = thinning[stored] ** -teaching
+            return labelled.at[stored].set(trust * labelled[stored] + (1 - trust) * distilled)
+
+        radius = None if game.radius is None else game.radius * thinning**growth
+        widened = dataclasses.replace(game, radius=radius)
+        return position_on(problem, weights, batch, losses, widened, clock, key)
+
+    def empty(weights: Weights) -> TeacherMemory:
+        store = TaskMemory.empty(problem, memory_size)
+        return TeacherMemory(store, jnp.zeros_like(store.counts), weights)
+
+    policy = MemoryPolicy(empty, after_task=_remember)
+    return game_learner(problem, optimizer, position, policy, updates_per_batch)

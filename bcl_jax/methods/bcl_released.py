@@ -1,0 +1,110 @@
+"""The two methods of the authors' released code (krm9c/Balanced-Continual-Learning).
+
+Both train on naive rehearsal's mixed epochs. On the first task an update follows ∇L(b) for the
+batch b. Later ones also draw a batch m, with replacement, from the memory joined with b.
+"""
+
+from collections.abc import Callable
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from bcl_jax.common.errors import check_range
+from bcl_jax.common.pytrees import PyTree
+from bcl_jax.data.tasks import Batch
+from bcl_jax.game.cost import Cost
+from bcl_jax.game.players import player1_step
+from bcl_jax.learning.learner import Clock, Info, Learner
+from bcl_jax.learning.memory import TaskMemory, rows
+from bcl_jax.learning.optimizers import TrainState, descend
+from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.replay import MemoryPolicy, replay_learner
+from bcl_jax.methods.finetune import finetune_step
+from bcl_jax.models.network import Weights
+
+BATCH_WEIGHT = 0.99
+
+
+def _draw(memory: TaskMemory, batch: Batch, key: jax.Array) -> Batch:
+    """A full batch drawn with replacement from the memory and the real examples of `batch`."""
+    real = jnp.cumsum(batch.weight > 0)
+    positions = jax.random.randint(key, real.shape, 0, memory.size + real[-1])
+    in_batch = jnp.searchsorted(real, positions - memory.size, side="right", method="compare_all")
+    return rows(memory.examples, positions).where(positions < memory.size, rows(batch, in_batch))
+
+
+def _released(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    memory_gradient: Callable[[Cost, PyTree, jax.Array], PyTree],
+    memory_size: int,
+    updates_per_batch: int,
+) -> Learner:
+    """Follows 0.99·∇L(b) + memory_gradient(L, θ, m) from the second task on."""
+
+    def step(
+        train: TrainState, memory: TaskMemory | None, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[TrainState, Info]:
+        if memory is None:
+            return finetune_step(problem, optimizer, train, batch, clock, key)
+        memory_key, key = jax.random.split(key)
+        drawn = _draw(memory, batch, memory_key)
+
+        def cost(params: PyTree, x: jax.Array) -> jax.Array:
+            logits, _ = problem.forward(Weights(params, train.weights.stats), x, key)
+            return problem.scenario.loss(logits, drawn, clock.task)
+
+        (loss, stats), gradient = problem.gradient(train.weights, batch, clock.task, key)
+        extra = memory_gradient(cost, train.weights.params, problem.inputs(drawn.x, memory_key))
+        gradient = optax.tree.add_scale(extra, BATCH_WEIGHT, gradient)
+        return descend(train, gradient, stats, optimizer, clock), {"loss": loss}
+
+    policy = MemoryPolicy.per_task(problem, memory_size, mixed=True)
+    return replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
+
+
+def bcl_released(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    memory_size: int = 16_000,
+    epsilon: chex.Numeric = 0.1,
+    updates_per_batch: int = 10,
+) -> Learner:
+    """BCL as the released code of Raghavan & Balaprakash 2021 computes it, with plain SGD.
+
+        g = 0.99·∇L(b) − ∇L(m) + ∇L(m + ε·sign ∇_x L(m))
+
+    That code also looks ahead, but on a detached copy that never reaches the weights, so it is
+    left out. Its default is 3 updates per batch, whereas the authors' logs fit 10.
+    """
+    check_range("epsilon", epsilon)
+
+    def memory_gradient(cost: Cost, params: PyTree, x: jax.Array) -> PyTree:
+        clean, ascent = jax.grad(cost, (0, 1))(params, x)
+        delta_x = player1_step(None, ascent, rate=epsilon, radius=None, rule="sign")
+        return optax.tree.sub(jax.grad(cost)(params, x + delta_x), clean)
+
+    return _released(problem, optimizer, memory_gradient, memory_size, updates_per_batch)
+
+
+def dpmcl(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    memory_size: int = 16_000,
+    updates_per_batch: int = 3,
+) -> Learner:
+    """BCL without the game, as the released code of Raghavan & Balaprakash 2021 computes it.
+
+    g = 0.99·∇L(b) + ∇L(m)
+    """
+    return _released(
+        problem,
+        optimizer,
+        lambda cost, params, x: jax.grad(cost)(params, x),
+        memory_size,
+        updates_per_batch,
+    )

@@ -1,0 +1,193 @@
+"""Experience replay from a reservoir, and its refinements DER++, ER-ACE and MER."""
+
+from collections.abc import Callable, Sequence
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from bcl_jax.common.errors import check_count, check_range
+from bcl_jax.common.pytrees import PyTree
+from bcl_jax.data.tasks import Batch
+from bcl_jax.learning.learner import Clock, Info, Learner
+from bcl_jax.learning.losses import logit_distance
+from bcl_jax.learning.memory import Reservoir
+from bcl_jax.learning.optimizers import TrainState, minimize
+from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.replay import MemoryPolicy, replay_learner
+from bcl_jax.learning.scenario import masked
+from bcl_jax.methods.finetune import finetune_step
+from bcl_jax.models.network import Weights
+
+_Step = tuple[TrainState, Info]
+
+
+def _joint_step(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    loss: Callable[..., jax.Array],
+    train: TrainState,
+    batches: Sequence[Batch],
+    clock: Clock,
+    key: jax.Array,
+) -> tuple[TrainState, Info, jax.Array]:
+    """Descends `loss(logits of each batch)` after one joint pass. Also gives the first's logits."""
+    inputs = problem.inputs(jnp.concatenate([batch.x for batch in batches]), key)
+
+    def objective(weights: Weights) -> tuple[jax.Array, PyTree, jax.Array]:
+        logits, stats = problem.forward(weights, inputs, key)
+        parts = jnp.split(logits, len(batches))
+        return loss(*parts), stats, parts[0]
+
+    return minimize(objective, train, optimizer, clock)
+
+
+def er(
+    problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = 4400
+) -> Learner:
+    """Experience replay (Riemer et al. 2019): L over the batch joined with a memory batch."""
+
+    def step(
+        train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
+    ) -> _Step:
+        memory_key, key = jax.random.split(key)
+        replay = memory.sample(memory_key, batch)
+        return finetune_step(problem, optimizer, train, batch.join(replay), clock, key)
+
+    return replay_learner(problem, optimizer, step, MemoryPolicy.reservoir(problem, memory_size))
+
+
+def derpp(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    memory_size: int = 4400,
+    alpha: chex.Numeric = 0.2,
+    beta: chex.Numeric = 0.5,
+) -> Learner:
+    """Dark experience replay, DER++ (Buzzega et al. 2020): L(b) + α·MSE(z(m), stored z) + β·L(m′).
+
+    m and m′ are independent memory batches. Each example keeps the logits z of the pass that
+    preceded its storing. The MSE covers all of them, or in the task scenario the example's head.
+    """
+    check_range("alpha", alpha)
+    check_range("beta", beta)
+    scenario = problem.scenario
+
+    def step(
+        train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[TrainState, Info, jax.Array]:
+        dark_key, replay_key, key = jax.random.split(key, 3)
+        dark, stored = memory.sample_with_extras(dark_key, batch)
+        replay = memory.sample(replay_key, batch)
+
+        def loss(z: jax.Array, dark_z: jax.Array, replay_z: jax.Array) -> jax.Array:
+            distance = logit_distance(dark_z, stored, scenario.mask(dark.task, scenario.tasks - 1))
+            return (
+                scenario.loss(z, batch, clock.task)
+                + alpha * dark.mean(distance)
+                + beta * scenario.loss(replay_z, replay, clock.task)
+            )
+
+        return _joint_step(problem, optimizer, loss, train, (batch, dark, replay), clock, key)
+
+    logits = jax.ShapeDtypeStruct((scenario.outputs,), jnp.float32)
+    policy = MemoryPolicy.reservoir(problem, memory_size, extras=logits)
+    return replay_learner(problem, optimizer, step, policy)
+
+
+def er_ace(
+    problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = 4400
+) -> Learner:
+    """ER with asymmetric cross-entropy (Caccia et al. 2022): L_present(b) + L(m).
+
+    In the class scenario L_present is the cross-entropy over the classes present in b alone, so
+    new examples do not push old classes down. The first task is plain training.
+    """
+    scenario = problem.scenario
+    scenario.need_classes("er_ace")
+
+    def step(
+        train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
+    ) -> _Step:
+        memory_key, key = jax.random.split(key)
+        replay = memory.sample(memory_key, batch)
+        replay = replay._replace(weight=jnp.where(clock.task > 0, replay.weight, 0))
+        present = jnp.zeros(scenario.outputs, bool).at[scenario.units(batch)].max(batch.weight > 0)
+        allowed = present[None] | (clock.task == 0) | (scenario.kind != "class")
+
+        def loss(z: jax.Array, replay_z: jax.Array) -> jax.Array:
+            current = scenario.loss(masked(z, allowed), batch, clock.task)
+            return current + scenario.loss(replay_z, replay, clock.task)
+
+        return _joint_step(problem, optimizer, loss, train, (batch, replay), clock, key)[:2]
+
+    return replay_learner(problem, optimizer, step, MemoryPolicy.reservoir(problem, memory_size))
+
+
+def _reptile(before: TrainState, after: TrainState, rate: chex.Numeric) -> TrainState:
+    """θ ← θ_before + rate·(θ_after − θ_before)."""
+    params = optax.incremental_update(after.weights.params, before.weights.params, rate)
+    return after._replace(weights=after.weights._replace(params=params))
+
+
+def mer(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    memory_size: int = 16_000,
+    rounds: int = 2,
+    replay_steps: int = 2,
+    within_rate: chex.Numeric = 0.6,
+    across_rate: chex.Numeric = 1.0,
+) -> Learner:
+    """MER, Algorithm 1 of Riemer et al. 2019 (arXiv:1810.11910), on batches of any size.
+
+        θ_A ← θ
+        s times:  θ_W ← θ;  one step on the batch, then k on the memory;  θ ← θ_W + β(θ − θ_W)
+        θ ← θ_A + γ(θ − θ_A)
+
+    Every inner step takes as many examples as the batch has, so a batch size of 1 with
+    `optax.sgd(α)` is the paper's algorithm. Memory examples are drawn with replacement, and in one
+    round no more of them than the reservoir holds.
+
+    Args:
+        problem: what is learned.
+        optimizer: takes the inner steps.
+        memory_size: the reservoir's capacity.
+        rounds: s.
+        replay_steps: k.
+        within_rate: β.
+        across_rate: γ.
+    """
+    check_count("rounds", rounds, 1, 10_000)
+    check_count("replay_steps", replay_steps, 0, 10_000)
+    check_range("within_rate", within_rate, 0, 1)
+    check_range("across_rate", across_rate, 0, 1)
+
+    def step(
+        train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
+    ) -> _Step:
+        count = len(batch.y)
+
+        def inner_step(
+            train: TrainState, inputs: tuple[jax.Array, jax.Array]
+        ) -> tuple[TrainState, Info]:
+            index, (memory_key, key) = inputs[0], jax.random.split(inputs[1])
+            positions = jax.random.randint(memory_key, (count,), 0, memory.size)
+            wanted = (index - 1) * count + jnp.arange(count) < memory.size
+            replay, _ = memory.take(positions, wanted.astype(jnp.float32), batch)
+            chosen = batch.where(jnp.full(count, index == 0), replay)
+            return finetune_step(problem, optimizer, train, chosen, clock, key)
+
+        def one_round(before: TrainState, key: jax.Array) -> tuple[TrainState, jax.Array]:
+            inputs = jnp.arange(replay_steps + 1), jax.random.split(key, replay_steps + 1)
+            after, infos = jax.lax.scan(inner_step, before, inputs)
+            return _reptile(before, after, within_rate), infos["loss"][0]
+
+        after, losses = jax.lax.scan(one_round, train, jax.random.split(key, rounds))
+        return _reptile(train, after, across_rate), {"loss": losses[0]}
+
+    learner = replay_learner(problem, optimizer, step, MemoryPolicy.reservoir(problem, memory_size))
+    return learner._replace(updates_per_batch=rounds * (replay_steps + 1))
