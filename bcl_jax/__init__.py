@@ -3,6 +3,8 @@
 The names below are the public API. The modules that define them may move.
 """
 
+from bcl_jax.cli.commands import VERSION as __version__
+from bcl_jax.cli.progress import ProgressBar
 from bcl_jax.common.errors import Stopped, StorageError, UserError
 from bcl_jax.common.results import read_results
 from bcl_jax.data.dataset import Dataset, Split
@@ -11,9 +13,8 @@ from bcl_jax.data.sources import load_dataset, sine_tasks
 from bcl_jax.data.streams import Stream, permuted_stream, rotated_stream, split_stream, task_stream
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.data.transforms import crop_and_flip
-from bcl_jax.experiment.config import make_config
+from bcl_jax.experiment.config import load_config, make_config
 from bcl_jax.experiment.load_run import check_run_balance, load_run
-from bcl_jax.experiment.loading import load_config
 from bcl_jax.experiment.run import run_experiment
 from bcl_jax.game.balance import Balance, check_balance
 from bcl_jax.game.cost import (
@@ -56,8 +57,7 @@ from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Weights
 from bcl_jax.report.balance import write_balance
 from bcl_jax.report.writing import write_report
-from bcl_jax.training.cohort import Progress
-from bcl_jax.training.loop import Outcome, train
+from bcl_jax.training.callbacks import Callback, Checkpoints, Curves, Event, Progress, TensorBoard
 from bcl_jax.training.metrics import (
     average_accuracy,
     backward_transfer,
@@ -65,17 +65,23 @@ from bcl_jax.training.metrics import (
     forward_transfer,
 )
 from bcl_jax.training.recipe import Recipe
-from bcl_jax.training.trained import Trained
+from bcl_jax.training.train import Outcome, train
+from bcl_jax.training.trained import Evaluation, Trained
 
 __all__ = [
     "MLP",
     "PLUS_GAME",
     "Balance",
     "Batch",
+    "Callback",
+    "Checkpoints",
     "Clock",
     "ConvNet",
+    "Curves",
     "Dataset",
     "Epoch",
+    "Evaluation",
+    "Event",
     "Game",
     "Head",
     "Learner",
@@ -86,6 +92,7 @@ __all__ = [
     "Position",
     "Problem",
     "Progress",
+    "ProgressBar",
     "Recipe",
     "Reservoir",
     "SaddleInfo",
@@ -97,12 +104,14 @@ __all__ = [
     "Stream",
     "Task",
     "TaskMemory",
+    "TensorBoard",
     "Terms",
     "TrainState",
     "Trained",
     "UserError",
     "Weights",
     "WideResNet",
+    "__version__",
     "agem",
     "average_accuracy",
     "backward_transfer",

@@ -8,7 +8,7 @@ import sys
 
 import bcl_jax
 from bcl_jax.cli.flags import apply_flags
-from bcl_jax.experiment.build import make_plan
+from bcl_jax.experiment.build import config_job
 
 HELD_OUT = 6000
 LEARNING_RATES = (0.03, 0.1, 0.3)
@@ -22,9 +22,8 @@ def main() -> None:
     kept, held_out = (bcl_jax.Split(x[s], y[s]) for s in (slice(-HELD_OUT), slice(-HELD_OUT, None)))
     for rate, within_rate in itertools.product(LEARNING_RATES, WITHIN_RATES):
         config.optimizer.learning_rate, config.method.within_rate = rate, within_rate
-        outcome = bcl_jax.train(
-            *make_plan(config, (bcl_jax.Dataset(kept, held_out),)), **config.train
-        )
+        job = config_job(config, (bcl_jax.Dataset(kept, held_out),))
+        outcome = bcl_jax.train(job.learner, job.stream, **config.train)
         score = bcl_jax.average_accuracy(outcome.scores[0])
         print(f"learning_rate={rate} within_rate={within_rate}: {score:.2%}", flush=True)
 

@@ -15,11 +15,11 @@ import numpy as np
 import optax
 
 import bcl_jax
-from bcl_jax.experiment.build import make_plan
+from bcl_jax.experiment.build import config_job
 from bcl_jax.experiment.config import update
 from bcl_jax.methods.table import METHODS
 from bcl_jax.training import cohort
-from bcl_jax.training.snapshots import named_leaves
+from bcl_jax.training.checkpoints import named_leaves
 
 SETTINGS = {
     "seeds": 2,
@@ -39,9 +39,7 @@ def stop(progress: bcl_jax.Progress) -> None:
 
 
 def layout(method: str, dataset: bcl_jax.Dataset) -> str:
-    learner = make_plan(
-        bcl_jax.load_config(f"smnist_itl:{method},quick"), (dataset,)
-    ).make_learner()
+    learner = config_job(bcl_jax.load_config(f"smnist_itl:{method},quick"), (dataset,)).learner
     leaves = jax.eval_shape(lambda: named_leaves(learner.init(jax.random.key(0))))
     return " ".join(f"{name}:{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items())
 

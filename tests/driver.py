@@ -6,13 +6,12 @@ FATE is "none", "SIGNAL@STEP" for a signal after that batch, "save@TASK" for SIG
 task's checkpoint is half-written, or "full@STEP" for a disk that is full from that batch on.
 """
 
-import contextlib
 import os
 import resource
 import signal
 import sys
 
-from bcl_jax import cli
+from bcl_jax import Callback, cli
 from bcl_jax.training import cohort
 
 
@@ -21,11 +20,12 @@ def before_renaming(event, arguments):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def on_progress(progress):
-    if str(progress.step) == moment and fate == "full":
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
-    elif str(progress.step) == moment and fate.startswith("SIG"):
-        os.kill(os.getpid(), signal.Signals[fate])
+class Fate(Callback):
+    def on_progress(self, event):
+        if str(event.progress.step) == moment and fate == "full":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+        elif str(event.progress.step) == moment and fate.startswith("SIG"):
+            os.kill(os.getpid(), signal.Signals[fate])
 
 
 if __name__ == "__main__":
@@ -33,5 +33,5 @@ if __name__ == "__main__":
     if fate == "save":
         sys.addaudithook(before_renaming)
     cohort.CHUNK_SECONDS = 0.0
-    cli.commands.show_progress = lambda label: contextlib.nullcontext(on_progress)
+    cli.commands.ProgressBar = lambda label: Fate()
     sys.exit(cli.main(sys.argv[2:]))

@@ -1,102 +1,81 @@
-"""The `bcl-jax` command."""
+"""The settings of the command line's process. Importing the library changes none."""
 
 import argparse
-import itertools
+import importlib.metadata
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import jax
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from bcl_jax.cli.dry_run import preview
 from bcl_jax.cli.flags import apply_flags
-from bcl_jax.cli.progress import show_progress
+from bcl_jax.cli.progress import ProgressBar
 from bcl_jax.cli.startup import collect_garbage_rarely, join_hosts, use_compilation_cache
 from bcl_jax.common.errors import Stopped, StorageError, UserError
 from bcl_jax.common.results import FILENAME
 from bcl_jax.data import sources
 from bcl_jax.experiment import reproduction
-from bcl_jax.experiment.build import seed_groups
+from bcl_jax.experiment.config import load_config
+from bcl_jax.experiment.identity import config_results, default_workdir
 from bcl_jax.experiment.load_run import check_run_balance
-from bcl_jax.experiment.loading import load_config
 from bcl_jax.experiment.reproduction import reproduction_table
-from bcl_jax.experiment.run import Study, make_study, run_experiment
+from bcl_jax.experiment.run import Experiment, fill_workdir, make_experiment, stored_config
 from bcl_jax.experiment.sweep import sweep_values
-from bcl_jax.experiment.workdir import default_workdir, stored_results
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report.balance import balance_text, write_balance
 from bcl_jax.report.error_bars import ERRORS
-from bcl_jax.report.summary import settings_text, summary, title
+from bcl_jax.report.summary import summary, title
 from bcl_jax.report.writing import write_report
 from bcl_jax.training.devices import is_leader
-from bcl_jax.training.memory_estimate import device_bytes
 
-
-def _counts(values: Sequence[int]) -> str:
-    """
-    >>> _counts([5000, 5000, 7])
-    '2 × 5,000; 7'
-    """
-    repeats = ((len(list(same)), value) for value, same in itertools.groupby(values))
-    return "; ".join(f"{n} × {value:,}" if n > 1 else f"{value:,}" for n, value in repeats)
-
-
-def preview(study: Study) -> Iterator[str]:
-    """Lines on the tasks, sizes, updates, groups and memory of a study."""
-    config, device = study.config, jax.devices()[0].device_kind
-    total = sum(len(group.specs(study.seeds)) for group in study.groups)
-    yield f"{title(config.to_dict())} on {config.data.source}"
-    yield f"Runs: {total}. Groups: {len(study.groups)}. Seeds: {len(study.seeds)}."
-    yield f"Devices: {jax.device_count()} × {device}, with {device_bytes() / 1e9:,.1f} GB each."
-    if config.validation.first_tasks:
-        yield f"Runs stop after task {config.validation.first_tasks}. The winners then run in full."
-    for number, group in enumerate(study.groups, 1):
-        seeds = seed_groups(group.config, study.seeds)[0]
-        job, footprint = study.work(group, seeds[0], config.validation.first_tasks)
-        at_once = len(footprint.cohorts(len(group.specs(seeds)))[0])
-        updates = sum(job.schedule.task_steps) * job.learner.updates_per_batch
-        swept = {key: value for key, value in group.overrides.items() if key in config.sweep}
-        yield f"\nGroup {number}  {settings_text(swept | group.grid)}".rstrip()
-        sizes = [head.size for head in job.stream.heads]
-        yield f"  Tasks: {len(sizes)}, with outputs {_counts(sizes)}"
-        yield f"  Training examples: {_counts(job.stream.sizes)}"
-        yield f"  Updates per run: {updates:,}"
-        yield f"  Runs: {len(group.specs(study.seeds))}, of which {at_once} at once"
-        yield f"  Estimated memory per device: {footprint.bytes_per_device(at_once) / 1e9:,.2f} GB"
-
-
+VERSION = importlib.metadata.version("bcl-jax")
 FAILED, MISTAKE, STOPPED, INTERRUPTED = 1, 2, 75, 130
 
 
-def _run(args: argparse.Namespace) -> int:
+def _console(args: argparse.Namespace) -> Console:
+    """Joins any other hosts, of which only the leader speaks."""
     if args.distributed:
         join_hosts(args.distributed)
-    console = Console(quiet=not is_leader(), markup=False, emoji=False, highlight=False)
     logging.getLogger("bcl_jax").setLevel(logging.INFO if is_leader() else logging.ERROR)
-    config = load_config(args.config)
-    apply_flags(config, args.flags, args.sweep)
-    config.sweep = sweep_values(config)
-    workdir = args.workdir or default_workdir(config)
-    if args.dry_run:
-        stored_results(workdir, config)
-        console.print(
-            *preview(make_study(config)), f"\nWorkdir: {workdir}", sep="\n", soft_wrap=True
-        )
-        return 0
-    with show_progress(title(config.to_dict())) as on_progress:
-        results = run_experiment(config, workdir, on_progress=on_progress)
+    return Console(quiet=not is_leader(), markup=False, emoji=False, highlight=False)
+
+
+def _train(experiment: Experiment, workdir: Path, console: Console) -> int:
+    results = fill_workdir(experiment, workdir, [ProgressBar(title(experiment.config.to_dict()))])
     console.print(summary(results), soft_wrap=True)
     console.print(f"Results: {workdir / FILENAME}", soft_wrap=True)
     return 0 if any(run["status"] == "ok" for run in results["runs"]) else FAILED
 
 
+def _run(args: argparse.Namespace) -> int:
+    console, config = _console(args), load_config(args.config)
+    apply_flags(config, args.flags, args.sweep)
+    config.sweep = sweep_values(config)
+    workdir = args.workdir or default_workdir(config)
+    if not args.dry_run:
+        return _train(make_experiment(config), workdir, console)
+    config_results(workdir, config)
+    lines = preview(make_experiment(config))
+    console.print(*lines, f"\nWorkdir: {workdir}", sep="\n", soft_wrap=True)
+    return 0
+
+
+def _resume(args: argparse.Namespace) -> int:
+    console = _console(args)
+    workdir = args.workdir.parent if args.workdir.is_file() else args.workdir
+    config, by_method = stored_config(workdir)
+    apply_flags(config, args.flags)
+    return _train(make_experiment(config, by_method), workdir, console)
+
+
 def _reproduce(args: argparse.Namespace) -> int:
     cells = list(reproduction.cells(args.benchmark, args.methods, args.scenarios, args.seeds))
     if not args.no_train:
-        reproduction.run_cells(cells, args.workdir, args.data_dir, show_progress)
+        reproduction.run_cells(cells, args.workdir, args.data_dir, ProgressBar)
     elif not args.workdir.is_dir():
         raise UserError(f"{args.workdir} is no folder of runs. Name one with --workdir.")
     comparisons = [c for cell in cells for c in reproduction.compare(cell, args.workdir)]
@@ -147,6 +126,7 @@ def _path(text: str) -> Path:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("bcl-jax", description="Balanced Continual Learning in JAX.")
+    parser.add_argument("--version", action="version", version=f"bcl-jax {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     run = commands.add_parser(
@@ -176,12 +156,22 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="show the tasks, groups and memory, and train nothing",
     )
-    run.add_argument(
-        "--distributed",
-        metavar="CLUSTER",
-        help="join other hosts: slurm, tpu or HOST:PORT,PROCESSES,INDEX",
-    )
     run.set_defaults(command=_run)
+
+    resume = commands.add_parser(
+        "resume",
+        help="go on with a workdir's stored config",
+        epilog="Keys that change no result may be set, as in --config.data.dir=FOLDER.",
+        allow_abbrev=False,
+    )
+    resume.add_argument("workdir", type=_path)
+    resume.set_defaults(command=_resume)
+    for command in (run, resume):
+        command.add_argument(
+            "--distributed",
+            metavar="CLUSTER",
+            help="join other hosts: slurm, tpu or HOST:PORT,PROCESSES,INDEX",
+        )
 
     reproduce = commands.add_parser("reproduce", help="compare a benchmark's runs with the papers")
     reproduce.add_argument("benchmark", help=" or ".join(reproduction.BENCHMARKS))
@@ -238,7 +228,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit code."""
     parser = _parser()
     args, flags = parser.parse_known_args(argv)
-    if flags and args.command is not _run:
+    if flags and args.command not in (_run, _resume):
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     args.flags = flags
     logging.basicConfig(format="%(message)s")

@@ -1,55 +1,71 @@
 """Progress on standard error: a bar on a terminal, and plain lines elsewhere."""
 
-import contextlib
 import datetime
 import time
-from collections.abc import Callable, Iterator
 
 import numpy as np
 import rich.progress
 from rich.console import Console
 
-from bcl_jax.training.cohort import Progress
+from bcl_jax.training.callbacks import Callback, Event, Progress
 from bcl_jax.training.devices import is_leader
 
 LINE_SECONDS = 30.0
 
 
-@contextlib.contextmanager
-def show_progress(label: str) -> Iterator[Callable[[Progress], None]]:
-    """Gives an `on_progress` for one experiment."""
-    console = Console(
-        stderr=True, quiet=not is_leader(), markup=False, emoji=False, highlight=False
-    )
-    text = rich.progress.TextColumn("{task.description}", markup=False)
-    status = rich.progress.TextColumn("{task.fields[status]}", markup=False)
-    bar = rich.progress.Progress(
-        text, rich.progress.BarColumn(), status, console=console, transient=True
-    )
-    row = bar.add_task(label, total=None, status="starting")
-    # The pace is taken from the first report on, which leaves compiling out of it.
-    first: tuple[float, int, int] | None = None
-    printed = (0.0, -1)
+class ProgressBar(Callback):
+    """Shows the task, the loss and the time left, as the command line does.
 
-    def on_progress(progress: Progress) -> None:
-        nonlocal first, printed
-        now = time.monotonic()
-        if first is None or progress.step <= first[1] or progress.runs_done != first[2]:
-            first = now, progress.step, progress.runs_done  # Each cohort of runs starts afresh.
+    A terminal gets a bar on standard error. A log gets a line per task, and one every 30 seconds.
+
+    Examples:
+        >>> import bcl_jax
+        >>> callbacks = [bcl_jax.ProgressBar("my run")]
+
+    Args:
+        label: starts each line.
+    """
+
+    def __init__(self, label: str = "training") -> None:
+        self._label, self._printed = label, (0.0, -1)
+
+    def on_start(self, event: Event) -> None:
+        self._console = Console(
+            stderr=True, quiet=not is_leader(), markup=False, emoji=False, highlight=False
+        )
+        text = rich.progress.TextColumn("{task.description}", markup=False)
+        status = rich.progress.TextColumn("{task.fields[status]}", markup=False)
+        self._bar = rich.progress.Progress(
+            text, rich.progress.BarColumn(), status, console=self._console, transient=True
+        )
+        self._row = self._bar.add_task(self._label, total=None, status="compiling")
+        # The pace is taken from the first report on, which leaves compiling out of it.
+        self._first: tuple[float, int] | None = None
+        if self._console.is_interactive:
+            self._bar.start()
+
+    def _status(self, progress: Progress, now: float) -> str:
+        began, first_step = self._first = self._first or (now, progress.step)
         line = f"task {progress.task + 1}/{progress.tasks}  {progress.step / progress.steps:4.0%}"
         if (count := len(progress.info["loss"])) < progress.runs:
             last = progress.runs_done + count
             line = f"runs {progress.runs_done + 1}-{last}/{progress.runs}  {line}"
         finite = progress.info["loss"][np.isfinite(progress.info["loss"])]
         line += f"  loss {finite.mean():.3g}" if len(finite) else "  diverged"
-        if progress.step > first[1]:
-            left = (now - first[0]) * (progress.steps - progress.step) / (progress.step - first[1])
+        if progress.step > first_step:
+            left = (now - began) * (progress.steps - progress.step) / (progress.step - first_step)
             line += f"  {datetime.timedelta(seconds=round(left))} left"
-        if console.is_interactive:
-            bar.update(row, completed=progress.step, total=progress.steps, status=line)
-        elif progress.task != printed[1] or now - printed[0] >= LINE_SECONDS:
-            console.print(f"{label}  {line}", soft_wrap=True)
-            printed = (now, progress.task)
+        return line
 
-    with bar if console.is_interactive else contextlib.nullcontext():
-        yield on_progress
+    def on_progress(self, event: Event) -> None:
+        progress, now = event.progress, time.monotonic()
+        line = self._status(progress, now)
+        if self._console.is_interactive:
+            self._bar.update(self._row, completed=progress.step, total=progress.steps, status=line)
+        elif progress.task != self._printed[1] or now - self._printed[0] >= LINE_SECONDS:
+            self._console.print(f"{self._label}  {line}", soft_wrap=True)
+            self._printed = now, progress.task
+
+    def on_end(self, event: Event) -> None:
+        if self._console.is_interactive:
+            self._bar.stop()

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.common.files import csv_cell, digest, write_bytes
+from bcl_jax.common.files import append_bytes, csv_bytes, csv_cell, digest, write_bytes
+from bcl_jax.common.results import RunRecord
 
 FILENAME = "curves.csv"
 COLUMNS = ("seed", "task", "step", "total_step", "metric", "tested_task", "value")
@@ -19,6 +20,10 @@ COLUMNS = ("seed", "task", "step", "total_step", "metric", "tested_task", "value
 
 RunKey = tuple[str, ...]
 """The cells that tell a run's rows from the others: its swept values and its seed."""
+
+
+Row = tuple[int, int, int, str, int | str, Any]
+"""The cells that follow a run's key."""
 
 
 def header(swept: Iterable[str]) -> list[str]:
@@ -52,7 +57,7 @@ def unreadable(workdir: Path, cause: object) -> UserError:
     return UserError(f"Cannot read {workdir / FILENAME}: {cause}. Mend or remove it.")
 
 
-def rows_of(
+def _rows_of(
     workdir: Path, swept: Iterable[str], runs: Iterable[RunKey]
 ) -> Iterator[tuple[RunKey, list[str]]]:
     """The rows of some finished runs, each as its key and its other cells."""
@@ -73,6 +78,34 @@ def rows_of(
         raise unreadable(workdir, error) from None
 
 
+def keep_runs(workdir: Path, swept: Iterable[str], finished: Iterable[RunRecord]) -> None:
+    """Drops all rows but those of finished runs."""
+    keys = [run_key(swept, run["overrides"], run["seed"]) for run in finished]
+    rows = [(*key, *row) for key, row in _rows_of(workdir, swept, keys)]
+    if (workdir / FILENAME).exists():
+        write_bytes(workdir / FILENAME, csv_bytes([header(swept), *rows]))
+
+
+def point_rows(
+    points: Iterable[Mapping[str, np.ndarray]], run: int, metrics: Sequence[str]
+) -> Iterator[Row]:
+    """One run's rows, from points whose arrays lead with the run axis."""
+    for point in points:
+        values = {name: array[run] for name, array in point.items()}
+        task, step, total = (int(values.pop(name)) for name in ("task", "step", "total_step"))
+        scores = values.pop("scores")
+        for name in sorted(values):
+            yield task + 1, step, total, name, "", values[name]
+        for tested, score in enumerate(scores):
+            yield task + 1, step, total, metrics[tested], tested + 1, score
+
+
+def append_rows(workdir: Path, swept: Iterable[str], runs: Mapping[RunKey, Iterable[Row]]) -> None:
+    if not (workdir / FILENAME).exists():
+        write_bytes(workdir / FILENAME, csv_bytes([header(swept)]))
+    append_bytes(workdir / FILENAME, csv_bytes((*k, *row) for k in runs for row in runs[k]))
+
+
 def _curve(rows: Sequence[list[str]]) -> Curve:
     places = {int(total): (int(task), int(step)) for task, step, total, *_ in rows}
     totals = sorted(places)
@@ -89,7 +122,7 @@ def _curve(rows: Sequence[list[str]]) -> Curve:
 def read_curves(workdir: Path, swept: Iterable[str], runs: Iterable[RunKey]) -> dict[RunKey, Curve]:
     """The curves of those of the runs that have any."""
     rows = collections.defaultdict(list)
-    for key, row in rows_of(workdir, swept, runs):
+    for key, row in _rows_of(workdir, swept, runs):
         rows[key].append(row)
     try:
         return {key: _curve(own) for key, own in rows.items()}

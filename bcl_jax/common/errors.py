@@ -1,17 +1,12 @@
 """The library's exceptions, and the checks for a user's mistakes."""
 
 import difflib
-import errno
 import math
 import numbers
-import os
-import re
 from collections.abc import Iterable
 
 import jax
 import numpy as np
-
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(ValueError):
@@ -23,13 +18,10 @@ class StorageError(OSError):
 
     @classmethod
     def writing(cls, path: object, cause: Exception) -> "StorageError":
-        # TensorStore wraps the system's error number in a page of text.
-        wrapped = re.search(r"os_error_code='(\d+)'", str(cause))
-        number = int(wrapped[1]) if wrapped else getattr(cause, "errno", None)
-        reason = os.strerror(number) if number else cause
+        reason = getattr(cause, "strerror", None) or cause
         return cls(
             f"Cannot write {path}: {reason}. What was saved before is intact. "
-            f"{'Make room on that disk' if number in _FULL else 'Mend that'}, and run it again."
+            "Make room on that disk, or mend the fault, and run it again."
         )
 
 

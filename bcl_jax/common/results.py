@@ -1,16 +1,18 @@
-"""The results.json format: write, read, check. docs/results.md describes each field."""
+"""The results.json format, and the choice of a sweep's winners. See docs/results.md."""
 
 import json
 import os
-from collections.abc import Iterable
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict, get_type_hints
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import write_json
 
 FORMAT = 1
 FILENAME = "results.json"
+METHOD = "method.name"
 
 
 class RunRecord(TypedDict):
@@ -28,6 +30,7 @@ class RunRecord(TypedDict):
     forward_transfer: float | None
     validation: float | None
     environment: int
+    recorded: NotRequired[dict[str, list[float | None]]]
 
 
 class Choice(TypedDict):
@@ -61,6 +64,30 @@ class Results(TypedDict):
     environments: list[dict[str, Any]]
     data_sha256: str
     code_sha256: dict[str, str]
+    request: NotRequired[dict[str, Any]]
+
+
+def empty_results(config: dict[str, Any], metrics: Iterable[str], data_sha256: str) -> Results:
+    """The results before any run has ended."""
+    return Results(
+        format=FORMAT,
+        config=config,
+        method_configs={},
+        metrics=list(metrics),
+        runs=[],
+        trials=[],
+        selection=[],
+        timing={},
+        groups=[],
+        environments=[],
+        data_sha256=data_sha256,
+        code_sha256={},
+    )
+
+
+def from_python(config: Mapping[str, Any]) -> bool:
+    """Whether `train` or a recipe wrote this stored config, which cannot rebuild its runs."""
+    return "program" in config
 
 
 def by_overrides(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:
@@ -93,8 +120,39 @@ def read_results(workdir: str | os.PathLike[str]) -> Results:
     return results
 
 
-def _check_fields(record: dict[str, Any], kind: type) -> None:
-    for name, annotation in kind.__annotations__.items():
+def _check_fields(record: dict[str, Any], kind: Any) -> None:
+    for name, annotation in get_type_hints(kind).items():
+        if name in kind.__optional_keys__ and name not in record:
+            continue
         expected: Any = getattr(annotation, "__origin__", annotation)
         if not isinstance(record[name], expected):
             raise TypeError(f"its field {name!r} holds a {type(record[name]).__name__}")
+
+
+# These set the method or the benchmark, which are compared and not chosen.
+_APART = (METHOD, "scenario", "stream.")
+
+
+def select(runs: Sequence[RunRecord], sweep: Mapping[str, Sequence[Any]]) -> list[Choice]:
+    """Per method and benchmark, the point with the best mean validation score.
+
+    A tie goes to the first. A point at which any seed diverged cannot win.
+    """
+    best: dict[tuple[Any, ...], Choice] = {}
+    for point in by_overrides(runs):
+        scores = [run["validation"] for run in point if run["validation"] is not None]
+        if len(scores) < len(point):
+            continue
+        overrides, score = point[0]["overrides"], statistics.fmean(scores)
+        contest = tuple(overrides.get(key) for key in sweep if key.startswith(_APART))
+        if contest not in best or score > best[contest]["validation"]:
+            tuned = [key for key in sweep if not key.startswith(_APART)]
+            edges = [key for key in tuned if _on_edge(overrides.get(key), sweep[key])]
+            best[contest] = Choice(overrides=overrides, validation=score, edges=edges)
+    return list(best.values())
+
+
+def _on_edge(value: object, values: Sequence[Any]) -> bool:
+    # No setting goes below 0, so there is nothing to try beyond that edge.
+    ordered = len(values) > 1 and all(type(v) in (int, float) for v in values)
+    return ordered and value != 0 and value in (min(values), max(values))

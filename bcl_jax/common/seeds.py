@@ -10,7 +10,7 @@ import chex
 import jax
 
 # A purpose's place in this list selects its numbers, so new ones go at the end.
-Purpose = Literal["stream", "init", "shuffle", "update", "end_task", "observe"]
+Purpose = Literal["stream", "init", "shuffle", "update", "end_task", "observe", "evaluate"]
 
 MAX_SEED = 2**31 - 1
 

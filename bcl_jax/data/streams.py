@@ -1,6 +1,8 @@
 """Streams of tasks: split, permuted, rotated or given."""
 
 import dataclasses
+import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -56,6 +58,7 @@ class Stream:
         heads: what each task asks of the network.
         transform: gives a seed's transform, such as its permutations. The seed may be traced.
         past: tasks that were learned before. This stream's are numbered on from them.
+        kind: "split", "permuted", "rotated" or "given".
     """
 
     heads: tuple[Head, ...]
@@ -64,7 +67,7 @@ class Stream:
     past: Past = Past()
     _merged: bool = False
     _columns: int = 0
-    _transformed: bool = False
+    kind: str = "given"
 
     def __post_init__(self) -> None:
         for name, part in self._parts.items():
@@ -106,7 +109,15 @@ class Stream:
 
     def moments(self, *, per_channel: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The training inputs' mean and deviation: over all entries, or by their last axis."""
-        return moments(self._parts["training"].inputs, per_channel)
+        return tuple(map(np.copy, self._moments(per_channel)))  # type: ignore[return-value]
+
+    @functools.cached_property
+    def _moments(self) -> Callable[[bool], tuple[np.ndarray, np.ndarray]]:
+        return functools.cache(functools.partial(moments, self._parts["training"].inputs))
+
+    def heads_after(self, tasks: int) -> int:
+        """How many heads have been learned after that many training tasks."""
+        return len(self.heads) if self._merged and tasks else tasks
 
     def merged(self) -> "Stream":
         """One training task with all tasks' examples, still tested task by task."""
@@ -191,10 +202,37 @@ def fitted(stream: Stream, heads: Sequence[Head], example: jax.ShapeDtypeStruct)
     return dataclasses.replace(stream, _parts=parts, _columns=target_columns(heads))
 
 
+def fingerprint(stream: Stream) -> str:
+    """A SHA-256 sum of the examples, their tasks, their labels and seed 0's transform."""
+    digest = hashlib.sha256(ascii(stream.heads).encode())
+    arrays = [(part.inputs, part.tasks[: len(stream.heads)]) for part in stream._parts.values()]
+    for array in jax.tree.leaves((arrays, stream.transform(0))):
+        digest.update(f"{array.shape}{array.dtype}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def validation_fraction(stream: Stream) -> float:
+    """The share of the training examples that is held out."""
+    held = len(stream._parts["validation"].inputs) if stream.has_validation else 0
+    return held / (held + len(stream._parts["training"].inputs))
+
+
+def check_bounds(stream: Stream, low: float, high: float) -> None:
+    """Refuses a range that does not hold the training inputs, such as (0, 1) for uint8 images."""
+    inputs = stream._parts["training"].inputs
+    if inputs.min() < np.float32(low) or inputs.max() > np.float32(high):
+        raise UserError(
+            f"The bounds are {low:g} to {high:g}, but the training inputs run from "
+            f"{inputs.min():g} to {inputs.max():g}. Give the bounds in the inputs' stored units."
+        )
+
+
 def check_new_classes(stream: Stream) -> None:
     """Refuses a task with an earlier one's labels, unless the stream's transform sets it apart."""
     first: dict[Head, int] = {}
-    for task, head in enumerate(() if stream._transformed else stream.past.heads + stream.heads):
+    transformed = stream.kind in ("permuted", "rotated")
+    for task, head in enumerate(() if transformed else stream.past.heads + stream.heads):
         if task >= len(stream.past.heads) and head in first:
             raise UserError(
                 f"Task {task + 1} has the labels of task {first[head] + 1}, but in the class "
@@ -289,15 +327,16 @@ def split_stream(
         return Part(split.x, [Selection(r, place[r] - edges[t]) for t, r in enumerate(members)])
 
     heads = tuple(Head(b - a, labels=tuple(order[a:b])) for a, b in itertools.pairwise(edges))
-    return Stream(heads, _no_transform, {name: part(s) for name, s in dataset.splits.items()})
+    parts = {name: part(split) for name, split in dataset.splits.items()}
+    return Stream(heads, _no_transform, parts, kind="split")
 
 
 def _repeated(
-    dataset: Dataset, tasks: int, transform: Callable[[int | jax.Array], Transform]
+    dataset: Dataset, tasks: int, transform: Callable[[int | jax.Array], Transform], kind: str
 ) -> Stream:
     check_count("The number of tasks", tasks, 1, MAX_TASKS)
     parts = {n: Part(s.x, [_whole(s, dataset.head)] * tasks) for n, s in dataset.splits.items()}
-    return Stream((dataset.head,) * tasks, transform, parts, _transformed=True)
+    return Stream((dataset.head,) * tasks, transform, parts, kind=kind)
 
 
 def permuted_stream(dataset: Dataset, tasks: int, *, permute_first: bool = False) -> Stream:
@@ -317,7 +356,7 @@ def permuted_stream(dataset: Dataset, tasks: int, *, permute_first: bool = False
 
         return Partial(transforms.permute, jax.vmap(permutation)(jnp.arange(tasks)))
 
-    return _repeated(dataset, tasks, transform)
+    return _repeated(dataset, tasks, transform, "permuted")
 
 
 def rotated_stream(
@@ -337,7 +376,7 @@ def rotated_stream(
         shares = drawn if random_angles else jnp.arange(tasks) / tasks
         return Partial(transforms.rotate, jnp.deg2rad(degrees * shares))
 
-    return _repeated(dataset, tasks, transform)
+    return _repeated(dataset, tasks, transform, "rotated")
 
 
 def as_tasks(tasks: Iterable[Any]) -> tuple[Dataset, ...]:

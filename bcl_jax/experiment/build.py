@@ -3,38 +3,40 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import chex
 from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
-from numpy.typing import ArrayLike
 
-from bcl_jax.common.errors import UserError, check_choice
+from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.data import streams
 from bcl_jax.data.dataset import Dataset, as_dataset
 from bcl_jax.data.sources import load_dataset, refuse_directory
-from bcl_jax.data.streams import Stream, normalization
+from bcl_jax.data.streams import Stream
 from bcl_jax.data.transforms import crop_and_flip
 from bcl_jax.experiment.config import flatten
-from bcl_jax.experiment.parts import MODELS, OPTIMIZERS, find_method, make_optimizer
-from bcl_jax.experiment.references import is_reference, look_up, resolve
-from bcl_jax.learning.learner import Learner
+from bcl_jax.experiment.registry import (
+    MODELS,
+    OPTIMIZERS,
+    find_method,
+    is_reference,
+    look_up,
+    make_optimizer,
+    resolve,
+)
+from bcl_jax.learning.learner import Learner, check_learner
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.models.network import sized
+from bcl_jax.training.job import Grid, Job, make_job
+from bcl_jax.training.recipe import Recipe
 
 KINDS = ("split", "permuted", "rotated", "given")
+AUGMENTATIONS = {"none": None, "crop_and_flip": crop_and_flip}
 Data = tuple[Dataset, ...]
 """One data set, or for a given stream one per task."""
-
-
-class Feed(NamedTuple):
-    stream: Stream
-    mean: ArrayLike
-    std: ArrayLike
-    padding: int
 
 
 def load_data(config: ConfigDict) -> Data:
@@ -64,16 +66,19 @@ def _own_orders(config: ConfigDict) -> bool:
     return config.stream.kind == "split" and config.stream.randomize
 
 
+def _listed(text: str | None) -> list[str]:
+    # Spaces serve as commas do, since a sweep is cut at those.
+    return [word.strip() for word in (text or "").split("," if "," in (text or "") else None)]
+
+
 def _split(dataset: Dataset, config: Any, seed: int) -> Stream:
     if config.randomize and (config.order or config.order_seed is not None):
         raise UserError("stream.randomize gives each seed its own class order. Fix no other.")
     labels = {str(label): label for label in dataset.head.labels}
-    # Spaces serve as commas do, since a sweep is cut at those.
-    words = (config.order or "").split("," if "," in (config.order or "") else None)
     return streams.split_stream(
         dataset,
         config.tasks,
-        order=[labels.get(word.strip(), word) for word in words] or None,
+        order=[labels.get(word, word) for word in _listed(config.order)] or None,
         order_seed=seed if config.randomize else config.order_seed,
         first_classes=config.first_classes,
     )
@@ -100,56 +105,67 @@ def _stream(data: Data, config: Any, seed: int) -> Stream:
     return streams.task_stream(data)
 
 
+def _padding(config: Any, data: Data) -> int:
+    return config.padding if data[0].train.x.ndim > 2 else 0
+
+
 @functools.lru_cache(maxsize=1)  # The groups of a sweep mostly share their stream.
-def _feed(data: Data, settings: tuple[tuple[str, Any], ...], validation: float, seed: int) -> Feed:
+def _cached_stream(
+    data: Data, settings: tuple[tuple[str, Any], ...], validation: float, seed: int
+) -> Stream:
     config = types.SimpleNamespace(**dict(settings))
-    padding = config.padding if data[0].train.x.ndim > 2 else 0
-    data = tuple((d.with_validation(validation) if validation else d).padded(padding) for d in data)
-    stream = _stream(data, config, seed)
-    return Feed(stream, *normalization(stream, config.normalize, config.per_channel), padding)
+    held_out = (d.with_validation(validation) if validation else d for d in data)
+    return _stream(tuple(d.padded(_padding(config, data)) for d in held_out), config, seed)
 
 
-def make_feed(config: ConfigDict, data: Data, seed: int) -> Feed:
-    """The stream of the group that `seed` is in, with its normalisation."""
-    settings = (*config.data.items(), *config.stream.items())
-    return _feed(data, settings, config.validation.fraction, seed if _own_orders(config) else 0)
+def make_stream(config: ConfigDict, data: Data, seed: int = 0) -> Stream:
+    """The stream of the group that `seed` is in."""
+    settings = (("padding", config.data.padding), *config.stream.items())
+    own_seed = seed if _own_orders(config) else 0
+    return _cached_stream(data, settings, config.validation.fraction, own_seed)
 
 
-AUGMENTATIONS = {"none": None, "crop_and_flip": crop_and_flip}
+def _bounds(text: str) -> tuple[float, float] | None:
+    if text == "none":
+        return None
+    try:
+        low, high = map(float, _listed(text.strip("()[]")))
+    except ValueError:
+        raise UserError(f"data.bounds takes none or low,high, as in 0,255, not {text!r}.") from None
+    return low, high
 
 
-class Plan(NamedTuple):
-    """The positional arguments of `train`."""
-
-    make_learner: Callable[..., Learner]
-    """Takes real-valued settings by dotted key, in place of the config's."""
-    stream: Stream
-
-
-def _make_problem(config: ConfigDict, feed: Feed) -> Problem:
-    scenario, settings = Scenario(config.scenario, feed.stream.heads), config.model.to_dict()
+def _problem(config: ConfigDict, stream: Stream) -> Problem:
+    settings, outputs = config.model.to_dict(), Scenario(config.scenario, stream.heads).outputs
     model, weights = look_up("model", settings.pop("name"), MODELS), settings.pop("weights")
     initial = weights and look_up("model.weights", weights, {})
-    return Problem(
-        sized(model, scenario.outputs, **settings),
-        scenario,
-        feed.stream.example,
-        feed.mean,
-        feed.std,
+    recipe = Recipe(
+        sized(model, outputs, **settings),
+        scenario=config.scenario,
+        normalize=config.data.normalize,
+        per_channel=config.data.per_channel,
         augment=look_up("data.augment", config.data.augment, AUGMENTATIONS),
-        initial=initial() if callable(initial) else initial,
         compute_dtype=config.compute_dtype,
+        trainable=_listed(config.optimizer.trainable) or None,
+        bounds=_bounds(config.data.bounds),
     )
+    return recipe.problem(stream, initial=initial() if callable(initial) else initial)
 
 
-def make_plan(config: ConfigDict, data: Data, seed: int = 0) -> Plan:
-    """Builds what `config` describes, for the group that `seed` is in. Nothing compiles."""
-    feed = make_feed(config, data, seed)
-    problem, method, values = (
-        _make_problem(config, feed),
-        find_method(config.method.name),
-        flatten(config),
-    )
+def config_job(
+    config: ConfigDict,
+    data: Data,
+    seed: int = 0,
+    grid: Grid | None = None,
+    first_tasks: int | None = None,
+    **fields: Any,
+) -> Job:
+    """Builds what `config` describes, for the group that `seed` is in. Nothing compiles.
+
+    The grid's settings go by dotted key. With `first_tasks` the job is one of trials.
+    """
+    stream, method = make_stream(config, data, seed), find_method(config.method.name)
+    problem, values = _problem(config, stream), flatten(config)
     if config.method.name in OPTIMIZERS and config.method.name != config.optimizer.name:
         raise UserError(
             f"The method {config.method.name} is named after its optimiser, but optimizer.name is "
@@ -163,4 +179,11 @@ def make_plan(config: ConfigDict, data: Data, seed: int = 0) -> Plan:
         optimizer = make_optimizer(sections["optimizer"], problem.scenario, config.model.name)
         return method.build(problem, optimizer, sections["method"])
 
-    return Plan(make_learner, feed.stream.merged() if method.merged else feed.stream)
+    stream = stream.merged() if method.merged else stream
+    if first_tasks is not None:
+        check_count("validation.first_tasks", first_tasks, 1, len(stream.heads))
+        stream, fields["stage"] = stream.first(first_tasks), "trials"
+    if is_reference(config.method.name):
+        check_learner(make_learner(), stream)
+    padding = _padding(config.data, data)
+    return make_job(make_learner, stream, grid or {}, padding=padding, **config.train, **fields)

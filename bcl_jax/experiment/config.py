@@ -1,7 +1,9 @@
-"""The keys of a config, their defaults, and how settings are put into it."""
+"""The keys of a config and their defaults, and configs from files and names."""
 
 import copy
+import importlib.resources
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,18 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict, config_dict
 
 from bcl_jax.common.errors import UserError, check_choice
-from bcl_jax.experiment.parts import MODELS, find_method, model_settings
-from bcl_jax.experiment.references import is_reference
+from bcl_jax.common.results import METHOD
+from bcl_jax.experiment.registry import (
+    MODELS,
+    blaming,
+    find_method,
+    is_reference,
+    model_settings,
+    run_file,
+)
 from bcl_jax.methods.table import METHODS
 
-METHOD, MODEL = "method.name", "model.name"
+MODEL = "model.name"
 
 Settings = Mapping[str, Any]
 """Values by dotted key, such as `{"train.epochs": 4}`."""
@@ -46,6 +55,7 @@ def default_config(method: str = "bcl") -> ConfigDict:
             "normalize": True,
             "per_channel": False,
             "augment": "none",
+            "bounds": "none",
         },
         "stream": {
             "kind": "split",
@@ -63,6 +73,7 @@ def default_config(method: str = "bcl") -> ConfigDict:
             "learning_rate": 0.001,
             "schedule": "constant",
             "head_start": "own_task",
+            "trainable": config_dict.placeholder(str),
         },
         "method": {"name": method, **found.settings()},
         "validation": {"fraction": 0.0, "first_tasks": config_dict.placeholder(int)},
@@ -196,3 +207,70 @@ def _locate(config: ConfigDict, key: str) -> tuple[ConfigDict, str]:
     check_choice("key", key, keys)
     section, _, name = key.rpartition(".")
     return config[section] if section else config, name
+
+
+def _split(spec: str) -> tuple[str, str]:
+    # Colons may be part of a path, and a variant may name a file: so it starts after the first
+    # suffix, unless a name of at least two letters, which no drive has, comes first.
+    in_file = not re.match(r"\w{2,}:[^:]*\.py:", spec) and re.fullmatch(
+        r"(.*?\.py)(?::(.*))?", spec
+    )
+    return (in_file[1], in_file[2] or "") if in_file else spec.partition(":")[::2]
+
+
+def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
+    """Loads `path.py[:variant]`, or `name[:variant]` for a config that ships with the package.
+
+    >>> load_config("smnist_icl:adam,quick").method.name
+    'adam'
+    """
+    name, variant = _split(os.fspath(spec))
+    in_file = name.endswith(".py")
+    shipped = {
+        path.stem: path
+        for path in Path(str(importlib.resources.files("bcl_jax.configs"))).glob("[!_]*.py")
+    }
+    if not in_file:
+        check_choice("config", name, shipped)
+    path = Path(name).expanduser() if in_file else shipped[name]
+    if not path.is_file():
+        raise UserError(
+            f"There is no file {path}. These configs need none: {', '.join(sorted(shipped))}."
+        )
+    with blaming(path):
+        get_config = run_file(path).get("get_config")
+        config = get_config and (get_config(variant) if variant else get_config())
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"{path} must define get_config(variant=''), which returns a ConfigDict.")
+    config = checked(config)
+    config.origin = os.fspath(spec)
+    return config
+
+
+def for_method(config: ConfigDict, method: str) -> ConfigDict:
+    """`config` as its file gives it for another method, with the changes made since loading."""
+    if method == config.method.name:
+        return checked(config)
+    if config.origin is None:
+        loaded, other = default_config(config.method.name), default_config(method)
+    else:
+        name, variant = _split(config.origin)
+        options = [
+            word for word in variant.split(",") if word.strip() not in ("", config.method.name)
+        ]
+        loaded, other = (
+            load_config(config.origin),
+            load_config(f"{name}:{','.join([method, *options])}"),
+        )
+    if other.method.name != method:
+        raise UserError(
+            f"To sweep the method, get_config of {config.origin} must heed its variant."
+        )
+    before, keys = flatten(loaded), flatten(other)
+    changes = {
+        k: v
+        for k, v in flatten(config).items()
+        if (k in keys or k.startswith("model.")) and k != "sweep" and v != before.get(k)
+    }
+    update(other, changes)
+    return other

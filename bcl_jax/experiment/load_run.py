@@ -11,20 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.common.results import Results, RunRecord, read_results
+from bcl_jax.common.results import Results, RunRecord
 from bcl_jax.data.dataset import fingerprint
-from bcl_jax.data.streams import Past, Stream
+from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import shuffled
-from bcl_jax.experiment.build import load_data, make_feed, make_plan
+from bcl_jax.experiment.build import config_job, load_data
 from bcl_jax.experiment.config import METHOD, checked, update
+from bcl_jax.experiment.identity import read_config_results
 from bcl_jax.experiment.sweep import is_traced
-from bcl_jax.experiment.workdir import CHECKPOINTS, checkpoint_folder
 from bcl_jax.game.balance import Balance, check_balance
 from bcl_jax.learning.learner import Clock
 from bcl_jax.report.summary import settings_text
 from bcl_jax.training.checkpoints import find_series
 from bcl_jax.training.job import RunSpec
-from bcl_jax.training.trained import Trained, restored_state
+from bcl_jax.training.trained import Trained, restored, trained_run
+from bcl_jax.training.workdir import CHECKPOINTS, checkpoint_folder
 
 
 def _equal(stored: object, given: object) -> bool:
@@ -68,17 +69,18 @@ def load_run(
         seed, overrides: as much of the run's record in results.json as tells it from the others.
         data_dir: replaces the config's `data.dir`.
     """
-    return reopen(workdir, seed, overrides or {}, data_dir)[0]
+    return _reopen(workdir, seed, overrides or {}, data_dir)[0]
 
 
-def reopen(
+def _reopen(
     workdir: str | os.PathLike[str],
     seed: int | None,
     overrides: Mapping[str, Any],
     data_dir: str | None,
 ) -> tuple[Trained, Stream, int]:
     """What `load_run` gives, with the stream that the run learned and its seed."""
-    workdir, results = Path(workdir).expanduser(), read_results(workdir)
+    workdir = Path(workdir).expanduser()
+    results = read_config_results(workdir, "Make the same call again to get its learners.")
     run = _find(results, seed, overrides)
     config = checked(
         results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
@@ -96,21 +98,12 @@ def reopen(
     data = load_data(config)
     if fingerprint(*data) != results["data_sha256"]:
         raise UserError(f"{config.data.source} is no longer the data that this run learned.")
-    learner, feed = (
-        make_plan(config, data, spec.seed).make_learner(),
-        make_feed(config, data, spec.seed),
-    )
-    leaves = series.load().select([series.specs.index(spec)]).leaves
-    trained = Trained(
-        learner,
-        restored_state(learner, leaves),
+    job = config_job(config, data, spec.seed)
+    states, scores = (
+        restored(job.learner.init, series.load().leaves),
         np.array(run["scores"], float),
-        Past(feed.stream.heads, feed.stream.sizes),
-        spec.seed,
-        config.train.to_dict(),
-        feed.padding,
     )
-    return trained, feed.stream, spec.seed
+    return trained_run(job, spec, states, series.specs.index(spec), scores), job.stream, spec.seed
 
 
 def check_run_balance(
@@ -131,7 +124,7 @@ def check_run_balance(
         steps, push: as in `check_balance`.
     """
     check_count("examples", examples, 1, 2**15)
-    trained, stream, seed = reopen(workdir, seed, overrides or {}, data_dir)
+    trained, stream, seed = _reopen(workdir, seed, overrides or {}, data_dir)
     if trained.learner.position is None:
         raise UserError("That run's method does not play the game over H. Check a run of bcl.")
     *_, task = stream.train_tasks(seed)

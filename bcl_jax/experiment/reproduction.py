@@ -8,21 +8,22 @@ import csv
 import logging
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.sources import load_dataset
-from bcl_jax.experiment.loading import load_config
+from bcl_jax.experiment.config import load_config
+from bcl_jax.experiment.identity import config_results
 from bcl_jax.experiment.run import run_experiment
-from bcl_jax.experiment.workdir import stored_results
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.summary import percent
+from bcl_jax.training.callbacks import Callback
 
 SOURCES = {
     "bcl_logs": "logs in github.com/krm9c/Balanced-Continual-Learning",
@@ -156,8 +157,9 @@ def cells(
         for method in dict.fromkeys(methods or FROM_PAPERS):
             name = f"{benchmark}_{scenario}"
             own = [figure for figure in figures if (figure.config, figure.method) == (name, method)]
+            variant = f"{method},van_de_ven" if method in _VAN_DE_VEN else method
             for memory in dict.fromkeys(figure.memory for figure in own) or [None]:
-                config = load_config(f"{name}:{method}{',van_de_ven' * (method in _VAN_DE_VEN)}")
+                config = load_config(f"{name}:{variant}")
                 usual = _FEWER_SEEDS.get(method, 5) if benchmark == "smnist" else 1
                 config.seeds = usual if seeds is None else seeds
                 if memory:
@@ -174,7 +176,7 @@ def _check_data(sha256: str, folder: object) -> None:
 def compare(cell: Cell, workdir: Path) -> list[Comparison]:
     """Those of a cell's seeds that `workdir` holds, beside each of its published figures."""
     runs = []
-    if results := stored_results(workdir / cell.folder, cell.config):
+    if results := config_results(workdir / cell.folder, cell.config):
         _check_data(results["data_sha256"], workdir / cell.folder)
         runs = [run for run in results["runs"] if run["seed"] < cell.config.seeds]
     finals = [100 * run["final"] for run in runs if run["final"] is not None]
@@ -183,7 +185,7 @@ def compare(cell: Cell, workdir: Path) -> list[Comparison]:
 
 
 def run_cells(
-    chosen: Sequence[Cell], workdir: Path, data_dir: str | None, show_progress: Any
+    chosen: Sequence[Cell], workdir: Path, data_dir: str | None, progress: Callable[[str], Callback]
 ) -> None:
     """Trains the seeds that `workdir` lacks, and logs each cell's verdict as it ends."""
     # Comparing all cells first refuses a folder of other runs now, rather than hours from now.
@@ -193,8 +195,7 @@ def run_cells(
         _log.info("%d of %d cells are still to run.", len(unfinished), len(chosen))
     for cell in unfinished:
         cell.config.data.dir, cell.config.checkpoint.keep_final = data_dir, False
-        with show_progress(cell.folder) as on_progress:
-            run_experiment(cell.config, workdir / cell.folder, on_progress=on_progress)
+        run_experiment(cell.config, workdir / cell.folder, callbacks=[progress(cell.folder)])
         _log.info("%s: %s", cell.folder, ", ".join(c.verdict for c in compare(cell, workdir)))
 
 

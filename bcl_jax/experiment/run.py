@@ -4,48 +4,40 @@ import dataclasses
 import functools
 import logging
 import os
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 from ml_collections import ConfigDict
 
-from bcl_jax.common.curves import write_images
 from bcl_jax.common.errors import UserError, check_choice, check_count, check_range
-from bcl_jax.common.results import Results, RunRecord, write_results
+from bcl_jax.common.results import METHOD, Results, RunRecord, empty_results, select
 from bcl_jax.common.seeds import MAX_SEED
-from bcl_jax.experiment.build import Data, load_data, make_plan, seed_groups
-from bcl_jax.experiment.config import checked
-from bcl_jax.experiment.curve_log import CurveLog, make_watch
-from bcl_jax.experiment.records import Stage, empty_results, records_of, with_finished
-from bcl_jax.experiment.references import is_reference
-from bcl_jax.experiment.selection import select
-from bcl_jax.experiment.sweep import Group, sweep_groups, sweep_values
-from bcl_jax.experiment.workdir import checkpoint_folder, claim, identity, results_so_far
-from bcl_jax.learning.learner import check_learner
+from bcl_jax.data.dataset import fingerprint
+from bcl_jax.experiment.build import Data, config_job, load_data, seed_groups
+from bcl_jax.experiment.config import checked, flatten
+from bcl_jax.experiment.identity import check_results, identity, read_config_results
+from bcl_jax.experiment.registry import file_hashes
+from bcl_jax.experiment.sweep import Group, method_configs, sweep_groups, sweep_values
 from bcl_jax.report.writing import write_main_figures
-from bcl_jax.training.cohort import Progress
+from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks, default_callbacks
 from bcl_jax.training.devices import all_agree, is_leader, on_leader
-from bcl_jax.training.job import Job, RunSpec, make_job
-from bcl_jax.training.memory_estimate import Footprint, estimate_footprint
-from bcl_jax.training.resumable import Finished, Saving, tidy, train_resumably
-from bcl_jax.training.signals import stop_requests
+from bcl_jax.training.job import Job, RunSpec, Stage, group_records
+from bcl_jax.training.loop import run_job
+from bcl_jax.training.memory_estimate import estimate_footprint
+from bcl_jax.training.workdir import Workdir, open_workdir
 
 PRECISIONS = ("default", "high", "highest")
 
-
-class Work(NamedTuple):
-    job: Job
-    footprint: Footprint
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Study:
+class Experiment:
     """All the runs that a config asks for."""
 
     config: ConfigDict
+    method_configs: Mapping[str, ConfigDict]
     data: Data
     groups: Sequence[Group]
 
@@ -53,47 +45,58 @@ class Study:
     def seeds(self) -> range:
         return range(self.config.first_seed, self.config.first_seed + self.config.seeds)
 
+    def job(self, group: Group, seed: int, stage: Stage) -> Job:
+        """What trains a group's runs with this seed."""
+        first_tasks = self.config.validation.first_tasks if stage == "trials" else None
+        fields = {"overrides": group.overrides, "runs_at_once": self.config.runs_at_once}
+        return config_job(group.config, self.data, seed, group.grid, first_tasks, **fields)
+
     @property
-    def metrics(self) -> list[str]:
-        """The name of each task's score in the longest stream."""
+    def stages(self) -> tuple[Stage, ...]:
+        return ("runs",) if self.config.validation.first_tasks is None else ("trials", "runs")
+
+    def empty_results(self) -> Results:
         tasks = max(group.config.stream.tasks for group in self.groups)
-        return [self.data[task % len(self.data)].head.metric for task in range(tasks)]
-
-    def work(self, group: Group, seed: int, first_tasks: int | None = None) -> Work:
-        """What trains a group's runs with this seed, on all tasks or on the first few."""
-        make_learner, stream = make_plan(group.config, self.data, seed)
-        if first_tasks is not None:
-            check_count("validation.first_tasks", first_tasks, 1, len(stream.heads))
-            stream = stream.first(first_tasks)
-        if is_reference(group.config.method.name):
-            check_learner(make_learner(), stream)
-        watch = make_watch(self.config) if first_tasks is None else None
-        job = make_job(make_learner, stream, group.grid, watch=watch, **group.config.train)
-        return Work(job, estimate_footprint(job, self.config.runs_at_once))
+        metrics = [self.data[task % len(self.data)].head.metric for task in range(tasks)]
+        settings = (item for group in self.groups for item in flatten(group.config).items())
+        return {
+            **empty_results(self.config.to_dict(), metrics, fingerprint(*self.data)),
+            "method_configs": {name: own.to_dict() for name, own in self.method_configs.items()},
+            "code_sha256": file_hashes(v for key, v in settings if key not in ("name", "origin")),
+        }
 
 
-def make_study(config: ConfigDict) -> Study:
+def make_experiment(
+    config: ConfigDict, by_method: Mapping[str, ConfigDict] | None = None
+) -> Experiment:
+    """Loads the data and checks every group. `by_method` replaces the config file's methods."""
     config = checked(config)
     config.sweep = sweep_values(config)
     check_count("first_seed", config.first_seed, 0, MAX_SEED - config.seeds + 1)
     check_choice("matmul_precision", config.matmul_precision, PRECISIONS)
-    check_range("checkpoint.seconds", config.checkpoint.seconds)
     check_range("validation.fraction", config.validation.fraction, 0, 1)
+    default_callbacks(config)
     if config.validation.first_tasks is not None and not (
         config.validation.fraction and config.sweep
     ):
         raise UserError(
             "validation.first_tasks needs a sweep to choose from, and a validation.fraction."
         )
-    groups = sweep_groups(config)
-    study = Study(config, load_data(config), groups)
+    by_method = by_method or method_configs(config)
+    groups = sweep_groups(config, by_method)
+    experiment = Experiment(config, by_method, load_data(config), groups)
     for group in groups:
-        for first_tasks in {None, config.validation.first_tasks}:
-            study.work(group, config.first_seed, first_tasks)
-    return study
+        for stage in experiment.stages:
+            estimate_footprint(experiment.job(group, config.first_seed, stage))
+    return experiment
 
 
-_log = logging.getLogger(__name__)
+def stored_config(workdir: Path) -> tuple[ConfigDict, dict[str, ConfigDict]]:
+    """The config that last trained in a workdir, and that of each method that it sweeps."""
+    results = on_leader(lambda: read_config_results(workdir, "Make the same call again to go on."))
+    config = checked(results.get("request", results["config"]))
+    methods = config.sweep.get(METHOD, ())
+    return config, {name: checked(results["method_configs"][name]) for name in methods}
 
 
 def run_experiment(
@@ -101,108 +104,86 @@ def run_experiment(
     workdir: str | os.PathLike[str],
     *,
     on_progress: Callable[[Progress], None] = lambda progress: None,
+    callbacks: Iterable[Callback] = (),
 ) -> Results:
     """Trains those of the config's runs that `workdir` lacks, going on from its checkpoints.
 
-    Returns the folder's results, with the runs that this config asks for alone.
+    Examples:
+        >>> import tempfile, bcl_jax
+        >>> config = bcl_jax.load_config("sine:adam,quick")
+        >>> config.figures = False
+        >>> with tempfile.TemporaryDirectory() as workdir:
+        ...     results = bcl_jax.run_experiment(config, workdir)
+        >>> results["runs"][0]["status"]
+        'ok'
+
+    Args:
+        config: from `load_config` or `make_config`.
+        workdir: the folder for results, curves, checkpoints and figures.
+        on_progress: called every few seconds.
+        callbacks: hear of training as it goes, and may stop it.
+
+    Returns:
+        The folder's results, with those finished runs alone that this config asks for.
 
     Raises:
         UserError: for a mistake, before anything compiles.
         Stopped: after SIGTERM, SIGINT or SIGUSR1, once a checkpoint is written.
         StorageError: if the disk is full or checkpoints are damaged.
     """
-    study, workdir = make_study(config), Path(workdir).expanduser()
-    config, fresh = study.config, empty_results(study)
-    shared = identity(config), config.sweep, config.curves.to_dict(), study.seeds
+    callbacks = checked_callbacks(callbacks, on_progress, workdir)
+    return fill_workdir(make_experiment(config), Path(workdir).expanduser(), callbacks)
+
+
+def fill_workdir(experiment: Experiment, path: Path, callbacks: Sequence[Callback]) -> Results:
+    """`run_experiment`, once the config has been checked."""
+    config, fresh, groups = experiment.config, experiment.empty_results(), experiment.groups
+    shared = identity(config), config.sweep, config.curves.to_dict(), experiment.seeds
     if not all_agree((shared, fresh["data_sha256"])):
         raise UserError("The processes differ in their config or data. Give all of them the same.")
     with (
-        claim(workdir),
-        stop_requests() as stop,
+        open_workdir(path, fresh, functools.partial(check_results, path, fresh)) as workdir,
         jax.default_matmul_precision(config.matmul_precision),
     ):
-        results = on_leader(lambda: results_so_far(workdir, fresh))
-        runner = _Runner(study, workdir, results, stop, on_progress)
-        # Saved at once, since it says which config the checkpoints belong to.
-        runner.save(results)
-        on_leader(lambda: CurveLog(workdir, config).keep(results["runs"]))
-        trials = runner.complete("trials", study.groups) if config.validation.first_tasks else []
-        winners = [choice["overrides"] for choice in select(trials, config.sweep)]
-        chosen = [
-            group.narrowed(winner)
-            for winner in winners
-            for group in study.groups
-            if group.overrides.items() <= winner.items()
-        ]
-        runs = runner.complete("runs", chosen if trials else study.groups)
-        selection = select(trials or runs, config.sweep) if config.sweep else []
-        runner.save({**runner.results, "selection": selection})
+        trials = []
+        if "trials" in experiment.stages:
+            trials = _complete(experiment, "trials", groups, workdir, callbacks)
+            groups = [
+                group.narrowed(choice["overrides"])
+                for choice in select(trials, config.sweep)
+                for group in groups
+                if group.overrides.items() <= choice["overrides"].items()
+            ]
+        runs = _complete(experiment, "runs", groups, workdir, callbacks)
+        workdir.update(selection=select(trials or runs, config.sweep) if config.sweep else [])
     if config.figures and is_leader():
-        write_main_figures(workdir)
-    return {**runner.results, "config": config.to_dict(), "runs": runs, "trials": trials}
+        write_main_figures(path)
+    return {**workdir.results, "config": config.to_dict(), "runs": runs, "trials": trials}
 
 
-@dataclasses.dataclass
-class _Runner:
-    """Fills a workdir. Every process holds the same results, and the leader writes them."""
+def _complete(
+    experiment: Experiment,
+    stage: Stage,
+    groups: Sequence[Group],
+    workdir: Workdir,
+    callbacks: Sequence[Callback],
+) -> list[RunRecord]:
+    """The records of the groups' runs, after training those that have none."""
 
-    study: Study
-    workdir: Path
-    results: Results
-    stop: threading.Event
-    on_progress: Callable[[Progress], None]
-    runs_done: int = 0
-    runs: int = 0
+    def records(group: Group) -> dict[RunSpec, RunRecord | None]:
+        held = group_records(workdir.results[stage], group.overrides, group.grid)
+        return {spec: held.get(spec) for spec in group.specs(experiment.seeds)}
 
-    def save(self, results: Results) -> None:
-        on_leader(lambda: write_results(self.workdir, results))
-        self.results = results
-
-    def complete(self, stage: Stage, groups: Sequence[Group]) -> list[RunRecord]:
-        """The records of the groups' runs, after training those that have none."""
-        seeds = self.study.seeds
-        missing = [self._missing(stage, group) for group in groups]
-        self.runs = sum(len(group.specs(seeds)) for group in groups)
-        self.runs_done = self.runs - sum(map(len, missing))
-        if self.runs_done:
-            _log.info(
-                "%s already holds %d of %d %s.", self.workdir, self.runs_done, self.runs, stage
-            )
-        records: list[RunRecord] = []
-        for group, specs in zip(groups, missing, strict=True):
-            for together in seed_groups(group.config, sorted({spec.seed for spec in specs})):
-                members = set(together)
-                self._train(stage, group, [spec for spec in specs if spec.seed in members])
-            records += map(records_of(self.results[stage], group).__getitem__, group.specs(seeds))
-        return records
-
-    def _missing(self, stage: Stage, group: Group) -> list[RunSpec]:
-        held = records_of(self.results[stage], group)
-        return [spec for spec in group.specs(self.study.seeds) if spec not in held]
-
-    def _report(self, progress: Progress) -> None:
-        self.on_progress(progress._replace(runs_done=self.runs_done, runs=self.runs))
-
-    def _keep_images(self, group: Group, finished: Finished) -> None:
-        """Keeps those of each point's first seed."""
-        for row, (seed, settings) in enumerate(finished.specs):
-            if finished.images and seed == self.study.seeds[0] and finished.scores.healthy[row]:
-                images = {name: array[row] for name, array in finished.images.items()}
-                write_images(self.workdir, {**group.overrides, **settings}, images)
-
-    def _train(self, stage: Stage, group: Group, specs: Sequence[RunSpec]) -> None:
-        config, trial = self.study.config, stage == "trials"
-        job, footprint = self.study.work(
-            group, specs[0].seed, config.validation.first_tasks if trial else None
-        )
-        folder = checkpoint_folder(self.workdir, stage, group.overrides)
-        log = functools.partial(
-            CurveLog(self.workdir, config).add, group.overrides, job.stream.metrics
-        )
-        saving = Saving(folder, config.checkpoint.seconds, self.stop, log)
-        keep_task = len(job.stream) if config.checkpoint.keep_final and not trial else None
-        for finished in train_resumably(job, specs, footprint, saving, self._report):
-            on_leader(functools.partial(self._keep_images, group, finished))
-            self.save(with_finished(self.results, stage, group, finished))
-            self.runs_done += len(finished.specs)
-            on_leader(lambda: tidy(folder, records_of(self.results[stage], group), keep_task))
+    missing = [[spec for spec, run in records(group).items() if not run] for group in groups]
+    total = sum(len(group.specs(experiment.seeds)) for group in groups)
+    if done := total - sum(map(len, missing)):
+        _log.info("%s already holds %d of %d %s.", workdir.path, done, total, stage)
+    if done < total:
+        workdir.update(request=workdir.config)
+    for group, specs in zip(groups, missing, strict=True):
+        for seeds in map(set, seed_groups(group.config, sorted({spec.seed for spec in specs}))):
+            together = [spec for spec in specs if spec.seed in seeds]
+            job = experiment.job(group, together[0].seed, stage)
+            for cohort in run_job(job, together, callbacks, workdir, runs_done=done, runs=total):
+                done += len(cohort.specs)
+    return [run for group in groups for run in records(group).values() if run]

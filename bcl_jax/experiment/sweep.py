@@ -8,9 +8,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.experiment.config import METHOD, checked, flatten, holder, update
-from bcl_jax.experiment.loading import for_method
-from bcl_jax.training.job import MAX_RUNS, RunSpec, combinations
+from bcl_jax.experiment.config import METHOD, checked, flatten, for_method, holder, update
+from bcl_jax.training.job import MAX_RUNS, RunSpec, combinations, run_specs
 
 MAX_GROUPS = 1000
 _SWEEPABLE = (
@@ -20,6 +19,7 @@ _SWEEPABLE = (
     "data.normalize",
     "data.per_channel",
     "data.augment",
+    "data.bounds",
     "stream.",
     "model.",
     "train.",
@@ -42,7 +42,7 @@ class Group(NamedTuple):
     grid: dict[str, list[float]]
 
     def specs(self, seeds: Sequence[int]) -> list[RunSpec]:
-        return [RunSpec(seed, point) for point in combinations(self.grid) for seed in seeds]
+        return run_specs(seeds, self.grid)
 
     def narrowed(self, overrides: Mapping[str, Any]) -> "Group":
         """The one point of the grid that has these settings."""
@@ -90,11 +90,14 @@ def method_configs(config: ConfigDict) -> dict[str, ConfigDict]:
     return {method: for_method(config, method) for method in sweep_values(config).get(METHOD, ())}
 
 
-def sweep_groups(config: ConfigDict) -> list[Group]:
-    """One group per method and combination of the settings that fix shapes or loop counts."""
+def sweep_groups(config: ConfigDict, by_method: Mapping[str, ConfigDict]) -> list[Group]:
+    """One group per method and combination of the settings that fix shapes or loop counts.
+
+    `by_method` holds the config of each swept method, as `method_configs` gives them.
+    """
     sweep, groups = sweep_values(config), list[Group]()
     methods = sweep.pop(METHOD, None)
-    for base in method_configs(config).values() or [checked(config)]:
+    for base in by_method.values() or [checked(config)]:
         values, brought = flatten(base), {METHOD: base.method.name} if methods else {}
         own = {key: sweep[key] for key in sorted(sweep) if key in values}
         grid = {key: own.pop(key) for key in list(own) if is_traced(key, values[key])}

@@ -80,6 +80,23 @@ class Learner(NamedTuple):
     """How many gradients it holds at once beyond the usual few, for the estimate of its memory."""
     position: Callable[[State, Batch, Clock, jax.Array], Position] | None = None
     """The game that `update` would play, if any, for training curves and the balance check."""
+    predict: Callable[[State, jax.Array], jax.Array] | None = None
+    """Its own prediction rule, such as the nearest class mean: `(state, inputs) → logits`, for
+    normalised inputs. By default, the network's logits at `weights(state)`."""
+    before_evaluation: Callable[[State, jax.Array, jax.Array], State] | None = None
+    """`(state, task, key) → state`: a step before each evaluation, such as fitting a head to the
+    memory. `task` is the latest task's index. Training goes on from the state as it was."""
+
+    def ready(self, state: State, task: jax.Array, key: jax.Array) -> State:
+        """The state to evaluate: that after `before_evaluation`, if the method has such a step."""
+        return state if self.before_evaluation is None else self.before_evaluation(state, task, key)
+
+    def logits(self, state: State, x: jax.Array) -> jax.Array:
+        """What is scored for stored inputs: `predict`, or else the network's logits."""
+        inputs = self.problem.inputs(x)
+        if self.predict is None:
+            return self.problem.predict(self.weights(state), inputs)
+        return self.predict(state, inputs)
 
 
 def check_learner(learner: Learner, stream: Stream, *, batch_size: int = 7) -> None:
@@ -103,11 +120,19 @@ def check_learner(learner: Learner, stream: Stream, *, batch_size: int = 7) -> N
         if "loss" not in info or any(jnp.ndim(value) for value in info.values()):
             shapes = {name: jnp.shape(value) for name, value in info.items()}
             raise UserError(f'Diagnostics must be scalars, among them "loss", but are {shapes}.')
-        for name, after in ("update", updated), ("end_task", learner.end_task(state, task, key)):
+        states = {
+            "update": updated,
+            "end_task": learner.end_task(state, task, key),
+            "before_evaluation": learner.ready(state, task.index, key),
+        }
+        for name, after in states.items():
             if fault := difference(state, after, "after init", f"after {name}"):
                 raise UserError(f"The state must keep its shapes and types, but state{fault}.")
         if fault := difference(learner.weights(state), problem.init(key), "there", "in the model"):
             raise UserError(f"weights(state) must give the model's Weights, but weights{fault}.")
+        wanted = batch_size, problem.scenario.outputs
+        if (shape := jnp.shape(learner.logits(state, batch.x))) != wanted:
+            raise UserError(f"predict must give logits of shape {wanted}, not {shape}.")
 
     task = next(stream.train_tasks(put=lambda arrays: arrays))
     jax.eval_shape(trace, task, jax.eval_shape(lambda: jax.random.key(0)), task.index)

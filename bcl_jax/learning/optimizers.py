@@ -53,7 +53,11 @@ def minimize(
 ) -> Any:
     """Takes one optimiser step down an objective: the usual end of a `replay_learner`'s step.
 
-    >>> optimizer, key = optax.sgd(0.1), jax.random.key(0)
+    >>> import bcl_jax, jax, optax
+    >>> stream = bcl_jax.task_stream(bcl_jax.sine_tasks(1))
+    >>> problem = bcl_jax.Recipe(scenario="task").problem(stream)
+    >>> batch = next(iter(stream)).take(jax.numpy.arange(32))
+    >>> optimizer, key = optax.sgd(0.001), jax.random.key(0)
     >>> state = bcl_jax.start_training(problem.init(key), optimizer)
     >>> objective = lambda weights: problem.loss(*weights, batch, 0, key)
     >>> state, info = bcl_jax.minimize(objective, state, optimizer, bcl_jax.Clock(0, 0, 1))

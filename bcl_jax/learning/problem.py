@@ -1,20 +1,50 @@
 """A network in a scenario: all that a method needs to know of what it learns."""
 
 import dataclasses
+import fnmatch
 import functools
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 from numpy.typing import ArrayLike
 
-from bcl_jax.common.errors import UserError, check_choice, check_positive
+from bcl_jax.common.errors import UserError, check_choice, check_positive, unknown
 from bcl_jax.common.pytrees import PyTree, difference
 from bcl_jax.data.tasks import Batch
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.models.network import Model, Network, Weights, as_network, computing_in
+
+
+def _is_range(bounds: object) -> bool:
+    pair = isinstance(bounds, Sequence | np.ndarray) and len(bounds) == 2
+    return pair and all(isinstance(end, numbers.Real) for end in bounds) and bounds[0] < bounds[1]  # type: ignore
+
+
+def _partition(params: PyTree, trainable: str | Sequence[str]) -> tuple[PyTree, PyTree]:
+    """The parameters that lie at or below a path that matches a pattern, and the others."""
+    patterns = [trainable] if isinstance(trainable, str) else trainable
+    if not (isinstance(patterns, Sequence) and {type(p) for p in patterns} == {str}):
+        raise UserError(f'trainable must name parameters, as in ["head"], not be {trainable!r}.')
+    leaves = flatten_dict(params)
+    names = {
+        path: ["/".join(map(str, path[: depth + 1])) for depth in range(len(path))]
+        for path in leaves
+    }
+    chosen = set()
+    for pattern in patterns:
+        if not (found := {path for path in leaves if fnmatch.filter(names[path], pattern)}):
+            layers = {name for own in names.values() for name in own[:-1] or own}
+            raise UserError(unknown("trainable parameter", pattern, layers))
+        chosen |= found
+    return (
+        unflatten_dict({path: leaf for path, leaf in leaves.items() if path in chosen}),
+        unflatten_dict({path: leaf for path, leaf in leaves.items() if path not in chosen}),
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,6 +61,10 @@ class Problem:
         initial: the weights that every seed starts from, in place of random ones.
         compute_dtype: "bfloat16" runs the network's passes in that type, for GPUs and TPUs.
             Weights, gradients, batch statistics, losses and the optimiser stay in float32.
+        trainable: the parameters to train, as shell patterns on their paths, such as "head" or
+            "block_1*/kernel". The rest are `frozen`, and `Weights.params` leaves them out.
+        bounds: `(low, high)`, the valid range of stored inputs, such as (0, 255). Player 1 then
+            keeps them inside it.
     """
 
     model: Model
@@ -41,12 +75,16 @@ class Problem:
     augment: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     initial: Weights | None = None
     compute_dtype: str = "float32"
+    trainable: str | Sequence[str] | None = None
+    bounds: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         check_positive("The standard deviation of the inputs", self.std)
         if not isinstance(self.compute_dtype, str):
             raise UserError('Give compute_dtype by name, as "bfloat16" or "float32".')
         check_choice("compute_dtype", self.compute_dtype, ("float32", "bfloat16"))
+        if self.bounds is not None and not _is_range(self.bounds):
+            raise UserError(f"bounds must be (low, high), as in (0, 255), not {self.bounds!r}.")
 
     @functools.cached_property
     def _network(self) -> Network:
@@ -57,12 +95,11 @@ class Problem:
             else computing_in(self.compute_dtype, network)
         )
 
-    def init(self, key: jax.Array) -> Weights:
-        """The weights to start from."""
+    def _whole_init(self, key: jax.Array) -> Weights:
         inputs = jnp.zeros((1, *self.example.shape), jnp.float32)
         weights = self._network.init(key, inputs)
-        shape = getattr(jax.eval_shape(self.predict, weights, inputs), "shape", None)
-        if shape != (1, self.scenario.outputs):
+        outputs = jax.eval_shape(lambda w: self._network.apply(w, inputs, None)[0], weights)
+        if (shape := getattr(outputs, "shape", None)) != (1, self.scenario.outputs):
             given = "no single array" if shape is None else f"shape {shape[1:]}"
             raise UserError(
                 f"The scenario needs {self.scenario.outputs} outputs per example, but the model "
@@ -72,10 +109,48 @@ class Problem:
             return weights
         if not isinstance(self.initial, Weights):
             raise UserError("Give initial weights as Weights, such as Weights.from_variables(v).")
-        initial = jax.tree.map(jnp.asarray, self.initial)
-        if fault := difference(initial, weights, "as given", "in the model"):
+        if fault := difference(self.initial, weights, "as given", "in the model"):
             raise UserError(f"The initial weights do not fit the model: weights{fault}.")
-        return initial
+        return self.initial
+
+    def init(self, key: jax.Array) -> Weights:
+        """The weights to start from, without the frozen parameters."""
+        params, stats = self._whole_init(key)
+        params = params if self.trainable is None else _partition(params, self.trainable)[0]
+        return jax.tree.map(jnp.asarray, Weights(params, stats))
+
+    @functools.cached_property
+    def frozen(self) -> PyTree:
+        """The parameters that do not train. All runs share them, so no run's seed draws them."""
+        if self.trainable is None:
+            return {}
+        jax.eval_shape(lambda: self.init(jax.random.key(0)))  # Refuses mistakes before any work.
+        with jax.ensure_compile_time_eval():  # The first use may lie inside a trace.
+            weights = self.initial or self._whole_init(jax.random.key(0, impl="threefry2x32"))
+            return jax.tree.map(jnp.asarray, _partition(weights.params, self.trainable)[1])
+
+    def complete(self, weights: Weights) -> Weights:
+        """`weights` with the frozen parameters put back, as the model itself takes them."""
+        if self.trainable is None:
+            return weights
+        params = unflatten_dict(flatten_dict(self.frozen) | flatten_dict(weights.params))
+        return weights._replace(params=params)
+
+    @functools.cached_property
+    def in_float32(self) -> "Problem":
+        """This problem with `compute_dtype="float32"`, on the same frozen parameters."""
+        precise = dataclasses.replace(self, compute_dtype="float32")
+        vars(precise)["frozen"] = self.frozen
+        return precise
+
+    @property
+    def input_bounds(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """`bounds` in the normalised units of `inputs`, as `saddle_step` takes them."""
+        if self.bounds is None:
+            return None
+        mean, std = (np.asarray(moment, np.float32) for moment in (self.mean, self.std))
+        low, high = ((np.float32(end) - mean) / std for end in self.bounds)
+        return low, high
 
     def augmented(self, x: jax.Array, key: jax.Array) -> jax.Array:
         """Stored inputs as one draw for training has them."""
@@ -93,13 +168,35 @@ class Problem:
 
     def predict(self, weights: Weights, inputs: jax.Array) -> jax.Array:
         """Logits for normalised inputs, in inference mode."""
-        return self._network.apply(weights, inputs, None)[0]
+        return self._network.apply(self.complete(weights), inputs, None)[0]
 
     def forward(
         self, weights: Weights, inputs: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
         """Logits for normalised inputs in training mode, and the statistics after that pass."""
-        return self._network.apply(weights, inputs, key)
+        return self._network.apply(self.complete(weights), inputs, key)[:2]
+
+    def features(
+        self, weights: Weights, inputs: jax.Array, key: jax.Array | None = None
+    ) -> tuple[jax.Array, PyTree, tuple[jax.Array, ...]]:
+        """The logits, the statistics and the hidden features of one pass.
+
+        Args:
+            weights: the network's.
+            inputs: normalised inputs.
+            key: runs the pass in training mode, as `forward` does.
+
+        Returns:
+            What `forward` gives, and each array that the model sows as "features". In the
+                built-in models the last of these is what the output layer reads.
+        """
+        logits, stats, features = self._network.apply(self.complete(weights), inputs, key, True)
+        if not features:
+            raise UserError(
+                'The model exposes no hidden features. Call self.sow("intermediates", "features", '
+                'h) in a Linen module, or self.sow(nnx.Intermediate, "features", h) in an NNX one.'
+            )
+        return logits, stats, features
 
     def loss(
         self, params: PyTree, stats: PyTree, batch: Batch, task: chex.Numeric, key: jax.Array

@@ -161,6 +161,7 @@ def replay_learner(
 
     Experience replay is:
 
+    >>> import bcl_jax, jax
     >>> def my_er(problem, optimizer, *, memory_size=200):
     ...     def step(train, memory, batch, clock, key):
     ...         draw_key, key = jax.random.split(key)
@@ -170,7 +171,9 @@ def replay_learner(
     ...
     ...     policy = bcl_jax.MemoryPolicy.reservoir(problem, memory_size)
     ...     return bcl_jax.replay_learner(problem, optimizer, step, policy)
-    >>> bcl_jax.check_learner(my_er(problem, optax.adam(0.01)), stream)
+    >>> recipe = bcl_jax.Recipe(method=my_er, scenario="task")
+    >>> recipe.fit(bcl_jax.sine_tasks(2, examples=64)).scores.shape
+    (2, 2)
 
     Args:
         problem: what is learned.

@@ -107,8 +107,7 @@ def game_learner(
 
     def observe(state: ReplayState, batch: Batch, clock: Clock, key: jax.Array) -> Position:
         # H's terms are small differences, which bfloat16 would round away.
-        precise = dataclasses.replace(problem, compute_dtype="float32")
-        keys = jax.random.split(key)
+        precise, keys = problem.in_float32, jax.random.split(key)
         return position(precise, state.train.weights, state.memory, batch, clock, *keys)
 
     learner = replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)

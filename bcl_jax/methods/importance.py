@@ -122,7 +122,8 @@ def fisher(
     def term(batch: Batch, positions: jax.Array) -> PyTree:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(label_key, positions)
         if form == "per_example":
-            squares = _mlp_squares if type(problem.model) is MLP else _squares
+            whole_mlp = type(problem.model) is MLP and problem.trainable is None
+            squares = _mlp_squares if whole_mlp else _squares
             return squares(losses, weights.params, batch, keys)
         summed = jax.grad(lambda params: losses(params, batch, keys).sum())(weights.params)
         return jax.tree.map(lambda g: g**2 / batch.weight.sum(), summed)

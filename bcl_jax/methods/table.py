@@ -30,6 +30,11 @@ def settings_of(factory: Callable[..., Any], skip: int) -> dict[str, Any]:
     }
 
 
+def _game_settings(game: Game) -> dict[str, Any]:
+    # The bounds belong to the data, and come from the `Problem`.
+    return {name: value for name, value in vars(game).items() if name != "bounds"}
+
+
 class Method(NamedTuple):
     """A named method.
 
@@ -38,7 +43,7 @@ class Method(NamedTuple):
     """
 
     factory: Callable[..., Learner]
-    summary: str
+    summary: str = ""
     optimizer: str = "adam"
     """The optimiser that it is run with unless a config names another."""
     merged: bool = False
@@ -48,7 +53,7 @@ class Method(NamedTuple):
         """Each setting's default."""
         settings: dict[str, Any] = {}
         for name, default in settings_of(self.factory, skip=2).items():
-            settings |= vars(default) if isinstance(default, Game) else {name: default}
+            settings |= _game_settings(default) if isinstance(default, Game) else {name: default}
         return settings
 
     def build(
@@ -60,7 +65,9 @@ class Method(NamedTuple):
             check_choice("setting", name, defaults)
         values = {**defaults, **settings}
         arguments = {
-            name: dataclasses.replace(default, **{field: values[field] for field in vars(default)})
+            name: dataclasses.replace(
+                default, **{field: values[field] for field in _game_settings(default)}
+            )
             if isinstance(default, Game)
             else values[name]
             for name, default in settings_of(self.factory, skip=2).items()

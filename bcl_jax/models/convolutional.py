@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.data.inputs import check_images
 from bcl_jax.models.mlp import Linear
+from bcl_jax.models.network import FEATURES
 
 # Uniform on ±1/√fan_in, as in PyTorch, under which the published figures were measured.
 _PYTORCH_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
@@ -21,10 +22,10 @@ def _images(x: jax.Array) -> jax.Array:
     return x if x.ndim == 4 else x[..., None]
 
 
-def _as_product(
+def _as_matmul(
     x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Sequence[tuple[int, int]]
 ) -> jax.Array:
-    """A convolution as one matrix product with the image's patches."""
+    """A convolution as one matmul with the image's patches."""
     x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
     rows, columns, _, features = kernel.shape
     height, width = x.shape[1] - rows + 1, x.shape[2] - columns + 1
@@ -45,7 +46,7 @@ def _convolve(
     return jax.lax.platform_dependent(
         x,
         kernel,
-        cpu=functools.partial(_as_product, strides=strides, padding=padding),
+        cpu=functools.partial(_as_matmul, strides=strides, padding=padding),
         default=lambda x, kernel: jax.lax.conv_general_dilated(x, kernel, strides, padding, **rest),
     )
 
@@ -80,7 +81,9 @@ class ConvNet(nn.Module):
         x = _images(x)
         for features in (self.channels, 2 * self.channels):
             x = nn.relu(_conv(features, stride=2, bias=True)(x))
+            self.sow("intermediates", FEATURES, x)
         x = nn.relu(Linear(self.hidden, name="hidden_0")(x.reshape(len(x), -1)))
+        self.sow("intermediates", FEATURES, x)
         return Linear(self.outputs, name="head")(x)
 
 
@@ -113,4 +116,7 @@ class WideResNet(nn.Module):
             for block in range((self.layers - 4) // 6):
                 stride = 2 if stage and not block else 1
                 x = _Block(16 * self.widening * 2**stage, stride)(x, train)
-        return Linear(self.outputs, name="head")(_activate(x, train).mean(axis=(1, 2)))
+            self.sow("intermediates", FEATURES, x)
+        x = _activate(x, train).mean(axis=(1, 2))
+        self.sow("intermediates", FEATURES, x)
+        return Linear(self.outputs, name="head")(x)

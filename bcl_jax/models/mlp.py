@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from bcl_jax.common.errors import check_count
+from bcl_jax.models.network import FEATURES
 
 
 class Linear(nn.Module):
     """A dense layer as PyTorch has it, under which the published figures were measured.
 
     Weights and biases start uniform on ±1/√fan_in. The kernel is `[features, fan_in]`: JAX
-    computes its gradient in that layout, and on a CPU transposing it costs more than the product.
+    computes its gradient in that layout, and on a CPU transposing it costs more than the matmul.
     """
 
     features: int
@@ -48,6 +49,7 @@ class MLP(nn.Module):
         x = x.reshape(len(x), -1)
         for layer in range(self.depth):
             x = nn.relu(Linear(self.width, name=f"hidden_{layer}")(x))
+            self.sow("intermediates", FEATURES, x)
         return Linear(self.outputs, name="head")(x)
 
 

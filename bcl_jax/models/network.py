@@ -5,16 +5,19 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from flax.traverse_util import flatten_dict
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.pytrees import PyTree
 
+FEATURES = "features"
+"""The name under which a module sows its hidden features."""
 # The usual names of a module's mode, each with its value in training.
 _MODES = {
     "train": True,
@@ -44,11 +47,20 @@ class Weights(NamedTuple):
         return cls(variables["params"], others)
 
 
+class Apply(Protocol):
+    def __call__(
+        self, weights: Weights, inputs: jax.Array, key: jax.Array | None, features: bool = False
+    ) -> tuple[jax.Array, PyTree, tuple[jax.Array, ...]]:
+        """The outputs, the statistics and, if asked for, the hidden features.
+
+        Without a key it runs in inference mode.
+        """
+
+
 class Network(NamedTuple):
     init: Callable[[jax.Array, jax.Array], Weights]
     """`(key, inputs) → weights`"""
-    apply: Callable[[Weights, jax.Array, jax.Array | None], tuple[jax.Array, PyTree]]
-    """`(weights, inputs, key) → outputs, statistics`. Without a key it runs in inference mode."""
+    apply: Apply
 
 
 def computing_in(dtype: str, network: Network) -> Network:
@@ -59,10 +71,15 @@ def computing_in(dtype: str, network: Network) -> Network:
             lambda a: a.astype(to) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree
         )
 
-    def apply(weights: Weights, inputs: jax.Array, key: jax.Array | None) -> Any:
+    def apply(
+        weights: Weights, inputs: jax.Array, key: jax.Array | None, features: bool = False
+    ) -> Any:
         params, inputs = cast((weights.params, inputs), dtype)
-        outputs, stats = network.apply(Weights(params, weights.stats), inputs, key)
-        return cast(outputs, "float32"), optax.tree.cast_like(stats, weights.stats)
+        outputs, stats, hidden = network.apply(
+            Weights(params, weights.stats), inputs, key, features
+        )
+        outputs, hidden = cast((outputs, hidden), "float32")
+        return outputs, optax.tree.cast_like(stats, weights.stats), hidden
 
     return network._replace(apply=apply)
 
@@ -102,13 +119,18 @@ def _linen(module: nn.Module) -> Network:
     def init(key: jax.Array, inputs: jax.Array) -> Weights:
         return Weights.from_variables(bound("init", False)(key, inputs))
 
-    def apply(weights: Weights, inputs: jax.Array, key: jax.Array | None) -> Any:
-        variables = {"params": weights.params, **weights.stats}
-        if key is None:
-            return bound("apply", False)(variables, inputs), weights.stats
+    def apply(
+        weights: Weights, inputs: jax.Array, key: jax.Array | None, features: bool = False
+    ) -> Any:
+        variables, train = {"params": weights.params, **weights.stats}, key is not None
         # Flax draws from "params" for any stream that is not named.
-        rngs = {"dropout": key, "params": jax.random.fold_in(key, 1)}
-        return bound("apply", True)(variables, inputs, rngs=rngs, mutable=list(weights.stats))
+        rngs = {} if key is None else {"dropout": key, "params": jax.random.fold_in(key, 1)}
+        mutable = [*(weights.stats if train else ()), *(["intermediates"] if features else ())]
+        outputs, changed = bound("apply", train)(variables, inputs, rngs=rngs, mutable=mutable)
+        sown = flatten_dict(changed.get("intermediates", {}))
+        hidden = jax.tree.leaves([value for path, value in sown.items() if path[-1] == FEATURES])
+        stats = {name: changed[name] for name in weights.stats} if train else weights.stats
+        return outputs, stats, tuple(hidden)
 
     return Network(init, apply)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from bcl_jax.models.network import Network, Weights, arguments_of, mode_arguments
+from bcl_jax.models.network import FEATURES, Network, Weights, arguments_of, mode_arguments
 
 
 def _weights(module: nnx.Module) -> Weights:
@@ -18,7 +18,9 @@ def _weights(module: nnx.Module) -> Weights:
 def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
     graph, like = nnx.split(nnx.eval_shape(lambda: build(jax.random.key(0))))
 
-    def apply(weights: Weights, inputs: jax.Array, key: jax.Array | None) -> Any:
+    def apply(
+        weights: Weights, inputs: jax.Array, key: jax.Array | None, features: bool = False
+    ) -> Any:
         train, rngs = key is not None, nnx.Rngs(0 if key is None else key)
 
         def fresh(leaf: jax.ShapeDtypeStruct) -> jax.Array:
@@ -35,7 +37,9 @@ def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
         arguments = arguments_of(module.__call__)
         extra = {"rngs": rngs} if "rngs" in arguments else {}
         outputs = module(inputs, **mode_arguments(arguments, train), **extra)
-        return outputs, _weights(module).stats if train else weights.stats
+        sown = nnx.pop(module, nnx.All(nnx.Intermediate, nnx.PathContains(FEATURES)))
+        stats = _weights(module).stats if train else weights.stats
+        return outputs, stats, tuple(jax.tree.leaves(sown)) if features else ()
 
     return Network(lambda key, inputs: _weights(build(key)), apply)
 

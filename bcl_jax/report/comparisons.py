@@ -1,5 +1,6 @@
 """Runs from their folders: which are pooled, and which stand side by side."""
 
+import collections
 import dataclasses
 import functools
 import os
@@ -17,7 +18,7 @@ from bcl_jax.common.results import FILENAME, Results, RunRecord, read_results
 from bcl_jax.report.summary import settings_text
 
 Folders = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-_ABSENT = {"compute_dtype": "float32"}
+_ABSENT = {"compute_dtype": "float32", "data.bounds": "none", "optimizer.trainable": None}
 """What a stored config means by lacking a key."""
 _FILE = re.compile(r".+\.(npz|py:\w+)")
 
@@ -116,7 +117,8 @@ _TABLE = (
 )
 _PLACES = ("data.source", "data.dir")
 _COLUMN = ("scenario", "train.")
-_ROW = ("name", "method.", "optimizer.")
+_PROGRAM = "program.sha256"  # Stands for the settings of a run from Python that have no key.
+_ROW = ("name", "method.", "optimizer.", _PROGRAM)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +141,7 @@ class Entry:
     @property
     def own_settings(self) -> str:
         """All those of its method and optimiser."""
-        return _Level(_ROW, ("name",)).text(self.all_runs[0], self.settings)
+        return _Level(_ROW, ("name", _PROGRAM)).text(self.all_runs[0], self.settings)
 
     @property
     def tasks(self) -> np.ndarray:
@@ -217,6 +219,19 @@ def _distinct(runs: Sequence[Run], across: str | None) -> list[Run]:
     return sorted(kept, key=lambda run: run.record["seed"])
 
 
+def _told_apart(entries: Sequence[Entry]) -> list[Entry]:
+    """Adds its folder to a label that another entry has too."""
+    counts = collections.Counter(entry.label for entry in entries)
+    folders = [entry.all_runs[0].workdir.path for entry in entries]
+    pairs = collections.Counter((e.label, f.name) for e, f in zip(entries, folders, strict=True))
+    return [
+        dataclasses.replace(e, label=f"{e.label} ({f.name if pairs[e.label, f.name] == 1 else f})")
+        if counts[e.label] > 1
+        else e
+        for e, f in zip(entries, folders, strict=True)
+    ]
+
+
 def _columns(runs: Sequence[Run], metric: str, across: str | None) -> dict[str, list[Entry]]:
     column, row = _Level(_COLUMN, (across or "",)), _Level(_ROW, (across or "",))
     parts = sorted(
@@ -227,7 +242,7 @@ def _columns(runs: Sequence[Run], metric: str, across: str | None) -> dict[str, 
     for part in parts:
         for own in grouped(part, lambda run: run.settings["method.name"]):
             keys = telling.setdefault(own[0].settings["method.name"], set())
-            keys |= row.differing(row.split(own))
+            keys |= row.differing(row.split(own)) - {_PROGRAM}
             # A winner's row says what won.
             won = (run.record["overrides"] for run in own if run.workdir.results["selection"])
             keys |= set().union(*won) - {"method.name"}
@@ -239,12 +254,11 @@ def _columns(runs: Sequence[Run], metric: str, across: str | None) -> dict[str, 
         return Entry(f"{method} {settings_text(values)}".strip(), _distinct(runs, across), metric)
 
     training = column.differing(parts) - {"scenario"}
-    return {
-        f"{SCENARIOS[part[0].settings['scenario']]} {column.text(part[0], training)}".strip(): [
-            entry(own) for own in row.split(part)
-        ]
-        for part in parts
-    }
+    columns = {}
+    for part in parts:
+        heading = f"{SCENARIOS[part[0].settings['scenario']]} {column.text(part[0], training)}"
+        columns[heading.strip()] = _told_apart([entry(own) for own in row.split(part)])
+    return columns
 
 
 def compare(runs: Sequence[Run], across: str | None = None) -> list[Comparison]:

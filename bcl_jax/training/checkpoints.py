@@ -1,4 +1,4 @@
-"""Snapshots on disk, through orbax. docs/checkpoints.md describes the format."""
+"""Snapshots of runs, in host memory and on disk. docs/checkpoints.md describes the format."""
 
 import contextlib
 import dataclasses
@@ -9,19 +9,102 @@ import shutil
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from bcl_jax.common.errors import StorageError, UserError
 from bcl_jax.common.files import pack, unpack, write_json
-from bcl_jax.training.curves import Curves
+from bcl_jax.common.pytrees import PyTree, by_path, leaf_difference
+from bcl_jax.data.streams import Stream
+from bcl_jax.learning.learner import State
 from bcl_jax.training.job import RunSpec
-from bcl_jax.training.snapshots import Scores, Snapshot
 
-FORMAT = 1
-INDEX = "runs.json"
+Point = dict[str, np.ndarray]
+"""Of the training curves: "task", "step", "total_step", "scores" by task, and diagnostics."""
+
+
+class Scores(NamedTuple):
+    """Scores so far, and NaN for the rest. Each array leads with the run axis."""
+
+    initial: np.ndarray
+    test: np.ndarray
+    validation: np.ndarray
+    healthy: np.ndarray
+    """False once a run has diverged."""
+
+    @classmethod
+    def blank(cls, runs: int, stream: Stream) -> "Scores":
+        row = np.full((runs, len(stream.heads)), np.nan)
+        test = np.repeat(row[:, None], len(stream), axis=1)
+        return cls(row, test, row.copy(), np.ones(runs, bool))
+
+
+class Snapshot(NamedTuple):
+    """All that is needed to go on, as keys and batch orders follow from the seed and the step."""
+
+    task: int
+    step: int
+    """The next batch of `task`."""
+    leaves: dict[str, np.ndarray]
+    """The learner's state, as `named_leaves` gives it."""
+    scores: Scores
+    timing: Mapping[str, float] = {}
+    points: Sequence[Point] = ()
+    images: Mapping[str, np.ndarray] = {}
+    """A few of the latest point's inputs, "clean" and "perturbed" by player 1."""
+    recorded: Mapping[str, np.ndarray] = {}
+    """`[runs, tasks]` for each metric of the user's."""
+    skipped: int = 0
+    """The batches that early stopping has left out."""
+
+    def select(self, rows: Sequence[int]) -> "Snapshot":
+        """Some of the runs, with their share of the time."""
+        per_run = {
+            k: getattr(self, k) for k in ("leaves", "scores", "points", "images", "recorded")
+        }
+        share = len(rows) / len(self.scores.healthy)
+        timing = {name: share * seconds for name, seconds in self.timing.items()}
+        return self._replace(timing=timing, **jax.tree.map(lambda leaf: leaf[list(rows)], per_run))
+
+
+def _is_key(leaf: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def named_leaves(state: State) -> dict[str, jax.Array]:
+    """Plain arrays by their path in `state`. A random key becomes its numbers."""
+    return {
+        name: jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        for name, leaf in by_path(state).items()
+    }
+
+
+def from_leaves(leaves: Mapping[str, PyTree], like: State) -> State:
+    """The inverse of `named_leaves`. `like` may hold another number of runs."""
+    expected = jax.eval_shape(named_leaves, like)
+    saved, wanted = (
+        {name: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for name, leaf in side.items()}
+        for side in (leaves, expected)
+    )
+    if fault := leaf_difference(saved, wanted, "there", "here"):
+        raise UserError(
+            f"The saved state does not fit the method: state{fault}. "
+            "Use the model, method and optimiser that saved it."
+        )
+
+    def restore(path: jax.tree_util.KeyPath, leaf: PyTree) -> jax.Array:
+        data = leaves[jax.tree_util.keystr(path)]
+        return jax.random.wrap_key_data(data, dtype=leaf.dtype) if _is_key(leaf) else data
+
+    return jax.tree.map_with_path(restore, like)
+
+
+FORMAT = 2
+"""Format 1 had each checkpoint's files directly in its folder, and not in `ITEM` below it."""
+INDEX, ITEM = "runs.json", "default"
+_STEPS = 2**31  # Orbax orders checkpoints by one number: task·_STEPS + step.
 
 _log = logging.getLogger(__name__)
 
@@ -46,24 +129,39 @@ class Series:
     def _path(self, position: tuple[int, int]) -> Path:
         return self.folder / "task-{}-step-{}".format(*position)
 
-    def save(self, snapshot: Snapshot) -> None:
-        """Adds a checkpoint, and only then drops all but one of the earlier ones."""
-        if not self.positions():
-            write_json(self.folder / INDEX, {"format": FORMAT, "runs": self.specs})
-        path = self._path((snapshot.task, snapshot.step))
-        try:
-            with _checkpointer() as checkpointer:
-                checkpointer.save(path.absolute(), _pack(snapshot), force=True)
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            raise StorageError.writing(path, error) from error
-        finally:
-            for partial in self.folder.glob("*.orbax-checkpoint-tmp*"):
-                shutil.rmtree(partial, ignore_errors=True)
-        self.prune(keep=2)
+    # These three are orbax's `NameFormat`.
+    def build_name(self, step: int) -> str:
+        return self._path(divmod(step, _STEPS)).name
 
-    def prune(self, keep: int) -> None:
-        for position in self.positions()[:-keep]:
-            shutil.rmtree(self._path(position))
+    def find_step(self, folder: Any, step: int) -> Any:
+        return _orbax().step.Metadata(step, folder / self.build_name(step))
+
+    def find_all(self, folder: Any) -> Iterator[Any]:
+        return (self.find_step(folder, task * _STEPS + step) for task, step in self.positions())
+
+    def save(self, snapshot: Snapshot, keep: int = 2) -> None:
+        """Adds a checkpoint. Only then does orbax drop all but the latest `keep`."""
+        write_json(self.folder / INDEX, {"format": FORMAT, "runs": self.specs})
+        ocp, step = _orbax(), snapshot.task * _STEPS + snapshot.step
+        options = ocp.CheckpointManagerOptions(
+            step_name_format=self,
+            preservation_policy=ocp.checkpoint_managers.LatestN(keep),
+            cleanup_tmp_directories=True,
+            create=False,
+            enable_async_checkpointing=False,
+            multiprocessing_options=_alone(),
+        )
+        try:
+            with (
+                _without_tracebacks(),
+                ocp.CheckpointManager(
+                    self.folder.absolute(), options=options, item_handlers=_handler()
+                ) as manager,
+            ):
+                if step not in manager.all_steps():
+                    manager.save(step, args=ocp.args.PyTreeSave(_pack(snapshot)), force=True)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            raise StorageError.writing(self.folder / self.build_name(step), error) from error
 
     def remove(self) -> None:
         removed = self.folder.with_suffix(".removed")  # So that no half of a series is ever found.
@@ -76,8 +174,7 @@ class Series:
         cause = None
         for path in map(self._path, reversed(self.positions())):
             try:
-                with _checkpointer() as checkpointer:
-                    snapshot = _unpack(checkpointer.restore(path.absolute()))
+                snapshot = _read(path / ITEM if (path / ITEM).exists() else path)
             except (MemoryError, PermissionError):
                 raise
             except Exception as error:  # Orbax has no one type of error for damaged files.
@@ -117,32 +214,63 @@ def _damaged(folder: Path, cause: Exception | None) -> StorageError:
     )
 
 
-@contextlib.contextmanager
-def _checkpointer() -> Iterator[Any]:
-    import orbax.checkpoint as ocp  # It takes a second, which `import bcl_jax` should not.
+def _orbax() -> Any:
+    import orbax.checkpoint  # It takes a second, which `import bcl_jax` should not.
 
-    # Only this process saves, so orbax must not wait for others. Weights hardly compress.
+    return orbax.checkpoint
+
+
+def _alone() -> Any:
+    """Only this process saves, so orbax must not wait for others."""
     own = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(own, {own}, "bcl_jax")
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
-    # Each of orbax's threads logs a traceback for an error that it then raises anyway.
+    return _orbax().options.MultiprocessingOptions(own, {own}, "bcl_jax")
+
+
+def _handler() -> Any:
+    # Weights hardly compress.
+    return _orbax().PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=_alone())
+
+
+@contextlib.contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    """Each of orbax's threads logs a traceback for an error that it then raises anyway."""
     logger, no_errors = logging.getLogger("absl"), lambda record: record.levelno < logging.ERROR
     logger.addFilter(no_errors)
     try:
-        yield ocp.Checkpointer(handler, multiprocessing_options=alone)
+        yield
     finally:
         logger.removeFilter(no_errors)
 
 
+def _stacked(points: Sequence[Point]) -> dict[str, np.ndarray]:
+    """Arrays `[runs, points, ...]`. A diagnostic that earlier points lack is NaN there."""
+    last = points[-1] if points else {}
+    blanks = {name: np.full(value.shape, np.nan, np.float32) for name, value in last.items()}
+    return {name: np.stack([p.get(name, blanks[name]) for p in points], axis=1) for name in last}
+
+
 def _pack(snapshot: Snapshot) -> dict[str, np.ndarray]:
     """One array, because orbax abandons its other writes, noisily, when one meets a full disk."""
-    nested = {"scores": snapshot.scores._asdict(), "curves": snapshot.curves._asdict()}
-    fields = snapshot._asdict() | nested | {"format": FORMAT}
+    fields = snapshot._asdict() | {"format": FORMAT, "scores": snapshot.scores._asdict()}
+    fields["curves"] = {"points": _stacked(snapshot.points), "images": snapshot.images}
+    del fields["points"], fields["images"]
     return {"snapshot": np.frombuffer(pack(fields), np.uint8)}
 
 
-def _unpack(arrays: Mapping[str, np.ndarray]) -> Snapshot:
-    fields = unpack(arrays["snapshot"].data)
-    scores = Scores(*(fields["scores"][name].copy() for name in Scores._fields))
-    timing, curves = fields["timing"], Curves(**fields["curves"])
-    return Snapshot(fields["task"], fields["step"], fields["leaves"], scores, timing, curves)
+def _read(path: Path) -> Snapshot:
+    with _without_tracebacks():
+        checkpointer = _orbax().Checkpointer(_handler(), multiprocessing_options=_alone())
+        fields = unpack(checkpointer.restore(path.absolute())["snapshot"].data)
+    columns = fields["curves"]["points"]
+    count = columns["step"].shape[1] if columns else 0
+    return Snapshot(
+        fields["task"],
+        fields["step"],
+        fields["leaves"],
+        Scores(*(fields["scores"][name].copy() for name in Scores._fields)),
+        fields["timing"],
+        [{name: column[:, index] for name, column in columns.items()} for index in range(count)],
+        fields["curves"]["images"],
+        fields.get("recorded", {}),
+        fields.get("skipped", 0),
+    )

@@ -1,45 +1,35 @@
 """Runs that go through a stream in lockstep, one compiled chunk of steps at a time."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import functools
+import itertools
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from bcl_jax.data.streams import sampled_task
 from bcl_jax.data.tasks import Task
-from bcl_jax.learning.learner import Info, State
+from bcl_jax.learning.learner import State
 from bcl_jax.training import programs
-from bcl_jax.training.curves import Curves
+from bcl_jax.training.checkpoints import Point, Scores, Snapshot, from_leaves, named_leaves
 from bcl_jax.training.devices import Devices, largest
 from bcl_jax.training.job import Job, RunSpec
-from bcl_jax.training.snapshots import Scores, Snapshot, from_leaves, named_leaves
 
 CHUNK_SECONDS = 2.0
 
 
-class Progress(NamedTuple):
-    """What the host hears after each chunk."""
-
-    task: int
-    """The task being learned, counted from 0."""
-    tasks: int
-    step: int
-    """The batches that the current runs have done in all tasks so far."""
-    steps: int
-    info: dict[str, np.ndarray]
-    """The learner's diagnostics, such as "loss": each current run's mean over the chunk."""
-    runs_done: int = 0
-    """The runs that ended before the current ones began."""
-    runs: int = 1
-
-
 class Cohort:
-    """The host's side of some runs of a job, from their beginning or from a snapshot of them."""
+    """The host's side of some runs of a job, from their beginning or from a snapshot of them.
+
+    Attributes:
+        task, step, scores, timing, points, images, recorded, skipped: as in `Snapshot`.
+        info: each run's mean diagnostics over the last chunk.
+        pause_at: a step of this task at which a chunk must end, or 0.
+        last_task: the task after which training stops. A callback may lower it.
+    """
 
     def __init__(self, job: Job, specs: Sequence[RunSpec], start: Snapshot | None = None) -> None:
-        self._job, self._devices = job, Devices(job, len(specs))
-        self.timing = self._devices.timing
+        self.job, self.specs, self._devices = job, specs, Devices(job, len(specs))
         seeds = np.array([spec.seed for spec in specs], np.int32)
         settings = {
             k: np.array([spec.settings[k] for spec in specs], float) for k in specs[0].settings
@@ -47,106 +37,151 @@ class Cohort:
         self._runs = self._devices.call(programs.init, self._devices.scatter((seeds, settings)))
         self._tests = list(job.stream.test_tasks(put=self._devices.share))
         if start is None:
-            self.task = self.step = 0
-            initial = self._evaluate(self._tests)
-            self.scores = Scores.blank(len(specs), job.stream)._replace(initial=initial)
+            initial = self._evaluate(self._runs, self._tests)
+            start = Snapshot(
+                0, 0, {}, Scores.blank(len(specs), job.stream)._replace(initial=initial)
+            )
         else:
-            self.task, self.step, self.scores = start.task, start.step, start.scores
             state = from_leaves(self._devices.scatter(start.leaves), self._runs.state)
             self._runs = self._runs._replace(state=state)
-            for account, seconds in start.timing.items():
-                self.timing[account] += seconds
-        self._chunk_length = 1
-        self._curves = Curves() if start is None else start.curves
-        self._points: list[dict[str, np.ndarray]] = []
-        if job.watch:
-            self._sample = self._devices.share(sampled_task(job.stream, job.watch.examples))
+        self.task, self.step, self.scores = start.task, start.step, start.scores
+        self.points, self.images = list(start.points), start.images
+        self.recorded, self.skipped = jax.tree.map(np.copy, dict(start.recorded)), start.skipped
+        self.timing = self._devices.timing
+        for account, seconds in start.timing.items():
+            self.timing[account] += seconds
+        self.info: dict[str, np.ndarray] = {}
+        self.pause_at, self.last_task = 0, len(job.stream) - 1
+        tasks = job.stream.train_tasks(put=self._devices.share)
+        self._tasks = itertools.islice(tasks, min(self.task, self.last_task), None)
+        self._task = next(self._tasks)
+        self._chunk_length, self._epoch, self._cut_short = 1, (-1, -1), False
 
     @property
-    def curves(self) -> Curves:
-        self._curves, self._points = self._curves.extended(self._points), []
-        return self._curves
+    def position(self) -> int:
+        """How far the runs are through the batches of all tasks."""
+        return sum(self.job.schedule.task_steps[: self.task]) + self.step
 
     @property
-    def batches(self) -> int:
-        """The batches done in all tasks so far."""
-        return sum(self._job.schedule.task_steps[: self.task]) + self.step
+    def updates(self) -> int:
+        """The optimiser steps of one run so far."""
+        return (self.position - self.skipped) * self.job.learner.updates_per_batch
 
     @property
     def finished(self) -> bool:
-        return self.task == len(self._job.stream) or not self.scores.healthy.any()
+        """Whether all tasks are learned, or all runs have diverged."""
+        return self.task == len(self.job.stream) or not self.scores.healthy.any()
+
+    @property
+    def epoch_over(self) -> bool:
+        """Whether the last chunk ended an epoch."""
+        return self.task_over or self.step % self.job.schedule.epoch_steps[self.task] == 0
+
+    @property
+    def task_over(self) -> bool:
+        """Whether `end_task` is due."""
+        return self._cut_short or self.step == self.job.schedule.task_steps[self.task]
+
+    def cut_short(self) -> None:
+        """Drops what is left of the current task's batches."""
+        self._cut_short = True
 
     def snapshot(self) -> Snapshot:
         leaves = self._devices.gather(named_leaves(self._runs.state))
-        scores = jax.tree.map(np.copy, self.scores)
-        return Snapshot(self.task, self.step, leaves, scores, dict(self.timing), self.curves)
+        scores, recorded = jax.tree.map(np.copy, (self.scores, self.recorded))
+        curves = tuple(self.points), self.images
+        return Snapshot(
+            self.task, self.step, leaves, scores, dict(self.timing), *curves, recorded, self.skipped
+        )
 
     def state(self) -> State:
         """The learner's state in host memory, with a leading run axis."""
-        return from_leaves(self.snapshot().leaves, self._runs.state)
+        return from_leaves(self._devices.gather(named_leaves(self._runs.state)), self._runs.state)
 
-    def chunks(self) -> Iterator[Progress]:
-        """Trains to the end. A snapshot can be taken at each pause; `step` is 0 after a task."""
-        steps = self._job.schedule.task_steps
-        for index, task in enumerate(self._job.stream.train_tasks(put=self._devices.share)):
-            while self.task == index and not self.finished:
-                for info in self._epoch(task):
-                    if self.step == steps[index]:
-                        self._end_task(task)
-                    yield Progress(index, len(steps), self.batches, sum(steps), info)
+    def release(self) -> None:
+        """Frees the devices' memory for the next cohort."""
+        vars(self).clear()
 
-    def _epoch(self, task: Task) -> Iterator[dict[str, np.ndarray]]:
-        """Trains through what is left of the current epoch."""
-        schedule, devices, index = self._job.schedule, self._devices, self.task
+    def advance(self) -> None:
+        """Trains for about `CHUNK_SECONDS`, but not past the epoch's end or `pause_at`."""
+        schedule, devices, index = self.job.schedule, self._devices, self.task
         steps, length = schedule.task_steps[index], schedule.epoch_steps[index]
         epoch = self.step // length
-        end, order = min((epoch + 1) * length, steps), None
-        while self.task == index and self.step < end and not self.finished:
-            point = watch.next_point(self.step, steps) if (watch := self._job.watch) else end
-            stop = min(self.step + self._chunk_length, end, point)
-            bounds = self.step, stop, epoch, schedule.epoch_sizes[index], epoch * length, steps
-            chunk = devices.share(programs.Chunk(*np.array(bounds, np.int32)))
-            if order is None:
-                order = devices.call(programs.shuffle, (self._runs.seed,), (task, chunk))
-            self._runs, info, last = devices.call(
-                programs.advance, (self._runs, order), (task, chunk), donate=True
-            )
-            (seconds,) = largest(devices.last_seconds)
-            self._chunk_length = max(1, round(CHUNK_SECONDS * (stop - self.step) / seconds))
-            self.step, info = stop, devices.gather(info)
-            self.scores.healthy[~np.isfinite(info["loss"])] = False
-            if watch and stop == point:
-                self._observe(order, task, chunk, last)
-            yield info
+        stop = min(self.step + self._chunk_length, (epoch + 1) * length, self.pause_at or steps)
+        stop = min(stop, steps)
+        bounds = self.step, stop, epoch, schedule.epoch_sizes[index], epoch * length, steps
+        self._chunk = devices.share(programs.Chunk(*np.array(bounds, np.int32)))
+        shared = self._task, self._chunk
+        if self._epoch != (index, epoch):
+            self._order = devices.call(programs.shuffle, (self._runs.seed,), shared)
+            self._epoch = index, epoch
+        self._runs, info, self._last_info = devices.call(
+            programs.advance, (self._runs, self._order), shared, donate=True
+        )
+        (seconds,) = largest(devices.last_seconds)
+        self._chunk_length = max(1, round(CHUNK_SECONDS * (stop - self.step) / seconds))
+        self.step, self.info = stop, devices.gather(info)
+        self.scores.healthy[~np.isfinite(self.info["loss"])] = False
 
-    def _observe(self, order: jax.Array, task: Task, chunk: programs.Chunk, info: Info) -> None:
+    def sample(self, examples: int) -> Task:
+        """Held-out examples of all tasks on the devices, for `observe`."""
+        return self._devices.share(sampled_task(self.job.stream, examples))
+
+    def observe(self, sample: Task) -> None:
+        """Adds the point of the training curves that follows the last chunk."""
         seen = self._devices.call(
             programs.observe,
-            (self._runs, order),
-            (task, chunk, self._sample),
+            (self._runs, self._order),
+            (self._task, self._chunk, sample),
             account="curves_seconds",
         )
-        info, (point, images) = self._devices.gather((info, seen))
-        places = {"task": self.task, "step": self.step, "total_step": self.batches}
-        columns = {name: np.full(len(info["loss"]), value) for name, value in places.items()}
-        self._points.append(info | point | columns)
-        self._curves = self._curves._replace(images=images)
+        info, (figures, self.images) = self._devices.gather((self._last_info, seen))
+        places = {"task": self.task, "step": self.step, "total_step": self.position - self.skipped}
+        point: Point = {name: np.full(len(self.specs), place) for name, place in places.items()}
+        self.points.append(info | figures | point)
 
-    def _end_task(self, task: Task) -> None:
-        stream, (_, test, validation, healthy) = self._job.stream, self.scores
-        self._runs = self._devices.call(programs.end_task, (self._runs,), (task,), donate=True)
-        row = self._evaluate(self._tests)
+    def end_task(self) -> None:
+        """Lets the method end the current task, tests on all tasks, and turns to the next."""
+        stream, (_, test, validation, healthy) = self.job.stream, self.scores
+        self._runs = self._devices.call(
+            programs.end_task, (self._runs,), (self._task,), donate=True
+        )
+        ready = self._ready()
+        row = self._evaluate(ready, self._tests)
         healthy &= np.isfinite(row).all(axis=1)
         test[healthy, self.task] = row[healthy]
-        self.task, self.step = self.task + 1, 0
+        self.skipped += self.job.schedule.task_steps[self.task] - self.step
+        self.task, self.step, self._cut_short = self.task + 1, 0, False
         if self.task == len(stream) and stream.has_validation:
-            row = self._evaluate(list(stream.validation_tasks(put=self._devices.share)))
-            validation[healthy] = row[healthy]
+            validation[healthy] = self._evaluate(ready, self._validations)[healthy]
+        self._task = next(self._tasks, self._task)
 
-    def _evaluate(self, tasks: Sequence[Task]) -> np.ndarray:
+    def validate(self) -> np.ndarray:
+        """`[runs, tasks]`: the scores on the validation examples now."""
+        tasks = self._validations
+        return self._evaluate(self._ready(), tasks)
+
+    @functools.cached_property
+    def _validations(self) -> list[Task]:
+        return list(self.job.stream.validation_tasks(put=self._devices.share))
+
+    def _ready(self) -> programs.Run:
+        """The runs after their method's step before evaluation."""
+        if self.job.learner.before_evaluation is None or not self.position:
+            return self._runs
+        past, stream = len(self.job.stream.past.heads), self.job.stream
+        latest = past + stream.heads_after(self.task + bool(self.step)) - 1
+        return self._devices.call(
+            programs.before_evaluation,
+            (self._runs,),
+            (self._devices.share(np.int32(latest)),),
+            account="evaluate_seconds",
+        )
+
+    def _evaluate(self, runs: programs.Run, tasks: Sequence[Task]) -> np.ndarray:
         def score(task: Task) -> np.ndarray:
             counts = self._devices.call(
-                programs.evaluate, (self._runs,), (task,), account="evaluate_seconds"
+                programs.evaluate, (runs,), (task,), account="evaluate_seconds"
             )
             sums, finite = self._devices.gather(counts)
             return np.where(finite, sums.sum(axis=1, dtype=float) / int(task.size), np.nan)

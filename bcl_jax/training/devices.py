@@ -7,12 +7,14 @@ import collections
 import functools
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bcl_jax.common.pytrees import PyTree
@@ -69,6 +71,35 @@ def spread(runs: int) -> tuple[int, int]:
     return (-(-runs // each) if jax.process_count() == 1 else jax.device_count()), each
 
 
+def compile_hoisted(
+    function: Callable[..., Any],
+    arguments: Sequence[PyTree],
+    put: Callable[[Any], jax.Array] = jax.device_put,
+    donate: bool = False,
+) -> Callable[..., Any]:
+    """Compiles `function`, with the weights that it closes over as hidden arguments.
+
+    `jit` would write frozen or initial weights into the program as constants, which takes time and
+    a copy per program, and defeats the compilation cache. `put` places them on the devices.
+    """
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    # Small NumPy tables, such as the normalisation, are better folded in.
+    weights = {
+        index: put(constant)
+        for index, constant in enumerate(closed.consts)
+        if jnp.issubdtype(constant.dtype, jnp.floating)
+        and (isinstance(constant, jax.Array) or constant.size > 1024)
+    }
+
+    def hoisted(weights: dict[int, jax.Array], *arguments: PyTree) -> Any:
+        constants = [weights.get(index, constant) for index, constant in enumerate(closed.consts)]
+        results = jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, constants))(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    jitted = jax.jit(hoisted, donate_argnums=1 if donate else ())
+    return functools.partial(jitted.lower(weights, *arguments).compile(), weights)
+
+
 class Devices:
     """Holds a number of runs of a job, and fills the last devices up with copies of the last."""
 
@@ -87,6 +118,13 @@ class Devices:
     def share(self, tree: PyTree) -> PyTree:
         """Gives each device the whole of each array."""
         return jax.tree.map(lambda leaf: self._put(np.asarray(leaf), SHARED), tree)
+
+    def _share_once(self, array: Any) -> jax.Array:
+        """One copy serves all of the job's programs. The entry keeps `array`, and so its id."""
+        key = id(array), self._mesh
+        if key not in self._job.compiled:
+            self._job.compiled[key] = array, self.share(array)
+        return self._job.compiled[key][1]
 
     def scatter(self, tree: PyTree) -> PyTree:
         """Gives each device its runs' rows of each array."""
@@ -122,8 +160,7 @@ class Devices:
                 out_specs=PER_RUN,
                 check_vma=False,
             )
-            jitted = jax.jit(sharded, donate_argnums=0 if donate else ())
-            self._job.compiled[key] = jitted.lower(*arguments).compile()
+            self._job.compiled[key] = compile_hoisted(sharded, arguments, self._share_once, donate)
         compiled = time.perf_counter()
         result = jax.block_until_ready(self._job.compiled[key](*arguments))
         self.timing["compile_seconds"] += compiled - start

@@ -1,19 +1,31 @@
-"""How many batches each task gets. Known on the host before anything compiles."""
+"""What runs have in common when they share compiled programs, and what sets each apart."""
 
 import dataclasses
 import itertools
+import math
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from bcl_jax.common.errors import check_count
-from bcl_jax.data.streams import Stream, check_new_classes, fitted
+import numpy as np
+
+from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.results import RunRecord
+from bcl_jax.common.seeds import MAX_SEED
+from bcl_jax.data.streams import Stream, check_bounds, check_new_classes, fitted
 from bcl_jax.learning.learner import Learner
-from bcl_jax.training.curves import Watch
+
+MAX_RUNS = 100_000
+Grid = Mapping[str, Sequence[float]]
+"""The values of each real-valued hyper-parameter."""
+Stage = Literal["runs", "trials"]
+"""The list of results.json that a run goes to. Trials learn only the first tasks."""
 
 
 class Schedule(NamedTuple):
-    """The batch size and, task by task, an epoch's examples and batches, and all its batches."""
+    """What was asked for and, task by task, an epoch's examples and batches, and all batches."""
 
+    arguments: dict[str, Any]
     batch_size: int
     epoch_sizes: tuple[int, ...]
     epoch_steps: tuple[int, ...]
@@ -23,7 +35,7 @@ class Schedule(NamedTuple):
 def make_schedule(
     learner: Learner, stream: Stream, *, epochs: int, batch_size: int, steps: int | None = None
 ) -> Schedule:
-    """Counts the batches, from the arguments of `train`."""
+    """Counts the batches. It is known on the host before anything compiles."""
     check_count("epochs", epochs, 1, 100_000)
     check_count("batch_size", batch_size, 1, 2**15)
     sizes = stream.sizes
@@ -37,10 +49,12 @@ def make_schedule(
         epoch_steps = tuple(max(size // batch_size, 1) for size in epoch_sizes)
         task_steps = (steps,) * len(sizes)
     check_count("The steps in a task", max(task_steps))
-    return Schedule(batch_size, epoch_sizes, epoch_steps, task_steps)
-
-
-MAX_RUNS = 100_000
+    arguments = {
+        "epochs": int(epochs),
+        "batch_size": int(batch_size),
+        "steps": steps and int(steps),
+    }
+    return Schedule(arguments, batch_size, epoch_sizes, epoch_steps, task_steps)
 
 
 class RunSpec(NamedTuple):
@@ -58,6 +72,21 @@ def combinations(values: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]
     return (dict(zip(values, point, strict=True)) for point in itertools.product(*values.values()))
 
 
+def run_specs(seeds: Sequence[int], grid: Grid) -> list[RunSpec]:
+    """Every point of the grid with every seed."""
+    if not np.ndim(seeds) or not len(seeds):
+        raise UserError(f"seeds must list the seeds to run, as range(5) does, not be {seeds}.")
+    check_count("The number of runs", len(seeds) * math.prod(map(len, grid.values())), 1, MAX_RUNS)
+    for seed in seeds:
+        check_count("A seed", seed, 0, MAX_SEED)
+    return [RunSpec(int(seed), point) for point in combinations(grid) for seed in seeds]
+
+
+def dotted(name: str) -> str:
+    """A setting's key in results.json. A bare name, from the grid of `train`, is the method's."""
+    return name if "." in name else f"method.{name}"
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
     """A method on a stream.
@@ -65,29 +94,69 @@ class Job:
     Attributes:
         make_learner: takes a run's settings as keyword arguments, which may be traced.
         learner: that of one run, for all that the settings cannot change, such as shapes.
-        watch: when to record training curves, if at all.
-        compiled: the programs so far, which last as long as the job.
+        runs_at_once: the most runs that train side by side, or None for as many as fit.
+        overrides: the swept keys of a config that all these runs share.
+        padding: the border that the stream's images were given, which later inputs get too.
+        earlier: the score matrix of the tasks in `stream.past`.
+        compiled: the programs so far, and the weights that they share on the devices.
     """
 
     make_learner: Callable[..., Learner]
     learner: Learner
     stream: Stream
     schedule: Schedule
-    watch: Watch | None = None
+    grid: Grid
+    runs_at_once: int | None = None
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    stage: Stage = "runs"
+    padding: int = 0
+    earlier: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 0)))
     compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def overrides_of(self, spec: RunSpec) -> dict[str, Any]:
+        """A run's values of all swept keys, as results.json has them."""
+        return {**self.overrides, **{dotted(name): v for name, v in spec.settings.items()}}
+
+    def group_records(self, records: Sequence[RunRecord]) -> dict[RunSpec, RunRecord]:
+        return group_records(records, self.overrides, self.grid)
+
+
+def group_records(
+    records: Sequence[RunRecord], overrides: Mapping[str, Any], grid: Grid
+) -> dict[RunSpec, RunRecord]:
+    """The records with these overrides, at any seed and any values of the grid's settings."""
+    keys = {dotted(name): name for name in grid}
+    return {
+        RunSpec(run["seed"], {name: run["overrides"][key] for key, name in keys.items()}): run
+        for run in records
+        if {k: v for k, v in run["overrides"].items() if k not in keys} == overrides
+    }
+
+
+def checked_grid(grid: Grid) -> dict[str, list[float]]:
+    for name, values in grid.items():
+        if (
+            np.ndim(values) != 1
+            or not len(values)
+            or not all(isinstance(v, numbers.Real) for v in np.asarray(values))
+        ):
+            raise UserError(f"The grid's {name} must list at least one number, not be {values!r}.")
+    check_count("The number of runs", math.prod(map(len, grid.values())), 1, MAX_RUNS)
+    return {name: list(map(float, values)) for name, values in grid.items()}
 
 
 def make_job(
     make_learner: Callable[..., Learner],
     stream: Stream,
-    grid: Mapping[str, Sequence[float]],
+    grid: Grid,
     *,
     epochs: int,
     batch_size: int,
     steps: int | None,
-    watch: Watch | None = None,
+    **fields: Any,
 ) -> Job:
-    """Checks the arguments of `train`. Nothing compiles."""
+    """Checks the arguments of `train`. Nothing compiles. `fields` are further ones of `Job`."""
+    grid = checked_grid(grid)
     first = {name: values[0] for name, values in grid.items()}
     learner = make_learner(**first)
     # A factory cannot check the range of a traced value, so it sees each one as a number first.
@@ -99,5 +168,7 @@ def make_job(
     if problem.scenario.kind == "class":
         check_new_classes(stream)
     stream = fitted(stream, problem.scenario.heads, problem.example)
+    if problem.bounds is not None:
+        check_bounds(stream, *problem.bounds)
     schedule = make_schedule(learner, stream, epochs=epochs, batch_size=batch_size, steps=steps)
-    return Job(make_learner, learner, stream, schedule, watch)
+    return Job(make_learner, learner, stream, schedule, grid, **fields)

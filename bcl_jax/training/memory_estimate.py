@@ -28,7 +28,7 @@ BUSY_BYTES, BUSY_CORES = 1_000_000, 2
 
 
 class Footprint(NamedTuple):
-    """A device's bytes: for the data, and for each of its runs."""
+    """A device's bytes: for the data and frozen weights, and for each of its runs."""
 
     shared: int
     per_run: int
@@ -74,13 +74,13 @@ def device_bytes() -> int:
     return int(-largest(-own)[0])
 
 
-def _fills_a_cpu(weights: Weights) -> bool:
+def _fills_a_cpu(weights: PyTree) -> bool:
     (cores,) = largest((os.cpu_count() or 1) / jax.local_device_count())
     few_cores = jax.default_backend() == "cpu" and cores <= BUSY_CORES
     return bool(few_cores) and sum(_sizes(weights)) >= BUSY_BYTES
 
 
-def estimate_footprint(job: Job, runs_at_once: int | None = None) -> Footprint:
+def estimate_footprint(job: Job) -> Footprint:
     """Refuses a job of which not even one run fits a device."""
     learner, schedule, key = job.learner, job.schedule, jax.eval_shape(lambda: jax.random.key(0))
     state, weights = jax.eval_shape(lambda key: (learner.init(key), learner.problem.init(key)), key)
@@ -93,7 +93,8 @@ def estimate_footprint(job: Job, runs_at_once: int | None = None) -> Footprint:
     )
     if jax.process_count() > 1:  # Hosts exchange a leaf by giving every device the whole of it.
         per_run += jax.device_count() * max(_sizes(state))
-    shared, limit = job.stream.nbytes, device_bytes()
+    frozen, runs_at_once = learner.problem.frozen, job.runs_at_once
+    shared, limit = job.stream.nbytes + sum(_sizes(frozen)), device_bytes()
     if shared + per_run > limit:
         raise UserError(
             f"One run needs about {(shared + per_run) / 1e9:,.1f} GB, but a "
@@ -105,7 +106,7 @@ def estimate_footprint(job: Job, runs_at_once: int | None = None) -> Footprint:
         on_host = SAVE_COPIES * sum(_sizes(state)) + per_run * (jax.default_backend() == "cpu")
         host = -largest(-psutil.virtual_memory().total)[0]
         runs_at_once = max(min(runs_at_once, int((USABLE * host - shared) // on_host)), 1)
-        if _fills_a_cpu(weights):
+        if _fills_a_cpu((weights, frozen)):
             runs_at_once = min(runs_at_once, jax.device_count())
     else:
         check_count("runs_at_once", runs_at_once)

@@ -84,11 +84,18 @@ def end_task(job: Job, run: Run, task: Task) -> Run:
     return run._replace(state=learner.end_task(run.state, run.view(task), key))
 
 
+def before_evaluation(job: Job, run: Run, task: jax.Array) -> Run:
+    learner, key = job.make_learner(**run.settings), seed_key(run.seed, "evaluate", task)
+    return run._replace(state=learner.ready(run.state, task, key))
+
+
 def _scores(job: Job, learner: Learner, state: State, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """Each example's weighted score, and whether all logits were finite."""
-    problem, last_task = learner.problem, len(job.stream.past.heads + job.stream.heads) - 1
-    logits = problem.predict(learner.weights(state), problem.inputs(batch.x))
-    scores = problem.scenario.scores(logits, batch, last_task)
+    logits, last_task = (
+        learner.logits(state, batch.x),
+        len(job.stream.past.heads + job.stream.heads) - 1,
+    )
+    scores = learner.problem.scenario.scores(logits, batch, last_task)
     return batch.weight * scores, jnp.isfinite(logits).all()
 
 
@@ -115,7 +122,8 @@ def observe(
     learner, sample, count = job.make_learner(**run.settings), run.view(sample), len(sample.rows)
     size, tasks = min(EVALUATION_BATCH, count), len(job.stream.heads)
     places = jnp.arange(-(-count // size) * size).reshape(-1, size)
-    scores, finite = jax.lax.map(lambda p: _scores(job, learner, run.state, sample.take(p)), places)
+    ready = learner.ready(run.state, task.index, seed_key(run.seed, "evaluate", task.index))
+    scores, finite = jax.lax.map(lambda p: _scores(job, learner, ready, sample.take(p)), places)
     sums = jax.ops.segment_sum(scores.ravel()[:count], sample.origins, tasks)
     counts = jnp.bincount(sample.origins, length=tasks).astype(sums.dtype)
     point = {"scores": jnp.where(finite.all(), sums / counts, jnp.nan)}

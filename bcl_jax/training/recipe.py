@@ -1,49 +1,71 @@
 """The short path from arrays and a model to a predictor."""
 
 import dataclasses
+import functools
+import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
-import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.labels import Head
-from bcl_jax.data.streams import Past, normalization
+from bcl_jax.data.streams import normalization
 from bcl_jax.learning.learner import Learner, check_learner
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import bcl
+from bcl_jax.methods.table import METHODS, Method
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Model, Weights, sized
-from bcl_jax.training.cohort import Progress
-from bcl_jax.training.trained import Tasks, Trained, as_stream, read_saved, restored_state
+from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
+from bcl_jax.training.description import plain_settings
+from bcl_jax.training.job import checked_grid, make_job
+from bcl_jax.training.train import Outcome, train_job
+from bcl_jax.training.trained import Tasks, Trained, as_stream, load_trained
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """How to learn, apart from the data. Files hold no code, so the recipe also loads them.
 
+    Examples:
+        >>> import functools, bcl_jax
+        >>> data = bcl_jax.load_dataset("mnist_sample")
+        >>> recipe = bcl_jax.Recipe(
+        ...     functools.partial(bcl_jax.MLP, width=32),
+        ...     method=functools.partial(bcl_jax.er, memory_size=500),
+        ... )
+        >>> trained = recipe.fit(bcl_jax.split_stream(data, tasks=2))
+        >>> trained.evaluate(*data.test).accuracy > 0.7
+        True
+
     Attributes:
         model: a Flax module, or a class or function that makes one from its number of outputs.
         scenario: "class", "domain" or "task", as in `Scenario`.
         method: `(problem, optimizer) → Learner`, such as `partial(bcl_jax.er, memory_size=500)`.
-        optimizer: any of optax's.
-        epochs, batch_size, steps: as in `train`.
+        optimizer: any of optax's. For a `sweep` over its settings, the function that makes it.
+        epochs: the passes over each task. Each keeps its short last batch.
+        batch_size: the examples in one batch.
+        steps: if given, each task gets this many full batches instead of `epochs`.
         normalize: by the training inputs' mean and deviation. False only scales uint8 to [0, 1].
         per_channel: normalises each channel or feature by itself, rather than all entries alike.
-        augment, compute_dtype: as in `Problem`.
+        augment: `(key, x) → x`, applied to stored inputs at each draw for training.
+        compute_dtype: "bfloat16" runs the network's passes in that type.
+        trainable: the parameters to train, such as "head", as in `Problem`. By default, all.
+        bounds: the valid range of stored inputs, such as (0, 255), which player 1 then keeps to.
     """
 
     model: Model | Callable[..., Model] = MLP
     _: dataclasses.KW_ONLY
     scenario: str = "class"
-    method: Callable[[Problem, optax.GradientTransformation], Learner] = bcl
-    optimizer: optax.GradientTransformation = optax.adam(0.001)  # noqa: RUF009
+    method: Callable[..., Learner] = bcl
+    optimizer: Any = optax.adam(0.001)  # noqa: RUF009
     epochs: int = 2
     batch_size: int = 128
     steps: int | None = None
@@ -51,27 +73,140 @@ class Recipe:
     per_channel: bool = False
     augment: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     compute_dtype: str = "float32"
+    trainable: str | Sequence[str] | None = None
+    bounds: tuple[float, float] | None = None
 
     @property
-    def _schedule(self) -> dict[str, int | None]:
+    def _schedule(self) -> dict[str, Any]:
         return {"epochs": self.epochs, "batch_size": self.batch_size, "steps": self.steps}
 
-    def _learner(
+    def _problem(
         self,
         scenario: Scenario,
         example: jax.ShapeDtypeStruct,
-        moments: tuple[ArrayLike, ArrayLike],
+        mean: ArrayLike,
+        std: ArrayLike,
         initial: Weights | None = None,
-    ) -> Learner:
+    ) -> Problem:
+        return Problem(
+            sized(self.model, scenario.outputs),
+            scenario,
+            example,
+            mean,
+            std,
+            augment=self.augment,
+            initial=initial,
+            compute_dtype=self.compute_dtype,
+            trainable=self.trainable,
+            bounds=self.bounds,
+        )
+
+    def problem(
+        self, tasks: Tasks, *, reserve: Sequence[Head | int] = (), initial: Weights | None = None
+    ) -> Problem:
+        """What a method needs to know of these tasks: the sized model and the normalisation.
+
+        Args:
+            tasks: a stream, or what `task_stream` takes.
+            reserve: room for `Trained.learn`: each later task's number of classes, or its `Head`.
+            initial: the weights to start from.
+
+        Returns:
+            The first argument of any method.
+        """
+        if not isinstance(reserve, Sequence) or isinstance(reserve, Head):
+            raise UserError("reserve must list the later tasks' numbers of classes, as in [2, 2].")
+        stream = as_stream(tasks)
+        scenario = Scenario(self.scenario, (*stream.heads, *reserve))
+        moments = normalization(stream, self.normalize, self.per_channel)
+        return self._problem(scenario, stream.example, *moments, initial)
+
+    def _learner(self, problem: Problem, **settings: Any) -> Learner:
+        """The method, with the settings of one point of a grid."""
         if not callable(self.method):
             raise UserError(f"method must be a function, such as bcl_jax.er, not {self.method!r}.")
-        if not isinstance(self.optimizer, optax.GradientTransformation):
-            raise UserError(f"optimizer must be like optax.adam(0.001), not {self.optimizer!r}.")
-        model = sized(self.model, scenario.outputs)
-        problem = Problem(
-            model, scenario, example, *moments, self.augment, initial, self.compute_dtype
+        optimizer = self.optimizer
+        if changes := _section(settings, "optimizer."):
+            try:
+                inspect.signature(optimizer).bind(**changes)
+            except TypeError as error:
+                raise UserError(
+                    f"With this grid, optimizer must be a function of {', '.join(changes)}, such "
+                    f"as optax.adam itself: {error}."
+                ) from None
+            optimizer = optimizer(**changes)
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise UserError(f"optimizer must be like optax.adam(0.001), not {optimizer!r}.")
+        if changes := _section(settings, "method."):
+            return Method(self.method).build(problem, optimizer, changes)
+        return self.method(problem, optimizer)
+
+    def _method_section(self) -> dict[str, Any]:
+        """The method's name and settings, for results.json."""
+        call = functools.partial(self.method)
+        name = getattr(call.func, "__name__", "")
+        built_in = any(call.func is method.factory for method in METHODS.values())
+        # What a method stores is unknown, unless it has the usual setting.
+        known = built_in and not call.args and "base" not in call.keywords
+        return (
+            ({"name": name} if name.isidentifier() else {})
+            | ({} if known else {"memory_size": None})
+            | plain_settings(Method(self.method).settings())
         )
-        return self.method(problem, self.optimizer)
+
+    def sweep(
+        self,
+        tasks: Tasks,
+        *,
+        seeds: Sequence[int] = (0,),
+        grid: Mapping[str, Sequence[float]] | None = None,
+        reserve: Sequence[Head | int] = (),
+        initial: Weights | None = None,
+        runs_at_once: int | None = None,
+        on_progress: Callable[[Progress], None] = lambda progress: None,
+        callbacks: Iterable[Callback] = (),
+        workdir: str | os.PathLike[str] | None = None,
+    ) -> Outcome:
+        """Learns the tasks with many seeds and hyper-parameters, as one program on every device.
+
+        Examples:
+            >>> import bcl_jax, optax
+            >>> recipe = bcl_jax.Recipe(method=bcl_jax.l2, scenario="task", optimizer=optax.adam)
+            >>> grid = {"optimizer.learning_rate": [0.001, 0.01], "method.strength": [0.1, 1.0]}
+            >>> outcome = recipe.sweep(bcl_jax.sine_tasks(2, examples=64), seeds=[0, 1], grid=grid)
+            >>> outcome.scores.shape, outcome.trained(5).predict([0.5], task=0).shape
+            ((8, 2, 2), (1,))
+
+        Args:
+            tasks: a stream, or what `task_stream` takes.
+            seeds: each fixes a run's initial weights, permutations, batches and memory.
+            grid: real values to try, each combination with every seed. The key "method.NAME" is an
+                argument of the method or a field of its `Game`, and "optimizer.NAME" an argument
+                of the function in `optimizer`.
+            reserve: room for `Trained.learn`: each later task's number of classes, or its `Head`.
+            initial: the weights to start from.
+            runs_at_once: the most runs that train side by side. By default, as many as fit.
+            on_progress: called every few seconds.
+            callbacks: hear of training as it goes, and may stop it.
+            workdir: a folder for checkpoints, curves and results. The same call goes on from it,
+                and `bcl-jax report` shows it.
+
+        Returns:
+            The scores of all runs. Its `trained(run)` gives any of them as a `Trained`.
+        """
+        callbacks = checked_callbacks(callbacks, on_progress, workdir)
+        stream, points = as_stream(tasks), checked_grid(grid or {})
+        for key in points:
+            if not key.startswith(("method.", "optimizer.")):
+                raise UserError(
+                    f'The grid\'s keys start with "method." or "optimizer.", not {key}.'
+                )
+        problem = self.problem(stream, reserve=reserve, initial=initial)
+        make_learner = functools.partial(self._learner, problem)
+        check_learner(make_learner(**{key: values[0] for key, values in points.items()}), stream)
+        job = make_job(make_learner, stream, points, runs_at_once=runs_at_once, **self._schedule)
+        method = {} if workdir is None else self._method_section()
+        return train_job(job, seeds, method, workdir, callbacks)
 
     def fit(
         self,
@@ -81,8 +216,10 @@ class Recipe:
         reserve: Sequence[Head | int] = (),
         initial: Weights | None = None,
         on_progress: Callable[[Progress], None] = lambda progress: None,
+        callbacks: Iterable[Callback] = (),
+        workdir: str | os.PathLike[str] | None = None,
     ) -> Trained:
-        """Learns the tasks in turn.
+        """Learns the tasks in turn. It is `sweep` with one seed.
 
         Args:
             tasks: a stream, or what `task_stream` takes.
@@ -90,25 +227,46 @@ class Recipe:
             reserve: room for `Trained.learn`: each later task's number of classes, or its `Head`.
             initial: the weights to start from.
             on_progress: called every few seconds.
+            callbacks: hear of training as it goes, and may stop it.
+            workdir: a folder for checkpoints, curves and results. The same call goes on from it,
+                and `bcl-jax report` shows it.
+
+        Returns:
+            The learner, which predicts in your labels.
+
+        Raises:
+            Stopped: in a workdir, after SIGTERM, SIGINT or SIGUSR1, once a checkpoint is written.
         """
         check_count("seed", seed, 0, MAX_SEED)
-        if not isinstance(reserve, Sequence) or isinstance(reserve, Head):
-            raise UserError("reserve must list the later tasks' numbers of classes, as in [2, 2].")
-        stream = as_stream(tasks)
-        scenario = Scenario(self.scenario, (*stream.heads, *reserve))
-        moments = normalization(stream, self.normalize, self.per_channel)
-        learner = self._learner(scenario, stream.example, moments, initial)
-        check_learner(learner, stream)
-        untrained = Trained(learner, None, np.empty((0, 0)), Past(), seed, self._schedule)
-        return untrained.learn(stream, on_progress=on_progress)
+        outcome = self.sweep(
+            tasks,
+            seeds=[seed],
+            reserve=reserve,
+            initial=initial,
+            on_progress=on_progress,
+            callbacks=callbacks,
+            workdir=workdir,
+        )
+        return outcome.trained(0)
 
     def load(self, path: str | os.PathLike[str]) -> Trained:
-        """What `Trained.save` wrote. The model, method and optimiser must have the same state."""
-        saved = read_saved(Path(path).expanduser())
-        if saved.scenario.kind != self.scenario:
-            raise UserError(f"{path} needs a recipe with scenario={saved.scenario.kind!r}.")
-        learner = self._learner(saved.scenario, saved.example, (saved.mean, saved.std))
-        state = restored_state(learner, saved.leaves)
-        return Trained(
-            learner, state, saved.scores, saved.past, saved.seed, self._schedule, saved.padding
-        )
+        """Opens what `Trained.save` wrote.
+
+        Args:
+            path: the file. This recipe's model, method and optimiser must have the same state.
+
+        Returns:
+            The learner, which goes on with this recipe's settings.
+        """
+        path = Path(path).expanduser()
+
+        def make_problem(scenario: Scenario, *rest: Any) -> Problem:
+            if scenario.kind != self.scenario:
+                raise UserError(f"{path} needs a recipe with scenario={scenario.kind!r}.")
+            return self._problem(scenario, *rest)
+
+        return load_trained(path, make_problem, self._learner, self._schedule)
+
+
+def _section(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}

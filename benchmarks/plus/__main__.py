@@ -5,8 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bcl_jax.cli.commands import exit_code
-from bcl_jax.cli.startup import use_compilation_cache
+from bcl_jax.cli.commands import exit_code, use_compilation_cache
 from benchmarks.plus import cells, fair, search, targets
 
 STUDIES = {"search": search, "targets": targets, "fair": fair}

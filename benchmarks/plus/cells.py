@@ -7,10 +7,9 @@ from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
 import bcl_jax
-from bcl_jax.cli.progress import show_progress
 from bcl_jax.common.results import Results
 from bcl_jax.experiment.config import Settings, update
-from bcl_jax.experiment.workdir import stored_results
+from bcl_jax.experiment.identity import config_results
 from bcl_jax.report.error_bars import mean_and_error
 
 NOT_RUN = "not run"
@@ -29,7 +28,7 @@ def configured(spec: str, settings: Settings) -> ConfigDict:
 
 def finished(folder: Path, config: ConfigDict) -> Results | None:
     """The folder's results, if it has all of the config's runs."""
-    results = stored_results(folder, config)
+    results = config_results(folder, config)
     runs = config.seeds * np.prod([len(values) for values in config.sweep.values()])
     return results if results and len(results["runs"]) >= runs else None
 
@@ -37,8 +36,7 @@ def finished(folder: Path, config: ConfigDict) -> Results | None:
 def complete(folder: Path, config: ConfigDict) -> None:
     """Trains the runs that the folder lacks."""
     if not finished(folder, config):
-        with show_progress(folder.name) as on_progress:
-            bcl_jax.run_experiment(config, folder, on_progress=on_progress)
+        bcl_jax.run_experiment(config, folder, callbacks=[bcl_jax.ProgressBar(folder.name)])
 
 
 def accuracies(results: Results) -> np.ndarray:

@@ -15,7 +15,7 @@ from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.experiment.config import flatten
 from bcl_jax.methods import bcl_released
 from benchmarks.speed.cases import BATCH, Case
-from benchmarks.speed.jax_run import plan_of, shortened
+from benchmarks.speed.jax_run import job_of, shortened
 from benchmarks.speed.torch_methods import Examples, Rival
 
 TOLERANCE = 1e-3
@@ -46,8 +46,8 @@ def write_settings(config: ConfigDict, folder: Path) -> None:
 
 def write_tasks(network: str, folder: Path) -> None:
     """Every task as ready tensors, so that the rival neither permutes nor normalises."""
-    make_learner, stream = plan_of(shortened(Case(network, "adam")))
-    problem = make_learner().problem
+    job = job_of(shortened(Case(network, "adam")))
+    problem, stream = job.learner.problem, job.stream
     arrays: dict[str, np.ndarray] = {}
     for part, tasks in ("train", stream.train_tasks()), ("test", stream.test_tasks()):
         for index, task in enumerate(tasks):
@@ -64,8 +64,8 @@ def disagreement(case: Case) -> float:
         config.method.memory_size = BATCH
     if "updates_per_batch" in config.method:
         config.method.updates_per_batch = 1
-    make_learner, stream = plan_of(config)
-    learner, key = make_learner(), jax.random.key(0)
+    job = job_of(config)
+    learner, stream, key = job.learner, job.stream, jax.random.key(0)
     problem, state = learner.problem, jax.jit(learner.init)(key)
     start = _listed(learner.weights(state))
     rival = Rival(list(map(torch.tensor, start)), flatten(config))

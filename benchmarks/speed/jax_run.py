@@ -8,12 +8,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import bcl_jax
-from bcl_jax.experiment.build import Plan, load_data, make_plan
+from bcl_jax.experiment.build import config_job, load_data
 from bcl_jax.training import programs
-from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.devices import Devices
-from bcl_jax.training.job import RunSpec, make_job
-from bcl_jax.training.memory_estimate import estimate_footprint
+from bcl_jax.training.job import Job, run_specs
+from bcl_jax.training.loop import run_job
 from benchmarks.speed.cases import BATCH, CONFIGS, EPOCHS, STEPS, TASKS, Case
 
 
@@ -23,8 +22,8 @@ def shortened(case: Case) -> ConfigDict:
     return config
 
 
-def plan_of(config: ConfigDict) -> Plan:
-    return make_plan(config, load_data(config))
+def job_of(config: ConfigDict, runs_at_once: int | None = None) -> Job:
+    return config_job(config, load_data(config), runs_at_once=runs_at_once)
 
 
 class Contestant:
@@ -36,19 +35,16 @@ class Contestant:
         if case.precision == "bfloat16":
             config.compute_dtype = "bfloat16"
         self._case = case
-        self._job = make_job(*plan_of(config), {}, epochs=1, batch_size=BATCH, steps=STEPS)
-        cohorts = estimate_footprint(self._job, case.runs_at_once).cohorts(case.seeds)
-        self.compile_seconds = sum(map(self._run, cohorts))
-        self.at_once = len(cohorts[0])
+        config.train.batch_size, config.train.steps = BATCH, STEPS
+        self._job = job_of(config, case.runs_at_once)
+        cohorts = run_job(self._job, run_specs(range(case.seeds), {}), [])
+        sizes, seconds = zip(
+            *((len(cohort.specs), cohort.timing["compile_seconds"]) for cohort in cohorts),
+            strict=True,
+        )
+        self.at_once, self.compile_seconds = sizes[0], sum(seconds)
         self._devices = Devices(self._job, self.at_once)
         self._runs: Any = None
-
-    def _run(self, seeds: range) -> float:
-        """Returns the seconds that it spent compiling."""
-        cohort = Cohort(self._job, [RunSpec(seed, {}) for seed in seeds])
-        for _ in cohort.chunks():
-            pass
-        return cohort.timing["compile_seconds"]
 
     def _start_last_task(self) -> None:
         devices, seeds = self._devices, np.arange(self.at_once, dtype=np.int32)

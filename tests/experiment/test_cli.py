@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,6 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.cli.progress import show_progress
 from bcl_jax.methods.table import METHODS
 
 ROOT = Path(__file__).parents[2]
@@ -166,9 +166,12 @@ def test_a_terminal_gets_a_bar_with_the_time_left(monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TTY_INTERACTIVE", "1")
     monkeypatch.setenv("TERM", "xterm")
-    with show_progress("label") as on_progress:
-        for step in (1, 5):
-            on_progress(bj.Progress(0, 2, step, 10, {"loss": np.array([0.25, np.nan])}))
+    bar = bj.ProgressBar("label")
+    bar.on_start(None)
+    for step in (1, 5):
+        progress = bj.Progress(0, 2, step, 10, {"loss": np.array([0.25, np.nan])})
+        bar.on_progress(types.SimpleNamespace(progress=progress))
+    bar.on_end(None)
     output = capsys.readouterr().err
     assert "━" in output
     assert "task 1/2   50%  loss 0.25  0:00:00 left" in output

@@ -8,7 +8,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.cli.flags import apply_flags
-from bcl_jax.experiment.build import make_plan, seed_groups
+from bcl_jax.experiment.build import config_job, seed_groups
 from bcl_jax.methods.table import METHODS
 
 CONFIGS = sorted(Path(__file__).parents[2].glob("configs/*_i?l.py"))
@@ -29,7 +29,7 @@ def test_every_config_plans_every_method(path, tmp_path):
             "cifar100" if "cifar" in path.stem else "mnist",
         )
         assert (quick.quick, quick.data.source) == (True, "mnist_sample")
-        assert make_plan(full, (dataset,)).make_learner().problem.scenario.kind == kind
+        assert config_job(full, (dataset,)).learner.problem.scenario.kind == kind
 
 
 def test_flags_set_keys_of_every_type_and_unset_ones():
@@ -77,10 +77,10 @@ assert not {"tensorflow_datasets", "tensorflow", "matplotlib"} & set(sys.modules
 def test_van_de_vens_protocol():
     dataset = bj.load_dataset("mnist_sample")
     config = bj.load_config("smnist_itl:lwf,van_de_ven")
-    plans = [make_plan(config, (dataset,), seed) for (seed,) in seed_groups(config, [0, 1])]
+    plans = [config_job(config, (dataset,), seed) for (seed,) in seed_groups(config, [0, 1])]
     first, second = (set(dataset.train.y[next(iter(plan.stream)).rows]) for plan in plans)
     assert (len(first), len(second), first == second) == (2, 2, False)
-    inputs = plans[0].make_learner().problem.inputs(dataset.train.x[:10])
+    inputs = plans[0].learner.problem.inputs(dataset.train.x[:10])
     assert (inputs.shape, inputs.min(), inputs.max(), config.train.steps) == (
         (10, 28, 28),
         0,
@@ -90,7 +90,7 @@ def test_van_de_vens_protocol():
 
     config = bj.load_config("pmnist_icl:lwf,van_de_ven")
     assert seed_groups(config, [0, 1]) == [[0, 1]]
-    image = next(iter(make_plan(config, (dataset,)).stream)).take(np.arange(1)).x[0]
+    image = next(iter(config_job(config, (dataset,)).stream)).take(np.arange(1)).x[0]
     assert (image != dataset.padded(2).train.x[0]).any()
 
 

@@ -10,9 +10,9 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.experiment.build import make_plan
+from bcl_jax.experiment.build import config_job
 from bcl_jax.training import cohort
-from bcl_jax.training.snapshots import named_leaves
+from bcl_jax.training.checkpoints import named_leaves
 
 FORMAT_1 = Path(toys.__file__).with_name("format_1")
 LAYOUTS = json.loads((FORMAT_1 / "states.json").read_bytes())
@@ -56,7 +56,7 @@ def test_format_1_goes_on_as_if_never_stopped_even_one_run_at_a_time(saved, tmp_
 @pytest.mark.parametrize("method", LAYOUTS)
 def test_each_methods_state_still_has_the_layout_of_format_1(method):
     config = bj.load_config(f"smnist_itl:{method},quick")
-    learner = make_plan(config, (toys.sample(),)).make_learner()
+    learner = config_job(config, (toys.sample(),)).learner
     leaves = jax.eval_shape(lambda: named_leaves(learner.init(jax.random.key(0))))
     layout = " ".join(f"{name}:{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items())
     assert layout == LAYOUTS[method], "Saved states need a migration."
@@ -81,7 +81,7 @@ def test_what_cannot_be_resumed_is_explained_and_left_alone(saved, damage):
         flip_a_bit(checkpoint(workdir, "task-1-step-7"))
         (checkpoint(workdir, "task-1-step-0") / "manifest.ocdbt").write_bytes(b"")
     elif damage in ("index", "newer"):
-        index.write_text('{"format": 2}' if damage == "newer" else '{"for')
+        index.write_text('{"format": 3}' if damage == "newer" else '{"for')
     elif damage == "no index":
         index.unlink()
     elif damage == "results":

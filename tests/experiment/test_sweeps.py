@@ -4,9 +4,9 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.cli.flags import apply_flags
+from bcl_jax.common.results import select
 from bcl_jax.experiment.config import flatten
-from bcl_jax.experiment.selection import select
-from bcl_jax.experiment.sweep import sweep_groups
+from bcl_jax.experiment.sweep import method_configs, sweep_groups
 
 RATE = "optimizer.learning_rate"
 SMALL = "--config.model.width=8", "--config.stream.tasks=2", "--config.checkpoint.keep_final=false"
@@ -15,7 +15,7 @@ SMALL = "--config.model.width=8", "--config.stream.tasks=2", "--config.checkpoin
 def groups(spec, *sweeps, flags=()):
     config = bj.load_config(spec)
     apply_flags(config, flags, sweeps)
-    return sweep_groups(config)
+    return sweep_groups(config, method_configs(config))
 
 
 def test_real_values_share_a_group_and_the_others_split():
@@ -42,7 +42,7 @@ def test_a_users_settings_hold_for_every_swept_method():
     config = bj.load_config("smnist_icl")
     config.train.epochs, config.method.memory_size = 7, 50
     config.sweep = {"method": ("sgd", "er"), RATE: np.logspace(-2, -1, 2)}
-    sgd, er = sweep_groups(config)
+    sgd, er = sweep_groups(config, method_configs(config))
     assert (sgd.config.train.epochs, flatten(er.config)["method.memory_size"]) == (7, 50)
     assert er.grid == {RATE: [0.01, 0.1]}
 

@@ -7,7 +7,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.experiment.build import make_optimizer
+from bcl_jax.experiment.registry import make_optimizer
 
 
 def configured(spec, **settings):

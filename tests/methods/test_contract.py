@@ -13,8 +13,8 @@ import toys
 import bcl_jax as bj
 from bcl_jax.methods.table import METHODS
 from bcl_jax.training.checkpoints import Series
-from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.job import RunSpec, make_job
+from bcl_jax.training.loop import run_job
 
 pytestmark = pytest.mark.parametrize("name", METHODS)
 STREAM = bj.split_stream(toys.blobs(), 3)
@@ -36,15 +36,19 @@ def build(name, problem, rate=0.02, **settings):
 def test_it_learns_a_toy_problem_and_resumes_exactly(name, tmp_path):
     learner, specs = build(name, toys.problem_for(STREAM, "task")), [RunSpec(s, {}) for s in (0, 1)]
     job = make_job(lambda: learner, STREAM, {}, epochs=8, batch_size=32, steps=None)
-    unbroken, series = Cohort(job, specs), Series.of(tmp_path, specs)
-    for _ in unbroken.chunks():
-        if unbroken.task == 1 and unbroken.step and not series.positions():
-            series.save(unbroken.snapshot())
+    series = Series.of(tmp_path, specs)
+
+    class SaveOnce(bj.Callback):
+        def on_progress(self, event):
+            if event.task == 1 and not series.positions():
+                series.save(event._cohort.snapshot())
+
+    unbroken = next(run_job(job, specs, [SaveOnce()]))
     assert unbroken.scores.test.diagonal(0, 1, 2).min() >= 0.95
     assert unbroken.scores.initial.mean() < 0.75
 
-    resumed = Cohort(job, specs, series.load())
-    assert {progress.task for progress in resumed.chunks()} == {1, 2}
+    assert series.positions()[0] < (2, 0)
+    resumed = next(run_job(job, specs, [], start=series.load()))
     np.testing.assert_equal(resumed.snapshot()[:4], unbroken.snapshot()[:4])
 
 

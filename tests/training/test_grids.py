@@ -1,3 +1,5 @@
+import dataclasses
+
 import chex
 import hypothesis
 import jax
@@ -72,7 +74,7 @@ def test_large_networks_take_turns_on_few_cores(monkeypatch, cores, width, in_tu
     learner = bj.finetune(toys.problem_for(STREAM, width=width, depth=2), optax.sgd(0.1))
     job = make_job(lambda: learner, STREAM, {}, epochs=1, batch_size=8, steps=None)
     assert (footprint.estimate_footprint(job).capacity == jax.device_count()) == in_turn
-    assert footprint.estimate_footprint(job, 5).capacity == 5
+    assert footprint.estimate_footprint(dataclasses.replace(job, runs_at_once=5)).capacity == 5
 
 
 def test_the_capacity_follows_the_devices_memory(monkeypatch):

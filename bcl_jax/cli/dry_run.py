@@ -1,0 +1,45 @@
+"""What `--dry-run` prints."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import jax
+
+from bcl_jax.experiment.build import seed_groups
+from bcl_jax.experiment.run import Experiment
+from bcl_jax.report.summary import settings_text, title
+from bcl_jax.training.memory_estimate import device_bytes, estimate_footprint
+
+
+def _counts(values: Sequence[int]) -> str:
+    """
+    >>> _counts([5000, 5000, 7])
+    '2 × 5,000; 7'
+    """
+    repeats = ((len(list(same)), value) for value, same in itertools.groupby(values))
+    return "; ".join(f"{n} × {value:,}" if n > 1 else f"{value:,}" for n, value in repeats)
+
+
+def preview(experiment: Experiment) -> Iterator[str]:
+    """Lines on the tasks, sizes, updates, groups and memory of an experiment."""
+    config, device = experiment.config, jax.devices()[0].device_kind
+    total = sum(len(group.specs(experiment.seeds)) for group in experiment.groups)
+    yield f"{title(config.to_dict())} on {config.data.source}"
+    yield f"Runs: {total}. Groups: {len(experiment.groups)}. Seeds: {len(experiment.seeds)}."
+    yield f"Devices: {jax.device_count()} × {device}, with {device_bytes() / 1e9:,.1f} GB each."
+    if config.validation.first_tasks:
+        yield f"Runs stop after task {config.validation.first_tasks}. The winners then run in full."
+    for number, group in enumerate(experiment.groups, 1):
+        seeds = seed_groups(group.config, experiment.seeds)[0]
+        job = experiment.job(group, seeds[0], experiment.stages[0])
+        footprint = estimate_footprint(job)
+        at_once = len(footprint.cohorts(len(group.specs(seeds)))[0])
+        updates = sum(job.schedule.task_steps) * job.learner.updates_per_batch
+        swept = {key: value for key, value in group.overrides.items() if key in config.sweep}
+        yield f"\nGroup {number}  {settings_text(swept | group.grid)}".rstrip()
+        sizes = [head.size for head in job.stream.heads]
+        yield f"  Tasks: {len(sizes)}, with outputs {_counts(sizes)}"
+        yield f"  Training examples: {_counts(job.stream.sizes)}"
+        yield f"  Updates per run: {updates:,}"
+        yield f"  Runs: {len(group.specs(experiment.seeds))}, of which {at_once} at once"
+        yield f"  Estimated memory per device: {footprint.bytes_per_device(at_once) / 1e9:,.2f} GB"

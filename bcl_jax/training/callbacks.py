@@ -1,0 +1,417 @@
+"""Callbacks on the host loop: what they hear, and those that fill a workdir."""
+
+import functools
+import io
+import time
+from collections.abc import Callable, Iterable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bcl_jax.common import curves
+from bcl_jax.common.errors import Stopped, UserError, check_choice, check_count, check_range
+from bcl_jax.common.files import append_bytes, digest, slug, write_bytes
+from bcl_jax.learning.learner import State
+from bcl_jax.models.network import Weights
+from bcl_jax.training.checkpoints import Series
+from bcl_jax.training.cohort import Cohort
+from bcl_jax.training.devices import largest, on_leader
+from bcl_jax.training.workdir import Workdir
+
+if TYPE_CHECKING:
+    from bcl_jax.training.trained import Trained
+
+
+class Progress(NamedTuple):
+    """How far training has come, after a chunk of steps."""
+
+    task: int
+    """The task being learned, counted from 0."""
+    tasks: int
+    """The number of tasks."""
+    step: int
+    """The batches that the current runs have done in all tasks so far."""
+    steps: int
+    """The batches of all tasks."""
+    info: dict[str, np.ndarray]
+    """The learner's diagnostics, such as "loss": each current run's mean over the chunk."""
+    runs_done: int = 0
+    """The runs that ended before the current ones began."""
+    runs: int = 1
+    """The number of runs in all."""
+
+
+class Event:
+    """What a `Callback` hears, about the runs that are training side by side.
+
+    Arrays lead with the run axis. The attributes are copies, which may be kept. The methods work
+    only until the callback returns.
+
+    Attributes:
+        task (int): the task being learned, or just ended, counted from 0. In `Trained.learn` the
+            count goes on from the earlier tasks.
+        step (int): the batches done in that task.
+        seeds (tuple[int, ...]): each run's seed.
+        settings (tuple[dict, ...]): each run's values of the swept hyper-parameters.
+        scores (np.ndarray): `scores[run, task tested]`, the test scores as the latest task ended,
+            or before that those of the untrained network. NaN for a run that has diverged.
+        info (dict[str, np.ndarray]): the learner's diagnostics, such as "loss", as means over the
+            last chunk of steps.
+        progress (Progress): how far training has come.
+    """
+
+    def __init__(
+        self,
+        cohort: Cohort,
+        workdir: Workdir | None,
+        task: int,
+        step: int,
+        runs_done: int,
+        runs: int,
+    ) -> None:
+        job, past = cohort.job, len(cohort.job.stream.past.heads)
+        latest = cohort.scores.test[:, cohort.task - 1] if cohort.task else cohort.scores.initial
+        self.task, self.step, self.info = past + task, step, dict(cohort.info)
+        self.seeds = tuple(spec.seed for spec in cohort.specs)
+        self.settings = tuple({**job.overrides, **spec.settings} for spec in cohort.specs)
+        self.scores = self._with_past(latest, past)
+        steps = job.schedule.task_steps
+        self.progress = Progress(
+            task, len(steps), cohort.position, sum(steps), self.info, runs_done, runs
+        )
+        self._open: Cohort | None = cohort
+        self._workdir = workdir
+
+    @staticmethod
+    def _with_past(scores: np.ndarray, past: int) -> np.ndarray:
+        return np.pad(scores, ((0, 0), (past, 0)), constant_values=np.nan)
+
+    def close(self) -> None:
+        """Called by the loop as training goes on, which overwrites the weights in place."""
+        self._open = None
+        vars(self).pop("_state", None)
+
+    @property
+    def _cohort(self) -> Cohort:
+        if self._open is None:
+            raise UserError("Training has gone on since this event. Call this inside the callback.")
+        return self._open
+
+    @functools.cached_property
+    def _state(self) -> State:
+        return self._cohort.state()
+
+    def trained(self, run: int = 0) -> "Trained":
+        """One run as it stands, which can predict, be evaluated and be saved.
+
+        Args:
+            run: its place in `seeds`.
+
+        Returns:
+            The learner, which counts the current task as learned.
+        """
+        from bcl_jax.training.trained import trained_run  # `Trained.learn` runs this very loop.
+
+        cohort = self._cohort
+        check_count("run", run, 0, len(self.seeds) - 1)
+        scores = cohort.scores.test[run, : self.progress.task + 1]
+        return trained_run(cohort.job, cohort.specs[run], self._state, run, scores)
+
+    def weights(self, run: int = 0) -> Weights:
+        """One run's network as it stands.
+
+        Args:
+            run: its place in `seeds`.
+
+        Returns:
+            Its parameters and statistics.
+        """
+        return self.trained(run).weights
+
+    def validation_scores(self) -> np.ndarray:
+        """Scores the runs on the validation examples now. See `Dataset.with_validation`.
+
+        Returns:
+            `[run, task tested]`
+        """
+        return self._with_past(self._cohort.validate(), self.task - self.progress.task)
+
+    def record(self, name: str, values: ArrayLike) -> None:
+        """Keeps a metric of your own for this task, in `Outcome.recorded` and in results.json.
+
+        Checkpoints hold it, so it survives a resume. The last value given in a task counts.
+
+        Args:
+            name: the metric's.
+            values: one number for each run.
+        """
+        cohort, numbers = self._cohort, np.ravel(values)
+        if not isinstance(name, str) or numbers.dtype.kind not in "biuf":
+            raise UserError(f"record takes a name and numbers, not {name!r} and {values!r}.")
+        if len(numbers) != len(self.seeds):
+            raise UserError(
+                f"record needs one value of {name} for each of the {len(self.seeds)} runs in "
+                f"event.seeds, not {len(numbers)}."
+            )
+        blank = np.full(cohort.scores.test.shape[:2], np.nan)
+        cohort.recorded.setdefault(name, blank)[:, self.progress.task] = numbers
+
+    def stop_task(self) -> None:
+        """Ends the current task now, for all of these runs, and goes on to the next."""
+        if not self._cohort.step:
+            raise UserError("No task is under way. Call stop_task in on_epoch_end or on_progress.")
+        self._cohort.cut_short()
+
+    def stop_training(self) -> None:
+        """Begins no further task in these runs. In a workdir they stay unfinished, to resume."""
+        self._cohort.last_task = self.progress.task
+
+
+class Callback:
+    """Hears of training as it goes. Subclass it, and override the hooks that you need.
+
+    Runs that do not fit the devices at once train in turns, and each turn has its own `on_start`
+    and `on_end`. On several hosts every process runs the callbacks, and all must make the same
+    calls on the event.
+
+    Examples:
+        >>> import bcl_jax
+        >>> class Report(bcl_jax.Callback):
+        ...     def on_task_end(self, event):
+        ...         print(event.task, event.scores.shape)
+        >>> recipe = bcl_jax.Recipe(method=bcl_jax.finetune, scenario="task")
+        >>> trained = recipe.fit(bcl_jax.sine_tasks(2, examples=64), callbacks=[Report()])
+        0 (1, 2)
+        1 (1, 2)
+    """
+
+    def on_start(self, event: Event) -> None:
+        """Some runs begin, or go on from a checkpoint."""
+
+    def on_epoch_end(self, event: Event) -> None:
+        """An epoch has ended. `on_progress` follows."""
+
+    def on_progress(self, event: Event) -> None:
+        """A chunk of steps has ended. Chunks are cut by the clock, about two seconds apart."""
+
+    def on_task_end(self, event: Event) -> None:
+        """A task has ended, and `event.scores` holds the new test scores."""
+
+    def on_end(self, event: Event) -> None:
+        """These runs train no further: they are done, or were stopped, or met an error."""
+
+
+class _OnProgress(Callback):
+    def __init__(self, function: Callable[[Progress], None]) -> None:
+        self._function = function
+
+    def on_progress(self, event: Event) -> None:
+        self._function(event.progress)
+
+
+class _CurveWriter(Callback):
+    """Hands out each point of the curves once, those of a checkpoint included."""
+
+    def on_start(self, event: Event) -> None:
+        job, workdir = event._cohort.job, _workdir_of(event)
+        held = workdir.records(job)
+        self._keys = {
+            row: workdir.run_key(job, spec)
+            for row, spec in enumerate(event._cohort.specs)
+            if spec not in held and job.stage == "runs"
+        }
+        self._written = 0
+
+    def _new_rows(self, cohort: Cohort) -> dict[curves.RunKey, list[curves.Row]]:
+        points, self._written = cohort.points[self._written :], len(cohort.points)
+        split = "validation" if cohort.job.stream.has_validation else "test"
+        names = [f"{split}_{metric}" for metric in cohort.job.stream.metrics]
+        runs = self._keys.items() if points else ()
+        return {key: list(curves.point_rows(points, row, names)) for row, key in runs}
+
+
+def _workdir_of(event: Event) -> Workdir:
+    assert event._workdir is not None
+    return event._workdir
+
+
+class Curves(_CurveWriter):
+    """Records training curves in the workdir's curves.csv. Recording changes no weight.
+
+    A workdir has one by default. Give your own to change its settings.
+
+    Examples:
+        >>> import bcl_jax
+        >>> callbacks = [bcl_jax.Curves(every=20)]
+
+    Args:
+        every: the batches between points, or 0 for none. Scores move fastest after a switch of
+            tasks, so batches 1, 4, 16 and so on below that interval get a point too.
+        examples: how many held-out examples each point scores.
+    """
+
+    def __init__(self, every: int = 100, examples: int = 1000) -> None:
+        check_count("curves.every", every, 0)
+        check_count("curves.examples", examples, 1, 100_000)
+        self._every, self._examples = every, examples
+
+    def _next_point(self, step: int) -> int:
+        """
+        >>> [Curves(10)._next_point(step) for step in (0, 1, 4, 9, 10, 20)]
+        [1, 4, 10, 10, 20, 30]
+        """
+        early = 4 ** ((step.bit_length() + 1) // 2)
+        return early if early < self._every else (step // self._every + 1) * self._every
+
+    def on_start(self, event: Event) -> None:
+        super().on_start(event)
+        cohort = event._cohort
+        if self._every and cohort.job.stage == "runs":
+            self._sample = cohort.sample(self._examples)
+            cohort.pause_at = self._next_point(cohort.step)
+        self._write(event)
+
+    def on_progress(self, event: Event) -> None:
+        cohort = event._cohort
+        if cohort.pause_at and (cohort.step == cohort.pause_at or cohort.task_over):
+            cohort.observe(self._sample)
+            cohort.pause_at = self._next_point(0 if cohort.task_over else cohort.step)
+            self._write(event)
+
+    def _write(self, event: Event) -> None:
+        workdir, runs = _workdir_of(event), self._new_rows(event._cohort)
+        if runs:
+            on_leader(lambda: curves.append_rows(workdir.path, workdir.config["sweep"], runs))
+
+
+class TensorBoard(_CurveWriter):
+    """Also writes the workdir's curves as TensorBoard events, into its folder `tensorboard`.
+
+    It needs the extra `tensorboard`.
+
+    Examples:
+        >>> import bcl_jax
+        >>> callbacks = [bcl_jax.TensorBoard()]
+    """
+
+    def __init__(self) -> None:
+        if find_spec("tensorboard") is None:
+            raise UserError('curves.tensorboard needs the extra: pip install ".[tensorboard]".')
+
+    def on_start(self, event: Event) -> None:
+        super().on_start(event)
+        for key in self._keys.values():  # A crash may have left points that follow the checkpoint.
+            on_leader(functools.partial(write_bytes, _events_path(_workdir_of(event), key), b""))
+        self.on_progress(event)
+
+    def on_progress(self, event: Event) -> None:
+        for key, rows in self._new_rows(event._cohort).items():
+            path = _events_path(_workdir_of(event), key)
+            on_leader(functools.partial(append_bytes, path, _events(rows)))
+
+
+def _events_path(workdir: Workdir, key: curves.RunKey) -> Path:
+    words = [*key[:-1], f"seed{key[-1]}", *([digest(key)] if len(key) > 1 else [])]
+    folder = "-".join(slug(word, 24) for word in words)
+    return workdir.path / "tensorboard" / folder / "events.out.tfevents.bcl_jax"
+
+
+def _events(rows: Sequence[curves.Row]) -> bytes:
+    from tensorboard.compat.proto import event_pb2
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    events: dict[int, Any] = {}
+    for _, _, total, metric, tested, value in rows:
+        event = events.setdefault(total, event_pb2.Event(step=total, wall_time=time.time()))
+        tag = f"{metric}/task_{tested}" if tested else metric
+        event.summary.value.add(tag=tag, simple_value=value)
+    writer = RecordWriter(content := io.BytesIO())
+    for event in events.values():
+        writer.write(event.SerializeToString())
+    return content.getvalue()
+
+
+class Checkpoints(Callback):
+    """Saves the runs in the workdir as each task ends, on a timer, and when a signal asks for it.
+
+    A workdir has one by default. Give your own to change the timer.
+
+    Examples:
+        >>> import bcl_jax
+        >>> callbacks = [bcl_jax.Checkpoints(seconds=60)]
+
+    Args:
+        seconds: the time between checkpoints within a task.
+    """
+
+    def __init__(self, seconds: float = 300.0) -> None:
+        check_range("checkpoint.seconds", seconds)
+        self._seconds = seconds
+
+    def on_start(self, event: Event) -> None:
+        self._saved = time.perf_counter()
+
+    def on_progress(self, event: Event) -> None:
+        if not event._cohort.task_over:
+            self._save_if(time.perf_counter() - self._saved >= self._seconds, event)
+
+    def on_task_end(self, event: Event) -> None:
+        self._save_if(True, event)
+
+    def _save_if(self, due: bool, event: Event) -> None:
+        cohort, workdir, start = event._cohort, _workdir_of(event), time.perf_counter()
+        stop, save = largest(workdir.stop.is_set(), due)
+        if stop or save:
+            series = Series.of(workdir.checkpoints(cohort.job), cohort.specs)
+            snapshot = cohort.snapshot()
+            on_leader(lambda: series.save(snapshot, keep=1 if cohort.finished else 2))
+            self._saved = time.perf_counter()
+            cohort.timing["save_seconds"] += self._saved - start
+        if stop:
+            raise Stopped("Stopped by a signal, with a checkpoint written. Run it again to go on.")
+
+
+# In this order and after the user's, so that a checkpoint holds what the others have recorded.
+_WORKDIR_CALLBACKS = (Curves, TensorBoard, Checkpoints)
+
+
+def checked_callbacks(
+    callbacks: Iterable[Callback], on_progress: Callable[[Progress], None], workdir: object
+) -> list[Callback]:
+    """The arguments `callbacks` and `on_progress` as one list."""
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else None
+    if listed is None or not all(isinstance(callback, Callback) for callback in listed):
+        raise UserError(
+            "callbacks must list instances of bcl_jax.Callback's subclasses, as in [MyCallback()], "
+            f"not be {callbacks!r}."
+        )
+    for callback in listed:
+        if workdir is None and isinstance(callback, _WORKDIR_CALLBACKS):
+            raise UserError(f"{type(callback).__name__} writes into a workdir. Give one.")
+        if strays := [
+            h for h in dir(type(callback)) if h.startswith("on_") and not hasattr(Callback, h)
+        ]:
+            check_choice("hook", strays[0], [h for h in dir(Callback) if h.startswith("on_")])
+    return [*listed, _OnProgress(on_progress)]
+
+
+def default_callbacks(config: Any) -> list[Callback]:
+    """Those that the sections `curves` and `checkpoint` of a config ask for."""
+    return [
+        Curves(config["curves"]["every"], config["curves"]["examples"]),
+        *([TensorBoard()] if config["curves"]["tensorboard"] else []),
+        Checkpoints(config["checkpoint"]["seconds"]),
+    ]
+
+
+def with_workdir_callbacks(
+    callbacks: Sequence[Callback], workdir: Workdir | None
+) -> list[Callback]:
+    """The user's callbacks, then one of each kind that fills the workdir: theirs, or its own."""
+    every = [*callbacks, *(default_callbacks(workdir.config) if workdir else ())]
+    firsts = ([c for c in every if isinstance(c, kind)][:1] for kind in _WORKDIR_CALLBACKS)
+    own = [callback for callback in callbacks if not isinstance(callback, _WORKDIR_CALLBACKS)]
+    return own + [callback for first in firsts for callback in first]

@@ -1,0 +1,243 @@
+"""A folder of results, curves and checkpoints, which belongs to one experiment and one data set."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import os
+import platform
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+
+from bcl_jax.common import curves
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.files import digest, plain_numbers
+from bcl_jax.common.results import (
+    FILENAME,
+    GroupTime,
+    Results,
+    RunRecord,
+    read_results,
+    write_results,
+)
+from bcl_jax.training import metrics
+from bcl_jax.training.checkpoints import Series, find_series
+from bcl_jax.training.cohort import Cohort
+from bcl_jax.training.devices import on_leader
+from bcl_jax.training.job import Job, RunSpec
+
+CHECKPOINTS = "checkpoints"
+REMEDY = "Choose another workdir; this one is left as it is."
+SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGUSR1")]
+
+
+def checkpoint_folder(workdir: Path, stage: str, overrides: Mapping[str, Any]) -> Path:
+    """Where the checkpoints of one group of runs or trials go."""
+    return workdir / CHECKPOINTS / f"{stage}-{digest(overrides)}"
+
+
+def environment() -> dict[str, Any]:
+    """What a run's rounding depends on."""
+    packages = ("bcl-jax", "jax", "jaxlib", "flax", "optax", "numpy")
+    return {
+        "versions": {name: importlib.metadata.version(name) for name in packages}
+        | {"python": platform.python_version()},
+        "devices": [device.device_kind for device in jax.devices()],
+        "hosts": jax.process_count(),
+        "cpu_count": os.cpu_count(),
+        "matmul_precision": jax.config.values["jax_default_matmul_precision"] or "default",
+    }
+
+
+@dataclasses.dataclass
+class Workdir:
+    """An open workdir. Every process holds the same results, and the leader writes them.
+
+    Attributes:
+        config: that of the current call or command, as in results.json.
+        stop: set by a signal that asks for a checkpoint and an exit.
+    """
+
+    path: Path
+    config: Mapping[str, Any]
+    results: Results
+    stop: threading.Event
+
+    def update(self, **fields: Any) -> None:
+        """Replaces some fields of results.json."""
+        results: Any = self.results | fields
+        on_leader(lambda: write_results(self.path, results))
+        self.results = results
+
+    def checkpoints(self, job: Job) -> Path:
+        return checkpoint_folder(self.path, job.stage, job.overrides)
+
+    def saved(self, job: Job) -> list[Series]:
+        """The job's series that have a checkpoint, the furthest along first."""
+        return [series for series in find_series(self.checkpoints(job)) if series.positions()]
+
+    def run_key(self, job: Job, spec: RunSpec) -> curves.RunKey:
+        return curves.run_key(self.config["sweep"], job.overrides_of(spec), spec.seed)
+
+    def records(self, job: Job) -> dict[RunSpec, RunRecord]:
+        """The finished runs of a job, at any seed and any values of its grid."""
+        return job.group_records(self.results[job.stage])
+
+    def add(self, cohort: Cohort) -> None:
+        """Records the runs of a finished cohort, and drops the checkpoints that nothing needs."""
+        job, results, held = cohort.job, self.results, self.records(cohort.job)
+        environments = list(results["environments"])
+        if (here := environment()) not in environments:
+            environments.append(here)
+        rows = [row for row, spec in enumerate(cohort.specs) if spec not in held]
+        runs = [_record(cohort, row, environments.index(here)) for row in rows]
+        timing = {k: results["timing"].get(k, 0.0) + v for k, v in cohort.timing.items()}
+        on_leader(lambda: self._keep_images(cohort))
+        self.update(
+            **{job.stage: sorted(results[job.stage] + runs, key=lambda run: run["seed"])},
+            timing=results["timing"] | timing,
+            groups=_with_time(results["groups"], cohort),
+            environments=environments,
+        )
+        on_leader(lambda: self._tidy(job))
+
+    def _keep_images(self, cohort: Cohort) -> None:
+        """Keeps those of each point's first seed."""
+        for row, spec in enumerate(cohort.specs if cohort.images else ()):
+            if spec.seed == self.config["first_seed"] and cohort.scores.healthy[row]:
+                images = {name: array[row] for name, array in cohort.images.items()}
+                curves.write_images(self.path, cohort.job.overrides_of(spec), images)
+
+    def _tidy(self, job: Job) -> None:
+        finished = self.records(job)
+        keep_final = self.config["checkpoint"]["keep_final"] and job.stage == "runs"
+        for series in find_series(self.checkpoints(job)):
+            final = series.positions()[-1:] == [(len(job.stream), 0)]
+            if finished.keys() >= set(series.specs) and not (keep_final and final):
+                series.remove()
+
+
+def _record(cohort: Cohort, row: int, environment: int) -> RunRecord:
+    spec, names = cohort.specs[row], cohort.job.stream.metrics
+    initial, scores, validation, healthy = (column[row] for column in cohort.scores)
+    record = RunRecord(
+        seed=spec.seed,
+        overrides=cohort.job.overrides_of(spec),
+        status="ok" if healthy else "diverged",
+        updates=cohort.updates,
+        scores=plain_numbers(scores),
+        initial_scores=plain_numbers(initial),
+        final=plain_numbers(metrics.average_accuracy(scores)),
+        forgetting=plain_numbers(metrics.forgetting(scores, names)),
+        backward_transfer=plain_numbers(metrics.backward_transfer(scores, names)),
+        forward_transfer=plain_numbers(metrics.forward_transfer(scores, initial, names)),
+        validation=plain_numbers(metrics.as_gains(validation, names).mean()),
+        environment=environment,
+    )
+    if cohort.recorded:
+        record["recorded"] = {k: plain_numbers(v[row]) for k, v in cohort.recorded.items()}
+    return record
+
+
+def _with_time(times: Sequence[GroupTime], cohort: Cohort) -> Sequence[GroupTime]:
+    if cohort.job.stage != "runs":
+        return times
+    own = [time for time in times if time["overrides"] == cohort.job.overrides]
+    total = GroupTime(
+        overrides=dict(cohort.job.overrides),
+        runs=len(cohort.specs) + sum(time["runs"] for time in own),
+        train_seconds=cohort.timing["train_seconds"] + sum(time["train_seconds"] for time in own),
+    )
+    return [*(time for time in times if time not in own), total]
+
+
+def stored_results(path: Path) -> Results | None:
+    """The folder's results, if it has any."""
+    if not (path / FILENAME).exists():
+        if (path / CHECKPOINTS).exists():
+            raise UserError(f"{path} holds checkpoints, but no {FILENAME} to say whose. {REMEDY}")
+        return None
+    try:
+        return read_results(path)
+    except UserError as error:
+        raise UserError(f"{error}\n{REMEDY}") from None
+
+
+def check_same(path: Path, there: Mapping[str, Any], here: Mapping[str, Any]) -> None:
+    """Refuses a folder whose settings differ from these, and lists the differences."""
+    lines = [
+        f"  {k}: {there[k]!r} there, {v!r} here" for k, v in here.items() if there.get(k, v) != v
+    ]
+    if lines:
+        raise UserError("\n".join([f"{path} holds another config's run:", *lines, REMEDY]))
+
+
+def _results_so_far(path: Path, fresh: Results, check: Callable[[Results], None]) -> Results:
+    """The results that new runs are added to: the folder's, if they agree with `fresh`."""
+    if not (results := stored_results(path)):
+        return fresh
+    check(results)
+    if results["data_sha256"] != fresh["data_sha256"]:
+        raise UserError(f"{path} holds a run of this config on other data. {REMEDY}")
+    before, now = results["config"].get("sweep", {}), fresh["config"]["sweep"]
+    sweep = {key: list(dict.fromkeys(before[key] + values)) for key, values in now.items()}
+    return {
+        **results,
+        "config": results["config"] | {"sweep": sweep},
+        "method_configs": fresh["method_configs"] | results["method_configs"],
+        "metrics": max(results["metrics"], fresh["metrics"], key=len),
+        "code_sha256": fresh["code_sha256"] | results["code_sha256"],
+    }
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """An event that the signals of a pre-emption set. A second SIGINT interrupts at once."""
+    requested, interrupted = threading.Event(), False
+
+    def request(number: int, frame: object) -> None:
+        nonlocal interrupted
+        if number == signal.SIGINT and interrupted:
+            raise KeyboardInterrupt
+        interrupted |= number == signal.SIGINT
+        requested.set()
+
+    with contextlib.ExitStack() as stack:
+        # Python lets only the main thread handle signals.
+        for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, request) or signal.SIG_DFL)
+        yield requested
+
+
+@contextlib.contextmanager
+def open_workdir(path: Path, fresh: Results, check: Callable[[Results], None]) -> Iterator[Workdir]:
+    """Locks a folder for the experiment whose empty results are `fresh`.
+
+    `check` refuses stored results that are another experiment's. The system frees the lock however
+    its holder dies.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def lock() -> None:
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(path / ".lock", blocking=False))
+            except filelock.Timeout:
+                raise UserError(
+                    f"Another process is using {path}. Wait, or choose another workdir."
+                ) from None
+            except OSError as error:
+                raise UserError(f"Cannot write to {path}: {error.strerror}. {REMEDY}") from None
+
+        on_leader(lock)
+        results = on_leader(lambda: _results_so_far(path, fresh, check))
+        workdir = Workdir(path, fresh["config"], results, stack.enter_context(_stop_requests()))
+        workdir.update()  # At once, since it says which experiment the checkpoints belong to.
+        # Checkpoints hold an unfinished run's points, so the file can drop them and start over.
+        on_leader(lambda: curves.keep_runs(path, fresh["config"]["sweep"], results["runs"]))
+        yield workdir
