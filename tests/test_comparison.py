@@ -1,5 +1,6 @@
 """The recorded runs of benchmarks/plus keep the rules that the docs state for them."""
 
+import statistics
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ import bcl_jax as bj
 from benchmarks.plus import cells, fair, search, targets
 from benchmarks.plus.__main__ import main
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+ROOT = Path(__file__).parents[1]
+BENCHMARKS = ROOT / "benchmarks"
 RECORDED = BENCHMARKS / "plus/results"
 
 
@@ -17,6 +19,24 @@ def recorded(pattern):
     found = [bj.read_results(folder) for folder in sorted(RECORDED.glob(pattern))]
     assert found, pattern
     return found
+
+
+def finals(folder):
+    return [100 * run["final"] for run in bj.read_results(folder)["runs"]]
+
+
+def mean_and_std(values):
+    spread = f" ± {statistics.pstdev(values):.2f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.2f}{spread}"
+
+
+def paired(ours, theirs):
+    low, high = scipy.stats.ttest_rel(finals(ours), finals(theirs)).confidence_interval(0.95)
+    return f"{(low + high) / 2:.2f} ± {(high - low) / 2:.2f}"
+
+
+def readme():
+    return " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
 
 
 def test_settings_are_chosen_on_validation_data_with_seeds_that_no_test_uses():
@@ -44,15 +64,42 @@ def test_an_entrant_gets_equal_trials_memory_and_updates(name, retuned, tuned_at
         assert [run["updates"] for run in results["runs"]] == pytest.approx([942] * 5, abs=2)
 
 
+def test_an_accuracy_has_the_population_standard_deviation():
+    assert mean_and_std(finals(RECORDED / "fair-er-500")) in fair.tables(RECORDED)["accuracy"]
+    expected = mean_and_std(finals(RECORDED / "target-smnist_icl-500"))
+    assert expected in targets.tables(RECORDED)["targets"]
+
+
 def test_a_difference_is_paired_by_seed():
-    ours, theirs = (
-        [100 * run["final"] for run in recorded(f"fair-{name}-500")[0]["runs"]]
-        for name in ("bcl_plus", "er")
-    )
-    low, high = scipy.stats.ttest_rel(ours, theirs).confidence_interval(0.95)
+    expected = paired(RECORDED / "fair-bcl_plus-500", RECORDED / "fair-er-500")
     rows = fair.tables(RECORDED)["differences"].splitlines()
     (row,) = [row for row in rows if "bcl_plus − er " in row]
-    assert row.split("|")[3].strip() == f"{(low + high) / 2:+.2f} ± {(high - low) / 2:.2f}"
+    assert row.split("|")[3].strip() == f"+{expected}"
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "title", "released_seeds"),
+    [("smnist", "Split-MNIST", 2), ("pmnist", "Permuted-MNIST", 1)],
+)
+def test_the_readme_shows_the_recorded_accuracies(benchmark, title, released_seeds):
+    plus = finals(RECORDED / f"target-{benchmark}_icl-16000")
+    bcl, released = (
+        finals(BENCHMARKS / f"reproduction/{benchmark}_icl-{method}-16000")
+        for method in ("bcl", "bcl_released")
+    )
+    assert len(plus) == len(bcl)
+    assert f"| {len(plus)} | {mean_and_std(plus)} | {mean_and_std(bcl)} |" in readme()
+    figure = mean_and_std(released[:released_seeds])
+    assert f"{figure} on {title} ({released_seeds} seed" in readme()
+
+
+@pytest.mark.parametrize(
+    ("study", "size", "words"),
+    [("fair", 500, "points to `bcl_plus` with 500"), ("retuned", 16_000, "with 16,000")],
+)
+def test_the_readme_shows_the_recorded_gain_of_the_game(study, size, words):
+    folders = (RECORDED / f"{study}-{name}-{size}" for name in ("bcl_plus", "bcl_plus_no_game"))
+    assert f"{paired(*folders)} {words}" in readme()
 
 
 def test_bcl_plus_has_one_recipe_and_a_fifth_of_the_released_codes_updates():

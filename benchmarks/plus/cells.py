@@ -11,7 +11,7 @@ from bcl_jax.cli.progress import show_progress
 from bcl_jax.common.results import Results
 from bcl_jax.experiment.config import Settings, update
 from bcl_jax.experiment.workdir import stored_results
-from bcl_jax.report.error_bars import mean_and_error
+from bcl_jax.report.error_bars import Errors, mean_and_error
 
 NOT_RUN = "not run"
 # The test figures come from seeds that no search has used.
@@ -51,7 +51,16 @@ def seconds(results: Results) -> float:
     return results["timing"]["train_seconds"] / len(results["runs"])
 
 
-def with_interval(values: ArrayLike, sign: str = "") -> str:
-    """The mean, and the half-width of its 95% t-interval."""
-    mean, error = mean_and_error(values, "ci95")
-    return f"{mean:{sign}.2f}" + ("" if np.isnan(error) else f" ± {error:.2f}")
+def format_accuracy(results: Results) -> str:
+    """The mean ± population standard deviation over seeds."""
+    return _mean_and_error(accuracies(results), "std", ".2f")
+
+
+def format_difference(one: Results, other: Results) -> str:
+    """The mean difference in accuracy, paired by seed, ± half of its 95% t-interval."""
+    return _mean_and_error(accuracies(one) - accuracies(other), "ci95", "+.2f")
+
+
+def _mean_and_error(values: ArrayLike, errors: Errors, form: str) -> str:
+    mean, error = mean_and_error(values, errors)
+    return f"{mean:{form}}" + ("" if np.isnan(error) else f" ± {error:.2f}")

@@ -135,13 +135,11 @@ def _accuracy(workdir: Path, names: Sequence[str], memories: Sequence[int]) -> s
 
 
 def _score(results: Results | None) -> str:
-    return cells.with_interval(cells.accuracies(results)) if results else cells.NOT_RUN
+    return cells.format_accuracy(results) if results else cells.NOT_RUN
 
 
 def _difference(one: Results | None, other: Results | None) -> str:
-    if not (one and other):
-        return cells.NOT_RUN
-    return cells.with_interval(cells.accuracies(one) - cells.accuracies(other), sign="+")
+    return cells.format_difference(one, other) if one and other else cells.NOT_RUN
 
 
 def _differences(workdir: Path, pairs: Sequence[tuple[str, str]], memories: Sequence[int]) -> str:

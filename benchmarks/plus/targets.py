@@ -42,9 +42,8 @@ def tables(workdir: Path) -> dict[str, str]:
     for target, (folder, config) in zip(TARGETS, plan(workdir), strict=True):
         ours, reached, updates = cells.NOT_RUN, "", ""
         if results := cells.finished(folder, config):
-            accuracies = cells.accuracies(results)
-            ours, updates = cells.with_interval(accuracies), f"{results['runs'][0]['updates']:,}"
-            reached = "yes" if accuracies.mean() >= target.aim else "no"
+            ours, updates = cells.format_accuracy(results), f"{results['runs'][0]['updates']:,}"
+            reached = "yes" if cells.accuracies(results).mean() >= target.aim else "no"
         cell = [target.config, f"{target.memory:,}", str(config.seeds)]
         published = f"{target.published:.2f}, {target.source}"
         rows.append([*cell, ours, published, str(target.aim), reached, updates])
