@@ -39,7 +39,7 @@ def readme():
     return " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
 
 
-def test_settings_are_chosen_on_validation_data_with_seeds_that_no_test_uses():
+def test_hyper_parameters_are_chosen_on_validation_data_with_seeds_that_no_test_uses():
     trials = recorded("search-*") + recorded("*-trials")
     tests = recorded("target-*") + recorded("fair-*0") + recorded("retuned-*0")
     assert all(run["validation"] for results in trials for run in results["runs"])
@@ -47,19 +47,19 @@ def test_settings_are_chosen_on_validation_data_with_seeds_that_no_test_uses():
     assert not tried & tested
 
 
-@pytest.mark.parametrize("name", fair.ENTRANTS)
+@pytest.mark.parametrize("name", fair.METHODS)
 @pytest.mark.parametrize(
-    ("retuned", "tuned_at", "memories"), [(False, 500, fair.MEMORIES), (True, 16_000, [16_000])]
+    ("retuned", "tuned_at", "sizes"), [(False, 500, fair.BUFFER_SIZES), (True, 16_000, [16_000])]
 )
-def test_an_entrant_gets_equal_trials_memory_and_updates(name, retuned, tuned_at, memories):
+def test_a_method_gets_equal_trials_buffer_size_and_updates(name, retuned, tuned_at, sizes):
     folder, _ = fair.trials(RECORDED, name, retuned)
     trials = bj.read_results(folder)
     assert (len(trials["runs"]), trials["config"]["method"]["memory_size"]) == (6, tuned_at)
     best = max(trials["runs"], key=lambda run: run["validation"])["overrides"]
-    for memory in memories:
-        (results,) = recorded(folder.name.replace("trials", str(memory)))
+    for size in sizes:
+        (results,) = recorded(folder.name.replace("trials", str(size)))
         config = results["config"]
-        assert config["method"]["memory_size"] == memory
+        assert config["method"]["memory_size"] == size
         assert {key: config[key.split(".")[0]][key.split(".")[1]] for key in best} == best
         assert [run["updates"] for run in results["runs"]] == pytest.approx([942] * 5, abs=2)
 

@@ -1,4 +1,4 @@
-"""Split-MNIST ICL at equal memory, equal updates and equal tuning effort."""
+"""Split-MNIST ICL at equal buffer size, equal updates and equal tuning effort."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,11 +12,11 @@ from bcl_jax.report.markup import markdown_grid
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import TRIAL
 
-MEMORIES = (200, 500, 4400, 16_000)
-TUNING_MEMORY = 500
-# Rates that suit a small memory are too low for a large one, so the trials are repeated there.
-RETUNING_MEMORY = 16_000
-RATES = (0.0003, 0.001, 0.003)
+BUFFER_SIZES = (200, 500, 4400, 16_000)
+TUNING_BUFFER_SIZE = 500
+# Learning rates that suit a small replay buffer are too low for a large one, so both are tuned.
+RETUNING_BUFFER_SIZE = 16_000
+LEARNING_RATES = (0.0003, 0.001, 0.003)
 
 _ONCE = {"method.updates_per_batch": 1}
 _SCHEDULES = {"optimizer.schedule": ["constant", "linear"]}
@@ -24,32 +24,31 @@ _NO_PLAYER_1 = {"method.ascent_steps": 0}
 _NO_LOOKAHEAD = {"method.lookahead_steps": 0}
 
 
-class Entrant(NamedTuple):
-    method: str
+class Method(NamedTuple):
+    name: str
+    """Its name in a config."""
     settings: Settings
     """Those that give it one update for each batch of two epochs."""
     tuned: Settings
-    """Two values of its own main setting, or of the schedule if it has none."""
+    """Two values of its main hyper-parameter, or of the schedule if it has none."""
 
 
 class Variant(NamedTuple):
-    """An entrant as it was tuned, with some changes."""
+    """A method with its tuned hyper-parameters, and some changes."""
 
-    entrant: str
+    base: str
     changes: Settings
 
 
-ENTRANTS = {
-    "bcl_plus": Entrant("bcl_plus", _ONCE, {"method.radius": [1.0, 2.0]}),
-    "bcl_plus, no game": Entrant(
-        "bcl_plus", _ONCE | _NO_PLAYER_1, {"method.teaching": [0.35, 0.7]}
-    ),
-    "bcl": Entrant("bcl", {}, {"method.radius": [3.0, 6.0]}),
-    # Its epochs grow with the memory. Two epochs of a task alone average 188.4 batches.
-    "naive_rehearsal": Entrant("naive_rehearsal", {"train.steps": 188}, _SCHEDULES),
-    "er": Entrant("er", {}, _SCHEDULES),
-    "derpp": Entrant("derpp", {}, {"method.alpha": [0.2, 1.0]}),
-    "er_ace": Entrant("er_ace", {}, _SCHEDULES),
+METHODS = {
+    "bcl_plus": Method("bcl_plus", _ONCE, {"method.radius": [1.0, 2.0]}),
+    "bcl_plus, no game": Method("bcl_plus", _ONCE | _NO_PLAYER_1, {"method.teaching": [0.35, 0.7]}),
+    "bcl": Method("bcl", {}, {"method.radius": [3.0, 6.0]}),
+    # Its epochs grow with the buffer. Two epochs of a task alone average 188.4 batches.
+    "naive_rehearsal": Method("naive_rehearsal", {"train.steps": 188}, _SCHEDULES),
+    "er": Method("er", {}, _SCHEDULES),
+    "derpp": Method("derpp", {}, {"method.alpha": [0.2, 1.0]}),
+    "er_ace": Method("er_ace", {}, _SCHEDULES),
 }
 ABLATIONS = {
     "bcl, no player 1": Variant("bcl", _NO_PLAYER_1),
@@ -62,7 +61,7 @@ LONGER = {
     "derpp, 6 epochs": Variant("derpp", {"train.epochs": 6}),
 }
 VARIANTS = ABLATIONS | LONGER
-VARIANT_MEMORIES = (500, 16_000)
+VARIANT_BUFFER_SIZES = (500, 16_000)
 
 
 def _variant(name: str) -> Variant:
@@ -70,8 +69,8 @@ def _variant(name: str) -> Variant:
 
 
 def _config(name: str, settings: Settings) -> ConfigDict:
-    entrant, changes = _variant(name)
-    method, own, _ = ENTRANTS[entrant]
+    base, changes = _variant(name)
+    method, own, _ = METHODS[base]
     settings = {"optimizer.schedule": "linear", **own, **settings, **changes}
     return cells.configured(f"smnist_icl:{method}", settings)
 
@@ -82,50 +81,50 @@ def _folder(workdir: Path, name: str, suffix: object, retuned: bool) -> Path:
 
 
 def trials(workdir: Path, name: str, retuned: bool = False) -> tuple[Path, ConfigDict]:
-    """An entrant's six trials."""
-    memory = RETUNING_MEMORY if retuned else TUNING_MEMORY
-    sweep = {"optimizer.learning_rate": list(RATES), **ENTRANTS[name].tuned}
-    config = _config(name, {**TRIAL, "method.memory_size": memory, "sweep": sweep})
+    """A method's six trials."""
+    size = RETUNING_BUFFER_SIZE if retuned else TUNING_BUFFER_SIZE
+    sweep = {"optimizer.learning_rate": list(LEARNING_RATES), **METHODS[name].tuned}
+    config = _config(name, {**TRIAL, "method.memory_size": size, "sweep": sweep})
     return _folder(workdir, name, "trials", retuned), config
 
 
 def _choice(workdir: Path, name: str, retuned: bool) -> Choice | None:
-    results = cells.finished(*trials(workdir, _variant(name).entrant, retuned))
+    results = cells.finished(*trials(workdir, _variant(name).base, retuned))
     return results["selection"][0] if results and results["selection"] else None
 
 
 def _tests(
-    workdir: Path, name: str, memory: int, retuned: bool = False
+    workdir: Path, name: str, size: int, retuned: bool = False
 ) -> tuple[Path, ConfigDict] | None:
     if not (choice := _choice(workdir, name, retuned)):
         return None
-    config = _config(name, cells.TEST | choice["overrides"] | {"method.memory_size": memory})
-    return _folder(workdir, name, memory, retuned), config
+    config = _config(name, cells.TEST | choice["overrides"] | {"method.memory_size": size})
+    return _folder(workdir, name, size, retuned), config
 
 
 def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
     """The folders to fill, in order: the later ones depend on what the trials chose."""
-    yield from (trials(workdir, name) for name in ENTRANTS)
-    for names, memories in ((ENTRANTS, MEMORIES), (VARIANTS, VARIANT_MEMORIES)):
-        yield from filter(None, (_tests(workdir, n, m) for m in memories for n in names))
-    for name in ENTRANTS:
+    yield from (trials(workdir, name) for name in METHODS)
+    for names, sizes in ((METHODS, BUFFER_SIZES), (VARIANTS, VARIANT_BUFFER_SIZES)):
+        yield from filter(None, (_tests(workdir, n, m) for m in sizes for n in names))
+    for name in METHODS:
         yield trials(workdir, name, retuned=True)
-        yield from filter(None, [_tests(workdir, name, RETUNING_MEMORY, retuned=True)])
+        yield from filter(None, [_tests(workdir, name, RETUNING_BUFFER_SIZE, retuned=True)])
 
 
-def _results(workdir: Path, name: str, memory: int, retuned: bool = False) -> Results | None:
-    cell = _tests(workdir, name, memory, retuned)
+def _results(workdir: Path, name: str, size: int, retuned: bool = False) -> Results | None:
+    cell = _tests(workdir, name, size, retuned)
     return cell and cells.finished(*cell)
 
 
-def _header(first: str, memories: Sequence[int]) -> list[str]:
-    return [first, *(f"M = {memory:,}" for memory in memories)]
+def _header(first: str, sizes: Sequence[int]) -> list[str]:
+    return [first, *(f"M = {size:,}" for size in sizes)]
 
 
-def _accuracy(workdir: Path, names: Sequence[str], memories: Sequence[int]) -> str:
-    rows = [[*_header("Method", memories), "Updates", "Seconds"]]
+def _accuracy(workdir: Path, names: Sequence[str], sizes: Sequence[int]) -> str:
+    rows = [[*_header("Method", sizes), "Updates", "Seconds"]]
     for name in names:
-        found = [_results(workdir, name, memory) for memory in memories]
+        found = [_results(workdir, name, size) for size in sizes]
         row = [_score(results) for results in found]
         largest = found[-1]
         updates = f"{largest['runs'][0]['updates']:,}" if largest else ""
@@ -142,52 +141,52 @@ def _difference(one: Results | None, other: Results | None) -> str:
     return cells.format_difference(one, other) if one and other else cells.NOT_RUN
 
 
-def _differences(workdir: Path, pairs: Sequence[tuple[str, str]], memories: Sequence[int]) -> str:
+def _differences(workdir: Path, pairs: Sequence[tuple[str, str]], sizes: Sequence[int]) -> str:
     rows = [
         [
             " − ".join(f"({n})" if "," in n else n for n in pair),
-            *(_difference(*(_results(workdir, n, m) for n in pair)) for m in memories),
+            *(_difference(*(_results(workdir, n, m) for n in pair)) for m in sizes),
         ]
         for pair in pairs
     ]
-    return markdown_grid([_header("Paired difference", memories), *rows])
+    return markdown_grid([_header("Paired difference", sizes), *rows])
 
 
-def _winner(workdir: Path, name: str, retuned: bool) -> list[str]:
-    """The second setting, the rate and the validation accuracy of an entrant's best trial."""
+def _best_trial(workdir: Path, name: str, retuned: bool) -> list[str]:
+    """The hyper-parameter, learning rate and validation accuracy of a method's best trial."""
     if not (choice := _choice(workdir, name, retuned)):
         return [cells.NOT_RUN, "", ""]
-    keys = [*ENTRANTS[name].tuned, "optimizer.learning_rate"]
+    keys = [*METHODS[name].tuned, "optimizer.learning_rate"]
     return [*(str(choice["overrides"][key]) for key in keys), f"{100 * choice['validation']:.2f}"]
 
 
 def _chosen(workdir: Path) -> str:
-    rows = [["Method", "Second setting", "Tried", "Chosen", "Chosen rate", "Validation"]]
-    for name, entrant in ENTRANTS.items():
-        ((key, values),) = entrant.tuned.items()
+    rows = [["Method", "Hyper-parameter", "Tried", "Chosen", "Learning rate", "Validation"]]
+    for name, method in METHODS.items():
+        ((key, values),) = method.tuned.items()
         tried = [key.partition(".")[2], ", ".join(map(str, values))]
-        rows.append([name, *tried, *_winner(workdir, name, retuned=False)])
+        rows.append([name, *tried, *_best_trial(workdir, name, retuned=False)])
     return markdown_grid(rows)
 
 
 def _retuned(workdir: Path) -> str:
-    rows = [["Method", "Chosen", "Chosen rate", "Validation", "Test", "bcl_plus − method"]]
-    found = {name: _results(workdir, name, RETUNING_MEMORY, retuned=True) for name in ENTRANTS}
+    rows = [["Method", "Chosen", "Learning rate", "Validation", "Test", "bcl_plus − method"]]
+    found = {name: _results(workdir, name, RETUNING_BUFFER_SIZE, retuned=True) for name in METHODS}
     for name, results in found.items():
         lead = "" if name == "bcl_plus" else _difference(found["bcl_plus"], results)
-        rows.append([name, *_winner(workdir, name, retuned=True), _score(results), lead])
+        rows.append([name, *_best_trial(workdir, name, retuned=True), _score(results), lead])
     return markdown_grid(rows)
 
 
 def tables(workdir: Path) -> dict[str, str]:
-    pairs = [("bcl_plus", rival) for rival in list(ENTRANTS)[1:]]
+    pairs = [("bcl_plus", other) for other in list(METHODS)[1:]]
     pairs += [("bcl", "er"), ("bcl", "derpp")]
     variants = [("bcl", name) for name in ABLATIONS] + [("bcl_plus", name) for name in LONGER]
     return {
-        "accuracy": _accuracy(workdir, list(ENTRANTS), MEMORIES),
-        "differences": _differences(workdir, pairs, MEMORIES),
-        "variants": _accuracy(workdir, list(VARIANTS), VARIANT_MEMORIES),
-        "variant_differences": _differences(workdir, variants, VARIANT_MEMORIES),
+        "accuracy": _accuracy(workdir, list(METHODS), BUFFER_SIZES),
+        "differences": _differences(workdir, pairs, BUFFER_SIZES),
+        "variants": _accuracy(workdir, list(VARIANTS), VARIANT_BUFFER_SIZES),
+        "variant_differences": _differences(workdir, variants, VARIANT_BUFFER_SIZES),
         "chosen": _chosen(workdir),
         "retuned": _retuned(workdir),
     }

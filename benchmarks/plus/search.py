@@ -1,4 +1,4 @@
-"""The search for the recipe, which looks at validation data alone."""
+"""The hyper-parameter search for bcl_plus, on validation data alone."""
 
 import os
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def _scores(results: Results) -> str:
 
 
 def tables(workdir: Path) -> dict[str, str]:
-    rows = [["Sweep", "Of", "Value: validation accuracy"]]
+    rows = [["Sweep", "Hyper-parameter", "Value: validation accuracy"]]
     for name, (folder, config) in zip(sweeps.SWEEPS, plan(workdir), strict=True):
         results = cells.finished(folder, config)
         keys = ", ".join(key.partition(".")[2] for key in sorted(config.sweep))

@@ -1,4 +1,4 @@
-"""The sweeps on validation data that chose the settings of bcl_plus, as a config.
+"""The sweeps on validation data that choose the hyper-parameters of bcl_plus, as a config.
 
 python launch/main.py --config benchmarks/plus/sweeps.py:split_radius
 """
@@ -22,9 +22,9 @@ START = {
     "method.temperature": 2.0,
     "method.smoothing": 0.1,
 }
-NEAR = {"method.radius": 1.5}
-SMALL = {"method.memory_size": 500}
-# Three tasks with a tenth of the full memory each, and a third of the updates.
+SMALL_RADIUS = {"method.radius": 1.5}
+SMALL_BUFFER = {"method.memory_size": 500}
+# Three tasks with a tenth of the full replay buffer each, and a third of the updates.
 SHORT = {
     "stream.tasks": 3,
     "method.memory_size": 3200,
@@ -37,14 +37,14 @@ SWEEPS: dict[str, tuple[str, Settings, Settings]] = {
     "split_smoothing": ("smnist_icl", {}, {"method.smoothing": [0.0]}),
     "split_repeats": ("smnist_icl", {}, {"method.updates_per_batch": [1]}),
     "split_schedule": ("smnist_icl", {}, {"optimizer.schedule": ["constant"]}),
-    "small_growth": ("smnist_icl", SMALL, {"method.growth": [0.0, 0.35]}),
-    "small_teaching": ("smnist_icl", SMALL, {"method.teaching": [0.0]}),
+    "small_growth": ("smnist_icl", SMALL_BUFFER, {"method.growth": [0.0, 0.35]}),
+    "small_teaching": ("smnist_icl", SMALL_BUFFER, {"method.teaching": [0.0]}),
     "domain_radius": ("smnist_idl", {}, {"method.radius": [1.0, 1.5]}),
-    "domain_smoothing": ("smnist_idl", NEAR, {"method.smoothing": [0.0]}),
-    "domain_rate": ("smnist_idl", NEAR, {"optimizer.learning_rate": [0.0007, 0.003]}),
+    "domain_smoothing": ("smnist_idl", SMALL_RADIUS, {"method.smoothing": [0.0]}),
+    "domain_rate": ("smnist_idl", SMALL_RADIUS, {"optimizer.learning_rate": [0.0007, 0.003]}),
     "task_radius": ("smnist_itl", {}, {"method.radius": [1.0, 2.0]}),
     "permuted_radius": ("pmnist_icl", SHORT, {"method.radius": [1.0, 1.5]}),
-    "permuted_teaching": ("pmnist_icl", SHORT | NEAR, {"method.teaching": [0.0]}),
+    "permuted_teaching": ("pmnist_icl", SHORT | SMALL_RADIUS, {"method.teaching": [0.0]}),
 }
 
 

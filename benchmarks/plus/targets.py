@@ -12,11 +12,11 @@ from benchmarks.plus import cells
 
 class Target(NamedTuple):
     config: str
-    memory: int
+    buffer_size: int
     published: float
     source: str
     aim: float
-    """Fixed before the search began."""
+    """This project's own goal, which is independent of the results."""
 
 
 TARGETS = (
@@ -31,10 +31,10 @@ TARGETS = (
 
 
 def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
-    for name, memory, *_ in TARGETS:
-        settings = cells.TEST | {"method.memory_size": memory}
+    for name, size, *_ in TARGETS:
+        settings = cells.TEST | {"method.memory_size": size}
         settings |= {"seeds": 1} if name.startswith("pmnist") else {}
-        yield workdir / f"target-{name}-{memory}", cells.configured(f"{name}:bcl_plus", settings)
+        yield workdir / f"target-{name}-{size}", cells.configured(f"{name}:bcl_plus", settings)
 
 
 def tables(workdir: Path) -> dict[str, str]:
@@ -44,7 +44,7 @@ def tables(workdir: Path) -> dict[str, str]:
         if results := cells.finished(folder, config):
             ours, updates = cells.format_accuracy(results), f"{results['runs'][0]['updates']:,}"
             reached = "yes" if cells.accuracies(results).mean() >= target.aim else "no"
-        cell = [target.config, f"{target.memory:,}", str(config.seeds)]
+        cell = [target.config, f"{target.buffer_size:,}", str(config.seeds)]
         published = f"{target.published:.2f}, {target.source}"
         rows.append([*cell, ours, published, str(target.aim), reached, updates])
     return {"targets": markdown_grid(rows)}

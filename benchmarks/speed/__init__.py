@@ -1,1 +1,1 @@
-"""This library beside the machine's limit and a lean PyTorch rival. See docs/performance.md."""
+"""Speed against a PyTorch baseline and the machine's matmul throughput: docs/performance.md."""

@@ -1,4 +1,4 @@
-"""Gives the rival this library's data and weights, and checks that it takes the same steps."""
+"""Checks that the PyTorch baseline takes this library's steps from the same data and weights."""
 
 import json
 from collections.abc import Iterable
@@ -16,10 +16,10 @@ from bcl_jax.experiment.config import flatten
 from bcl_jax.methods import bcl_released
 from benchmarks.speed.cases import BATCH, Case
 from benchmarks.speed.jax_run import plan_of, shortened
-from benchmarks.speed.torch_methods import Examples, Rival
+from benchmarks.speed.torch_methods import Baseline, Examples
 
 TOLERANCE = 1e-3
-"""The largest distance between the two sides' weights, as a share of the way that they moved."""
+"""The largest distance between the two frameworks' weights, relative to the distance moved."""
 
 
 def _examples(problem: bcl_jax.Problem, batch: Batch) -> Examples:
@@ -45,7 +45,7 @@ def write_settings(config: ConfigDict, folder: Path) -> None:
 
 
 def write_tasks(network: str, folder: Path) -> None:
-    """Every task as ready tensors, so that the rival neither permutes nor normalises."""
+    """Every task as ready tensors, so that the baseline neither permutes nor normalises."""
     make_learner, stream = plan_of(shortened(Case(network, "adam")))
     problem = make_learner().problem
     arrays: dict[str, np.ndarray] = {}
@@ -60,7 +60,7 @@ def disagreement(case: Case) -> float:
     """The distance after two tasks' ends and three updates, since a penalty is 0 at the first."""
     config = shortened(case)
     config.model.width, config.optimizer.schedule = 32, "constant"
-    if "memory_size" in config.method:  # Then BCL's memory batch is the whole memory.
+    if "memory_size" in config.method:  # Then BCL's replay batch is the whole buffer.
         config.method.memory_size = BATCH
     if "updates_per_batch" in config.method:
         config.method.updates_per_batch = 1
@@ -68,16 +68,16 @@ def disagreement(case: Case) -> float:
     learner, key = make_learner(), jax.random.key(0)
     problem, state = learner.problem, jax.jit(learner.init)(key)
     start = _listed(learner.weights(state))
-    rival = Rival(list(map(torch.tensor, start)), flatten(config))
+    baseline = Baseline(list(map(torch.tensor, start)), flatten(config))
     *earlier, task = list(stream.train_tasks())[:3]
     end_task, update = jax.jit(learner.end_task), jax.jit(learner.update)
     for old in earlier:
-        state, rival.classes = end_task(state, old, key), rival.classes + stream.heads[0].size
-        rival.end_task(_examples(problem, _whole(old)))
-    rival.classes += stream.heads[0].size
+        state, baseline.classes = end_task(state, old, key), baseline.classes + stream.heads[0].size
+        baseline.end_task(_examples(problem, _whole(old)))
+    baseline.classes += stream.heads[0].size
     if memory := getattr(state, "memory", None):
         stored = _examples(problem, memory.examples)
-        rival.slots = [stored.take(rows) for rows in torch.arange(BATCH).chunk(2)]
+        baseline.slots = [stored.take(rows) for rows in torch.arange(BATCH).chunk(2)]
     for step in range(3):
         batch = task.take(step * BATCH + jnp.arange(BATCH))
         drawn = stored if case.method == "bcl" else None
@@ -85,6 +85,8 @@ def disagreement(case: Case) -> float:
             own_key = jax.random.split(jax.random.fold_in(key, 0))[0]
             drawn = _examples(problem, jax.jit(bcl_released._draw)(memory, batch, own_key))
         state, _ = update(state, batch, bcl_jax.Clock(*map(jnp.int32, (2, step, 3))), key)
-        rival.update(_examples(problem, batch), drawn)
+        baseline.update(_examples(problem, batch), drawn)
     ours = _flat(_listed(learner.weights(state)))
-    return float(np.linalg.norm(ours - _flat(rival.params)) / np.linalg.norm(ours - _flat(start)))
+    return float(
+        np.linalg.norm(ours - _flat(baseline.params)) / np.linalg.norm(ours - _flat(start))
+    )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-OURS, RIVAL = "bcl_jax", "PyTorch"
+OURS, BASELINE = "bcl_jax", "PyTorch"
 METHODS = ("adam", "naive_rehearsal", "ewc", "gem", "bcl", "bcl_released")
 CONFIGS = {"MLP400": "smnist_icl", "MLP1000": "pmnist_icl"}
 TASKS, STEPS, BATCH, INPUTS = 5, 4, 128, 1024
@@ -14,13 +14,13 @@ EPOCHS = 2
 class Case(NamedTuple):
     network: str
     method: str
-    side: str = OURS
+    framework: str = OURS
     seeds: int = 1
     precision: str = "float32"
     runs_at_once: int | None = None
 
 
-class Whole(NamedTuple):
+class ShortRun(NamedTuple):
     """A shortened run, from the start of its process."""
 
     seconds: float
@@ -31,14 +31,14 @@ class Whole(NamedTuple):
 
 
 def gflop(method: str, width: int, outputs: int, memory_size: int | None) -> float:
-    """The matrix products of one update after the first task.
+    """The matmul GFLOPs of one update after the first task.
 
     >>> [round(gflop(m, 400, 10, None), 1) for m in ("bcl", "bcl_released")]
     [2.2, 1.1]
     """
     first = 2 * INPUTS * width
     forward = first + 2 * width * (width + outputs)
-    gradient = 3 * forward - first  # The first layer passes an error back only to player 1.
+    gradient = 3 * forward - first  # Only player 1 needs the gradient in the inputs.
     per_example = {
         "adam": gradient,
         "naive_rehearsal": gradient,

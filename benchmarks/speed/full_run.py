@@ -11,11 +11,11 @@ import bcl_jax
 from bcl_jax.report.markup import markdown_grid
 
 LAUNCHER = Path(__file__).parents[2] / "launch/main.py"
-ACCOUNTS = ("train", "compile", "evaluate", "curves", "save")
+PHASES = ("train", "compile", "evaluate", "curves", "save")
 RUNS = {"cold cache": (), "warm cache": (), "warm, figures=False": ("--config.figures=False",)}
 HEADER = (
-    *("smnist_icl, seconds", "Whole", "Training", "Compiling", "Evaluating", "Curves", "Saving"),
-    *("The rest", "All but training"),
+    *("smnist_icl, seconds", "Total", "Training", "Compiling", "Evaluating", "Curves", "Saving"),
+    *("Other", "All but training"),
 )
 
 
@@ -28,8 +28,8 @@ def full_run_table() -> str:
             command = [sys.executable, str(LAUNCHER), "--config=smnist_icl", f"--workdir={workdir}"]
             if subprocess.run([*command, *flags], env=environment, stdout=sys.stderr).returncode:
                 sys.exit("The full run failed. --no-full-run leaves it out.")
-            whole, timing = time.perf_counter() - start, bcl_jax.read_results(workdir)["timing"]
-            parts = [timing[f"{account}_seconds"] for account in ACCOUNTS]
-            figures = whole, *parts, whole - sum(parts), whole - parts[0]
+            total, timing = time.perf_counter() - start, bcl_jax.read_results(workdir)["timing"]
+            parts = [timing[f"{phase}_seconds"] for phase in PHASES]
+            figures = total, *parts, total - sum(parts), total - parts[0]
             rows.append((name, *(f"{seconds:.1f}" for seconds in figures)))
     return markdown_grid([HEADER, *rows])

@@ -14,37 +14,37 @@ import torch
 
 from bcl_jax.report.markup import markdown_grid
 from benchmarks.speed import agreement
-from benchmarks.speed.cases import BATCH, RIVAL, Case, gflop
-from benchmarks.speed.contest import Result, contest
+from benchmarks.speed.cases import BASELINE, BATCH, Case, gflop
 from benchmarks.speed.full_run import full_run_table
 from benchmarks.speed.jax_run import plan_of, shortened
+from benchmarks.speed.timing import Result, time_cases
 
-SIDE = 2048
+MATMUL_SIZE = 2048
 HEADER = (
-    *("Network", "Method", "Run by", "Seeds", "ms per update", "Share of limit", "Over first"),
-    *("Short run, s", "Compiling, s", "Peak GB"),
+    *("Network", "Method", "Framework", "Seeds", "ms per update", "Matmul efficiency"),
+    *("Relative time", "Short run, s", "Compiling, s", "Peak GB"),
 )
 
 
-def _product_rate() -> Callable[[], float]:
-    """Times the machine's float32 matrix product, in GFLOP/s."""
-    matrix = jax.random.normal(jax.random.key(0), (SIDE, SIDE))
-    product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
-    product(matrix).block_until_ready()
+def _matmul_timer() -> Callable[[], float]:
+    """Times the machine's float32 matmul, in GFLOP/s."""
+    matrix = jax.random.normal(jax.random.key(0), (MATMUL_SIZE, MATMUL_SIZE))
+    matmul = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
+    matmul(matrix).block_until_ready()
     count = 4 if jax.default_backend() == "cpu" else 200
 
-    def rate() -> float:
+    def throughput() -> float:
         start = time.perf_counter()
         for _ in range(count):
-            result = product(matrix)
+            result = matmul(matrix)
         result.block_until_ready()
-        return count * 2 * SIDE**3 / 1e9 / (time.perf_counter() - start)
+        return count * 2 * MATMUL_SIZE**3 / 1e9 / (time.perf_counter() - start)
 
-    return rate
+    return throughput
 
 
 def _variants(first: Case) -> Iterator[Case]:
-    yield from (first, first._replace(side=RIVAL))
+    yield from (first, first._replace(framework=BASELINE))
     if first.method != "bcl":
         return
     if jax.default_backend() == "cpu":
@@ -56,18 +56,18 @@ def _variants(first: Case) -> Iterator[Case]:
 
 
 def _row(result: Result, work: float) -> tuple[str, ...]:
-    case, whole = result.case, result.whole
+    case, short_run = result.case, result.short_run
     return (
         case.network,
         case.method,
-        case.side + f", {case.precision}" * (case.precision != "float32"),
-        str(case.seeds) + f", {whole.at_once} at once" * (case.seeds > 1),
+        case.framework + f", {case.precision}" * (case.precision != "float32"),
+        str(case.seeds) + f", {short_run.at_once} at once" * (case.seeds > 1),
         f"{1000 * result.seconds:#.3g}".rstrip("."),
-        f"{work / result.limit_gflop:.0%}",
-        f"{result.over_first:.2f}",
-        f"{whole.seconds:.1f}",
-        f"{whole.compile_seconds:.1f}",
-        f"{whole.peak_bytes / 1e9:.2f}",
+        f"{work / result.matmul_gflop:.0%}",
+        f"{result.relative_time:.2f}",
+        f"{short_run.seconds:.1f}",
+        f"{short_run.compile_seconds:.1f}",
+        f"{short_run.peak_bytes / 1e9:.2f}",
     )
 
 
@@ -75,8 +75,8 @@ def _check(networks: Sequence[str], methods: Sequence[str]) -> None:
     with jax.default_matmul_precision("highest"):
         distances = {(n, m): agreement.disagreement(Case(n, m)) for n in networks for m in methods}
     if not all(distance < agreement.TOLERANCE for distance in distances.values()):
-        sys.exit(f"The rival takes other steps than bcl_jax: {distances}")
-    print(f"The rival's steps differ from ours by at most {max(distances.values()):.0e} of theirs.")
+        sys.exit(f"The PyTorch baseline takes other steps than bcl_jax: {distances}")
+    print(f"The PyTorch baseline's steps match ours to {max(distances.values()):.0e}, relative.")
 
 
 def measure(networks: Sequence[str], methods: Sequence[str], *, full_run: bool) -> None:
@@ -90,7 +90,7 @@ def measure(networks: Sequence[str], methods: Sequence[str], *, full_run: bool) 
     if full_run:
         print(f"\n{full_run_table()}\n")
     _check(networks, methods)
-    rate, rows, limits = _product_rate(), [], []
+    time_matmul, rows, throughputs = _matmul_timer(), [], []
     with tempfile.TemporaryDirectory() as name:
         for network in networks:
             agreement.write_tasks(network, Path(name))
@@ -99,12 +99,11 @@ def measure(networks: Sequence[str], methods: Sequence[str], *, full_run: bool) 
                 agreement.write_settings(config, Path(name))
                 outputs = plan_of(config).make_learner().problem.scenario.outputs
                 work = gflop(method, config.model.width, outputs, config.method.get("memory_size"))
-                for result in contest(list(_variants(first)), Path(name), rate):
+                for result in time_cases(list(_variants(first)), Path(name), time_matmul):
                     rows.append(_row(result, work))
                     print(*rows[-1], sep=" | ", file=sys.stderr)
-                    limits.append(result.limit)
+                    throughputs.append(result.throughput)
     print(f"\n{markdown_grid([HEADER, *rows])}\n")
-    print(
-        f"Batches of {BATCH}. The limit ranged from {min(limits):.0f} to {max(limits):.0f} GFLOP/s."
-    )
+    low, high = min(throughputs), max(throughputs)
+    print(f"Batches of {BATCH}. Matmul throughput ranged from {low:.0f} to {high:.0f} GFLOP/s.")
     print(f"All this took {time.perf_counter() - start:.0f} s.")

@@ -1,4 +1,4 @@
-"""The rival's updates. Each equals that of this library's method of the same name."""
+"""The PyTorch baseline's updates. Each equals that of this library's method of the same name."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,12 +26,12 @@ def join(parts: Sequence[Examples]) -> Examples:
     return Examples(*map(torch.cat, zip(*parts, strict=True)))
 
 
-class Rival:
+class Baseline:
     """A network in training, with a config's settings by dotted key."""
 
     def __init__(self, params: Params, settings: Mapping[str, Any]) -> None:
         self.params, self.settings = params, settings
-        self.rate = settings["optimizer.learning_rate"]
+        self.learning_rate = settings["optimizer.learning_rate"]
         self.task = self.classes = 0
         self.slots: list[Examples] = []
         self.first, self.second, self.importance, self.anchor = (
@@ -41,10 +41,10 @@ class Rival:
         self.counts = [torch.zeros(()) for _ in params]
 
     def update(self, batch: Examples, drawn: Examples | None) -> None:
-        """`drawn` is the memory batch of the methods that have one."""
+        """`drawn` is the replay batch of the methods that have one."""
         g = getattr(self, f"_{self.settings['method.name']}")(batch, drawn)
         if self.settings["optimizer.name"] == "sgd":
-            torch._foreach_add_(self.params, g, alpha=-self.rate)
+            torch._foreach_add_(self.params, g, alpha=-self.learning_rate)
             return
         adam(
             *(self.params, g, self.first, self.second, [], self.counts),
@@ -52,7 +52,7 @@ class Rival:
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
-            lr=self.rate,
+            lr=self.learning_rate,
             weight_decay=0.0,
             eps=1e-8,
             maximize=False,

@@ -1,4 +1,4 @@
-"""The MLP in PyTorch, with its backward pass written out: no autograd, and no unused product."""
+"""The MLP in PyTorch, with its backward pass written out: no autograd, and no unused matmul."""
 
 import timeit
 from collections.abc import Callable
@@ -19,17 +19,17 @@ def _onednn(x: Tensor, kernel: Tensor, bias: Tensor | None = None, relu: bool = 
     return torch.ops.mkldnn._linear_pointwise(x, kernel, bias, "relu" if relu else "none", [], "")
 
 
-def _faster_product() -> Callable[..., Tensor]:
-    """On AMD's CPUs, oneDNN's has twice the rate of PyTorch's default."""
+def _faster_matmul() -> Callable[..., Tensor]:
+    """On AMD's CPUs, oneDNN's has twice the throughput of PyTorch's default."""
     if torch.cuda.is_available() or not torch.backends.mkldnn.is_available():
         return _blas
     x = torch.ones(512, 512)
     return min(_blas, _onednn, key=lambda f: min(timeit.repeat(lambda: f(x, x), number=1)))
 
 
-# As XLA does, or Adam's moments would be slow. Threads inherit this, so it precedes any product.
+# As XLA does, or Adam's moments would be slow. Threads inherit this, so it precedes any matmul.
 torch.set_flush_denormal(True)
-_linear = _faster_product()
+_linear = _faster_matmul()
 
 
 def init(sizes: list[int]) -> Params:

@@ -1,4 +1,4 @@
-"""The rival's side of a case: a shortened run, and then timed updates on its last task."""
+"""The PyTorch baseline of a case: a shortened run, and then timed updates on its last task."""
 
 import json
 import time
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from benchmarks.speed.cases import BATCH, EPOCHS, INPUTS, STEPS, TASKS, Case
-from benchmarks.speed.torch_methods import Examples, Rival, join
+from benchmarks.speed.torch_methods import Baseline, Examples, join
 from benchmarks.speed.torch_network import forward, init
 
 
@@ -30,20 +30,20 @@ class Contestant:
                 for part in ("train", "test")
             )
         width, classes = settings["model.width"], [int(task.y.max()) + 1 for task in train]
-        self._rival = rival = Rival(init([INPUTS, width, width, classes[-1]]), settings)
+        self._baseline = baseline = Baseline(init([INPUTS, width, width, classes[-1]]), settings)
         self.scores = [self._evaluate(tests)]
-        for self._task, rival.classes in zip(train, classes, strict=True):
-            self._memory = join(rival.slots) if rival.slots else None
+        for self._task, baseline.classes in zip(train, classes, strict=True):
+            self._memory = join(baseline.slots) if baseline.slots else None
             mixed = case.method != "bcl" and self._memory is not None
-            self._epoch = join([self._task, *rival.slots]) if mixed else self._task
+            self._epoch = join([self._task, *baseline.slots]) if mixed else self._task
             self._learn(STEPS)
-            before = rival.task, rival.slots
-            rival.end_task(self._task)
+            before = baseline.task, baseline.slots
+            baseline.end_task(self._task)
             self.scores.append(self._evaluate(tests))
-        rival.task, rival.slots = before
+        baseline.task, baseline.slots = before
 
     def _evaluate(self, tests: list[Examples]) -> list[float]:
-        hits = (forward(self._rival.params, x)[-1].argmax(1) == y for x, y in tests)
+        hits = (forward(self._baseline.params, x)[-1].argmax(1) == y for x, y in tests)
         return [float(hit.float().mean()) for hit in hits]
 
     def _learn(self, batches: int) -> int:
@@ -52,14 +52,16 @@ class Contestant:
         repeats = settings.get("method.updates_per_batch", 1)
         for step, rows in enumerate(order.split(BATCH)):
             if settings["optimizer.schedule"] == "linear":
-                self._rival.rate = settings["optimizer.learning_rate"] * (1 - step / batches)
+                self._baseline.learning_rate = settings["optimizer.learning_rate"] * (
+                    1 - step / batches
+                )
             batch = self._epoch.take(rows)
             for _ in range(repeats):
                 drawn = None
-                # The draw is from the memory alone, which spares it a copy that ours makes.
+                # The draw is from the replay buffer alone, which spares it a copy that ours makes.
                 if settings["method.name"].startswith("bcl") and self._memory is not None:
                     drawn = self._memory.take(torch.randint(len(self._memory.y), (BATCH,)))
-                self._rival.update(batch, drawn)
+                self._baseline.update(batch, drawn)
         return batches * repeats
 
     def seconds_per_update(self, batches: int) -> float:
@@ -68,10 +70,10 @@ class Contestant:
         seconds = (self._finished() - start) / updates
         if self._settings["method.name"] == "ewc":
             start = time.perf_counter()
-            self._rival.end_task(self._task)
+            self._baseline.end_task(self._task)
             seconds += (self._finished() - start) / (EPOCHS * len(self._task.y) / BATCH)
         return seconds
 
     def _finished(self) -> float:
-        self._rival.params[-1].cpu()  # Waits for a GPU.
+        self._baseline.params[-1].cpu()  # Waits for a GPU.
         return time.perf_counter()
