@@ -65,9 +65,8 @@ def test_a_method_gets_equal_trials_buffer_size_and_updates(name, retuned, tuned
 
 
 def test_an_accuracy_has_the_population_standard_deviation():
-    assert mean_and_std(finals(RECORDED / "fair-er-500")) in fair.tables(RECORDED)["accuracy"]
-    expected = mean_and_std(finals(RECORDED / "target-smnist_icl-500"))
-    assert expected in targets.tables(RECORDED)["targets"]
+    folder = RECORDED / "fair-er-500"
+    assert cells.format_accuracy(bj.read_results(folder)) == mean_and_std(finals(folder))
 
 
 def test_a_difference_is_paired_by_seed():

@@ -87,6 +87,5 @@ def disagreement(case: Case) -> float:
         state, _ = update(state, batch, bcl_jax.Clock(*map(jnp.int32, (2, step, 3))), key)
         baseline.update(_examples(problem, batch), drawn)
     ours = _flat(_listed(learner.weights(state)))
-    return float(
-        np.linalg.norm(ours - _flat(baseline.params)) / np.linalg.norm(ours - _flat(start))
-    )
+    moved = np.linalg.norm(ours - _flat(start))
+    return float(np.linalg.norm(ours - _flat(baseline.params)) / moved)

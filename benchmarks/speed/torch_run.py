@@ -52,9 +52,8 @@ class Contestant:
         repeats = settings.get("method.updates_per_batch", 1)
         for step, rows in enumerate(order.split(BATCH)):
             if settings["optimizer.schedule"] == "linear":
-                self._baseline.learning_rate = settings["optimizer.learning_rate"] * (
-                    1 - step / batches
-                )
+                decay = 1 - step / batches
+                self._baseline.learning_rate = settings["optimizer.learning_rate"] * decay
             batch = self._epoch.take(rows)
             for _ in range(repeats):
                 drawn = None
