@@ -26,7 +26,7 @@ def job_of(config: ConfigDict, runs_at_once: int | None = None) -> Job:
     return config_job(config, load_data(config), runs_at_once=runs_at_once)
 
 
-class Contestant:
+class Runner:
     def __init__(self, case: Case, folder: Path) -> None:
         precision = {"float32": "highest", "tf32": "tensorfloat32", "bfloat16": "default"}
         jax.config.update("jax_default_matmul_precision", precision[case.precision])
@@ -58,7 +58,7 @@ class Contestant:
         if self._runs is None:
             self._start_last_task()
         devices, job, task = self._devices, self._job, self._task
-        # Batches past the epoch's end wrap around with weight 0, and take the same products.
+        # Batches past the epoch's end wrap around with weight 0, and take the same matmuls.
         bounds = 0, batches, 0, job.schedule.epoch_sizes[-1], 0, batches
         chunk = devices.share(programs.Chunk(*np.array(bounds, np.int32)))
         order = devices.call(programs.shuffle, (self._runs.seed,), (task, chunk))
