@@ -13,7 +13,8 @@ import optax
 
 from bcl_jax.common.errors import UserError, check_count, check_positive
 from bcl_jax.common.pytrees import PyTree
-from bcl_jax.game.cost import Cost, delta_x_gradient, hamiltonian, params_gradient, perturb
+from bcl_jax.game.cost import Cost, cost_of_floats, delta_x_gradient, hamiltonian, params_gradient
+from bcl_jax.game.perturbation import check_movable, clip_to_bounds, floats, perturb
 from bcl_jax.game.players import player1_step, project
 from bcl_jax.game.saddle import (
     Game,
@@ -70,7 +71,7 @@ class Balance(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Point:
-    """A point (Δx, θ) of the game on fixed inputs."""
+    """A point (Δx, θ) of the game on fixed inputs, all of them floats."""
 
     cost: Cost
     game: Game
@@ -81,13 +82,16 @@ class _Point:
     def h(self, params: PyTree, delta_x: PyTree) -> jax.Array:
         return hamiltonian(self.cost, params, self.x, delta_x, **settings_of_h(self.game))
 
+    def move(self, delta_x: PyTree, direction: PyTree, length: chex.Numeric) -> PyTree:
+        """Moves each example's Δx by `length` radii, then back within the radius and bounds."""
+        radius: Any = self.game.radius
+        moved = player1_step(delta_x, direction, rate=length * radius, radius=radius, rule="unit")
+        return clip_to_bounds(self.x, moved, self.game.bounds)
+
     def ascent(self, delta_x: PyTree) -> Callable[[jax.Array], PyTree]:
         """Player 1's moves from `delta_x`, by their length in radii."""
-        radius: Any = self.game.radius
         gradient = delta_x_gradient(self.cost, self.params, self.x, delta_x)
-        return lambda a: player1_step(
-            delta_x, gradient, rate=a * radius, radius=radius, rule="unit"
-        )
+        return lambda length: self.move(delta_x, gradient, length)
 
     def descent(self, params: PyTree) -> Callable[[jax.Array], PyTree]:
         """Player 2's moves from `params`, by their length."""
@@ -183,7 +187,7 @@ def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> tup
     jolt = optax.tree.random_like(keys[1], point.delta_x)
     pushed = (
         optax.tree.add_scale(point.params, length, noise),
-        player1_step(point.delta_x, jolt, rate=game.radius / 4, radius=game.radius, rule="unit"),  # type: ignore[operator]
+        point.move(point.delta_x, jolt, 0.25),
     )
     starts = jax.tree.map(lambda *both: jnp.stack(both), pushed, (point.params, point.delta_x))
     curvature = jax.lax.map(lambda params: _curvature(point, params, keys[2]), starts[0]).max()
@@ -248,10 +252,13 @@ def check_balance(
     check_positive("tolerance", tolerance)
     if game.radius is None:
         raise UserError("Without a radius player 1 gains without bound. Give the game one.")
+    check_movable("x", x)
 
     def measure(params: PyTree, x: PyTree, delta_x: PyTree) -> PyTree:
         opening = opening_move(Position(cost, params, x, game)) if delta_x is None else delta_x
-        point = _Point(cost, game, params, x, project(opening, game.radius))
+        opening = project(floats(opening, like=x), game.radius)
+        opening = clip_to_bounds(floats(x), opening, game.bounds)
+        point = _Point(cost_of_floats(cost, x), game, params, floats(x), opening)
         h = point.h(params, point.delta_x)
         gains = _gains(point, steps)
         return h, gains, _plane(point), *_plays(point, push, steps, jax.random.key(seed))

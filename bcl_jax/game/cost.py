@@ -10,6 +10,7 @@ import optax
 
 from bcl_jax.common.errors import UserError, check_choice, check_count, check_range
 from bcl_jax.common.pytrees import PyTree
+from bcl_jax.game.perturbation import check_movable, floats, perturb, with_floats, with_zeros
 
 Cost = Callable[[PyTree, PyTree], jax.Array]
 """J: a scalar function of the weights θ and the inputs x."""
@@ -35,17 +36,13 @@ def repeat(step: Callable[[T], T], value: T, times: int) -> T:
     return step(value) if times == 1 else value
 
 
-def perturb(x: PyTree, delta_x: PyTree | None) -> PyTree:
-    """x + Δx, where None stands for Δx = 0."""
-    if delta_x is None:
-        return x
-    x, delta_x = jax.tree.map(jnp.asarray, (x, delta_x))
-    chex.assert_trees_all_equal_shapes(x, delta_x)
-    return optax.tree.add(x, delta_x)
+def cost_of_floats(cost: Cost, x: PyTree) -> Cost:
+    """J as a function of θ and `floats(x)`, which `jax.grad` can differentiate in both."""
+    return lambda params, values: cost(params, with_floats(x, values))
 
 
 def check_settings(beta: chex.Numeric, lookahead_steps: int, lookahead_rate: chex.Numeric) -> None:
-    """Refuses settings for which H is not defined."""
+    """Refuses hyper-parameters for which H is not defined."""
     check_range("beta", beta, 0, 1)
     check_count("lookahead_steps", lookahead_steps, 0)
     check_range("lookahead_rate", lookahead_rate)
@@ -69,7 +66,7 @@ def hamiltonian_terms(
 ) -> Terms:
     """The three terms whose sum is `hamiltonian`, which describes the arguments."""
     check_settings(beta, lookahead_steps, lookahead_rate)
-    # The terms are small differences, which a TPU's default bfloat16 products would round away.
+    # The terms are small differences, which a TPU's default bfloat16 matmuls would round away.
     with jax.default_matmul_precision("highest"):
         clean = cost(params, x)
         chex.assert_rank(clean, 0)
@@ -129,7 +126,9 @@ def hamiltonian(
 
 def delta_x_gradient(cost: Cost, params: PyTree, x: PyTree, delta_x: PyTree) -> PyTree:
     """Player 1's gradient, ∇_Δx H = ∇_x J(θ; x + Δx) (Eq. 14)."""
-    return jax.grad(cost, argnums=1)(params, perturb(x, delta_x))
+    check_movable("x", x)
+    gradient = jax.grad(cost_of_floats(cost, x), argnums=1)(params, floats(perturb(x, delta_x)))
+    return with_zeros(x, gradient)
 
 
 def params_gradient(
@@ -167,7 +166,7 @@ def params_gradient(
         ahead = gradient(_look_ahead(cost, first, x, lookahead_steps - 1, lookahead_rate), x)
     perturbed = clean if delta_x is None else gradient(params, perturb(x, delta_x))
     if lookahead_steps == 0 and isinstance(beta, int | float) and beta == 1:
-        return perturbed  # The clean gradients cancel, and the compiler then drops their products.
+        return perturbed  # The clean gradients cancel, and the compiler then drops their matmuls.
     return optax.tree.add_scale(optax.tree.add(ahead, perturbed), beta - 2, clean)
 
 

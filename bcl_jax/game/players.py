@@ -1,4 +1,4 @@
-"""One move of each player. The leaves of Δx are floats with a leading example axis."""
+"""One move of each player. The float leaves of Δx have a leading example axis."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import optax
 
 from bcl_jax.common.errors import check_choice, check_positive, check_range
 from bcl_jax.common.pytrees import PyTree
-from bcl_jax.game.cost import perturb
+from bcl_jax.game.perturbation import add, check_movable, floats, keep_half_precision, with_zeros
 
 
 def _divide(tree: PyTree, by: jax.Array) -> PyTree:
@@ -70,9 +70,12 @@ def project(delta_x: PyTree, radius: chex.Numeric) -> PyTree:
     [[0.0, 2.0], [0.5, 0.0]]
     """
     check_positive("radius", radius)
-    norms = _norms(delta_x)
+    check_movable("delta_x", delta_x)
+    values = floats(delta_x)
+    norms = _norms(values)
     outside = norms > radius
-    return _divide(delta_x, jnp.where(outside, norms, 1) / jnp.where(outside, radius, 1))
+    projected = _divide(values, jnp.where(outside, norms, 1) / jnp.where(outside, radius, 1))
+    return with_zeros(delta_x, keep_half_precision(projected, values))
 
 
 def player1_step(
@@ -96,8 +99,15 @@ def player1_step(
     """
     check_choice("rule", rule, RULES)
     check_range("rate", rate)
-    moved = perturb(_multiply(RULES[rule](gradient), rate), delta_x)
-    return moved if radius is None else project(moved, radius)
+    check_movable("gradient", gradient)
+    moved = _multiply(RULES[rule](floats(gradient)), rate)
+    if delta_x is not None:
+        moved = add(moved, floats(delta_x, like=gradient))
+    if radius is not None:
+        moved = project(moved, radius)
+    # `jax.grad` gives integers the dtype float0, so Δx is the better guide to the dtypes.
+    like = gradient if delta_x is None else delta_x
+    return with_zeros(like, keep_half_precision(moved, like))
 
 
 def player2_step(

@@ -1,7 +1,8 @@
 """The saddle-point step, in which player 1 moves and then player 2, and its diagnostics."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, overload
 
 import chex
 import jax
@@ -13,15 +14,25 @@ from bcl_jax.common.pytrees import PyTree
 from bcl_jax.game.cost import (
     Cost,
     check_settings,
+    cost_of_floats,
     delta_x_gradient,
     hamiltonian_terms,
     params_gradient,
-    perturb,
     repeat,
+)
+from bcl_jax.game.perturbation import (
+    Bounds,
+    check_bounds,
+    check_movable,
+    clip_to_bounds,
+    floats,
+    has_floats,
+    perturb,
+    with_zeros,
 )
 from bcl_jax.game.players import RULES, player1_step, player2_step
 
-_REAL = ("beta", "ascent_rate", "radius", "lookahead_rate")
+_REAL = ("beta", "ascent_rate", "radius", "lookahead_rate", "bounds")
 _STATIC = ("ascent_steps", "rule", "lookahead_steps", "exact")
 
 
@@ -50,6 +61,7 @@ class Game:
     lookahead_steps: int = 1
     lookahead_rate: chex.Numeric = 0.001
     exact: bool = False
+    bounds: Bounds | None = None
 
     def __post_init__(self) -> None:
         check_settings(self.beta, self.lookahead_steps, self.lookahead_rate)
@@ -57,6 +69,7 @@ class Game:
         check_range("ascent_rate", self.ascent_rate)
         check_positive("radius", self.radius)
         check_choice("rule", self.rule, RULES)
+        check_bounds(self.bounds)
 
     def tree_flatten(self) -> tuple[list[PyTree], tuple[object, ...]]:
         return [getattr(self, name) for name in _REAL], tuple(
@@ -91,6 +104,7 @@ def saddle_init(params: PyTree, optimizer: optax.GradientTransformation) -> Sadd
     return SaddleState(params, optimizer.init(params), jnp.zeros((), jnp.int32))
 
 
+@overload
 def saddle_step(
     cost: Cost,
     state: SaddleState,
@@ -99,7 +113,36 @@ def saddle_step(
     *,
     optimizer: optax.GradientTransformation,
     game: Game,
-) -> tuple[SaddleState, PyTree, SaddleInfo]:
+    has_aux: Literal[False] = False,
+    bounds: Bounds | None = None,
+) -> tuple[SaddleState, PyTree, SaddleInfo]: ...
+
+
+@overload
+def saddle_step(
+    cost: Callable[[PyTree, PyTree], tuple[jax.Array, PyTree]],
+    state: SaddleState,
+    x: PyTree,
+    delta_x: PyTree,
+    *,
+    optimizer: optax.GradientTransformation,
+    game: Game,
+    has_aux: Literal[True],
+    bounds: Bounds | None = None,
+) -> tuple[SaddleState, PyTree, SaddleInfo, PyTree]: ...
+
+
+def saddle_step(
+    cost: Callable[[PyTree, PyTree], Any],
+    state: SaddleState,
+    x: PyTree,
+    delta_x: PyTree,
+    *,
+    optimizer: optax.GradientTransformation,
+    game: Game,
+    has_aux: bool = False,
+    bounds: Bounds | None = None,
+) -> tuple[Any, ...]:
     """One round of the game over H (Raghavan & Balaprakash 2021, Theorem 2).
 
         ζ_x times:  Δx ← Π(Δx + α·g/‖g‖²),  g = ∇_Δx H(Δx, θ)
@@ -116,31 +159,41 @@ def saddle_step(
     >>> bool(info.perturbed_cost > info.clean_cost)
     True
     """
-    params = state.params
+    check_bounds(bounds)
+    bounds = game.bounds if bounds is None else bounds
+    if game.ascent_steps or has_floats(delta_x):
+        check_movable("x", x)
+    params, inputs = state.params, floats(x)
     rate = game.ascent_rate(state.step) if callable(game.ascent_rate) else game.ascent_rate
+    full_cost = cost_of_floats(cost, x)
 
-    def move(delta_x: PyTree, gradient: PyTree) -> PyTree:
-        return player1_step(delta_x, gradient, rate=rate, radius=game.radius, rule=game.rule)
+    def value(params: PyTree, inputs: PyTree) -> jax.Array:
+        return full_cost(params, inputs)[0] if has_aux else full_cost(params, inputs)
 
-    clean_cost, (clean_gradient, x_gradient) = jax.value_and_grad(cost, (0, 1))(params, x)
-    moves = game.ascent_steps
-    if delta_x is None and moves:
-        delta_x, moves = move(None, x_gradient), moves - 1
-    delta_x = repeat(lambda d: move(d, delta_x_gradient(cost, params, x, d)), delta_x, moves)
+    def move(delta: PyTree, gradient: PyTree) -> PyTree:
+        moved = player1_step(delta, gradient, rate=rate, radius=game.radius, rule=game.rule)
+        return clip_to_bounds(inputs, moved, bounds)
+
+    clean_pass = jax.value_and_grad(full_cost, (0, 1), has_aux=has_aux)
+    output, (clean_gradient, x_gradient) = clean_pass(params, inputs)
+    clean_cost, aux = output if has_aux else (output, None)
+
+    delta, moves = None, game.ascent_steps
+    if delta_x is not None:
+        delta = clip_to_bounds(inputs, floats(delta_x, like=x), bounds)
+    elif moves:
+        delta, moves = move(None, x_gradient), moves - 1
+    delta = repeat(lambda d: move(d, delta_x_gradient(value, params, inputs, d)), delta, moves)
+    if delta_x is not None or game.ascent_steps:
+        delta_x = with_zeros(x, delta)
+
     gradient = params_gradient(
-        cost,
-        params,
-        x,
-        delta_x,
-        beta=game.beta,
-        lookahead_steps=game.lookahead_steps,
-        lookahead_rate=game.lookahead_rate,
-        exact=game.exact,
-        clean_gradient=clean_gradient,
+        value, params, inputs, delta, clean_gradient=clean_gradient, **settings_of_h(game)
     )
-    info = SaddleInfo(clean_cost, cost(params, perturb(x, delta_x)))
+    info = SaddleInfo(clean_cost, value(params, perturb(inputs, delta)))
     params, opt_state = player2_step(params, gradient, optimizer, state.opt_state)
-    return SaddleState(params, opt_state, optax.safe_increment(state.step)), delta_x, info
+    state = SaddleState(params, opt_state, optax.safe_increment(state.step))
+    return (state, delta_x, info, aux) if has_aux else (state, delta_x, info)
 
 
 class Position(NamedTuple):
@@ -165,7 +218,7 @@ def opening_move(position: Position) -> PyTree:
     idle = optax.set_to_zero()
     state = SaddleState(params, idle.init(params), jnp.asarray(step))
     _, delta_x, _ = saddle_step(cost, state, x, None, optimizer=idle, game=game)
-    return optax.tree.zeros_like(x) if delta_x is None else delta_x
+    return with_zeros(x, optax.tree.zeros_like(floats(x))) if delta_x is None else delta_x
 
 
 def diagnose(position: Position) -> tuple[dict[str, jax.Array], PyTree]:
@@ -175,9 +228,11 @@ def diagnose(position: Position) -> tuple[dict[str, jax.Array], PyTree]:
     with jax.default_matmul_precision("highest"):
         delta_x, settings = opening_move(position), settings_of_h(game)
         terms = hamiltonian_terms(cost, params, x, delta_x, **settings)
+        # With player 1 switched off, x may be token ids alone.
+        x_gradient = delta_x_gradient(cost, params, x, delta_x) if has_floats(x) else None
         vectors = {
-            "delta_x": delta_x,
-            "delta_x_gradient": delta_x_gradient(cost, params, x, delta_x),
+            "delta_x": floats(delta_x),
+            "delta_x_gradient": floats(x_gradient),
             "params_gradient": params_gradient(cost, params, x, delta_x, **settings),
         }
     figures = {"H": terms.cost + terms.forgetting + terms.generalization}
