@@ -49,19 +49,29 @@ class Play(NamedTuple):
 
 
 class Balance(NamedTuple):
-    """What `check_balance` finds. The gains are lower bounds, from a search of limited length."""
+    """What `check_balance` finds. The gains are lower bounds, from a search of limited length.
+
+    Attributes:
+        h: H at the point.
+        player1_gain: how far player 1 alone can raise H.
+        player2_gain: how far player 2 alone can lower it.
+        tolerance: the share of |H| that counts as no gain.
+        plane: H around the point. `plane.h[i, j]` is H after θ has moved by `plane.player2[i]`
+            against its gradient, and Δx by `plane.player1[j]` radii along its own.
+        pushed: play after the push. `pushed.h` is H and `pushed.distance` is θ's distance from
+            the point in lengths of the push, at the start and after each round.
+        unpushed: the same for play from the point itself.
+        gap: the distance between the two plays' θ at each of their entries, in lengths of the push.
+    """
 
     h: float
     player1_gain: float
-    """How far player 1 alone can raise H."""
     player2_gain: float
-    """How far player 2 alone can lower it."""
     tolerance: float
     plane: Plane
     pushed: Play
     unpushed: Play
     gap: np.ndarray
-    """The distance between the two plays' θ at each of their entries, in lengths of the push."""
 
     @property
     def is_saddle(self) -> bool:
@@ -230,21 +240,37 @@ def check_balance(
     tolerance: float = 0.001,
     seed: int = 0,
 ) -> Balance:
-    """Measures how near (Δx, θ) is to a saddle of H (Raghavan & Balaprakash 2021, Eq. 28):
+    """Measures how near (Δx, θ) is to a saddle of H (Raghavan & Balaprakash 2021, Eq. 28).
 
-        H(Δx', θ) ≤ H(Δx, θ) ≤ H(Δx, θ')  for all Δx' within the radius, and all θ'
+        H(Δx', θ) ≤ H(Δx, θ) ≤ H(Δx, θ')  for all Δx' within the radius and bounds, and all θ'
 
     Each player searches alone along its gradient. Then both are pushed in random directions and
     play on, with Δx carried along and plain SGD at the inverse of J's curvature.
 
     Args:
-        cost, params, x: as in `saddle_step`.
-        delta_x: Δx. By default, what player 1 reaches from 0 in one `saddle_step`.
-        game: the settings of the game, which must have a radius.
+        cost: J, any scalar function `cost(params, x)` of two pytrees.
+        params: θ.
+        x: the inputs, as in `saddle_step`.
+        delta_x: Δx, which is first brought within the radius and bounds. By default, what player 1
+            reaches from 0 in one `saddle_step`.
+        game: the hyper-parameters, which must include a radius.
         steps: the moves in each player's search, and the rounds of play.
         push: the share of |H| by which θ's push raises H. Δx is pushed by a quarter of the radius.
         tolerance: the share of |H| that counts as no gain.
         seed: draws the push.
+
+    Returns:
+        Each player's gain, H around the point, and the play after the push.
+
+    Raises:
+        UserError: if the game has no radius, `x` has no float leaf, or H is not finite.
+
+    Examples:
+        >>> import bcl_jax, jax.numpy as jnp
+        >>> cost = lambda w, x: jnp.mean((x @ w - 1) ** 2)
+        >>> game = bcl_jax.Game(radius=0.1, lookahead_steps=0)
+        >>> bcl_jax.check_balance(cost, jnp.zeros(2), jnp.eye(2), game=game, steps=3).is_saddle
+        False
     """
     check_count("steps", steps, 1, 10**6)
     check_count("seed", seed, 0)

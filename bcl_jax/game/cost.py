@@ -19,14 +19,17 @@ T = TypeVar("T")
 
 
 class Terms(NamedTuple):
-    """The three terms of H (Eq. 7)."""
+    """The three terms of H (Raghavan & Balaprakash 2021, Eq. 7), from `hamiltonian_terms`.
+
+    Attributes:
+        cost: β·J(θ; x).
+        forgetting: J(θ^ζ; x) − J(θ; x), the change in J from the look-ahead.
+        generalization: J(θ; x + Δx) − J(θ; x), the change in J from player 1's perturbation.
+    """
 
     cost: jax.Array
-    """β·J(θ; x)"""
     forgetting: jax.Array
-    """J(θ^ζ; x) − J(θ; x)"""
     generalization: jax.Array
-    """J(θ; x + Δx) − J(θ; x)"""
 
 
 def repeat(step: Callable[[T], T], value: T, times: int) -> T:
@@ -64,7 +67,35 @@ def hamiltonian_terms(
     lookahead_rate: chex.Numeric,
     exact: bool = False,
 ) -> Terms:
-    """The three terms whose sum is `hamiltonian`, which describes the arguments."""
+    """The three terms whose sum is `hamiltonian` (Raghavan & Balaprakash 2021, Eq. 7).
+
+        cost            β·J(θ; x)
+        forgetting      J(θ^ζ; x) − J(θ; x)
+        generalization  J(θ; x + Δx) − J(θ; x)
+
+    They are computed at the highest matmul precision, since two of them are small differences.
+
+    Args:
+        cost: J, any scalar function `cost(params, x)` of two pytrees.
+        params: θ.
+        x: the inputs. Its integer, boolean and PRNG key leaves reach the cost unmoved.
+        delta_x: Δx, shaped like `x`, or None for 0.
+        beta: β, from 0 to 1.
+        lookahead_steps: ζ, the number of plain gradient steps that lead from θ to θ^ζ.
+        lookahead_rate: their learning rate. Keep it near 0.001, as `hamiltonian` explains.
+        exact: whether `jax.grad` differentiates through the look-ahead. If not, θ^ζ − θ counts as
+            a constant. The value is the same.
+
+    Returns:
+        The three scalars.
+
+    Examples:
+        >>> import bcl_jax
+        >>> cost = lambda w, x: (w * x) ** 2
+        >>> settings = dict(beta=1.0, lookahead_steps=1, lookahead_rate=0.25)
+        >>> [float(term) for term in bcl_jax.hamiltonian_terms(cost, 1.0, 1.0, 1.0, **settings)]
+        [1.0, -0.75, 3.0]
+    """
     check_settings(beta, lookahead_steps, lookahead_rate)
     # The terms are small differences, which a TPU's default bfloat16 matmuls would round away.
     with jax.default_matmul_precision("highest"):
@@ -93,23 +124,30 @@ def hamiltonian(
         H(Δx, θ) = β·J(θ; x) + [J(θ^ζ; x) − J(θ; x)] + [J(θ; x + Δx) − J(θ; x)]
 
     This is Proposition 2, Eq. 7 of Raghavan & Balaprakash 2021 (supplement). −H estimates the
-    change that a new task makes to the optimal cost (Proposition 1).
+    change that a new task makes to the optimal cost (Proposition 1). As for any function,
+    `jax.grad` in a Δx with integer leaves needs `allow_int=True`; `delta_x_gradient` does not.
 
     Args:
         cost: J, any scalar function `cost(params, x)` of two pytrees.
         params: θ.
-        x: the inputs.
+        x: the inputs. Its integer, boolean and PRNG key leaves reach the cost unmoved.
         delta_x: Δx, shaped like `x`, or None for 0.
         beta: β, from 0 to 1.
         lookahead_steps: ζ, the number of plain gradient steps that lead from θ to θ^ζ.
-        lookahead_rate: their rate. Keep it near 0.001: the forgetting term is about
-            −ζ·rate·‖∇J‖², so a large rate rewards steep gradients and wrecks training.
+        lookahead_rate: their learning rate. Keep it near 0.001: the forgetting term is about
+            −ζ·rate·‖∇J‖², so a large one rewards steep gradients and wrecks training.
         exact: whether `jax.grad` differentiates through the look-ahead. If not, θ^ζ − θ counts as
             a constant. The value is the same.
 
-    >>> cost = lambda w, x: (w * x) ** 2
-    >>> float(hamiltonian(cost, 1.0, 1.0, 1.0, beta=1.0, lookahead_steps=1, lookahead_rate=0.25))
-    3.25
+    Returns:
+        H, a scalar.
+
+    Examples:
+        >>> import bcl_jax
+        >>> cost = lambda w, x: (w * x) ** 2
+        >>> settings = dict(beta=1.0, lookahead_steps=1, lookahead_rate=0.25)
+        >>> float(bcl_jax.hamiltonian(cost, 1.0, 1.0, 1.0, **settings))
+        3.25
     """
     terms = hamiltonian_terms(
         cost,
@@ -125,7 +163,28 @@ def hamiltonian(
 
 
 def delta_x_gradient(cost: Cost, params: PyTree, x: PyTree, delta_x: PyTree) -> PyTree:
-    """Player 1's gradient, ∇_Δx H = ∇_x J(θ; x + Δx) (Eq. 14)."""
+    """Player 1's gradient (Raghavan & Balaprakash 2021, Eq. 14).
+
+        ∇_Δx H = ∇_x J(θ; x + Δx)
+
+    Args:
+        cost: J, any scalar function `cost(params, x)` of two pytrees.
+        params: θ.
+        x: the inputs. Its integer, boolean and PRNG key leaves reach the cost unmoved.
+        delta_x: Δx, shaped like `x`, or None for 0.
+
+    Returns:
+        The gradient, shaped like `x`. A leaf that is not a float has zeros of its own dtype.
+
+    Raises:
+        UserError: if `x` has no float leaf.
+
+    Examples:
+        >>> import bcl_jax
+        >>> cost = lambda w, x: (w * x) ** 2
+        >>> float(bcl_jax.delta_x_gradient(cost, 1.0, 1.0, 0.5))
+        3.0
+    """
     check_movable("x", x)
     gradient = jax.grad(cost_of_floats(cost, x), argnums=1)(params, floats(perturb(x, delta_x)))
     return with_zeros(x, gradient)
@@ -143,13 +202,32 @@ def params_gradient(
     exact: bool = False,
     clean_gradient: PyTree | None = None,
 ) -> PyTree:
-    """Player 2's gradient, with the arguments of `hamiltonian` (Eq. 20).
+    """Player 2's gradient (Raghavan & Balaprakash 2021, Eq. 20).
 
         ∇_θ H = (β − 2)·∇J(θ; x) + ∇J(θ^ζ; x) + ∇J(θ; x + Δx)
 
-    The middle term is the gradient at θ^ζ, or with `exact` the gradient through the look-ahead.
-    This equals `jax.grad` of `hamiltonian` in fewer passes, and saves one more if given ∇J(θ; x)
-    as `clean_gradient`.
+    This equals `jax.grad` of `hamiltonian`, in fewer passes.
+
+    Args:
+        cost: J, any scalar function `cost(params, x)` of two pytrees.
+        params: θ.
+        x: the inputs. Its integer, boolean and PRNG key leaves reach the cost unmoved.
+        delta_x: Δx, shaped like `x`, or None for 0.
+        beta: β, from 0 to 1.
+        lookahead_steps: ζ, the number of plain gradient steps that lead from θ to θ^ζ.
+        lookahead_rate: their learning rate. Keep it near 0.001, as `hamiltonian` explains.
+        exact: whether the middle term is the gradient through the look-ahead, or that at θ^ζ.
+        clean_gradient: ∇J(θ; x), if it is known already. This saves a pass.
+
+    Returns:
+        The gradient, shaped like `params`.
+
+    Examples:
+        >>> import bcl_jax
+        >>> cost = lambda w, x: (w * x) ** 2
+        >>> settings = dict(beta=1.0, lookahead_steps=1, lookahead_rate=0.25)
+        >>> float(bcl_jax.params_gradient(cost, 1.0, 1.0, 1.0, **settings))
+        7.0
     """
     check_settings(beta, lookahead_steps, lookahead_rate)
     gradient = jax.grad(cost)
@@ -176,20 +254,31 @@ Gamma = str | Sequence[float] | jax.Array | Callable[[jax.Array, jax.Array], jax
 def task_weights(
     gamma: Gamma, task: chex.Numeric, tasks: int, *, discount: chex.Numeric = 0.9
 ) -> jax.Array:
-    """The weight γ_τ of each of `tasks` tasks while `task` (counted from 0) is learned.
+    """The weight γ_τ of each task in the cost J = Σ γ_τ ℓ_τ.
 
-    With k = task + 1 tasks seen:
+    With k = task + 1 tasks seen, the named rules give:
 
         "equal"      1/k each
         "half"       ½ for the new task, and ½ shared by the earlier ones
         "discount"   proportional to discount^(task − τ)
 
-    These sum to 1, since weights of 1 make J diverge as tasks accumulate (Lemma 1) and summable
-    ones do not (Corollary 1). A vector with one weight per task, or a function `(τ, task) → γ_τ`
-    of an array of indices, is taken as it is. Tasks not yet seen always weigh 0.
+    These sum to 1, since weights of 1 make J diverge as tasks accumulate and summable ones do not
+    (Raghavan & Balaprakash 2021, Lemma 1 and Corollary 1).
 
-    >>> task_weights("half", task=2, tasks=4).tolist()
-    [0.25, 0.25, 0.5, 0.0]
+    Args:
+        gamma: the name of a rule. A vector with one weight per task, or a function
+            `(τ, task) → γ_τ` of an array of indices, is taken as it is.
+        task: the task being learned, counted from 0. It may be traced.
+        tasks: the number of tasks.
+        discount: the factor of the rule "discount", from 0 to 1.
+
+    Returns:
+        One weight per task. Tasks not yet seen always weigh 0.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.task_weights("half", task=2, tasks=4).tolist()
+        [0.25, 0.25, 0.5, 0.0]
     """
     check_range("discount", discount, 0, 1)
     check_range("task", task, 0, tasks - 1)

@@ -11,6 +11,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.pytrees import PyTree
@@ -75,7 +76,7 @@ def add(one: PyTree, other: PyTree) -> PyTree:
     """The sum of two trees, whose leaves must not broadcast."""
     one, other = jax.tree.map(jnp.asarray, (one, other))
     chex.assert_trees_all_equal_shapes(one, other)
-    return jax.tree.map(jnp.add, one, other)
+    return optax.tree.add(one, other)
 
 
 def perturb(x: PyTree, delta_x: PyTree | None) -> PyTree:

@@ -61,13 +61,27 @@ RULES: dict[str, Callable[[PyTree], PyTree]] = {"paper": _inverse, "unit": _unit
 
 
 def project(delta_x: PyTree, radius: chex.Numeric) -> PyTree:
-    """Π: the nearest point at which each example's L2 norm, over all leaves, is at most `radius`.
+    """Π: the nearest point at which each example's L2 norm is at most `radius`.
 
-    The paper asks only that Δx stay in a compact set Ω_x. The ball is this library's choice.
-    The radius is one number, or one for each example.
+        Π(Δx)_i = Δx_i · min(1, r/‖Δx_i‖)
 
-    >>> project(jnp.array([[0.0, 4.0], [0.5, 0.0]]), radius=2.0).tolist()
-    [[0.0, 2.0], [0.5, 0.0]]
+    Raghavan & Balaprakash 2021 ask only that Δx stay in a compact set Ω_x. The ball is this
+    library's choice.
+
+    Args:
+        delta_x: Δx. An example's norm spans all float leaves, which have a leading example axis.
+        radius: r, one number or one for each example.
+
+    Returns:
+        The projected Δx. A leaf that is not a float has zeros of its own dtype.
+
+    Raises:
+        UserError: if `delta_x` has no float leaf, or the radius is not positive.
+
+    Examples:
+        >>> import bcl_jax, jax.numpy as jnp
+        >>> bcl_jax.project(jnp.array([[0.0, 4.0], [0.5, 0.0]]), radius=2.0).tolist()
+        [[0.0, 2.0], [0.5, 0.0]]
     """
     check_positive("radius", radius)
     check_movable("delta_x", delta_x)
@@ -86,16 +100,30 @@ def player1_step(
     radius: chex.Numeric | None,
     rule: str = "paper",
 ) -> PyTree:
-    """Player 1 makes generalization harder: Δx ← Π(Δx + α·step(g)), with g = ∇_Δx H.
+    """Player 1 makes generalization harder, by one step of projected gradient ascent.
+
+        Δx ← Π(Δx + α·step(g)),  g = ∇_Δx H
 
     Args:
         delta_x: Δx, or None for 0.
         gradient: g, from `delta_x_gradient`. Where it is 0, so is the step.
-        rate: α. Like the radius, it is one number or one for each example.
+        rate: α, the step size. Like the radius, it is one number or one for each example.
         radius: that of `project`, or None for no projection.
         rule: "paper" steps by g/‖g‖² with the norm over the whole batch, which raises H by α to
             first order (Raghavan & Balaprakash 2021, Lemma 2). "unit" steps by g/‖g‖ with each
             example's own norm, and "sign" by the sign of g.
+
+    Returns:
+        The next Δx. A leaf that is not a float counts in no norm, and has zeros of its own dtype.
+
+    Raises:
+        UserError: if `gradient` has no float leaf, or a hyper-parameter is out of range.
+
+    Examples:
+        >>> import bcl_jax, jax.numpy as jnp
+        >>> gradient = jnp.array([[3.0, -4.0]])
+        >>> bcl_jax.player1_step(None, gradient, rate=0.5, radius=1.0, rule="sign").tolist()
+        [[0.5, -0.5]]
     """
     check_choice("rule", rule, RULES)
     check_range("rate", rate)
@@ -107,7 +135,7 @@ def player1_step(
         moved = project(moved, radius)
     # `jax.grad` gives integers the dtype float0, so Δx is the better guide to the dtypes.
     like = gradient if delta_x is None else delta_x
-    return with_zeros(like, keep_half_precision(moved, like))
+    return with_zeros(like, keep_half_precision(moved, floats(like, like=gradient)))
 
 
 def player2_step(
@@ -116,10 +144,28 @@ def player2_step(
     optimizer: optax.GradientTransformation,
     opt_state: optax.OptState,
 ) -> tuple[PyTree, optax.OptState]:
-    """Player 2 forgets less: θ follows ∇_θ H, from `params_gradient`, through an optimiser.
+    """Player 2 forgets less: θ follows ∇_θ H through an optimiser.
 
-    With `optax.sgd(α)` this is θ ← θ − α·∇_θ H (Raghavan & Balaprakash 2021, Lemma 3). An
-    optimiser that takes extra arguments, such as a line search, needs them bound beforehand.
+    With `optax.sgd(α)` this is Lemma 3 of Raghavan & Balaprakash 2021:
+
+        θ ← θ − α·∇_θ H
+
+    Args:
+        params: θ.
+        gradient: ∇_θ H, from `params_gradient`.
+        optimizer: any optax optimiser. One that takes extra arguments, such as a line search,
+            needs them bound beforehand.
+        opt_state: its state.
+
+    Returns:
+        The next θ and the next optimiser state.
+
+    Examples:
+        >>> import bcl_jax, optax
+        >>> sgd = optax.sgd(0.25)
+        >>> params, opt_state = bcl_jax.player2_step(1.0, 2.0, sgd, sgd.init(1.0))
+        >>> float(params)
+        0.5
     """
     chex.assert_trees_all_equal_shapes(*jax.tree.map(jnp.asarray, (params, gradient)))
     updates, opt_state = optimizer.update(gradient, opt_state, params)

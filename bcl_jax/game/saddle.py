@@ -39,18 +39,28 @@ _STATIC = ("ascent_steps", "rule", "lookahead_steps", "exact")
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Game:
-    """The settings of the game: a pytree whose leaves are the real-valued ones.
+    """The hyper-parameters of the game: a pytree whose leaves are the real-valued ones.
 
-    Attributes:
+    Player 1 perturbs the inputs and player 2 moves the weights (Raghavan & Balaprakash 2021):
+
+        min over θ  max over ‖Δx‖ ≤ r  of  H(Δx, θ)
+
+    Args:
         beta: β, the weight of J in H.
-        ascent_steps: ζ_x, player 1's moves in one step. 0 leaves Δx as it is.
-        ascent_rate: α, or an optax schedule of the number of steps played.
-        radius: r, the largest L2 norm of one example's Δx, or None for no bound. An array gives
+        ascent_steps: ζ_x, player 1's moves in one step. 0 switches player 1 off.
+        ascent_rate: α, player 1's step size, or an optax schedule of the number of steps played.
+        radius: r, the largest L2 norm of one example's Δx, or None for no limit. An array gives
             each example its own.
         rule: player 1's rule, as in `player1_step`.
         lookahead_steps: ζ_θ, as in `hamiltonian`. 0 drops the forgetting term.
-        lookahead_rate: as in `hamiltonian`. Keep it small.
+        lookahead_rate: the look-ahead's learning rate, as in `hamiltonian`. Keep it small.
         exact: whether player 2 differentiates through the look-ahead.
+        bounds: `(low, high)`, the range of x + Δx as in `saddle_step`, or None for any value.
+
+    Examples:
+        >>> import bcl_jax, jax
+        >>> jax.tree.leaves(bcl_jax.Game(radius=0.5, bounds=(0.0, 1.0)))
+        [1.0, 0.1, 0.5, 0.001, 0.0, 1.0]
     """
 
     beta: chex.Numeric = 1.0
@@ -85,7 +95,13 @@ class Game:
 
 
 class SaddleState(NamedTuple):
-    """Player 2's weights and optimiser state, and the number of steps played."""
+    """What one `saddle_step` hands to the next.
+
+    Attributes:
+        params: θ, player 2's weights.
+        opt_state: the state of its optimiser.
+        step: the number of steps played, which a schedule in `Game.ascent_rate` sees.
+    """
 
     params: PyTree
     opt_state: optax.OptState
@@ -93,14 +109,33 @@ class SaddleState(NamedTuple):
 
 
 class SaddleInfo(NamedTuple):
-    """J before player 2's move, on the clean inputs and on player 1's."""
+    """The diagnostics of one `saddle_step`, taken before player 2's move.
+
+    Attributes:
+        clean_cost: J(θ; x).
+        perturbed_cost: J(θ; x + Δx), after player 1's moves.
+    """
 
     clean_cost: jax.Array
     perturbed_cost: jax.Array
 
 
 def saddle_init(params: PyTree, optimizer: optax.GradientTransformation) -> SaddleState:
-    """The state before the first `saddle_step`."""
+    """The state before the first `saddle_step`.
+
+    Args:
+        params: the initial weights θ, a pytree of floats.
+        optimizer: player 2's optax optimiser.
+
+    Returns:
+        The weights, a fresh optimiser state and a step count of 0.
+
+    Examples:
+        >>> import bcl_jax, jax.numpy as jnp, optax
+        >>> state = bcl_jax.saddle_init(jnp.zeros(2), optax.adam(0.001))
+        >>> state.params.tolist(), int(state.step)
+        ([0.0, 0.0], 0)
+    """
     return SaddleState(params, optimizer.init(params), jnp.zeros((), jnp.int32))
 
 
@@ -148,16 +183,41 @@ def saddle_step(
         ζ_x times:  Δx ← Π(Δx + α·g/‖g‖²),  g = ∇_Δx H(Δx, θ)
         once:       θ ← optimizer(θ, ∇_θ H(Δx, θ))
 
-    Returns the next state, the next Δx and diagnostics. Carry Δx along to play on a fixed batch,
-    and pass None to start from Δx = 0 on a fresh one. One pass then serves the cost,
-    the first ascent step and the first look-ahead step.
+    Args:
+        cost: J, any scalar function `cost(params, x)` of two pytrees.
+        state: from `saddle_init` or the last step.
+        x: the inputs. Player 1 moves the float leaves, which have a leading example axis. Integer,
+            boolean and PRNG key leaves of any shape reach the cost unmoved.
+        delta_x: the last step's Δx, to play on a fixed batch. On a fresh one pass None, to start
+            from 0. One pass then serves the cost, the first ascent step and the first look-ahead
+            step.
+        optimizer: player 2's optax optimiser.
+        game: the hyper-parameters.
+        has_aux: whether the cost returns `(value, aux)`, such as new batch statistics.
+        bounds: `(low, high)`, in place of `game.bounds`. A Δx that is passed in, and each move
+            after its projection on the ball, is clipped so that low ≤ x + Δx ≤ high. The limits
+            are numbers or arrays, and may be traced or infinite. The same pair holds for every
+            float leaf, and must broadcast against each. An entry of `x` that is outside already
+            is not moved further out.
 
-    >>> cost = lambda w, x: jnp.mean((x @ w - 1) ** 2)
-    >>> x, sgd = jnp.eye(2), optax.sgd(0.1)
-    >>> state = saddle_init(jnp.array([0.5, 2.0]), sgd)
-    >>> state, delta_x, info = saddle_step(cost, state, x, None, optimizer=sgd, game=Game())
-    >>> bool(info.perturbed_cost > info.clean_cost)
-    True
+    Returns:
+        `(state, delta_x, info)`, and with `has_aux` the aux of the clean pass J(θ; x) as a fourth
+            result. Δx is shaped like `x`, with zeros of the leaf's own dtype where that is not a
+            float. None stays None if `game.ascent_steps` is 0.
+
+    Raises:
+        UserError: if player 1 is to move and `x` has no float leaf, or the bounds are malformed.
+
+    Examples:
+        >>> import bcl_jax, jax.numpy as jnp, optax
+        >>> cost = lambda w, x: jnp.mean((x @ w - 1) ** 2)
+        >>> x, sgd = jnp.eye(2), optax.sgd(0.1)
+        >>> state = bcl_jax.saddle_init(jnp.array([0.5, 2.0]), sgd)
+        >>> state, delta_x, info = bcl_jax.saddle_step(
+        ...     cost, state, x, None, optimizer=sgd, game=bcl_jax.Game(), bounds=(0, 1)
+        ... )
+        >>> bool(info.perturbed_cost > info.clean_cost), float((x + delta_x).max())
+        (True, 1.0)
     """
     check_bounds(bounds)
     bounds = game.bounds if bounds is None else bounds
@@ -197,14 +257,21 @@ def saddle_step(
 
 
 class Position(NamedTuple):
-    """All that one `saddle_step` plays on."""
+    """All that one `saddle_step` plays on.
+
+    Attributes:
+        cost: J, a scalar function `cost(params, x)`.
+        params: θ.
+        x: the inputs.
+        game: the hyper-parameters, with any bounds on x + Δx.
+        step: what a schedule in `game.ascent_rate` sees.
+    """
 
     cost: Cost
     params: PyTree
     x: PyTree
     game: Game
     step: chex.Numeric = 0
-    """What a schedule in `game.ascent_rate` sees."""
 
 
 def settings_of_h(game: Game) -> dict[str, PyTree]:
