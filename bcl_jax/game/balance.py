@@ -13,7 +13,8 @@ import optax
 
 from bcl_jax.common.errors import UserError, check_count, check_positive
 from bcl_jax.common.pytrees import PyTree
-from bcl_jax.game.cost import Cost, delta_x_gradient, hamiltonian, params_gradient, perturb
+from bcl_jax.game.cost import Cost, cost_of_floats, delta_x_gradient, hamiltonian, params_gradient
+from bcl_jax.game.perturbation import check_movable, clip_to_bounds, floats, perturb
 from bcl_jax.game.players import player1_step, project
 from bcl_jax.game.saddle import (
     Game,
@@ -48,19 +49,29 @@ class Play(NamedTuple):
 
 
 class Balance(NamedTuple):
-    """What `check_balance` finds. The gains are lower bounds, from a search of limited length."""
+    """What `check_balance` finds. The gains are lower bounds, from a search of limited length.
+
+    Attributes:
+        h: H at the point.
+        player1_gain: how far player 1 alone can raise H.
+        player2_gain: how far player 2 alone can lower it.
+        tolerance: the share of |H| that counts as no gain.
+        plane: H around the point. `plane.h[i, j]` is H after θ has moved by `plane.player2[i]`
+            against its gradient, and Δx by `plane.player1[j]` radii along its own.
+        pushed: play after the push. `pushed.h` is H and `pushed.distance` is θ's distance from
+            the point in lengths of the push, at the start and after each round.
+        unpushed: the same for play from the point itself.
+        gap: the distance between the two plays' θ at each of their entries, in lengths of the push.
+    """
 
     h: float
     player1_gain: float
-    """How far player 1 alone can raise H."""
     player2_gain: float
-    """How far player 2 alone can lower it."""
     tolerance: float
     plane: Plane
     pushed: Play
     unpushed: Play
     gap: np.ndarray
-    """The distance between the two plays' θ at each of their entries, in lengths of the push."""
 
     @property
     def is_saddle(self) -> bool:
@@ -70,7 +81,7 @@ class Balance(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Point:
-    """A point (Δx, θ) of the game on fixed inputs."""
+    """A point (Δx, θ) of the game on fixed inputs, all of them floats."""
 
     cost: Cost
     game: Game
@@ -81,13 +92,16 @@ class _Point:
     def h(self, params: PyTree, delta_x: PyTree) -> jax.Array:
         return hamiltonian(self.cost, params, self.x, delta_x, **settings_of_h(self.game))
 
+    def move(self, delta_x: PyTree, direction: PyTree, length: chex.Numeric) -> PyTree:
+        """Moves each example's Δx by `length` radii, then back within the radius and bounds."""
+        radius: Any = self.game.radius
+        moved = player1_step(delta_x, direction, rate=length * radius, radius=radius, rule="unit")
+        return clip_to_bounds(self.x, moved, self.game.bounds)
+
     def ascent(self, delta_x: PyTree) -> Callable[[jax.Array], PyTree]:
         """Player 1's moves from `delta_x`, by their length in radii."""
-        radius: Any = self.game.radius
         gradient = delta_x_gradient(self.cost, self.params, self.x, delta_x)
-        return lambda a: player1_step(
-            delta_x, gradient, rate=a * radius, radius=radius, rule="unit"
-        )
+        return lambda length: self.move(delta_x, gradient, length)
 
     def descent(self, params: PyTree) -> Callable[[jax.Array], PyTree]:
         """Player 2's moves from `params`, by their length."""
@@ -183,7 +197,7 @@ def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> tup
     jolt = optax.tree.random_like(keys[1], point.delta_x)
     pushed = (
         optax.tree.add_scale(point.params, length, noise),
-        player1_step(point.delta_x, jolt, rate=game.radius / 4, radius=game.radius, rule="unit"),  # type: ignore[operator]
+        point.move(point.delta_x, jolt, 0.25),
     )
     starts = jax.tree.map(lambda *both: jnp.stack(both), pushed, (point.params, point.delta_x))
     curvature = jax.lax.map(lambda params: _curvature(point, params, keys[2]), starts[0]).max()
@@ -226,21 +240,37 @@ def check_balance(
     tolerance: float = 0.001,
     seed: int = 0,
 ) -> Balance:
-    """Measures how near (Δx, θ) is to a saddle of H (Raghavan & Balaprakash 2021, Eq. 28):
+    """Measures how near (Δx, θ) is to a saddle of H (Raghavan & Balaprakash 2021, Eq. 28).
 
-        H(Δx', θ) ≤ H(Δx, θ) ≤ H(Δx, θ')  for all Δx' within the radius, and all θ'
+        H(Δx', θ) ≤ H(Δx, θ) ≤ H(Δx, θ')  for all Δx' within the radius and bounds, and all θ'
 
     Each player searches alone along its gradient. Then both are pushed in random directions and
     play on, with Δx carried along and plain SGD at the inverse of J's curvature.
 
     Args:
-        cost, params, x: as in `saddle_step`.
-        delta_x: Δx. By default, what player 1 reaches from 0 in one `saddle_step`.
-        game: the settings of the game, which must have a radius.
+        cost: J, any scalar function `cost(params, x)` of two pytrees.
+        params: θ.
+        x: the inputs, as in `saddle_step`.
+        delta_x: Δx, which is first brought within the radius and bounds. By default, what player 1
+            reaches from 0 in one `saddle_step`.
+        game: the hyper-parameters, which must include a radius.
         steps: the moves in each player's search, and the rounds of play.
         push: the share of |H| by which θ's push raises H. Δx is pushed by a quarter of the radius.
         tolerance: the share of |H| that counts as no gain.
         seed: draws the push.
+
+    Returns:
+        Each player's gain, H around the point, and the play after the push.
+
+    Raises:
+        UserError: if the game has no radius, `x` has no float leaf, or H is not finite.
+
+    Examples:
+        >>> import bcl_jax, jax.numpy as jnp
+        >>> cost = lambda w, x: jnp.mean((x @ w - 1) ** 2)
+        >>> game = bcl_jax.Game(radius=0.1, lookahead_steps=0)
+        >>> bcl_jax.check_balance(cost, jnp.zeros(2), jnp.eye(2), game=game, steps=3).is_saddle
+        False
     """
     check_count("steps", steps, 1, 10**6)
     check_count("seed", seed, 0)
@@ -248,10 +278,13 @@ def check_balance(
     check_positive("tolerance", tolerance)
     if game.radius is None:
         raise UserError("Without a radius player 1 gains without bound. Give the game one.")
+    check_movable("x", x)
 
     def measure(params: PyTree, x: PyTree, delta_x: PyTree) -> PyTree:
         opening = opening_move(Position(cost, params, x, game)) if delta_x is None else delta_x
-        point = _Point(cost, game, params, x, project(opening, game.radius))
+        opening = project(floats(opening, like=x), game.radius)
+        opening = clip_to_bounds(floats(x), opening, game.bounds)
+        point = _Point(cost_of_floats(cost, x), game, params, floats(x), opening)
         h = point.h(params, point.delta_x)
         gains = _gains(point, steps)
         return h, gains, _plane(point), *_plays(point, push, steps, jax.random.key(seed))

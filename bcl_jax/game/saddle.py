@@ -1,7 +1,8 @@
 """The saddle-point step, in which player 1 moves and then player 2, and its diagnostics."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, overload
 
 import chex
 import jax
@@ -13,33 +14,53 @@ from bcl_jax.common.pytrees import PyTree
 from bcl_jax.game.cost import (
     Cost,
     check_settings,
+    cost_of_floats,
     delta_x_gradient,
     hamiltonian_terms,
     params_gradient,
-    perturb,
     repeat,
+)
+from bcl_jax.game.perturbation import (
+    Bounds,
+    check_bounds,
+    check_movable,
+    clip_to_bounds,
+    floats,
+    has_floats,
+    perturb,
+    with_zeros,
 )
 from bcl_jax.game.players import RULES, player1_step, player2_step
 
-_REAL = ("beta", "ascent_rate", "radius", "lookahead_rate")
+_REAL = ("beta", "ascent_rate", "radius", "lookahead_rate", "bounds")
 _STATIC = ("ascent_steps", "rule", "lookahead_steps", "exact")
 
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Game:
-    """The settings of the game: a pytree whose leaves are the real-valued ones.
+    """The hyper-parameters of the game: a pytree whose leaves are the real-valued ones.
 
-    Attributes:
+    Player 1 perturbs the inputs and player 2 moves the weights (Raghavan & Balaprakash 2021):
+
+        min over θ  max over ‖Δx‖ ≤ r  of  H(Δx, θ)
+
+    Args:
         beta: β, the weight of J in H.
-        ascent_steps: ζ_x, player 1's moves in one step. 0 leaves Δx as it is.
-        ascent_rate: α, or an optax schedule of the number of steps played.
-        radius: r, the largest L2 norm of one example's Δx, or None for no bound. An array gives
+        ascent_steps: ζ_x, player 1's moves in one step. 0 switches player 1 off.
+        ascent_rate: α, player 1's step size, or an optax schedule of the number of steps played.
+        radius: r, the largest L2 norm of one example's Δx, or None for no limit. An array gives
             each example its own.
         rule: player 1's rule, as in `player1_step`.
         lookahead_steps: ζ_θ, as in `hamiltonian`. 0 drops the forgetting term.
-        lookahead_rate: as in `hamiltonian`. Keep it small.
+        lookahead_rate: the look-ahead's learning rate, as in `hamiltonian`. Keep it small.
         exact: whether player 2 differentiates through the look-ahead.
+        bounds: `(low, high)`, the range of x + Δx as in `saddle_step`, or None for any value.
+
+    Examples:
+        >>> import bcl_jax, jax
+        >>> jax.tree.leaves(bcl_jax.Game(radius=0.5, bounds=(0.0, 1.0)))
+        [1.0, 0.1, 0.5, 0.001, 0.0, 1.0]
     """
 
     beta: chex.Numeric = 1.0
@@ -50,6 +71,7 @@ class Game:
     lookahead_steps: int = 1
     lookahead_rate: chex.Numeric = 0.001
     exact: bool = False
+    bounds: Bounds | None = None
 
     def __post_init__(self) -> None:
         check_settings(self.beta, self.lookahead_steps, self.lookahead_rate)
@@ -57,6 +79,7 @@ class Game:
         check_range("ascent_rate", self.ascent_rate)
         check_positive("radius", self.radius)
         check_choice("rule", self.rule, RULES)
+        check_bounds(self.bounds)
 
     def tree_flatten(self) -> tuple[list[PyTree], tuple[object, ...]]:
         return [getattr(self, name) for name in _REAL], tuple(
@@ -72,7 +95,13 @@ class Game:
 
 
 class SaddleState(NamedTuple):
-    """Player 2's weights and optimiser state, and the number of steps played."""
+    """What one `saddle_step` hands to the next.
+
+    Attributes:
+        params: θ, player 2's weights.
+        opt_state: the state of its optimiser.
+        step: the number of steps played, which a schedule in `Game.ascent_rate` sees.
+    """
 
     params: PyTree
     opt_state: optax.OptState
@@ -80,17 +109,37 @@ class SaddleState(NamedTuple):
 
 
 class SaddleInfo(NamedTuple):
-    """J before player 2's move, on the clean inputs and on player 1's."""
+    """The diagnostics of one `saddle_step`, taken before player 2's move.
+
+    Attributes:
+        clean_cost: J(θ; x).
+        perturbed_cost: J(θ; x + Δx), after player 1's moves.
+    """
 
     clean_cost: jax.Array
     perturbed_cost: jax.Array
 
 
 def saddle_init(params: PyTree, optimizer: optax.GradientTransformation) -> SaddleState:
-    """The state before the first `saddle_step`."""
+    """The state before the first `saddle_step`.
+
+    Args:
+        params: the initial weights θ, a pytree of floats.
+        optimizer: player 2's optax optimiser.
+
+    Returns:
+        The weights, a fresh optimiser state and a step count of 0.
+
+    Examples:
+        >>> import bcl_jax, jax.numpy as jnp, optax
+        >>> state = bcl_jax.saddle_init(jnp.zeros(2), optax.adam(0.001))
+        >>> state.params.tolist(), int(state.step)
+        ([0.0, 0.0], 0)
+    """
     return SaddleState(params, optimizer.init(params), jnp.zeros((), jnp.int32))
 
 
+@overload
 def saddle_step(
     cost: Cost,
     state: SaddleState,
@@ -99,59 +148,130 @@ def saddle_step(
     *,
     optimizer: optax.GradientTransformation,
     game: Game,
-) -> tuple[SaddleState, PyTree, SaddleInfo]:
+    has_aux: Literal[False] = False,
+    bounds: Bounds | None = None,
+) -> tuple[SaddleState, PyTree, SaddleInfo]: ...
+
+
+@overload
+def saddle_step(
+    cost: Callable[[PyTree, PyTree], tuple[jax.Array, PyTree]],
+    state: SaddleState,
+    x: PyTree,
+    delta_x: PyTree,
+    *,
+    optimizer: optax.GradientTransformation,
+    game: Game,
+    has_aux: Literal[True],
+    bounds: Bounds | None = None,
+) -> tuple[SaddleState, PyTree, SaddleInfo, PyTree]: ...
+
+
+def saddle_step(
+    cost: Callable[[PyTree, PyTree], Any],
+    state: SaddleState,
+    x: PyTree,
+    delta_x: PyTree,
+    *,
+    optimizer: optax.GradientTransformation,
+    game: Game,
+    has_aux: bool = False,
+    bounds: Bounds | None = None,
+) -> tuple[Any, ...]:
     """One round of the game over H (Raghavan & Balaprakash 2021, Theorem 2).
 
         ζ_x times:  Δx ← Π(Δx + α·g/‖g‖²),  g = ∇_Δx H(Δx, θ)
         once:       θ ← optimizer(θ, ∇_θ H(Δx, θ))
 
-    Returns the next state, the next Δx and diagnostics. Carry Δx along to play on a fixed batch,
-    and pass None to start from Δx = 0 on a fresh one. One pass then serves the cost,
-    the first ascent step and the first look-ahead step.
+    Args:
+        cost: J, any scalar function `cost(params, x)` of two pytrees.
+        state: from `saddle_init` or the last step.
+        x: the inputs. Player 1 moves the float leaves, which have a leading example axis. Integer,
+            boolean and PRNG key leaves of any shape reach the cost unmoved.
+        delta_x: the last step's Δx, to play on a fixed batch. On a fresh one pass None, to start
+            from 0. One pass then serves the cost, the first ascent step and the first look-ahead
+            step.
+        optimizer: player 2's optax optimiser.
+        game: the hyper-parameters.
+        has_aux: whether the cost returns `(value, aux)`, such as new batch statistics.
+        bounds: `(low, high)`, in place of `game.bounds`. A Δx that is passed in, and each move
+            after its projection on the ball, is clipped so that low ≤ x + Δx ≤ high. The limits
+            are numbers or arrays, and may be traced or infinite. The same pair holds for every
+            float leaf, and must broadcast against each. An entry of `x` that is outside already
+            is not moved further out.
 
-    >>> cost = lambda w, x: jnp.mean((x @ w - 1) ** 2)
-    >>> x, sgd = jnp.eye(2), optax.sgd(0.1)
-    >>> state = saddle_init(jnp.array([0.5, 2.0]), sgd)
-    >>> state, delta_x, info = saddle_step(cost, state, x, None, optimizer=sgd, game=Game())
-    >>> bool(info.perturbed_cost > info.clean_cost)
-    True
+    Returns:
+        `(state, delta_x, info)`, and with `has_aux` the aux of the clean pass J(θ; x) as a fourth
+            result. Δx is shaped like `x`, with zeros of the leaf's own dtype where that is not a
+            float. None stays None if `game.ascent_steps` is 0.
+
+    Raises:
+        UserError: if player 1 is to move and `x` has no float leaf, or the bounds are malformed.
+
+    Examples:
+        >>> import bcl_jax, jax.numpy as jnp, optax
+        >>> cost = lambda w, x: jnp.mean((x @ w - 1) ** 2)
+        >>> x, sgd = jnp.eye(2), optax.sgd(0.1)
+        >>> state = bcl_jax.saddle_init(jnp.array([0.5, 2.0]), sgd)
+        >>> state, delta_x, info = bcl_jax.saddle_step(
+        ...     cost, state, x, None, optimizer=sgd, game=bcl_jax.Game(), bounds=(0, 1)
+        ... )
+        >>> bool(info.perturbed_cost > info.clean_cost), float((x + delta_x).max())
+        (True, 1.0)
     """
-    params = state.params
+    check_bounds(bounds)
+    bounds = game.bounds if bounds is None else bounds
+    if game.ascent_steps or has_floats(delta_x):
+        check_movable("x", x)
+    params, inputs = state.params, floats(x)
     rate = game.ascent_rate(state.step) if callable(game.ascent_rate) else game.ascent_rate
+    full_cost = cost_of_floats(cost, x)
 
-    def move(delta_x: PyTree, gradient: PyTree) -> PyTree:
-        return player1_step(delta_x, gradient, rate=rate, radius=game.radius, rule=game.rule)
+    def value(params: PyTree, inputs: PyTree) -> jax.Array:
+        return full_cost(params, inputs)[0] if has_aux else full_cost(params, inputs)
 
-    clean_cost, (clean_gradient, x_gradient) = jax.value_and_grad(cost, (0, 1))(params, x)
-    moves = game.ascent_steps
-    if delta_x is None and moves:
-        delta_x, moves = move(None, x_gradient), moves - 1
-    delta_x = repeat(lambda d: move(d, delta_x_gradient(cost, params, x, d)), delta_x, moves)
+    def move(delta: PyTree, gradient: PyTree) -> PyTree:
+        moved = player1_step(delta, gradient, rate=rate, radius=game.radius, rule=game.rule)
+        return clip_to_bounds(inputs, moved, bounds)
+
+    clean_pass = jax.value_and_grad(full_cost, (0, 1), has_aux=has_aux)
+    output, (clean_gradient, x_gradient) = clean_pass(params, inputs)
+    clean_cost, aux = output if has_aux else (output, None)
+
+    delta, moves = None, game.ascent_steps
+    if delta_x is not None:
+        delta = clip_to_bounds(inputs, floats(delta_x, like=x), bounds)
+    elif moves:
+        delta, moves = move(None, x_gradient), moves - 1
+    delta = repeat(lambda d: move(d, delta_x_gradient(value, params, inputs, d)), delta, moves)
+    if delta_x is not None or game.ascent_steps:
+        delta_x = with_zeros(x, delta)
+
     gradient = params_gradient(
-        cost,
-        params,
-        x,
-        delta_x,
-        beta=game.beta,
-        lookahead_steps=game.lookahead_steps,
-        lookahead_rate=game.lookahead_rate,
-        exact=game.exact,
-        clean_gradient=clean_gradient,
+        value, params, inputs, delta, clean_gradient=clean_gradient, **settings_of_h(game)
     )
-    info = SaddleInfo(clean_cost, cost(params, perturb(x, delta_x)))
+    info = SaddleInfo(clean_cost, value(params, perturb(inputs, delta)))
     params, opt_state = player2_step(params, gradient, optimizer, state.opt_state)
-    return SaddleState(params, opt_state, optax.safe_increment(state.step)), delta_x, info
+    state = SaddleState(params, opt_state, optax.safe_increment(state.step))
+    return (state, delta_x, info, aux) if has_aux else (state, delta_x, info)
 
 
 class Position(NamedTuple):
-    """All that one `saddle_step` plays on."""
+    """All that one `saddle_step` plays on.
+
+    Attributes:
+        cost: J, a scalar function `cost(params, x)`.
+        params: θ.
+        x: the inputs.
+        game: the hyper-parameters, with any bounds on x + Δx.
+        step: what a schedule in `game.ascent_rate` sees.
+    """
 
     cost: Cost
     params: PyTree
     x: PyTree
     game: Game
     step: chex.Numeric = 0
-    """What a schedule in `game.ascent_rate` sees."""
 
 
 def settings_of_h(game: Game) -> dict[str, PyTree]:
@@ -165,7 +285,7 @@ def opening_move(position: Position) -> PyTree:
     idle = optax.set_to_zero()
     state = SaddleState(params, idle.init(params), jnp.asarray(step))
     _, delta_x, _ = saddle_step(cost, state, x, None, optimizer=idle, game=game)
-    return optax.tree.zeros_like(x) if delta_x is None else delta_x
+    return with_zeros(x, optax.tree.zeros_like(floats(x))) if delta_x is None else delta_x
 
 
 def diagnose(position: Position) -> tuple[dict[str, jax.Array], PyTree]:
@@ -175,9 +295,11 @@ def diagnose(position: Position) -> tuple[dict[str, jax.Array], PyTree]:
     with jax.default_matmul_precision("highest"):
         delta_x, settings = opening_move(position), settings_of_h(game)
         terms = hamiltonian_terms(cost, params, x, delta_x, **settings)
+        # With player 1 switched off, x may be token ids alone.
+        x_gradient = delta_x_gradient(cost, params, x, delta_x) if has_floats(x) else None
         vectors = {
-            "delta_x": delta_x,
-            "delta_x_gradient": delta_x_gradient(cost, params, x, delta_x),
+            "delta_x": floats(delta_x),
+            "delta_x_gradient": floats(x_gradient),
             "params_gradient": params_gradient(cost, params, x, delta_x, **settings),
         }
     figures = {"H": terms.cost + terms.forgetting + terms.generalization}
