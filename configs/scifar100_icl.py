@@ -46,6 +46,8 @@ METHODS: dict[str, dict[str, object]] = {
 }
 
 OPTIONS: dict[str, dict[str, object]] = {
+    # Player 1 keeps the pixels between black and white.
+    "bounded": {"data.bounds": "0,255"},
     # No CIFAR images are bundled, so this runs the same pipeline on MNIST digits.
     "quick": {
         "data.source": "mnist_sample",

@@ -49,6 +49,8 @@ OPTIONS: dict[str, dict[str, object]] = {
         "train.steps": 2000,
         "optimizer.head_start": "first_task",
     },
+    # Player 1 keeps the pixels between black and white.
+    "bounded": {"data.bounds": "0,255"},
     "quick": {
         "data.source": "mnist_sample",
         "model.width": 128,

@@ -185,9 +185,11 @@ def delta_x_gradient(cost: Cost, params: PyTree, x: PyTree, delta_x: PyTree) -> 
         >>> float(bcl_jax.delta_x_gradient(cost, 1.0, 1.0, 0.5))
         3.0
     """
-    check_movable("x", x)
-    gradient = jax.grad(cost_of_floats(cost, x), argnums=1)(params, floats(perturb(x, delta_x)))
-    return with_zeros(x, gradient)
+    moved = perturb(x, delta_x)
+    check_movable("x", moved)
+    return with_zeros(
+        moved, jax.grad(cost_of_floats(cost, moved), argnums=1)(params, floats(moved))
+    )
 
 
 def params_gradient(

@@ -79,14 +79,22 @@ def add(one: PyTree, other: PyTree) -> PyTree:
     return optax.tree.add(one, other)
 
 
+def as_numbers(tree: PyTree) -> PyTree:
+    """A Δx or a gradient that was written in integers alone, such as `[[3, 4]]`, in floats."""
+    return tree if has_floats(tree) else jax.tree.map(lambda leaf: jnp.asarray(leaf, float), tree)
+
+
 def perturb(x: PyTree, delta_x: PyTree | None) -> PyTree:
-    """x + Δx at the float leaves and x at the others, where None stands for Δx = 0."""
+    """x + Δx, where None stands for Δx = 0. A leaf that is a float in neither stays as it is."""
     if delta_x is None:
         return x
-    if has_floats(delta_x):
-        check_movable("x", x)
-    moved = add(floats(x), floats(delta_x, like=x))
-    return with_floats(x, keep_half_precision(moved, floats(x)))
+
+    def move(leaf: Any, delta: Any) -> Any:
+        if not (_is_float(leaf) or _is_float(delta)):
+            return leaf
+        return keep_half_precision(add(leaf, delta), leaf)
+
+    return jax.tree.map(move, x, delta_x)
 
 
 def _is_real(limit: object) -> bool:

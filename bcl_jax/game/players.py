@@ -10,7 +10,7 @@ import optax
 
 from bcl_jax.common.errors import check_choice, check_positive, check_range
 from bcl_jax.common.pytrees import PyTree
-from bcl_jax.game.perturbation import add, check_movable, floats, keep_half_precision, with_zeros
+from bcl_jax.game.perturbation import add, as_numbers, floats, keep_half_precision, with_zeros
 
 
 def _divide(tree: PyTree, by: jax.Array) -> PyTree:
@@ -76,7 +76,7 @@ def project(delta_x: PyTree, radius: chex.Numeric) -> PyTree:
         The projected Δx. A leaf that is not a float has zeros of its own dtype.
 
     Raises:
-        UserError: if `delta_x` has no float leaf, or the radius is not positive.
+        UserError: if the radius is not positive.
 
     Examples:
         >>> import bcl_jax, jax.numpy as jnp
@@ -84,7 +84,7 @@ def project(delta_x: PyTree, radius: chex.Numeric) -> PyTree:
         [[0.0, 2.0], [0.5, 0.0]]
     """
     check_positive("radius", radius)
-    check_movable("delta_x", delta_x)
+    delta_x = as_numbers(delta_x)
     values = floats(delta_x)
     norms = _norms(values)
     outside = norms > radius
@@ -117,7 +117,7 @@ def player1_step(
         The next Δx. A leaf that is not a float counts in no norm, and has zeros of its own dtype.
 
     Raises:
-        UserError: if `gradient` has no float leaf, or a hyper-parameter is out of range.
+        UserError: if a hyper-parameter is out of range.
 
     Examples:
         >>> import bcl_jax, jax.numpy as jnp
@@ -127,7 +127,7 @@ def player1_step(
     """
     check_choice("rule", rule, RULES)
     check_range("rate", rate)
-    check_movable("gradient", gradient)
+    gradient = as_numbers(gradient)
     moved = _multiply(RULES[rule](floats(gradient)), rate)
     if delta_x is not None:
         moved = add(moved, floats(delta_x, like=gradient))

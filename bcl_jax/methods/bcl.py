@@ -73,7 +73,7 @@ def position_on(
         return jnp.sum(batch.weight * losses(logits, x))
 
     beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
-    own = dataclasses.replace(game, beta=beta)
+    own = dataclasses.replace(game, beta=beta, bounds=problem.input_bounds or game.bounds)
     return Position(cost, weights.params, problem.inputs(batch.x, key), own, clock.step)
 
 

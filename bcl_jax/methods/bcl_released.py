@@ -15,6 +15,7 @@ from bcl_jax.common.errors import check_range
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
 from bcl_jax.game.cost import Cost
+from bcl_jax.game.perturbation import clip_to_bounds
 from bcl_jax.game.players import player1_step
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
@@ -85,6 +86,7 @@ def bcl_released(
     def memory_gradient(cost: Cost, params: PyTree, x: jax.Array) -> PyTree:
         clean, ascent = jax.grad(cost, (0, 1))(params, x)
         delta_x = player1_step(None, ascent, rate=epsilon, radius=None, rule="sign")
+        delta_x = clip_to_bounds(x, delta_x, problem.input_bounds)
         return optax.tree.sub(jax.grad(cost)(params, x + delta_x), clean)
 
     return _released(problem, optimizer, memory_gradient, memory_size, updates_per_batch)

@@ -144,15 +144,19 @@ def lookup(table, ids):
     [
         lambda ids: step(lookup, ids, game=bj.Game()),
         lambda ids: bj.delta_x_gradient(lookup, W, ids, None),
-        lambda ids: bj.hamiltonian(lookup, W, ids, 0.5 * ids, **H),
-        lambda ids: bj.player1_step(None, ids, rate=1.0, radius=None),
-        lambda ids: bj.project(ids, 1.0),
         lambda ids: bj.check_balance(lookup, W, ids, ids, game=bj.Game()),
     ],
 )
 def test_token_ids_alone_cannot_be_perturbed(play):
     with pytest.raises(bj.UserError, match="perturb the embeddings instead"):
         jax.eval_shape(play, np.array([0, 1, 1]))
+
+
+def test_numbers_that_are_written_as_integers_still_move():
+    whole, cost = jnp.array([[3, 4]]), lambda w, x: w * (x**2).sum()
+    np.testing.assert_allclose(bj.project(whole, 1.0), [[0.6, 0.8]], rtol=1e-6)
+    assert bj.player1_step(None, whole, rate=0.5, radius=None, rule="sign").tolist() == [[0.5, 0.5]]
+    assert bj.delta_x_gradient(cost, 1.0, whole, jnp.full((1, 2), 0.5)).tolist() == [[7, 9]]
 
 
 def test_token_ids_alone_train_without_player_1():
