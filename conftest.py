@@ -1,5 +1,6 @@
 """Rules for the whole suite, docstring examples included."""
 
+import gc
 import os
 import socket
 
@@ -8,7 +9,6 @@ import jax
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Two workers share one GPU.
-jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The suite spends its time compiling tiny programs, not running them.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -16,6 +16,23 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compilation_cache(tmp_path_factory, worker_id):
+    """Many tests compile the same programs. The cache is new in each session, and shared in it."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder if worker_id == "master" else folder.parent
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_compilation_cache_max_size", 2**40)  # With a limit, JAX locks it.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """JAX's caches keep millions of objects alive, which each garbage collection would scan."""
+    yield
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ python examples/own_method.py
 bcl-jax run --config smnist_icl:examples/own_method.py:averaged_replay,quick
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -12,10 +12,9 @@ import optax
 import bcl_jax as bj
 
 
-class State(NamedTuple):
-    train: bj.TrainState
+class Memory(NamedTuple):
+    examples: bj.Reservoir
     average: bj.Weights
-    memory: bj.Reservoir
 
 
 def averaged_replay(
@@ -25,22 +24,26 @@ def averaged_replay(
     memory_size: int = 500,
     rate: float = 0.1,
 ) -> bj.Learner:
-    def init(key: jax.Array) -> State:
-        train = bj.start_training(problem.init(key), optimizer)
-        return State(train, train.weights, bj.Reservoir.empty(problem, memory_size))
+    def step(
+        train: bj.TrainState, memory: Memory, batch: bj.Batch, clock: bj.Clock, key: jax.Array
+    ) -> tuple[bj.TrainState, dict]:
+        draw_key, key = jax.random.split(key)
+        both = batch.join(memory.examples.sample(draw_key, batch))
+        return bj.minimize(
+            lambda w: problem.loss(*w, both, clock.task, key), train, optimizer, clock
+        )
 
-    def update(
-        state: State, batch: bj.Batch, clock: bj.Clock, key: jax.Array
-    ) -> tuple[State, dict]:
-        draw_key, store_key, key = jax.random.split(key, 3)
-        joined = batch.join(state.memory.sample(draw_key, batch))
-        (loss, stats), gradient = problem.gradient(state.train.weights, joined, clock.task, key)
-        train = bj.descend(state.train, gradient, stats, optimizer, clock)
-        params = optax.incremental_update(train.weights.params, state.average.params, rate)
-        memory = state.memory.add(batch, store_key, after=loss)
-        return State(train, bj.Weights(params, stats), memory), {"loss": loss}
+    def remember(state: Any, batch: bj.Batch, key: jax.Array, loss: jax.Array, _: None) -> Memory:
+        (params, stats), (examples, average) = state.train.weights, state.memory
+        params = optax.incremental_update(params, average.params, rate)
+        return Memory(examples.add(batch, key, after=loss), bj.Weights(params, stats))
 
-    return bj.Learner(problem, init, update, weights=lambda state: state.average)
+    policy = bj.MemoryPolicy(
+        init=lambda weights: Memory(bj.Reservoir.empty(problem, memory_size), weights),
+        after_batch=remember,
+    )
+    learner = bj.replay_learner(problem, optimizer, step, policy)
+    return learner._replace(weights=lambda state: state.memory.average)
 
 
 if __name__ == "__main__":

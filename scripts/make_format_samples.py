@@ -1,4 +1,4 @@
-"""Writes a stopped workdir, a saved learner and the state layouts, for later releases to open.
+"""Writes stopped workdirs, a saved learner and the state layouts, for later releases to open.
 
 python scripts/make_format_samples.py tests/format_N
 """
@@ -9,6 +9,7 @@ import json
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -38,6 +39,16 @@ def stop(progress: bcl_jax.Progress) -> None:
         signal.raise_signal(signal.SIGTERM)
 
 
+def fit_sample(**arguments: Any) -> bcl_jax.Trained:
+    """A recipe with frozen weights, whose workdir is kept stopped in its second task."""
+    method = functools.partial(bcl_jax.er, memory_size=8)
+    model = functools.partial(bcl_jax.MLP, width=8, depth=1)
+    recipe = bcl_jax.Recipe(model, scenario="task", method=method, steps=10, trainable="head")
+    x = np.arange(16) / 8
+    tasks = [bcl_jax.Dataset(*[(x, slope * x)] * 2, regression=True) for slope in (1, -1)]
+    return recipe.fit(tasks, **arguments)
+
+
 def layout(method: str, dataset: bcl_jax.Dataset) -> str:
     learner = config_job(bcl_jax.load_config(f"smnist_itl:{method},quick"), (dataset,)).learner
     leaves = jax.eval_shape(lambda: named_leaves(learner.init(jax.random.key(0))))
@@ -50,6 +61,8 @@ if __name__ == "__main__":
     cohort.CHUNK_SECONDS = 0.0
     with contextlib.suppress(bcl_jax.Stopped):
         bcl_jax.run_experiment(config, folder / "workdir", on_progress=stop)
+    with contextlib.suppress(bcl_jax.Stopped):
+        fit_sample(workdir=folder / "fit", on_progress=stop)
     for marker in folder.rglob("commit_success.txt"):
         marker.write_bytes(b"")  # Orbax notes the absolute path there, and never reads it.
     x, values = np.linspace(-1, 1, 8), np.linspace(0, 2, 8)

@@ -71,21 +71,18 @@ def spread(runs: int) -> tuple[int, int]:
     return (-(-runs // each) if jax.process_count() == 1 else jax.device_count()), each
 
 
-def compile_hoisted(
-    function: Callable[..., Any],
-    arguments: Sequence[PyTree],
-    put: Callable[[Any], jax.Array] = jax.device_put,
-    donate: bool = False,
-) -> Callable[..., Any]:
-    """Compiles `function`, with the weights that it closes over as hidden arguments.
+def hoist_weights(
+    function: Callable[..., Any], arguments: Sequence[PyTree]
+) -> tuple[Callable[..., Any], dict[int, Any]]:
+    """`function` with the weights that it closes over as its first argument, and those weights.
 
     `jit` would write frozen or initial weights into the program as constants, which takes time and
-    a copy per program, and defeats the compilation cache. `put` places them on the devices.
+    a copy per program, and ties the compilation cache to their values.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     # Small NumPy tables, such as the normalisation, are better folded in.
     weights = {
-        index: put(constant)
+        index: constant
         for index, constant in enumerate(closed.consts)
         if jnp.issubdtype(constant.dtype, jnp.floating)
         and (isinstance(constant, jax.Array) or constant.size > 1024)
@@ -96,6 +93,18 @@ def compile_hoisted(
         results = jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, constants))(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
+    return hoisted, weights
+
+
+def compile_hoisted(
+    function: Callable[..., Any],
+    arguments: Sequence[PyTree],
+    put: Callable[[Any], jax.Array] = jax.device_put,
+    donate: bool = False,
+) -> Callable[..., Any]:
+    """Compiles `function` after `hoist_weights`. `put` places the weights on the devices."""
+    hoisted, weights = hoist_weights(function, arguments)
+    weights = {index: put(array) for index, array in weights.items()}
     jitted = jax.jit(hoisted, donate_argnums=1 if donate else ())
     return functools.partial(jitted.lower(weights, *arguments).compile(), weights)
 

@@ -25,7 +25,7 @@ from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Model, Weights, sized
 from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
 from bcl_jax.training.description import plain_settings
-from bcl_jax.training.job import checked_grid, make_job
+from bcl_jax.training.job import Grid, checked_grid, make_job
 from bcl_jax.training.train import Outcome, train_job
 from bcl_jax.training.trained import Tasks, Trained, as_stream, load_trained
 
@@ -141,6 +141,16 @@ class Recipe:
             return Method(self.method).build(problem, optimizer, changes)
         return self.method(problem, optimizer)
 
+    def _checked_grid(self, grid: Grid) -> Grid:
+        points = checked_grid(grid)
+        for key, values in grid.items():
+            if not key.startswith(("method.", "optimizer.")):
+                raise UserError(f'A grid\'s keys start with "method." or "optimizer.", not {key}.')
+            default = Method(self.method).settings().get(key.removeprefix("method."))
+            if isinstance(default, int) and all(isinstance(value, int) for value in values):
+                raise UserError(f"{key} is a whole number, so no grid can vary it. Loop over it.")
+        return points
+
     def _method_section(self) -> dict[str, Any]:
         """The method's name and settings, for results.json."""
         call = functools.partial(self.method)
@@ -195,12 +205,7 @@ class Recipe:
             The scores of all runs. Its `trained(run)` gives any of them as a `Trained`.
         """
         callbacks = checked_callbacks(callbacks, on_progress, workdir)
-        stream, points = as_stream(tasks), checked_grid(grid or {})
-        for key in points:
-            if not key.startswith(("method.", "optimizer.")):
-                raise UserError(
-                    f'The grid\'s keys start with "method." or "optimizer.", not {key}.'
-                )
+        stream, points = as_stream(tasks), self._checked_grid(grid or {})
         problem = self.problem(stream, reserve=reserve, initial=initial)
         make_learner = functools.partial(self._learner, problem)
         check_learner(make_learner(**{key: values[0] for key, values in points.items()}), stream)

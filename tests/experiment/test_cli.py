@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 import types
 from pathlib import Path
 
@@ -128,6 +129,9 @@ def test_divergence_exits_with_1_and_leaves_strict_json(run, tmp_path):
             "--config.method.memory_size=4",
             "memory_size must be a whole number from 5",
         ),
+        ("smnist_icl", "--config.data.bounds=255", "takes none or low,high"),
+        ("smnist_icl", "--config.data.bounds=0,1", "in the inputs' stored units"),
+        ("smnist_icl", "--config.optimizer.trainable=heads", "Did you mean head"),
         ("smnist_icl", "--config.scenario=klass", "Did you mean class"),
         ("smnist_icl", "--config.stream.tasks=3", "do not divide"),
         ("smnist_icl", "--config.data.source=minst", "Did you mean mnist"),
@@ -180,3 +184,11 @@ def test_a_terminal_gets_a_bar_with_the_time_left(monkeypatch, capsys):
 def test_methods_are_listed(capsys):
     assert cli.main(["methods"]) == 0
     assert set(METHODS) <= set(capsys.readouterr().out.split())
+
+
+def test_the_version_stands_alike_everywhere(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+    assert (capsys.readouterr().out, bj.__version__) == (f"bcl-jax {version}\n", version)
+    assert f"\nversion: {version}\n" in (ROOT / "CITATION.cff").read_text("utf-8")

@@ -10,7 +10,9 @@ import pytest
 import toys
 
 import bcl_jax as bj
+from bcl_jax import cli
 from bcl_jax.experiment.build import config_job
+from bcl_jax.experiment.config import update
 from bcl_jax.training import cohort
 from bcl_jax.training.checkpoints import named_leaves
 
@@ -123,3 +125,30 @@ def test_more_seeds_resume_the_saved_ones_and_keep_no_checkpoint_if_told(saved):
     assert [(r.step, len(r.info["loss"])) for r in firsts.values()] == [(1, 1), (18, 2)]
     assert [run["seed"] for run in results["runs"]] == [0, 1, 2]
     assert not list(workdir.glob("checkpoints/*/*"))
+
+
+def test_the_resume_command_finishes_format_1_and_then_has_nothing_to_do(saved, capsys, request):
+    assert cli.main(["resume", str(saved[0]), "--config.train.steps=11"]) == 2
+    assert cli.main(["resume", str(saved[0])]) == 0
+    assert [run["updates"] for run in bj.read_results(saved[0])["runs"]] == [20, 20]
+    request.getfixturevalue("no_compiling")
+    assert cli.main(["resume", str(saved[0] / "results.json")]) == 0
+    assert capsys.readouterr().out.count("Average accuracy") == 2
+
+
+def test_resume_follows_the_last_command_though_its_config_file_is_gone(run, tmp_path):
+    class Stop(bj.Callback):
+        def on_task_end(self, event):
+            event.stop_training()
+
+    (path := tmp_path / "own.py").write_text("from bcl_jax.configs.sine import get_config")
+    config = bj.load_config(path)
+    update(config, {"stream.tasks": 2, "train.epochs": 1, "figures": False, "curves.every": 0})
+    config.sweep, config.optimizer.trainable = {"method": ["sgd"]}, "head"
+    for config.first_seed in (0, 5):
+        assert bj.run_experiment(config, tmp_path / "run", callbacks=[Stop()])["runs"] == []
+    path.unlink()
+    assert cli.main(["resume", str(tmp_path / "run")]) == 0
+    (record,) = bj.read_results(tmp_path / "run")["runs"]
+    assert (record["seed"], record["overrides"]) == (5, {"method.name": "sgd"})
+    assert list(bj.load_run(tmp_path / "run").state.weights.params) == ["head"]

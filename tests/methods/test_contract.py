@@ -13,6 +13,7 @@ import toys
 import bcl_jax as bj
 from bcl_jax.methods.table import METHODS
 from bcl_jax.training.checkpoints import Series
+from bcl_jax.training.devices import hoist_weights
 from bcl_jax.training.job import RunSpec, make_job
 from bcl_jax.training.loop import run_job
 
@@ -96,3 +97,21 @@ def test_padding_does_not_count(name):
 def test_its_state_keeps_its_types_when_the_network_computes_in_bfloat16(name):
     problem = dataclasses.replace(toys.problem_for(STREAM), compute_dtype="bfloat16")
     bj.check_learner(build(name, problem), STREAM)
+
+
+def test_frozen_weights_are_neither_in_its_state_nor_constants_of_its_programs(name):
+    """The frozen layer is the only array with 17·12 entries."""
+    problem = dataclasses.replace(toys.problem_for(STREAM, width=17), trainable="head")
+    learner, task = build(name, problem), next(iter(STREAM))
+
+    def program(key, task):
+        state = learner.init(key)
+        state, _ = learner.update(state, task.take(jnp.arange(8)), toys.clock(1), key)
+        return learner.end_task(state, task, key)
+
+    function, weights = hoist_weights(program, (KEY, task))
+    traced = jax.jit(function).trace(weights, KEY, task)
+    assert (17, 12) in [leaf.shape for leaf in weights.values()]
+    assert (17, 12) not in [leaf.shape for leaf in jax.tree.leaves(traced.out_info)]
+    constants = [line for line in traced.lower().as_text().splitlines() if "constant dense" in line]
+    assert not any('"0x' in line and "17x12" in line for line in constants)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
 import numpy as np
 import optax
 import pytest
@@ -122,3 +123,55 @@ def test_a_file_that_cannot_be_loaded_says_why(tmp_path, content, scenario, mess
     (tmp_path / "a").write_bytes(content)
     with pytest.raises(bj.UserError, match=message):
         dataclasses.replace(RECIPE, scenario=scenario).load(tmp_path / "a")
+
+
+def test_an_evaluation_worked_by_hand():
+    """The outputs are the inputs themselves, and the third head is only reserved."""
+    identity = {"head": {"kernel": np.eye(6, dtype="f"), "bias": np.zeros(6, "f")}}
+    pets, numbers = (np.eye(6)[:2], ["cat", "dog"]) * 2, (np.eye(6)[2:4], [7, 8]) * 2
+    recipe = bj.Recipe(
+        bj.MLP(6, depth=0), method=bj.finetune, optimizer=optax.sgd(0), normalize=False
+    )
+    trained = recipe.fit([pets, numbers], reserve=[2], initial=bj.Weights(identity, {}))
+    assert trained.output_labels() == ("cat", "dog", 7, 8, None, None)
+    assert (trained.labels(), trained.labels(task=1)) == (("cat", "dog", 7, 8), (7, 8))
+    x = np.log([[4, 2, 1, 1, 9, 9], [1, 1, 5, 1, 9, 9], [1, 5, 1, 1, 9, 9], [1, 1, 3, 3.1, 9, 9]])
+    np.testing.assert_allclose(trained.probabilities(x)[0], [1 / 2, 1 / 4, 1 / 8, 1 / 8], 1e-6)
+    np.testing.assert_allclose(trained.probabilities(x, task=0)[0], [2 / 3, 1 / 3], 1e-6)
+    found = trained.evaluate(x, ["cat", "cat", "dog", 8])
+    assert found.confusion.tolist() == [[1, 0, 1, 0], [0, 1, 0, 0], [0] * 4, [0, 0, 0, 1]]
+    assert (found.accuracy, found.labels) == (0.75, trained.labels())
+    np.testing.assert_array_equal(found.per_class, [0.5, 1, np.nan, 1])
+    assert trained.evaluate(x, [7, 7, 7, 8], task=1).accuracy == 1
+    with pytest.raises(bj.UserError, match="'cow' is not among"):
+        trained.evaluate(x, ["cow"] * 4)
+    with pytest.raises(bj.UserError, match="4 inputs, but 1 labels"):
+        trained.evaluate(x, ["cat"])
+
+
+def test_a_point_of_a_recipes_sweep_equals_its_own_fit():
+    method = functools.partial(bj.bcl, memory_size=30, game=bj.Game(lookahead_steps=0))
+    recipe = dataclasses.replace(RECIPE, method=method, optimizer=optax.sgd, epochs=1)
+    grid = {"optimizer.learning_rate": [1e30, 0.1], "method.radius": [0.1, 0.5]}
+    outcome = recipe.sweep(tasks(range(6)), seeds=[4], grid=grid)
+    game = bj.Game(lookahead_steps=0, radius=0.5)
+    alone = dataclasses.replace(
+        recipe, method=functools.partial(method, game=game), optimizer=optax.sgd(0.1)
+    ).fit(tasks(range(6)), seed=4)
+    chex.assert_trees_all_close(outcome.trained(3).state, alone.state, atol=1e-5)
+    with pytest.raises(bj.UserError, match="diverged"):
+        outcome.trained(0)
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ({"rate": [0.1]}, 'start with "method."'),
+        ({"optimizer.learning_rate": [0.1]}, "such as optax.adam itself"),
+        ({"method.memory": [0.1]}, "Did you mean memory_size"),
+        ({"method.memory_size": [10, 20]}, "no grid can vary it"),
+    ],
+)
+def test_a_grid_that_a_recipe_cannot_sweep_is_refused(grid, message):
+    with pytest.raises(bj.UserError, match=message):
+        RECIPE.sweep(tasks(range(6)), grid=grid)
