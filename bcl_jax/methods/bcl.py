@@ -126,21 +126,36 @@ def bcl(
 ) -> Learner:
     """Balanced Continual Learning (Raghavan & Balaprakash 2021, arXiv:2109.14035).
 
-    Each update joins the batch with as many examples from the memory into an estimate of
+    Each update joins the batch with as many examples from the replay buffer into an estimate of
 
         J(θ; x) = Σ_τ γ_τ ℓ_τ(θ; x),
 
-    and plays one `saddle_step` on it, starting from Δx = 0. On the first task the batch stands
-    alone. The authors' released code takes another gradient: see `bcl_released`.
+    where ℓ_τ is the mean loss on task τ, and plays one `saddle_step` on it, starting from Δx = 0.
+    On the first task the batch stands alone. The authors' released code takes another gradient:
+    see `bcl_released`.
 
     Args:
-        problem: what is learned.
+        problem: the network and its scenario, as from `Recipe.problem`.
         optimizer: player 2's. The paper's is `optax.adam(0.001)`.
-        memory_size: the number of stored examples, shared equally by the earlier tasks.
-        gamma, discount: the weights γ, as in `task_weights`.
-        updates_per_batch: κ, the updates on each batch, each with a fresh memory batch.
-        game: the settings of the game. Its `beta` may hold one value per task. A schedule in its
-            `ascent_rate` sees the number of the batch within the task.
+        memory_size: the replay buffer's capacity in examples, shared equally by the earlier tasks.
+        gamma: the weights γ, as in `task_weights`: "equal", "half", "discount", or your own.
+        discount: the factor of the rule "discount", from 0 to 1.
+        updates_per_batch: κ, the updates on each batch, each with a fresh replay batch.
+        game: the hyper-parameters of the game. Its `beta` may hold one value per task. A schedule
+            in its `ascent_rate` sees the number of the batch within the task.
+
+    Returns:
+        The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> method = functools.partial(bcl_jax.bcl, memory_size=200, game=bcl_jax.Game(radius=1.0))
+        >>> recipe = bcl_jax.Recipe(method=method)
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> state.memory.examples.x.shape, state.memory.counts.shape
+        ((200, 28, 28), (5,))
     """
     scenario = problem.scenario
     check_game(scenario.tasks, gamma, discount, game)

@@ -90,23 +90,46 @@ def bcl_plus(
     """`bcl` with three changes to J and the radius, and other defaults. See docs/bcl_plus.md.
 
     A stored example stands for ρ = (its task's size)/(the number stored) examples, and a new one
-    for ρ = 1. The thinner the memory, the further player 1 may move it, and the less its label
-    says about the place it is moved to. There the network as the last task left it is asked:
+    for ρ = 1. The sparser the replay buffer, the further player 1 may move it, and the less its
+    label says about the place it is moved to. There the teacher, which is the network as the last
+    task left it, supplies the target:
 
         radius = r·ρ^growth
         loss   = w·CE(label) + (1 − w)·KD(teacher at the same perturbed input),  w = ρ^(−teaching)
 
-    The teacher's answer is a fixed target: neither player's gradient passes through it.
-    Give it a rate that falls to 0 within each task, as from `scale_by_task_progress`.
+    The teacher's logits are a fixed target: neither player's gradient passes through them.
 
     Args:
-        problem, optimizer, memory_size, gamma, discount, updates_per_batch: as in `bcl`.
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: player 2's. Give it a learning rate that falls to 0 within each task, as from
+            `scale_by_task_progress`.
+        memory_size: the replay buffer's capacity in examples, shared equally by the earlier tasks.
+        gamma: the weights γ, as in `task_weights`.
+        discount: the factor of the rule "discount", from 0 to 1.
+        updates_per_batch: κ, the updates on each batch, each with a fresh replay batch.
         growth: from 0, which gives all examples the same radius, to 1.
-        teaching: 0 learns from the labels alone.
+        teaching: how fast w falls with ρ. 0 learns from the labels alone.
         temperature: that of KD, which is `distillation`. A regression has `logit_distance`.
-        smoothing: the share of each label that is spread over the classes in use.
+        smoothing: label smoothing, the share of each label that is spread over the classes in use.
         game: as in `bcl`. Change one setting with `dataclasses.replace(PLUS_GAME, radius=…)`.
             The default r suits 1,024 normalised inputs, and is far too large for a few.
+
+    Returns:
+        The learner. Its state's `memory` holds the replay buffer `store` and the `teacher`.
+
+    Examples:
+        >>> import functools, bcl_jax, jax, optax
+        >>> recipe = bcl_jax.Recipe(
+        ...     method=functools.partial(bcl_jax.bcl_plus, memory_size=200),
+        ...     optimizer=optax.chain(
+        ...         optax.adam(0.001), bcl_jax.scale_by_task_progress(lambda p: 1 - p)
+        ...     ),
+        ... )
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> learner.updates_per_batch, state.memory.store.capacity
+        (3, 200)
     """
     scenario = problem.scenario
     check_game(scenario.tasks, gamma, discount, game)

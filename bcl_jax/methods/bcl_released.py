@@ -78,8 +78,29 @@ def bcl_released(
 
         g = 0.99·∇L(b) − ∇L(m) + ∇L(m + ε·sign ∇_x L(m))
 
-    That code also looks ahead, but on a detached copy that never reaches the weights, so it is
-    left out. Its default is 3 updates per batch, whereas the authors' logs fit 10.
+    b is a batch of `naive_rehearsal`, and m is drawn with replacement from the replay buffer joined
+    with b. On the first task g = ∇L(b). That code also looks ahead, but on a detached copy that
+    never reaches the weights, so the look-ahead is left out.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: follows g. The released code uses `optax.sgd`.
+        memory_size: the replay buffer's capacity in examples, shared equally by the earlier tasks.
+        epsilon: ε, the size of the sign step, in normalised inputs.
+        updates_per_batch: the updates on each b, each with a fresh m. The released code's default
+            is 3, whereas the authors' logs fit 10.
+
+    Returns:
+        The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
+
+    Examples:
+        >>> import functools, bcl_jax, optax
+        >>> method = functools.partial(bcl_jax.bcl_released, memory_size=200)
+        >>> recipe = bcl_jax.Recipe(method=method, optimizer=optax.sgd(0.001))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> learner.updates_per_batch
+        10
     """
     check_range("epsilon", epsilon)
 
@@ -101,7 +122,27 @@ def dpmcl(
 ) -> Learner:
     """BCL without the game, as the released code of Raghavan & Balaprakash 2021 computes it.
 
-    g = 0.99·∇L(b) + ∇L(m)
+        g = 0.99·∇L(b) + ∇L(m)
+
+    The batches b and m are those of `bcl_released`. On the first task g = ∇L(b).
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: follows g. The released code uses `optax.sgd`.
+        memory_size: the replay buffer's capacity in examples, shared equally by the earlier tasks.
+        updates_per_batch: the updates on each b, each with a fresh m.
+
+    Returns:
+        The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
+
+    Examples:
+        >>> import functools, bcl_jax, optax
+        >>> method = functools.partial(bcl_jax.dpmcl, memory_size=200)
+        >>> recipe = bcl_jax.Recipe(method=method, optimizer=optax.sgd(0.001))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> learner.updates_per_batch
+        3
     """
     return _released(
         problem,

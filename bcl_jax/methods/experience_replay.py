@@ -46,7 +46,29 @@ def _joint_step(
 def er(
     problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = 4400
 ) -> Learner:
-    """Experience replay (Riemer et al. 2019): L over the batch joined with a memory batch."""
+    """Experience replay (Riemer et al. 2019, arXiv:1810.11910), with reservoir sampling.
+
+    Each batch b is joined with a batch m of the same size from the replay buffer:
+
+        loss = L(b ∪ m)
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser.
+        memory_size: the replay buffer's capacity in examples.
+
+    Returns:
+        The learner. Its state holds a `TrainState` as `train`, and a `Reservoir` as `memory`.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.er, memory_size=200))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> state.memory.examples.x.shape
+        (200, 28, 28)
+    """
 
     def step(
         train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
@@ -66,10 +88,33 @@ def derpp(
     alpha: chex.Numeric = 0.2,
     beta: chex.Numeric = 0.5,
 ) -> Learner:
-    """Dark experience replay, DER++ (Buzzega et al. 2020): L(b) + α·MSE(z(m), stored z) + β·L(m′).
+    """Dark experience replay, DER++ (Buzzega et al. 2020): it replays logits as well as labels.
 
-    m and m′ are independent memory batches. Each example keeps the logits z of the pass that
-    preceded its storing. The MSE covers all of them, or in the task scenario the example's head.
+        loss = L(b) + α·MSE(z(m), stored z) + β·L(m′)
+
+    b is the batch, and m and m′ are independent replay batches. Each example keeps the logits z of
+    the pass that preceded its storing. The MSE covers all of them, or in the task scenario the
+    example's head.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser.
+        memory_size: the replay buffer's capacity in examples.
+        alpha: α, the weight of the stored logits.
+        beta: β, the weight of the stored labels.
+
+    Returns:
+        The learner. Its state's `memory` is a `Reservoir` with the logits as its `extras`.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> method = functools.partial(bcl_jax.derpp, memory_size=200, alpha=0.1)
+        >>> recipe = bcl_jax.Recipe(method=method)
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> state.memory.extras.shape  # Ten logits beside each example.
+        (200, 10)
     """
     check_range("alpha", alpha)
     check_range("beta", beta)
@@ -100,10 +145,32 @@ def derpp(
 def er_ace(
     problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = 4400
 ) -> Learner:
-    """ER with asymmetric cross-entropy (Caccia et al. 2022): L_present(b) + L(m).
+    """Experience replay with asymmetric cross-entropy, ER-ACE (Caccia et al. 2022).
 
-    In the class scenario L_present is the cross-entropy over the classes present in b alone, so
-    new examples do not push old classes down. The first task is plain training.
+        loss = L_present(b) + L(m)
+
+    b is the batch and m a replay batch. In the class scenario L_present is the cross-entropy over
+    the classes present in b alone, so new examples do not push the logits of old classes down. The
+    first task is plain training.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser.
+        memory_size: the replay buffer's capacity in examples.
+
+    Returns:
+        The learner. Its state holds a `TrainState` as `train`, and a `Reservoir` as `memory`.
+
+    Raises:
+        UserError: if a task is a regression.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.er_ace, memory_size=200))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> jax.eval_shape(learner.init, jax.random.key(0)).memory.capacity
+        200
     """
     scenario = problem.scenario
     scenario.need_classes("er_ace")
@@ -142,24 +209,36 @@ def mer(
     within_rate: chex.Numeric = 0.6,
     across_rate: chex.Numeric = 1.0,
 ) -> Learner:
-    """MER, Algorithm 1 of Riemer et al. 2019 (arXiv:1810.11910), on batches of any size.
+    """Meta-experience replay, Algorithm 1 of Riemer et al. 2019 (arXiv:1810.11910), on batches.
 
         θ_A ← θ
-        s times:  θ_W ← θ;  one step on the batch, then k on the memory;  θ ← θ_W + β(θ − θ_W)
+        s times:  θ_W ← θ;  one step on the batch, then k on the buffer;  θ ← θ_W + β(θ − θ_W)
         θ ← θ_A + γ(θ − θ_A)
 
     Every inner step takes as many examples as the batch has, so a batch size of 1 with
-    `optax.sgd(α)` is the paper's algorithm. Memory examples are drawn with replacement, and in one
-    round no more of them than the reservoir holds.
+    `optax.sgd(α)` is the paper's algorithm. Stored examples are drawn with replacement, and in one
+    round no more of them than the replay buffer holds.
 
     Args:
-        problem: what is learned.
+        problem: the network and its scenario, as from `Recipe.problem`.
         optimizer: takes the inner steps.
-        memory_size: the reservoir's capacity.
-        rounds: s.
-        replay_steps: k.
-        within_rate: β.
-        across_rate: γ.
+        memory_size: the replay buffer's capacity in examples.
+        rounds: s, the rounds on each batch.
+        replay_steps: k, the steps on stored examples in each round.
+        within_rate: β, the meta-learning rate within a round, from 0 to 1.
+        across_rate: γ, the meta-learning rate across the rounds, from 0 to 1.
+
+    Returns:
+        The learner. Its state holds a `TrainState` as `train`, and a `Reservoir` as `memory`.
+
+    Examples:
+        >>> import functools, bcl_jax, optax
+        >>> method = functools.partial(bcl_jax.mer, memory_size=200, rounds=3, replay_steps=4)
+        >>> recipe = bcl_jax.Recipe(method=method, optimizer=optax.sgd(0.03))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> learner.updates_per_batch  # s·(k + 1)
+        15
     """
     check_count("rounds", rounds, 1, 10_000)
     check_count("replay_steps", replay_steps, 0, 10_000)

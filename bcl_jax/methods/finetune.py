@@ -26,9 +26,27 @@ def finetune_step(
 
 
 def finetune(problem: Problem, optimizer: optax.GradientTransformation) -> Learner:
-    """Minimises L on each task in turn, and keeps nothing but the optimiser's state.
+    """Fine-tuning: minimises the loss L on each task, and does nothing against forgetting.
 
-    These are the SGD, Adam and Adagrad baselines of Hsu et al. 2018 (arXiv:1810.12488).
+        θ ← optimizer(θ, ∇L(batch))
+
+    These are the SGD, Adam and Adagrad baselines of Hsu et al. 2018 (arXiv:1810.12488). On
+    `Stream.merged` it is their offline upper bound.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser. Its state carries over from task to task.
+
+    Returns:
+        The learner. Its state is a `TrainState`, and nothing else.
+
+    Examples:
+        >>> import bcl_jax, jax, optax
+        >>> recipe = bcl_jax.Recipe(method=bcl_jax.finetune, optimizer=optax.sgd(0.01))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> jax.eval_shape(learner.init, jax.random.key(0))._fields
+        ('weights', 'opt_state')
     """
     return Learner(
         problem,
@@ -41,9 +59,28 @@ def finetune(problem: Problem, optimizer: optax.GradientTransformation) -> Learn
 def naive_rehearsal(
     problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = 4400
 ) -> Learner:
-    """Minimises L on epochs of the task's N examples and max(⌊N/M⌋, 1) copies of the memory.
+    """Naive rehearsal (Hsu et al. 2018, arXiv:1810.12488): stored examples join each epoch.
 
-    M is `memory_size`, shared equally by the earlier tasks (Hsu et al. 2018, arXiv:1810.12488).
+    It minimises the loss L on shuffled epochs of
+
+        the task's N examples + max(⌊N/M⌋, 1) copies of the replay buffer.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser.
+        memory_size: M, the replay buffer's capacity, shared equally by the earlier tasks.
+
+    Returns:
+        The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
+
+    Examples:
+        >>> import functools, bcl_jax
+        >>> method = functools.partial(bcl_jax.naive_rehearsal, memory_size=200)
+        >>> recipe = bcl_jax.Recipe(method=method)
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> learner.epoch.size([1000]), learner.epoch.size([1000, 1000])  # Tasks 1 and 2.
+        (1000, 2000)
     """
     return replay_learner(
         problem,

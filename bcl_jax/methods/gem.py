@@ -65,11 +65,27 @@ def _solve_nonnegative(a: jax.Array, b: jax.Array) -> jax.Array:
 def gem_projection(
     gradient: PyTree, references: PyTree, *, margin: chex.Numeric = 0.5, ridge: chex.Numeric = 0.001
 ) -> PyTree:
-    """g if Gg ≥ 0, and otherwise g + Gᵀv (Lopez-Paz & Ranzato 2017), where
+    """GEM's projection of a gradient g against the gradients G of earlier tasks.
+
+    The result is g if Gg ≥ 0, and otherwise g + Gᵀv (Lopez-Paz & Ranzato 2017), where
 
         v minimises ½·vᵀ(GGᵀ + ridge·I)v + (Gg)ᵀv  subject to  v ≥ margin.
 
-    `references` holds the rows of G along the leading axis of each leaf. Zero rows have no effect.
+    Args:
+        gradient: g, a pytree.
+        references: the rows of G, along the leading axis of each leaf. Zero rows have no effect.
+        margin: the lower bound on v. With 0, and no ridge, this is the Euclidean projection.
+        ridge: what is added to the diagonal of the quadratic program.
+
+    Returns:
+        The projected gradient, shaped like `gradient`.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np
+        >>> g, earlier = np.array([1.0, -1.0]), np.array([[0.0, 1.0]])
+        >>> projected = jax.jit(bcl_jax.gem_projection)(g, earlier, margin=0.0, ridge=0.0)
+        >>> np.allclose(projected, [1.0, 0.0], atol=1e-5)
+        True
     """
     chex.assert_equal_shape_prefix(jax.tree.leaves(references), 1)
 
@@ -157,11 +173,32 @@ def gem(
     ridge: chex.Numeric = 0.001,
     rehearse: bool = True,
 ) -> Learner:
-    """Gradient episodic memory (Lopez-Paz & Ranzato 2017), usually run with plain SGD.
+    """Gradient episodic memory (Lopez-Paz & Ranzato 2017): steps that spare the earlier tasks.
 
-    Each step follows `gem_projection` of ∇L, with one row of G per earlier task: the gradient on
-    all of that task's stored examples. With `rehearse` the batches are those of `naive_rehearsal`,
-    as behind the figures of Hsu et al. 2018. Without it they are the task's own, as in the paper.
+        θ ← optimizer(θ, gem_projection(∇L(batch), G))
+
+    G has one row per earlier task: the gradient on all of that task's stored examples.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: usually plain SGD.
+        memory_size: the replay buffer's capacity in examples, shared equally by the earlier tasks.
+        margin: the lower bound on the dual variables, as in `gem_projection`.
+        ridge: what is added to the diagonal of its quadratic program.
+        rehearse: whether the batches are those of `naive_rehearsal`, as behind the figures of Hsu
+            et al. 2018. If not, they are the task's own, as in the paper.
+
+    Returns:
+        The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
+
+    Examples:
+        >>> import functools, bcl_jax, optax
+        >>> method = functools.partial(bcl_jax.gem, memory_size=200, rehearse=False)
+        >>> recipe = bcl_jax.Recipe(method=method, optimizer=optax.sgd(0.01))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> learner.extra_gradients  # The rows of G.
+        4
     """
     check_range("margin", margin)
     check_range("ridge", ridge)
@@ -184,7 +221,27 @@ def gem(
 def agem(
     problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = 4400
 ) -> Learner:
-    """Averaged GEM (Chaudhry et al. 2019): g − min(g·r, 0)/(r·r)·r, with r = ∇L(memory batch)."""
+    """Averaged GEM (Chaudhry et al. 2019): one constraint, from one replay batch m.
+
+        g ← g − min(g·r, 0)/(r·r)·r,  g = ∇L(batch),  r = ∇L(m)
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: follows g. It is usually plain SGD.
+        memory_size: the replay buffer's capacity in examples, shared equally by the earlier tasks.
+
+    Returns:
+        The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
+
+    Examples:
+        >>> import functools, bcl_jax, jax, optax
+        >>> method = functools.partial(bcl_jax.agem, memory_size=200)
+        >>> recipe = bcl_jax.Recipe(method=method, optimizer=optax.sgd(0.01))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> jax.eval_shape(learner.init, jax.random.key(0)).memory.capacity
+        200
+    """
 
     def constrain(
         g: PyTree,

@@ -2,7 +2,7 @@
 
 On the t-th task the loss is (1/t)·(L + L_vae) on the batch, plus (1 − 1/t)·(L_replay + L_vae) on
 as many images from the frozen VAE, which the frozen classifier labels. In the task scenario the
-earlier heads take turns at those images.
+earlier heads share those images round-robin.
 """
 
 import functools
@@ -159,9 +159,36 @@ def dgr(
     generator_width: int = 400,
     latents: int = 100,
 ) -> Learner:
-    """Deep generative replay (Shin et al. 2017), with a VAE that is a network of its own.
+    """Deep generative replay (Shin et al. 2017): a generator stands in for the replay buffer.
 
-    L_replay is the cross-entropy against the frozen classifier's most likely class.
+    As in van de Ven & Tolias 2018 (arXiv:1809.10635), the generator is a VAE rather than a GAN, and
+    a network of its own. On the t-th task:
+
+        loss = (1/t)·(L + L_vae)(batch) + (1 − 1/t)·(L_replay + L_vae)(generated images)
+
+    The frozen VAE generates as many images as the batch has. L_replay is the cross-entropy against
+    the frozen classifier's most likely class.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: trains both the classifier and the VAE.
+        generator_width: the units in each hidden layer of the VAE.
+        latents: the size of its latent vector.
+
+    Returns:
+        The learner. Its state holds both networks in `train`, and their frozen copies in `teacher`.
+
+    Raises:
+        UserError: if a task is a regression, or the inputs are not uint8 images.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.dgr, latents=20))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> state.teacher.params["replay_generator"]["decoder"]["hidden_0"]["kernel"].shape
+        (400, 20)
     """
     return _generative(problem, optimizer, _hard, generator_width, latents, shared_encoder=False)
 
@@ -175,7 +202,34 @@ def dgr_distill(
     temperature: chex.Numeric = 2.0,
     divide_by_classes: bool = True,
 ) -> Learner:
-    """`dgr` with `distillation` as L_replay (van de Ven & Tolias 2018)."""
+    """`dgr` with soft targets (van de Ven & Tolias 2018, arXiv:1809.10635).
+
+        L_replay = distillation(the classifier's logits, the frozen classifier's logits)
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: trains both the classifier and the VAE.
+        generator_width: the units in each hidden layer of the VAE.
+        latents: the size of its latent vector.
+        temperature: τ, the temperature of `distillation`.
+        divide_by_classes: divides the distillation loss by the number of active logits, as the code
+            behind the published figures did. False gives the usual form.
+
+    Returns:
+        The learner, with the state of `dgr`.
+
+    Raises:
+        UserError: if a task is a regression, or the inputs are not uint8 images.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.dgr_distill, temperature=4.0))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> sorted(state.teacher.params["replay_generator"]["encoder"])
+        ['head', 'hidden_0', 'hidden_1']
+    """
     soft = _soft(temperature, divide_by_classes)
     return _generative(problem, optimizer, soft, generator_width, latents, shared_encoder=False)
 
@@ -191,7 +245,32 @@ def rtf(
 ) -> Learner:
     """Replay through feedback (van de Ven & Tolias 2018): `dgr_distill` in one network.
 
-    The classifier up to its last dense layer is also the VAE's encoder.
+    The classifier up to its last dense layer is also the VAE's encoder. The loss is that of
+    `dgr_distill`.
+
+    Args:
+        problem: the network and its scenario. It must be a Linen one that ends in a dense layer.
+        optimizer: trains both the classifier and the decoder.
+        generator_width: the units in each hidden layer of the decoder.
+        latents: the size of the latent vector.
+        temperature: τ, the temperature of `distillation`.
+        divide_by_classes: divides the distillation loss by the number of active logits, as the code
+            behind the published figures did. False gives the usual form.
+
+    Returns:
+        The learner, with the state of `dgr`.
+
+    Raises:
+        UserError: if a task is a regression, or the inputs are not uint8 images.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.rtf, latents=20))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> sorted(state.teacher.params["replay_generator"]["encoder"])  # No hidden layers.
+        ['head']
     """
     soft = _soft(temperature, divide_by_classes)
     return _generative(problem, optimizer, soft, generator_width, latents, shared_encoder=True)

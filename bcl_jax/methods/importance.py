@@ -88,7 +88,8 @@ def fisher(
     are those behind the figures of Hsu et al. 2018 (arXiv:1810.12488).
 
     Args:
-        problem, weights: the network.
+        problem: the network, which runs in inference mode, and its scenario.
+        weights: the weights at which the gradients are taken.
         task: the examples, with their head or class mask.
         key: for the shuffle and for sampled labels.
         form: "per_example" has |b| = 1, and "batch" has |b| = `batch_size`.
@@ -97,6 +98,22 @@ def fisher(
             A regression has no gradient at its own prediction, so both "argmax" and "sampled"
             add noise from N(0, 1) to it.
         batch_size: with "per_example", only how many examples are worked on at once.
+
+    Returns:
+        F, shaped like `weights.params`.
+
+    Examples:
+        Two equally likely classes give each bias the gradient ±½, whatever the label.
+
+        >>> import functools, bcl_jax, jax, numpy as np
+        >>> data = [-1.0, 1.0], [0, 1]
+        >>> stream = bcl_jax.task_stream([(data, data)])
+        >>> problem = bcl_jax.Recipe(bcl_jax.MLP(2, depth=0)).problem(stream)
+        >>> params = {"head": {"kernel": np.zeros((2, 1)), "bias": np.zeros(2)}}
+        >>> estimate = jax.jit(functools.partial(bcl_jax.fisher, problem, labels="true"))
+        >>> f = estimate(bcl_jax.Weights(params, {}), next(iter(stream)), jax.random.key(0))
+        >>> f["head"]["bias"].tolist()
+        [0.25, 0.25]
     """
     check_choice("Fisher form", form, FISHER_FORMS)
     check_choice("Fisher labels", labels, FISHER_LABELS)
@@ -135,10 +152,34 @@ def fisher(
 def mas_importance(
     problem: Problem, weights: Weights, task: Task, key: jax.Array, *, batch_size: int = 128
 ) -> PyTree:
-    """The importance of MAS as Hsu et al. 2018 compute it: (1/n) Σ_b |∇_θ q_b|.
+    """How sensitive the logits are to each weight: the importance of MAS (Aljundi et al. 2018).
+
+        Ω = (1/n) Σ_b |∇_θ q_b|
 
     q_b is the mean square of the active logits over b, one of n shuffled batches. The absolute
-    value comes after that mean. Taking it per example gives larger values, which need another λ.
+    value comes after that mean, as Hsu et al. 2018 compute it. Taking it per example gives larger
+    values, which need another λ.
+
+    Args:
+        problem: the network, which runs in inference mode, and its scenario.
+        weights: the weights at which the gradients are taken.
+        task: the examples, with their head or class mask. Their labels are not used.
+        key: for the shuffle.
+        batch_size: the examples in each b.
+
+    Returns:
+        Ω, shaped like `weights.params`.
+
+    Examples:
+        >>> import functools, bcl_jax, jax, numpy as np
+        >>> data = [-1.0, 1.0], [0, 1]
+        >>> stream = bcl_jax.task_stream([(data, data)])
+        >>> problem = bcl_jax.Recipe(bcl_jax.MLP(2, depth=0)).problem(stream)
+        >>> params = {"head": {"kernel": np.zeros((2, 1)), "bias": np.array([1.0, -3.0])}}
+        >>> estimate = jax.jit(functools.partial(bcl_jax.mas_importance, problem))
+        >>> omega = estimate(bcl_jax.Weights(params, {}), next(iter(stream)), jax.random.key(0))
+        >>> omega["head"]["bias"].tolist()
+        [1.0, 3.0]
     """
 
     def energy(params: PyTree, batch: Batch) -> jax.Array:

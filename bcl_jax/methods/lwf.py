@@ -23,10 +23,37 @@ def lwf(
     temperature: chex.Numeric = 2.0,
     divide_by_classes: bool = True,
 ) -> Learner:
-    """LwF (Li & Hoiem 2017) as van de Ven & Tolias 2018 run it: (1/t)·L + (1 − 1/t)·KD.
+    """Learning without forgetting (Li & Hoiem 2017), as van de Ven & Tolias 2018 run it.
 
-    KD is `distillation` on the batch's own inputs, from the network as the last task left it.
-    In the task scenario it is the mean over the earlier heads.
+    It stores no examples. The teacher, which is the network as the last task left it, labels the
+    batch's own inputs. On the t-th task:
+
+        loss = (1/t)·L + (1 − 1/t)·KD
+
+    KD is `distillation` from the teacher. In the task scenario it is the mean over earlier heads.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser.
+        temperature: τ, the temperature of `distillation`.
+        divide_by_classes: divides the distillation loss by the number of active logits, as the code
+            behind the published figures did. False gives the usual form.
+
+    Returns:
+        The learner. Its state holds a `TrainState` as `train`, and `Weights` as `teacher`.
+
+    Raises:
+        UserError: if a task is a regression.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> method = functools.partial(bcl_jax.lwf, temperature=4.0)
+        >>> recipe = bcl_jax.Recipe(method=method, scenario="task")
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> state.teacher.params["head"]["kernel"].shape
+        (10, 400)
     """
     check_positive("temperature", temperature)
     scenario = problem.scenario

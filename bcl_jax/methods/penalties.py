@@ -20,15 +20,28 @@ from bcl_jax.models.network import Weights
 
 
 class Penalty(NamedTuple):
-    """Σ_i Ω_i (θ_i − θ*_i)², with no factor ½ (Hsu et al. 2018, arXiv:1810.12488)."""
+    """A quadratic penalty that holds important weights near an anchor.
+
+        Σ_i Ω_i (θ_i − θ*_i)²
+
+    It has no factor ½, as in Hsu et al. 2018 (arXiv:1810.12488).
+
+    Attributes:
+        importance: Ω, shaped like the parameters.
+        anchor: θ*, shaped like the parameters.
+
+    Examples:
+        >>> import bcl_jax, numpy as np
+        >>> penalty = bcl_jax.Penalty(importance=np.array([1.0, 10.0]), anchor=np.zeros(2))
+        >>> float(penalty.value(np.array([2.0, 1.0])))
+        14.0
+    """
 
     importance: PyTree
-    """Ω"""
     anchor: PyTree
-    """θ*"""
 
     def value(self, params: PyTree) -> jax.Array:
-        """The penalty at θ."""
+        """The penalty at θ = `params`, a scalar."""
         chex.assert_trees_all_equal_shapes(params, *self)
         terms = jax.tree.map(lambda p, omega, anchor: omega * (p - anchor) ** 2, params, *self)
         return jnp.asarray(optax.tree.sum(terms))
@@ -47,11 +60,17 @@ class Penalty(NamedTuple):
 
 
 class PenaltyState(NamedTuple):
-    """What `penalized` keeps around the state of an optimiser."""
+    """What `penalized` keeps around the state of an optimiser.
+
+    Attributes:
+        penalty: the penalty in force.
+        path: −Σ g·Δθ over the task so far, where g is the gradient without the penalty and Δθ the
+            step taken. None without `track_path`.
+        inner: the state of the optimiser itself.
+    """
 
     penalty: Penalty
     path: PyTree | None
-    """−Σ g·Δθ over the task so far, if asked for: g without the penalty, Δθ the step taken."""
     inner: optax.OptState
 
 
@@ -95,16 +114,39 @@ def penalized(
 ) -> Learner:
     """Adds λ times a `Penalty` to whatever the method `base` minimises.
 
+        loss = L + λ Σ_i Ω_i (θ_i − θ*_i)²
+
     The penalty's gradient joins the method's on its way into the optimiser, so the method need
     not know of it. The reported loss leaves it out.
 
     Args:
-        problem: what is learned.
+        problem: the network and its scenario, as from `Recipe.problem`.
         optimizer: takes the summed gradient.
-        base: a method without a penalty, whose optimiser trains just the network's parameters.
-        consolidate: renews the penalty as each task ends. It starts as Ω = 0 at the first weights.
+        base: `(problem, optimizer) → Learner`, a method without a penalty, whose optimiser trains
+            just the network's parameters.
+        consolidate: `(penalty_state, weights, task, key) → Penalty`, which renews the penalty as
+            each task ends. It starts as Ω = 0 at the first weights.
         strength: λ.
         track_path: whether `PenaltyState.path` is kept.
+
+    Returns:
+        The learner of `base`, with a `PenaltyState` around its optimiser's state.
+
+    Examples:
+        A method in which large weights count as important:
+
+        >>> import bcl_jax, jax
+        >>> def by_magnitude(problem, optimizer, *, strength=1.0):
+        ...     def renew(state, weights, task, key):
+        ...         return bcl_jax.Penalty(jax.tree.map(abs, weights.params), weights.params)
+        ...
+        ...     base = bcl_jax.finetune
+        ...     return bcl_jax.penalized(problem, optimizer, base, renew, strength=strength)
+        >>> recipe = bcl_jax.Recipe(method=by_magnitude)
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> jax.eval_shape(learner.init, jax.random.key(0)).opt_state._fields
+        ('penalty', 'path', 'inner')
     """
     check_range("strength", strength)
     if not callable(base):
@@ -172,7 +214,30 @@ def l2(
     *,
     strength: chex.Numeric = 1.0,
 ) -> Learner:
-    """Ω = 1, anchored at the previous task's weights (Hsu et al. 2018, arXiv:1810.12488)."""
+    """Pulls all weights alike towards the previous task's (Hsu et al. 2018, arXiv:1810.12488).
+
+        loss = L + λ Σ_i (θ_i − θ*_i)²
+
+    θ* is the weights as the previous task left them. The first task has no penalty.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser.
+        base: the method whose loss gets the penalty, as in `penalized`.
+        strength: λ.
+
+    Returns:
+        The learner of `base`, with a `PenaltyState` around its optimiser's state.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.l2, strength=0.1))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> state.opt_state.penalty.anchor["head"]["kernel"].shape
+        (10, 400)
+    """
     ones = _accumulate(lambda weights, task, key: optax.tree.ones_like(weights.params), decay=0.0)
     return penalized(problem, optimizer, base, ones, strength=strength)
 
@@ -187,10 +252,37 @@ def ewc(
     fisher_labels: str = "argmax",
     importance_batch: int = 128,
 ) -> Learner:
-    """Elastic weight consolidation (Kirkpatrick et al. 2017): λ Σ_t Σ_i F_t,i (θ_i − θ*_t,i)².
+    """Elastic weight consolidation (Kirkpatrick et al. 2017): a penalty weighted by the Fisher.
 
-    Each task t adds its own `fisher` estimate and anchor. They are merged exactly into one pair,
-    so time and memory do not grow with the tasks.
+        loss = L + λ Σ_t Σ_i F_t,i (θ_i − θ*_t,i)²
+
+    Each task t adds its own `fisher` estimate F_t and anchor θ*_t. They are merged exactly into one
+    pair, so time and memory do not grow with the tasks. As in Hsu et al. 2018 there is no factor ½,
+    and the Fisher's labels are the network's own predictions. Other forms need another λ.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser.
+        base: the method whose loss gets the penalty, as in `penalized`.
+        strength: λ.
+        fisher_form: "per_example" or "batch", the `form` of `fisher`.
+        fisher_labels: "argmax", "true" or "sampled", the `labels` of `fisher`.
+        importance_batch: the `batch_size` of `fisher`.
+
+    Returns:
+        The learner of `base`, with a `PenaltyState` around its optimiser's state.
+
+    Examples:
+        EWC on top of experience replay:
+
+        >>> import functools, bcl_jax, jax
+        >>> replay = functools.partial(bcl_jax.er, memory_size=200)
+        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.ewc, base=replay, strength=10))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> state.memory.capacity, state.train.opt_state.penalty.importance["head"]["bias"].shape
+        (200, (10,))
     """
     estimate = _fisher(problem, fisher_form, fisher_labels, importance_batch)
 
@@ -211,7 +303,35 @@ def online_ewc(
     fisher_labels: str = "argmax",
     importance_batch: int = 128,
 ) -> Learner:
-    """Online EWC (Schwarz et al. 2018): Ω ← decay·Ω + F_t, anchored at the latest weights."""
+    """Online EWC (Schwarz et al. 2018): a running Fisher, anchored at the latest weights.
+
+        loss = L + λ Σ_i Ω_i (θ_i − θ*_i)²
+        as task t ends:  Ω ← decay·Ω + F_t,  θ* ← θ
+
+    F_t is the `fisher` estimate on task t.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser.
+        base: the method whose loss gets the penalty, as in `penalized`.
+        strength: λ.
+        decay: the share of the earlier importance that is kept, from 0 to 1.
+        fisher_form: "per_example" or "batch", the `form` of `fisher`.
+        fisher_labels: "argmax", "true" or "sampled", the `labels` of `fisher`.
+        importance_batch: the `batch_size` of `fisher`.
+
+    Returns:
+        The learner of `base`, with a `PenaltyState` around its optimiser's state.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.online_ewc, decay=0.9))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> state.opt_state.penalty.importance["head"]["kernel"].shape  # One Ω for all five tasks.
+        (10, 400)
+    """
     check_range("decay", decay, 0, 1)
     consolidate = _accumulate(_fisher(problem, fisher_form, fisher_labels, importance_batch), decay)
     return penalized(problem, optimizer, base, consolidate, strength=strength)
@@ -225,11 +345,33 @@ def si(
     strength: chex.Numeric = 1.0,
     damping: chex.Numeric = 0.1,
 ) -> Learner:
-    """Synaptic intelligence (Zenke et al. 2017): Ω ← Ω + w / ((θ − θ*)² + damping).
+    """Synaptic intelligence (Zenke et al. 2017): a weight matters by how much it lowered the loss.
+
+        loss = L + λ Σ_i Ω_i (θ_i − θ*_i)²
+        as a task ends:  Ω ← Ω + w / ((θ − θ*)² + damping),  θ* ← θ
 
     w = −Σ g·Δθ over the task's steps, where g is the gradient without the penalty and Δθ is the
     step that the optimiser took with it. Negative values are kept. `mer` takes part of each step
     back, which w does not see, so it is no base for this method.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser.
+        base: the method whose loss gets the penalty, as in `penalized`.
+        strength: λ.
+        damping: keeps Ω finite for a weight that hardly moved. It must be positive.
+
+    Returns:
+        The learner of `base`, with a `PenaltyState` around its optimiser's state.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.si, strength=10.0))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> state.opt_state.path["head"]["kernel"].shape  # w
+        (10, 400)
     """
     check_positive("damping", damping)
 
@@ -252,7 +394,30 @@ def mas(
     strength: chex.Numeric = 1.0,
     importance_batch: int = 128,
 ) -> Learner:
-    """Memory aware synapses (Aljundi et al. 2018): Ω ← Ω + `mas_importance`."""
+    """Memory aware synapses (Aljundi et al. 2018): a weight matters by its effect on the logits.
+
+        loss = L + λ Σ_i Ω_i (θ_i − θ*_i)²
+        as a task ends:  Ω ← Ω + mas_importance,  θ* ← θ
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser.
+        base: the method whose loss gets the penalty, as in `penalized`.
+        strength: λ.
+        importance_batch: the `batch_size` of `mas_importance`.
+
+    Returns:
+        The learner of `base`, with a `PenaltyState` around its optimiser's state.
+
+    Examples:
+        >>> import functools, bcl_jax, jax
+        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.mas, strength=10.0))
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
+        >>> state.opt_state.penalty.importance["head"]["kernel"].shape
+        (10, 400)
+    """
     check_count("importance_batch", importance_batch)
     estimate = functools.partial(importance.mas_importance, problem, batch_size=importance_batch)
     return penalized(problem, optimizer, base, _accumulate(estimate), strength=strength)
