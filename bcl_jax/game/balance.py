@@ -202,7 +202,7 @@ def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> tup
     starts = jax.tree.map(lambda *both: jnp.stack(both), pushed, (point.params, point.delta_x))
     curvature = jax.lax.map(lambda params: _curvature(point, params, keys[2]), starts[0]).max()
 
-    # Theorem 2 wants rates that fall to 0 but sum to infinity.
+    # Theorem 2 wants learning rates that fall to 0 but sum to infinity.
     def decaying(rate: optax.ScalarOrSchedule) -> optax.Schedule:
         first = rate(jnp.int32(0)) if callable(rate) else rate
         return lambda step: first / (1 + jnp.asarray(step, curvature.dtype)) ** 0.3

@@ -45,7 +45,7 @@ class Game:
 
         min over θ  max over ‖Δx‖ ≤ r  of  H(Δx, θ)
 
-    Args:
+    Attributes:
         beta: β, the weight of J in H.
         ascent_steps: ζ_x, player 1's moves in one step. 0 switches player 1 off.
         ascent_rate: α, player 1's step size, or an optax schedule of the number of steps played.
@@ -82,13 +82,15 @@ class Game:
         check_bounds(self.bounds)
 
     def tree_flatten(self) -> tuple[list[PyTree], tuple[object, ...]]:
+        """For JAX: the real-valued hyper-parameters as leaves, and the static ones."""
         return [getattr(self, name) for name in _REAL], tuple(
             getattr(self, name) for name in _STATIC
         )
 
     @classmethod
     def tree_unflatten(cls, static: tuple[object, ...], real: list[PyTree]) -> "Game":
-        # This passes the checks by, since JAX also builds trees of gradients and of placeholders.
+        """For JAX: the inverse of `tree_flatten`."""
+        # This skips the checks, since JAX also builds trees of gradients and of placeholders.
         game = object.__new__(cls)
         vars(game).update(zip(_STATIC + _REAL, (*static, *real), strict=True))
         return game

@@ -22,14 +22,17 @@ Info = dict[str, jax.Array]
 
 
 class Clock(NamedTuple):
-    """Where a run stands. All seeds share it, so a `lax.cond` on it stays a branch under `vmap`."""
+    """Where a run stands. All seeds share it, so a `lax.cond` on it stays a branch under `vmap`.
+
+    Attributes:
+        task: the task being learned, counted from 0.
+        step: the batch within that task, counted from 0.
+        steps: the number of batches that the task gets.
+    """
 
     task: jax.Array
-    """The task being learned, counted from 0."""
     step: jax.Array
-    """The batch within that task, counted from 0."""
     steps: jax.Array
-    """The number of batches that the task gets."""
 
 
 class UpdateFn(Protocol):
@@ -45,12 +48,27 @@ class EndTaskFn(Protocol):
 
 
 class Epoch(NamedTuple):
-    """What one epoch consists of. The loop shuffles its positions and cuts them into batches."""
+    """What one epoch consists of. The loop shuffles its positions and cuts them into batches.
+
+    Attributes:
+        size: `(sizes) → length`, from the sizes of the tasks so far, the current one last. It runs
+            on the host.
+        take: `(state, task, positions) → Batch`, the examples at positions below that length.
+
+    Examples:
+        An epoch with each of the task's examples twice, for `Learner.epoch`:
+
+        >>> import bcl_jax
+        >>> twice = bcl_jax.Epoch(
+        ...     size=lambda sizes: 2 * sizes[-1],
+        ...     take=lambda state, task, positions: task.take(positions // 2),
+        ... )
+        >>> twice.size([1000, 300])
+        600
+    """
 
     size: Callable[[Sequence[int]], int]
-    """Its length, from the sizes of the tasks so far, the current one last. Runs on the host."""
     take: Callable[[State, Task, jax.Array], Batch]
-    """The examples at some positions, all below that length."""
 
 
 TASK_EPOCH = Epoch(lambda sizes: sizes[-1], lambda state, task, positions: task.take(positions))
@@ -62,30 +80,60 @@ def _keep_state(state: State, task: Task, key: jax.Array) -> State:
 
 
 class Learner(NamedTuple):
-    """A continual-learning method: pure functions over one pytree, written for a single seed."""
+    """A continual-learning method: pure functions over one pytree, written for a single seed.
+
+    The state keeps its structure, shapes and dtypes throughout a run, which `check_learner` checks.
+
+    Attributes:
+        problem: what it learns, and is tested on.
+        init: `(key) → state`, the first state.
+        update: `(state, batch, clock, key) → (state, info)`, which learns from one batch. Examples
+            of weight 0 must not count. `info` is a dict of scalars, among them "loss".
+        weights: `(state) → Weights`, the weights to evaluate.
+        end_task: `(state, task, key) → state`, which sees a task's training examples for the last
+            time. By default it changes nothing.
+        epoch: what an epoch consists of. By default, each of the task's examples once.
+        updates_per_batch: the optimiser steps that one call of `update` takes, for the record.
+        extra_gradients: how many gradients it holds at once beyond the usual few, for the estimate
+            of its memory.
+        position: `(state, batch, clock, key) → Position`, the game that `update` would play, if
+            any, for training curves and the balance check.
+        predict: `(state, inputs) → logits` for normalised inputs, its own prediction rule, such as
+            the nearest class mean. By default, the network's logits at `weights(state)`.
+        before_evaluation: `(state, task, key) → state`, a step before each evaluation, such as
+            fitting a head to the replay buffer. `task` is the latest task's index. Training goes on
+            from the state as it was.
+
+    Examples:
+        Fine-tuning, written out:
+
+        >>> import bcl_jax
+        >>> def my_method(problem, optimizer):
+        ...     def init(key):
+        ...         return bcl_jax.start_training(problem.init(key), optimizer)
+        ...
+        ...     def update(state, batch, clock, key):
+        ...         objective = lambda weights: problem.loss(*weights, batch, clock.task, key)
+        ...         return bcl_jax.minimize(objective, state, optimizer, clock)
+        ...
+        ...     return bcl_jax.Learner(problem, init, update, weights=lambda state: state.weights)
+        >>> recipe = bcl_jax.Recipe(method=my_method, scenario="task")
+        >>> stream = bcl_jax.task_stream(bcl_jax.sine_tasks(2))
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> bcl_jax.check_learner(learner, stream)  # Raises if it breaks the protocol.
+    """
 
     problem: Problem
-    """What it learns, and is tested on."""
     init: Callable[[jax.Array], State]
-    """The first state, from a key."""
     update: UpdateFn
     weights: Callable[[State], Weights]
-    """The weights to evaluate."""
     end_task: EndTaskFn = _keep_state
     epoch: Epoch = TASK_EPOCH
-    """By default, each of the task's examples once."""
     updates_per_batch: int = 1
-    """The optimiser steps that one call of `update` takes, for the record."""
     extra_gradients: int = 0
-    """How many gradients it holds at once beyond the usual few, for the estimate of its memory."""
     position: Callable[[State, Batch, Clock, jax.Array], Position] | None = None
-    """The game that `update` would play, if any, for training curves and the balance check."""
     predict: Callable[[State, jax.Array], jax.Array] | None = None
-    """Its own prediction rule, such as the nearest class mean: `(state, inputs) → logits`, for
-    normalised inputs. By default, the network's logits at `weights(state)`."""
     before_evaluation: Callable[[State, jax.Array, jax.Array], State] | None = None
-    """`(state, task, key) → state`: a step before each evaluation, such as fitting a head to the
-    memory. `task` is the latest task's index. Training goes on from the state as it was."""
 
     def ready(self, state: State, task: jax.Array, key: jax.Array) -> State:
         """The state to evaluate: that after `before_evaluation`, if the method has such a step."""
@@ -100,9 +148,28 @@ class Learner(NamedTuple):
 
 
 def check_learner(learner: Learner, stream: Stream, *, batch_size: int = 7) -> None:
-    """Raises a `UserError` that names the leaf of the state which changes its shape or type.
+    """Checks a learner against the protocol by tracing it. Nothing is compiled or computed.
 
-    It also checks the diagnostics and the weights to evaluate. Nothing is compiled or computed.
+    Args:
+        learner: the method to check.
+        stream: the tasks that it is to learn.
+        batch_size: the size of the traced batch.
+
+    Raises:
+        UserError: if a leaf of the state changes its shape or dtype, which the message names, or
+            if the diagnostics, the weights to evaluate or the logits are malformed.
+
+    Examples:
+        >>> import bcl_jax, optax
+        >>> stream = bcl_jax.task_stream(bcl_jax.sine_tasks(2))
+        >>> problem = bcl_jax.Recipe(scenario="task").problem(stream)
+        >>> learner = bcl_jax.finetune(problem, optax.sgd(0.01))
+        >>> silent = learner._replace(update=lambda state, batch, clock, key: (state, {}))
+        >>> try:
+        ...     bcl_jax.check_learner(silent, stream)
+        ... except bcl_jax.UserError as error:
+        ...     print(error)
+        Diagnostics must be scalars, among them "loss", but are {}.
     """
     if not isinstance(learner, Learner):
         raise UserError(f"A method must return a Learner, not a {type(learner).__name__}.")

@@ -16,15 +16,29 @@ def distillation(
     temperature: chex.Numeric = 2.0,
     divide_by_classes: bool,
 ) -> jax.Array:
-    """Each example's −τ² Σ_k p_k log q_k, with p = softmax(teacher/τ) and q = softmax(student/τ).
+    """The knowledge-distillation loss: the cross-entropy against a teacher's softened logits.
+
+        −τ² Σ_k p_k log q_k,  p = softmax(teacher/τ),  q = softmax(student/τ)
 
     Args:
-        student, teacher: logits, `[examples, outputs]`. No gradient reaches the teacher.
-        student_mask, teacher_mask: the logits in use, as from `Scenario.mask`. The student's
-            must include the teacher's; p is 0 on the rest.
+        student: the student's logits, `[examples, outputs]`.
+        teacher: the teacher's logits, of the same shape. No gradient reaches them.
+        student_mask: the student's logits in use, as from `Scenario.mask`. They must include the
+            teacher's.
+        teacher_mask: the teacher's logits in use. p is 0 on the rest.
         temperature: τ.
         divide_by_classes: divides by the number of the student's active logits, as the code behind
             the figures of van de Ven & Tolias 2018 (arXiv:1809.10635) did. The usual form does not.
+
+    Returns:
+        Each example's loss.
+
+    Examples:
+        >>> import functools, bcl_jax, jax, numpy as np
+        >>> logits, mask = np.zeros((1, 2)), np.ones((1, 2), bool)
+        >>> losses = jax.jit(functools.partial(bcl_jax.distillation, divide_by_classes=False))
+        >>> round(losses(logits, logits, mask, mask).item(), 3)  # τ²·log 2
+        2.773
     """
     chex.assert_rank(student, 2)
     chex.assert_equal_shape([student, teacher, student_mask, teacher_mask])
@@ -35,7 +49,24 @@ def distillation(
 
 
 def logit_distance(student: jax.Array, stored: jax.Array, mask: jax.Array) -> jax.Array:
-    """Each example's mean (student − stored)² over the logits in `mask` (Buzzega et al. 2020)."""
+    """The mean squared error between logits, as in dark experience replay (Buzzega et al. 2020).
+
+        the mean over k in the mask of  (student_k − stored_k)²
+
+    Args:
+        student: the network's logits, `[examples, outputs]`.
+        stored: the target logits, of the same shape. No gradient reaches them.
+        mask: the logits that count, as from `Scenario.mask`.
+
+    Returns:
+        Each example's loss.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np
+        >>> student, mask = np.array([[1.0, 3.0, 9.0]]), np.array([[True, True, False]])
+        >>> jax.jit(bcl_jax.logit_distance)(student, np.zeros((1, 3)), mask).tolist()
+        [5.0]
+    """
     chex.assert_equal_shape([student, stored, mask])
     return jnp.mean((student - jax.lax.stop_gradient(stored)) ** 2, axis=1, where=mask)
 

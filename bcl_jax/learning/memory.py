@@ -36,31 +36,51 @@ def stratified_sample(key: jax.Array, size: jax.Array, count: int) -> tuple[jax.
     cyclic shift. Unlike a shuffle, that costs the same for any size. Returns `count` positions and
     their weights, which are 0 for the repeats that fill the rest.
     """
-    turn_key, key = jax.random.split(key)
+    shift_key, key = jax.random.split(key)
     ring = jnp.maximum(size, count)
     marks = jnp.arange(count + 1)
     edges = marks * (ring // count) + marks * (ring % count) // count
     positions = jax.random.randint(key, (count,), edges[:-1], edges[1:])
-    turn = jax.random.randint(turn_key, (), 0, size)
-    return (positions + turn) % jnp.maximum(size, 1), (positions < size).astype(jnp.float32)
+    shift = jax.random.randint(shift_key, (), 0, size)
+    return (positions + shift) % jnp.maximum(size, 1), (positions < size).astype(jnp.float32)
 
 
 class TaskMemory(NamedTuple):
-    """An equal share of the capacity for each finished task (Hsu et al. 2018)."""
+    """A replay buffer with an equal share of its capacity for each finished task (Hsu et al. 2018).
+
+    With a capacity of M, each of t tasks has ⌊M/t⌋ places. A task with fewer examples leaves the
+    rest of its share empty.
+
+    Attributes:
+        examples: the stored examples, task after task, followed by unused room.
+        counts: how many belong to each task.
+
+    Examples:
+        >>> import bcl_jax, jax
+        >>> stream = bcl_jax.task_stream(bcl_jax.sine_tasks(3, examples=20))
+        >>> problem = bcl_jax.Recipe(scenario="task").problem(stream)
+        >>> memory = bcl_jax.TaskMemory.empty(problem, capacity=10)
+        >>> add = jax.jit(bcl_jax.TaskMemory.add)
+        >>> for task in stream:
+        ...     memory = add(memory, task, jax.random.key(0))
+        ...     print(memory.counts.tolist())
+        [10, 0, 0]
+        [5, 5, 0]
+        [3, 3, 3]
+    """
 
     examples: Batch
-    """The stored examples, task after task, followed by unused room."""
     counts: jax.Array
-    """How many belong to each task."""
 
     @classmethod
     def empty(cls, problem: Problem, capacity: int) -> "TaskMemory":
-        """A memory with room for `capacity` examples, at least one for each task."""
+        """An empty buffer with room for `capacity` examples, at least one for each task."""
         check_count("memory_size", capacity, problem.scenario.tasks)
         return cls(empty_batch(problem, capacity), jnp.zeros(problem.scenario.tasks, jnp.int32))
 
     @property
     def capacity(self) -> int:
+        """The most examples that it can hold."""
         return len(self.examples.y)
 
     @property
@@ -78,6 +98,13 @@ class TaskMemory(NamedTuple):
 
         New examples are drawn without replacement and kept in random order, so that a later cut
         leaves a random subset too.
+
+        Args:
+            task: the task that has just ended.
+            key: draws its examples.
+
+        Returns:
+            The new buffer.
         """
         share = self.capacity // (task.index + 1)
         counts = jnp.minimum(self.counts.at[task.index].set(task.size), share)
@@ -92,7 +119,15 @@ class TaskMemory(NamedTuple):
         )
 
     def sample(self, key: jax.Array, like: Batch) -> Batch:
-        """As many different examples as `like` has, or all there are, padded with weight 0."""
+        """A replay batch without repeats, by stratified sampling.
+
+        Args:
+            key: draws the examples.
+            like: a batch of the wanted size.
+
+        Returns:
+            As many different examples as `like` has, or all there are, padded with weight 0.
+        """
         chex.assert_rank(self.counts, 1)
         positions, weight = stratified_sample(key, self.size, len(like.y))
         # An empty memory has no real example to pad with.
@@ -101,22 +136,48 @@ class TaskMemory(NamedTuple):
 
 
 class Reservoir(NamedTuple):
-    """A uniform sample of all examples offered so far (Riemer et al. 2019, arXiv:1810.11910)."""
+    """A replay buffer filled by reservoir sampling (Riemer et al. 2019, arXiv:1810.11910).
+
+    It holds a uniform sample of all examples offered so far.
+
+    Attributes:
+        examples: the stored examples, followed by unused room.
+        extras: what is stored beside each example, such as its logits.
+        offered: the number of examples offered so far.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np
+        >>> stream = bcl_jax.task_stream(bcl_jax.sine_tasks(1))
+        >>> memory = bcl_jax.Reservoir.empty(bcl_jax.Recipe(scenario="task").problem(stream), 10)
+        >>> batch = jax.jit(bcl_jax.Task.take)(next(iter(stream)), np.arange(32))
+        >>> memory = jax.jit(bcl_jax.Reservoir.add)(memory, batch, jax.random.key(0))
+        >>> int(memory.offered), int(memory.size)
+        (32, 10)
+    """
 
     examples: Batch
     extras: PyTree
-    """What is stored beside each example, such as its logits."""
     offered: jax.Array
 
     @classmethod
     def empty(cls, problem: Problem, capacity: int, extras: PyTree = None) -> "Reservoir":
-        """Room for `capacity` examples, each with arrays of the shapes and types in `extras`."""
+        """An empty buffer.
+
+        Args:
+            problem: gives the shapes and dtypes of an example.
+            capacity: the most examples that it can hold.
+            extras: the shapes and dtypes of the arrays that are stored beside one example.
+
+        Returns:
+            The buffer.
+        """
         check_count("memory_size", capacity)
         room = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), extras)
         return cls(empty_batch(problem, capacity), room, jnp.zeros((), jnp.int32))
 
     @property
     def capacity(self) -> int:
+        """The most examples that it can hold."""
         return len(self.examples.y)
 
     @property
@@ -127,13 +188,20 @@ class Reservoir(NamedTuple):
     def add(
         self, batch: Batch, key: jax.Array, extras: PyTree = None, *, after: chex.Numeric = 0.0
     ) -> "Reservoir":
-        """Offers the batch's real examples in turn.
+        """Offers the batch's real examples, one after the other.
 
         The n-th is appended while there is room, and later replaces entry j ~ U{0..n−1}, if any.
 
-        In a step that has sampled from the reservoir, pass its loss as `after`; if that is NaN,
-        nothing is offered. The write then waits for the read, and XLA makes it in place. Otherwise
-        it copies the whole reservoir in each step, even across an `optimization_barrier`.
+        Args:
+            batch: the examples. Those of weight 0 are passed over.
+            key: draws the entries to replace.
+            extras: what to store beside them, with a leading example axis.
+            after: in a step that has sampled from the reservoir, its loss. If that is NaN, nothing
+                is offered. The write then waits for the read, and XLA makes it in place. Otherwise
+                it copies the whole reservoir in each step, even across an `optimization_barrier`.
+
+        Returns:
+            The new buffer.
         """
         chex.assert_rank(after, 0)
         real = (batch.weight > 0) & ~jnp.isnan(after)
@@ -151,15 +219,29 @@ class Reservoir(NamedTuple):
         return Reservoir(examples, extras, n[-1])
 
     def take(self, positions: jax.Array, weight: jax.Array, padding: Batch) -> tuple[Batch, PyTree]:
-        """The examples at `positions` with `weight`, and their extras.
+        """Stored examples by position.
 
-        Rows of weight 0 are filled from `padding`, since an empty reservoir has no real example.
+        Args:
+            positions: the entries to read.
+            weight: each one's weight in the batch.
+            padding: fills the rows of weight 0, since an empty reservoir has no real example.
+
+        Returns:
+            The batch, and its examples' extras.
         """
         batch = rows(self.examples, positions).where(weight > 0, padding)
         return batch._replace(weight=weight), rows(self.extras, positions)
 
     def sample(self, key: jax.Array, like: Batch) -> Batch:
-        """As many different examples as `like` has, or all there are, padded with weight 0."""
+        """A replay batch without repeats, by stratified sampling.
+
+        Args:
+            key: draws the examples.
+            like: a batch of the wanted size.
+
+        Returns:
+            As many different examples as `like` has, or all there are, padded with weight 0.
+        """
         return self.sample_with_extras(key, like)[0]
 
     def sample_with_extras(self, key: jax.Array, like: Batch) -> tuple[Batch, PyTree]:

@@ -20,14 +20,33 @@ from bcl_jax.models.network import Weights
 
 
 class TrainState(NamedTuple):
-    """A network in training. One optimiser state lasts the whole run."""
+    """A network in training. One optimiser state lasts the whole run.
+
+    Attributes:
+        weights: the network's parameters and batch statistics.
+        opt_state: the optimiser's state.
+    """
 
     weights: Weights
     opt_state: optax.OptState
 
 
 def start_training(weights: Weights, optimizer: optax.GradientTransformation) -> TrainState:
-    """The state before the first step."""
+    """The state before the first optimiser step.
+
+    Args:
+        weights: the initial weights, as from `Problem.init`.
+        optimizer: any optax optimiser.
+
+    Returns:
+        The weights, with a fresh optimiser state.
+
+    Examples:
+        >>> import bcl_jax, optax
+        >>> state = bcl_jax.start_training(bcl_jax.Weights({"w": 1.0}, {}), optax.adam(0.001))
+        >>> int(optax.tree.get(state.opt_state, "count"))
+        0
+    """
     return TrainState(weights, optimizer.init(weights.params))
 
 
@@ -38,7 +57,25 @@ def descend(
     optimizer: optax.GradientTransformation,
     clock: Clock,
 ) -> TrainState:
-    """Takes one optimiser step along `gradient`, and adopts the statistics `stats`."""
+    """Takes one optimiser step along a gradient that you have computed, or changed, yourself.
+
+    Args:
+        state: the weights and the optimiser's state.
+        gradient: shaped like `state.weights.params`.
+        stats: the batch statistics to adopt, as from `Problem.gradient`.
+        optimizer: takes the step.
+        clock: where the run stands.
+
+    Returns:
+        The next state.
+
+    Examples:
+        >>> import bcl_jax, optax
+        >>> sgd, clock = optax.sgd(0.25), bcl_jax.Clock(task=0, step=0, steps=1)
+        >>> state = bcl_jax.start_training(bcl_jax.Weights({"w": 1.0}, {}), sgd)
+        >>> float(bcl_jax.descend(state, {"w": 2.0}, {}, sgd, clock).weights.params["w"])
+        0.5
+    """
     params, opt_state = player2_step(
         state.weights.params, gradient, with_clock(optimizer, clock), state.opt_state
     )
@@ -53,25 +90,24 @@ def minimize(
 ) -> Any:
     """Takes one optimiser step down an objective: the usual end of a `replay_learner`'s step.
 
-    >>> import bcl_jax, jax, optax
-    >>> stream = bcl_jax.task_stream(bcl_jax.sine_tasks(1))
-    >>> problem = bcl_jax.Recipe(scenario="task").problem(stream)
-    >>> batch = next(iter(stream)).take(jax.numpy.arange(32))
-    >>> optimizer, key = optax.sgd(0.001), jax.random.key(0)
-    >>> state = bcl_jax.start_training(problem.init(key), optimizer)
-    >>> objective = lambda weights: problem.loss(*weights, batch, 0, key)
-    >>> state, info = bcl_jax.minimize(objective, state, optimizer, bcl_jax.Clock(0, 0, 1))
-    >>> bool(objective(state.weights)[0] < info["loss"])
-    True
-
     Args:
-        objective: `(weights) → (loss, statistics)`. Any further results are passed on.
+        objective: `(weights) → (loss, statistics)`, as from `Problem.loss`. Any further results are
+            passed on.
         state: the weights and the optimiser's state.
         optimizer: takes the step.
         clock: where the run stands.
 
     Returns:
         The next `TrainState`, `{"loss": loss}`, and the objective's further results.
+
+    Examples:
+        >>> import bcl_jax, optax
+        >>> sgd, clock = optax.sgd(0.25), bcl_jax.Clock(task=0, step=0, steps=1)
+        >>> state = bcl_jax.start_training(bcl_jax.Weights({"w": 3.0}, {}), sgd)
+        >>> objective = lambda weights: (weights.params["w"] ** 2, weights.stats)
+        >>> state, info = bcl_jax.minimize(objective, state, sgd, clock)
+        >>> float(info["loss"]), float(state.weights.params["w"])
+        (9.0, 1.5)
     """
 
     def of_params(params: PyTree) -> tuple[jax.Array, list[PyTree]]:
@@ -86,7 +122,22 @@ def minimize(
 def with_clock(
     optimizer: optax.GradientTransformation, clock: Clock
 ) -> optax.GradientTransformation:
-    """`optimizer` with its argument `clock` filled in, if it has one."""
+    """Binds an optimiser's extra argument `clock`, if it has one, for a loop of your own.
+
+    Args:
+        optimizer: any optax optimiser, such as a chain with `scale_by_task_progress`.
+        clock: where the run stands.
+
+    Returns:
+        An optimiser with the same state, whose `update` takes no extra argument.
+
+    Examples:
+        >>> import bcl_jax, numpy as np
+        >>> decay = bcl_jax.scale_by_task_progress(lambda p: 1 - p)
+        >>> halfway = bcl_jax.with_clock(decay, bcl_jax.Clock(*np.int32([0, 50, 100])))
+        >>> float(halfway.update(8.0, halfway.init(0.0))[0])
+        4.0
+    """
 
     def update(gradient: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         try:
@@ -104,14 +155,27 @@ def with_clock(
 def scale_by_task_progress(
     schedule: Callable[[jax.Array], chex.Numeric],
 ) -> optax.GradientTransformationExtraArgs:
-    """Scales updates by `schedule(p)`, where p runs from 0 towards 1 within each task.
+    """A learning-rate schedule that restarts with each task.
 
-    Adam with a rate that falls linearly to 0 and restarts with each task:
+        update ← schedule(p)·update,  p = clock.step / clock.steps
 
-    >>> optimizer = optax.chain(optax.adam(3e-4), scale_by_task_progress(lambda p: 1 - p))
-
-    A schedule that counts steps sees only p, so write `optax.cosine_decay_schedule(1.0, 1)`.
     Methods supply the argument `clock`. In a loop of your own, bind it by `with_clock`.
+
+    Args:
+        schedule: a JAX function of p, which runs from 0 towards 1 within each task. A schedule that
+            counts steps sees only p, so write `optax.cosine_decay_schedule(1.0, 1)`.
+
+    Returns:
+        A transformation to chain after an optimiser.
+
+    Examples:
+        A learning rate that falls linearly from 0.5 to 0 within each task:
+
+        >>> import bcl_jax, numpy as np, optax
+        >>> optimizer = optax.chain(optax.sgd(0.5), bcl_jax.scale_by_task_progress(lambda p: 1 - p))
+        >>> clock = bcl_jax.Clock(*np.int32([3, 75, 100]))
+        >>> float(optimizer.update(1.0, optimizer.init(0.0), clock=clock)[0])
+        -0.125
     """
     try:
         chex.assert_rank(jax.eval_shape(lambda p: jnp.asarray(schedule(p)), jnp.float32(0)), 0)
@@ -142,6 +206,18 @@ def with_late_heads(
         optimizer: one that treats each weight by itself, as SGD, Adam and Adagrad do.
         starts: for each output, the task at which it starts, such as `Scenario.owners`.
         layer: the name of the output layer. Its parameters lead with the output axis, as in `MLP`.
+
+    Returns:
+        An optimiser that takes the extra argument `clock`, which methods supply.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np, optax
+        >>> scenario = bcl_jax.Scenario("task", [2, 2])
+        >>> optimizer = bcl_jax.with_late_heads(optax.sgd(0.5), scenario.owners)
+        >>> ones, clock = {"head": {"bias": np.ones(4)}}, bcl_jax.Clock(task=0, step=0, steps=1)
+        >>> updates, _ = jax.jit(optimizer.update)(ones, optimizer.init(ones), clock=clock)
+        >>> updates["head"]["bias"].tolist()
+        [-0.5, -0.5, 0.0, 0.0]
     """
 
     def update(

@@ -56,7 +56,8 @@ class Problem:
             a function of `rngs` that builds an NNX one. docs/models.md says how its mode is set.
         scenario: the heads, masks and loss.
         example: the shape and stored type of one input, as in `Stream.example`.
-        mean, std: the network sees (x − mean) / std. See `Stream.moments`.
+        mean: the network sees (x − mean) / std. See `Stream.moments`.
+        std: the standard deviation that inputs are divided by.
         augment: `(key, x) → x`, applied to stored inputs at each draw for training.
         initial: the weights that every seed starts from, in place of random ones.
         compute_dtype: "bfloat16" runs the network's passes in that type, for GPUs and TPUs.
@@ -65,6 +66,17 @@ class Problem:
             "block_1*/kernel". The rest are `frozen`, and `Weights.params` leaves them out.
         bounds: `(low, high)`, the valid range of stored inputs, such as (0, 255). Player 1 then
             keeps them inside it.
+
+    Examples:
+        `Recipe.problem` makes one from a stream. Written out, that is:
+
+        >>> import bcl_jax, jax
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
+        >>> scenario = bcl_jax.Scenario("class", stream.heads)
+        >>> model = bcl_jax.MLP(scenario.outputs, width=32)
+        >>> problem = bcl_jax.Problem(model, scenario, stream.example, *stream.moments())
+        >>> jax.eval_shape(problem.init, jax.random.key(0)).params["hidden_0"]["kernel"].shape
+        (32, 784)
     """
 
     model: Model
@@ -159,7 +171,12 @@ class Problem:
     def inputs(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """Stored inputs in the normalised units that the network sees and player 1 moves in.
 
-        Training passes a key, with which they are augmented first.
+        Args:
+            x: a batch of stored inputs, such as `Batch.x`.
+            key: with one, as in training, they are augmented first.
+
+        Returns:
+            (x − mean) / std, in float32.
         """
         chex.assert_shape(x, (None, *self.example.shape))
         x = x if key is None else self.augmented(x, key)
@@ -173,7 +190,16 @@ class Problem:
     def forward(
         self, weights: Weights, inputs: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
-        """Logits for normalised inputs in training mode, and the statistics after that pass."""
+        """A forward pass in training mode.
+
+        Args:
+            weights: the network's.
+            inputs: normalised inputs.
+            key: for the network's random layers, such as dropout.
+
+        Returns:
+            The logits, and the batch statistics after the pass.
+        """
         return self._network.apply(self.complete(weights), inputs, key)[:2]
 
     def features(
@@ -201,12 +227,33 @@ class Problem:
     def loss(
         self, params: PyTree, stats: PyTree, batch: Batch, task: chex.Numeric, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
-        """L, the mean loss of a batch while `task` is learned, and the new statistics."""
+        """L, the mean loss of a batch, in training mode.
+
+        Args:
+            params: the trainable parameters.
+            stats: the batch statistics.
+            batch: the examples, as they are stored.
+            task: the index of the task being learned.
+            key: for augmentation and dropout.
+
+        Returns:
+            L, and the batch statistics after the pass.
+        """
         logits, stats = self.forward(Weights(params, stats), self.inputs(batch.x, key), key)
         return self.scenario.loss(logits, batch, task), stats
 
     def gradient(
         self, weights: Weights, batch: Batch, task: chex.Numeric, key: jax.Array
     ) -> tuple[tuple[jax.Array, PyTree], PyTree]:
-        """`(L, statistics), ∇L`."""
+        """`loss` and its gradient in the parameters.
+
+        Args:
+            weights: the network's.
+            batch: the examples, as they are stored.
+            task: the index of the task being learned.
+            key: for augmentation and dropout.
+
+        Returns:
+            `(L, statistics), ∇L`.
+        """
         return jax.value_and_grad(self.loss, has_aux=True)(*weights, batch, task, key)

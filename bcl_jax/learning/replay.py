@@ -41,21 +41,24 @@ class MemoryPolicy(NamedTuple):
     `reservoir`, `per_task` and `teacher` make the usual ones. Each `state` below has the fields
     `train` and `memory`.
 
-    This keeps 32 examples of the last task:
-
-    >>> import bcl_jax, jax.numpy as jnp
-    >>> first = next(iter(bcl_jax.task_stream(bcl_jax.sine_tasks(2))))
-    >>> policy = bcl_jax.MemoryPolicy(
-    ...     init=lambda weights: first.take(jnp.arange(32)),
-    ...     after_task=lambda state, task, key: task.take(jnp.arange(32)),
-    ... )
-
     Attributes:
         init: `(weights) → memory`, the empty memory, which may be any pytree.
         after_batch: `(state, batch, key, loss, extras) → memory`, after the updates on a batch.
         after_task: `(state, task, key) → memory`, as a task ends.
         epoch: what an epoch consists of.
         state: the named tuple that holds the `TrainState` and the memory.
+
+    Examples:
+        This keeps 32 examples of the last task:
+
+        >>> import bcl_jax, jax, numpy as np
+        >>> first, second = bcl_jax.task_stream(bcl_jax.sine_tasks(2))
+        >>> policy = bcl_jax.MemoryPolicy(
+        ...     init=lambda weights: first.take(np.arange(32)),
+        ...     after_task=lambda state, task, key: task.take(np.arange(32)),
+        ... )
+        >>> jax.eval_shape(policy.after_task, None, second, None).x.shape
+        (32, 1)
     """
 
     init: Callable[[Weights], Any]
@@ -69,7 +72,7 @@ class MemoryPolicy(NamedTuple):
         """A `Reservoir`, which is offered every batch of every epoch.
 
         Args:
-            problem: what is learned.
+            problem: the network and its scenario.
             memory_size: its capacity in examples.
             extras: the shapes and types of what is stored beside one example, such as its logits.
 
@@ -87,7 +90,7 @@ class MemoryPolicy(NamedTuple):
         """A `TaskMemory`, which takes its share of each task as that ends.
 
         Args:
-            problem: what is learned.
+            problem: the network and its scenario.
             memory_size: M, its capacity in examples.
             mixed: shuffles max(⌊N/M⌋, 1) copies of it into each epoch of a task's N examples.
 
@@ -159,24 +162,8 @@ def replay_learner(
 ) -> Learner:
     """A method from its update and its memory. Every built-in replay method is made by this.
 
-    Experience replay is:
-
-    >>> import bcl_jax, jax
-    >>> def my_er(problem, optimizer, *, memory_size=200):
-    ...     def step(train, memory, batch, clock, key):
-    ...         draw_key, key = jax.random.split(key)
-    ...         joined = batch.join(memory.sample(draw_key, batch))
-    ...         objective = lambda weights: problem.loss(*weights, joined, clock.task, key)
-    ...         return bcl_jax.minimize(objective, train, optimizer, clock)
-    ...
-    ...     policy = bcl_jax.MemoryPolicy.reservoir(problem, memory_size)
-    ...     return bcl_jax.replay_learner(problem, optimizer, step, policy)
-    >>> recipe = bcl_jax.Recipe(method=my_er, scenario="task")
-    >>> recipe.fit(bcl_jax.sine_tasks(2, examples=64)).scores.shape
-    (2, 2)
-
     Args:
-        problem: what is learned.
+        problem: the network and its scenario.
         optimizer: the one that `step` uses.
         step: `(train, memory, batch, clock, key) → (train, info)`, one update. `info` holds
             "loss". A third result goes to the policy as the batch's `extras`. A memory that is
@@ -188,6 +175,26 @@ def replay_learner(
     Returns:
         The learner. Its state has the fields `train` and `memory`. Set further hooks with
             `learner._replace(predict=...)`.
+
+    Examples:
+        Experience replay is:
+
+        >>> import bcl_jax, jax
+        >>> def my_er(problem, optimizer, *, memory_size=200):
+        ...     def step(train, memory, batch, clock, key):
+        ...         draw_key, key = jax.random.split(key)
+        ...         joined = batch.join(memory.sample(draw_key, batch))
+        ...         objective = lambda weights: problem.loss(*weights, joined, clock.task, key)
+        ...         return bcl_jax.minimize(objective, train, optimizer, clock)
+        ...
+        ...     policy = bcl_jax.MemoryPolicy.reservoir(problem, memory_size)
+        ...     return bcl_jax.replay_learner(problem, optimizer, step, policy)
+        >>> recipe = bcl_jax.Recipe(method=my_er, scenario="task")
+        >>> stream = bcl_jax.task_stream(bcl_jax.sine_tasks(2))
+        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
+        >>> bcl_jax.check_learner(learner, stream)
+        >>> jax.eval_shape(learner.init, jax.random.key(0)).memory.capacity
+        200
     """
     check_count("updates_per_batch", updates_per_batch, 1, 10_000)
 

@@ -31,10 +31,11 @@ def cross_entropy(logits: jax.Array, units: jax.Array) -> jax.Array:
 class Scenario:
     """One of the three scenarios of Hsu et al. 2018, over a single output layer.
 
-    kind       outputs             training uses                testing uses
-    "task"     one head per task   the example's own head       the example's own head
-    "domain"   one shared head     all outputs                  all outputs
-    "class"    one per class       the classes seen so far      all outputs
+    | kind     | outputs           | training uses           | testing uses           |
+    | -------- | ----------------- | ----------------------- | ---------------------- |
+    | "task"   | one head per task | the example's own head  | the example's own head |
+    | "domain" | one shared head   | all outputs             | all outputs            |
+    | "class"  | one per class     | the classes seen so far | all outputs            |
 
     A regression task has the mean squared error as its loss and score. It can stand among
     classification tasks in the task scenario, and among other regressions in the domain scenario.
@@ -43,6 +44,13 @@ class Scenario:
         kind: "task", "domain" or "class".
         heads: one for each task, as in `Stream.heads`. A number stands for that many classes.
             More may follow, as room for tasks that do not exist yet.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.Scenario("class", [2, 3]).owners.tolist()
+        [0, 0, 1, 1, 1]
+        >>> bcl_jax.Scenario("domain", [2, 2]).outputs
+        2
     """
 
     kind: str
@@ -63,6 +71,7 @@ class Scenario:
 
     @property
     def tasks(self) -> int:
+        """The number of tasks that it has room for."""
         return len(self.heads)
 
     @property
@@ -122,7 +131,15 @@ class Scenario:
         return jnp.asarray(self.starts)[batch.task] + classes
 
     def mask(self, origins: jax.Array, task: chex.Numeric) -> jax.Array:
-        """`[examples, outputs]`: what examples from `origins` use while `task` is learned."""
+        """The logits that examples use in training.
+
+        Args:
+            origins: each example's task, as in `Batch.task`.
+            task: the index of the task being learned.
+
+        Returns:
+            Booleans of shape `[examples, outputs]`.
+        """
         chex.assert_rank(origins, 1)
         owners = jnp.broadcast_to(self.owners, (len(origins), self.outputs))
         return owners == origins[:, None] if self.kind == "task" else owners <= task
@@ -143,7 +160,16 @@ class Scenario:
         return jnp.mean((predicted - batch.y) ** 2, axis=1, where=columns < sizes)
 
     def losses(self, logits: jax.Array, batch: Batch, task: chex.Numeric) -> jax.Array:
-        """Each example's cross-entropy, or mean squared error, while `task` is learned."""
+        """Each example's cross-entropy, or mean squared error.
+
+        Args:
+            logits: the network's outputs, `[examples, outputs]`, not yet masked.
+            batch: the examples' labels and tasks.
+            task: the index of the task being learned.
+
+        Returns:
+            One loss per example, not yet weighted by `batch.weight`.
+        """
         chex.assert_shape(logits, (len(batch.y), self.outputs))
         entropies = cross_entropy(masked(logits, self.mask(batch.task, task)), self.units(batch))
         return self.either(batch, entropies, lambda: self._squared_errors(logits, batch))
@@ -153,9 +179,15 @@ class Scenario:
         return batch.mean(self.losses(logits, batch, task))
 
     def scores(self, logits: jax.Array, batch: Batch, last_task: chex.Numeric) -> jax.Array:
-        """1 or 0 for each test example's class, or its mean squared error.
+        """Each test example's score.
 
-        The classes of all tasks up to `last_task` compete in the class scenario.
+        Args:
+            logits: the network's outputs, `[examples, outputs]`, not yet masked.
+            batch: the examples' labels and tasks.
+            last_task: in the class scenario, the classes of all tasks up to this one compete.
+
+        Returns:
+            1 for a correct class and 0 for a wrong one, or the example's mean squared error.
         """
         chex.assert_shape(logits, (len(batch.y), self.outputs))
         predicted = masked(logits, self.mask(batch.task, last_task)).argmax(axis=1)
