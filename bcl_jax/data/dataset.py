@@ -16,7 +16,12 @@ Pair = tuple[ArrayLike, ArrayLike]
 
 
 class Split(NamedTuple):
-    """Inputs `x[N, ...]`, with their labels `y[N]` or regression targets `y[N, values]`."""
+    """The examples of one split of a `Dataset`, such as its training set.
+
+    Attributes:
+        x: the inputs, `[N, ...]`.
+        y: their labels `[N]`, or their regression targets `[N, values]`.
+    """
 
     x: np.ndarray
     y: np.ndarray
@@ -25,13 +30,23 @@ class Split(NamedTuple):
 class Dataset:
     """Training, test and perhaps validation examples. docs/data.md lists the forms they may take.
 
-    >>> Dataset(([0.5, 1.5], ["dog", "cat"]), ([1.0], ["cat"])).head
-    Head(size=2, regression=False, labels=('cat', 'dog'))
-
     Args:
-        train, test, validation: inputs and their labels.
+        train: the training inputs and their labels, as a pair `(x, y)`.
+        test: the test inputs and their labels.
+        validation: the validation inputs and their labels, if there are any.
         labels: the classes in order. By default those of `train`, sorted.
         regression: whether the labels are real values to predict.
+
+    Attributes:
+        train (Split): the training examples, in their stored dtype.
+        test (Split): the test examples.
+        validation (Split | None): the validation examples.
+        head (Head): the classes, or the number of values to predict.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.Dataset(([0.5, 1.5], ["dog", "cat"]), ([1.0], ["cat"])).head
+        Head(size=2, regression=False, labels=('cat', 'dog'))
     """
 
     def __init__(
@@ -80,13 +95,19 @@ class Dataset:
         return Dataset(*splits, labels=self.head.labels, regression=self.head.regression)
 
     def padded(self, border: int) -> "Dataset":
-        """Adds `border` black pixels to each side of images `[N, height, width, ...]`."""
+        """A copy with `border` black pixels on each side of images `[N, height, width, ...]`."""
         return self._with(*(Split(pad_images(x, border), y) for x, y in self.splits.values()))
 
     def with_validation(self, fraction: float) -> "Dataset":
-        """Moves `fraction` of each class's training examples, and at least one, to `validation`.
+        """Holds out a stratified validation set.
 
         The choice is random but always the same, so all seeds and settings are scored alike.
+
+        Args:
+            fraction: the share of each class's training examples to hold out, at least one.
+
+        Returns:
+            A data set with those examples moved from `train` to `validation`.
         """
         if not 0 < fraction < 1:
             raise UserError(f"The validation fraction must lie between 0 and 1, not be {fraction}.")

@@ -25,7 +25,7 @@ def number_rows(values: ArrayLike, what: str, keep: Sequence[type] = ()) -> np.n
         raise UserError(f"The {what} need at least one example, but have shape {array.shape}.")
     if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
         row = finite.argmin() // array[0].size
-        raise UserError(f"Row {row} of the {what} holds NaN or infinity, as float32. Mend it.")
+        raise UserError(f"Row {row} of the {what} holds NaN or infinity, as float32. Fix it.")
     return array[:, None] if array.ndim == 1 else array
 
 
@@ -84,7 +84,7 @@ def pad_images(x: np.ndarray, border: int) -> np.ndarray:
 
 
 def moments(x: np.ndarray, per_channel: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and deviation of all entries, or of each index of the last axis. 0 becomes 1."""
+    """The mean and standard deviation of all entries, or per last-axis index. 0 becomes 1."""
     entries = x.reshape(-1, x.shape[-1]) if per_channel else x.reshape(-1)
     # Piece by piece, since NumPy's own variance would copy all images to float64.
     pieces = np.array_split(entries, x.size // 2**20 + 1)

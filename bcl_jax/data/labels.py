@@ -15,13 +15,23 @@ _REGRESSION = "If they are values to predict, use Dataset(..., regression=True).
 
 
 class Head(NamedTuple):
-    """What a task asks of the network."""
+    """What a task asks of the network.
+
+    Attributes:
+        size: the number of classes, or of values to predict.
+        regression: whether the task is a regression.
+        labels: the user's label for each class, once the task is known.
+
+    Examples:
+        >>> import bcl_jax
+        >>> heads = [bcl_jax.Head(2), bcl_jax.Head(3, regression=True)]
+        >>> [head.metric for head in heads], bcl_jax.Scenario("task", heads).outputs
+        (['accuracy', 'mse'], 5)
+    """
 
     size: int
-    """The number of classes, or of values to predict."""
     regression: bool = False
     labels: tuple[Label, ...] = ()
-    """The user's label for each class, once the task is known."""
 
     @property
     def metric(self) -> str:

@@ -49,11 +49,20 @@ def load_dataset(source: _Path, directory: _Path | None = None) -> Dataset:
 
     "mnist", "fashion_mnist", "kmnist", "cifar10" and "cifar100" need no TensorFlow. Their original
     files are read from `directory` if it is given, else from `$BCL_JAX_DATA_DIR/<source>` if that
-    exists, else from the cache of tensorflow-datasets, into which they are downloaded on first
-    use. For any other name, `directory` is TFDS's folder of prepared data sets.
+    exists, else from the cache of tensorflow-datasets, into which they are downloaded on first use.
 
-    >>> load_dataset("mnist_sample").train.x.shape
-    (6000, 28, 28)
+    Args:
+        source: the data set's name, or the path of an .npz file.
+        directory: the folder with the original files of those five. For any other TFDS name, TFDS's
+            folder of prepared data sets.
+
+    Returns:
+        The data set, in host memory.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.load_dataset("mnist_sample").train.x.shape
+        (6000, 28, 28)
     """
     source = os.fspath(source)
     if source in PUBLISHED:
@@ -73,10 +82,25 @@ def load_dataset(source: _Path, directory: _Path | None = None) -> Dataset:
 
 
 def sine_tasks(tasks: int = 5, *, examples: int = 1000, seed: int = 0) -> list[Dataset]:
-    """y = a·sin(x + φ) on −5 ≤ x ≤ 5, each task with its own a in [0.1, 5] and φ in [0, π].
+    """Regression tasks, each a sine wave with its own amplitude a and phase φ.
 
-    The ranges are those of Finn et al. 2017 (arXiv:1703.03400). A task has `examples` for training
-    and as many for testing.
+        y = a·sin(x + φ),  −5 ≤ x ≤ 5,  0.1 ≤ a ≤ 5,  0 ≤ φ ≤ π
+
+    The ranges are those of Finn et al. 2017 (arXiv:1703.03400).
+
+    Args:
+        tasks: the number of tasks.
+        examples: each task's training examples. It has as many for testing.
+        seed: draws the waves and the inputs.
+
+    Returns:
+        One data set per task, for `task_stream` or `Recipe.fit`.
+
+    Examples:
+        >>> import bcl_jax
+        >>> tasks = bcl_jax.sine_tasks(3, examples=64)
+        >>> len(tasks), tasks[0].train.y.shape, tasks[0].head.metric
+        (3, (64, 1), 'mse')
     """
     check_count("The number of tasks", tasks, 1, MAX_TASKS)
     check_count("examples", examples)

@@ -59,6 +59,12 @@ class Stream:
         transform: gives a seed's transform, such as its permutations. The seed may be traced.
         past: tasks that were learned before. This stream's are numbered on from them.
         kind: "split", "permuted", "rotated" or "given".
+
+    Examples:
+        >>> import bcl_jax
+        >>> stream = bcl_jax.task_stream(bcl_jax.sine_tasks(3, examples=64))
+        >>> stream.sizes, stream.first(2).sizes, stream.merged().sizes
+        ((64, 64, 64), (64, 64), (192,))
     """
 
     heads: tuple[Head, ...]
@@ -105,10 +111,18 @@ class Stream:
 
     @property
     def has_validation(self) -> bool:
+        """Whether its tasks have validation examples."""
         return "validation" in self._parts
 
     def moments(self, *, per_channel: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """The training inputs' mean and deviation: over all entries, or by their last axis."""
+        """The statistics that normalise the inputs.
+
+        Args:
+            per_channel: takes them for each index of the last axis, rather than over all entries.
+
+        Returns:
+            The mean and the standard deviation of the training inputs.
+        """
         return tuple(map(np.copy, self._moments(per_channel)))  # type: ignore[return-value]
 
     @functools.cached_property
@@ -129,7 +143,15 @@ class Stream:
         return dataclasses.replace(self, heads=self.heads[:tasks])
 
     def train_tasks(self, seed: int = 0, *, put: Put = jax.device_put) -> Iterator[Task]:
-        """The training tasks as the run with this seed sees them. `put` places their arrays."""
+        """The training tasks as one run sees them.
+
+        Args:
+            seed: the run's seed, which draws transforms such as permutations.
+            put: places a pytree of arrays on a device.
+
+        Returns:
+            The tasks in order.
+        """
         return self._tasks("training", seed, put)
 
     def test_tasks(self, seed: int = 0, *, put: Put = jax.device_put) -> Iterator[Task]:
@@ -274,8 +296,9 @@ def _class_counts(classes: int, tasks: int, first: int | None) -> list[int]:
         return head
     if not 0 < parts <= left or left % parts:
         fitting = [n + len(head) for n in range(1, min(left, MAX_TASKS) + 1) if left % n == 0]
+        after = " after the first" if head else ""
         raise UserError(
-            f"{left} classes do not divide into {parts} tasks{' after the first' * len(head)}. "
+            f"{left} classes do not divide into {parts} tasks{after}. "
             f"Set stream.tasks to one of {', '.join(map(str, fitting or [1]))}."
         )
     return head + [left // parts] * parts
@@ -290,7 +313,7 @@ def _class_order(labels: Sequence[Label], order: Any, seed: int | None) -> Seque
         return [labels[place] for place in np.random.RandomState(seed).permutation(len(labels))]
     order = labels if order is None else np.asarray(order).tolist()
     if not np.ndim(order) or len(order) != len(labels) or set(order) != set(labels):
-        shown = ", ".join(map(repr, labels[:20])) + ", …" * (len(labels) > 20)
+        shown = ", ".join(map(repr, labels[:20])) + (", …" if len(labels) > 20 else "")
         raise UserError(f"The order must name each class once: {shown}.")
     return order
 
@@ -303,7 +326,7 @@ def split_stream(
     order_seed: int | None = None,
     first_classes: int | None = None,
 ) -> Stream:
-    """Deals the classes out to the tasks in equal numbers.
+    """Splits a data set's classes into tasks of equal size, as in Split-MNIST.
 
     Args:
         dataset: the examples.
@@ -311,6 +334,18 @@ def split_stream(
         order: all labels in the order in which they arrive. By default, the data set's.
         order_seed: draws the order instead.
         first_classes: gives the first task this many, and shares the rest among the others.
+
+    Returns:
+        The stream.
+
+    Raises:
+        UserError: if the classes do not divide equally, or the data set is a regression.
+
+    Examples:
+        >>> import bcl_jax
+        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), 3, first_classes=4)
+        >>> [head.labels for head in stream.heads]
+        [(0, 1, 2, 3), (4, 5, 6), (7, 8, 9)]
     """
     dataset = as_dataset(dataset)
     check_count("The number of tasks", tasks, 1, MAX_TASKS)
@@ -340,9 +375,23 @@ def _repeated(
 
 
 def permuted_stream(dataset: Dataset, tasks: int, *, permute_first: bool = False) -> Stream:
-    """Every task has all examples, with the entries of each input in an order of its own.
+    """Every task has all examples under its own permutation of the pixels, as in Permuted-MNIST.
 
-    Permutations depend on the run's seed. The first task has none, unless `permute_first`.
+    The permutations depend on the run's seed, and are applied as batches are drawn.
+
+    Args:
+        dataset: the examples. They need not be images.
+        tasks: the number of tasks.
+        permute_first: whether the first task is permuted too.
+
+    Returns:
+        The stream.
+
+    Examples:
+        >>> import bcl_jax
+        >>> stream = bcl_jax.permuted_stream(bcl_jax.load_dataset("mnist_sample"), tasks=3)
+        >>> stream.sizes, [head.size for head in stream.heads]
+        ((6000, 6000, 6000), [10, 10, 10])
     """
     dataset = as_dataset(dataset)
     entries = dataset.train.x[0].size
@@ -362,9 +411,25 @@ def permuted_stream(dataset: Dataset, tasks: int, *, permute_first: bool = False
 def rotated_stream(
     dataset: Dataset, tasks: int, *, degrees: float = 180.0, random_angles: bool = False
 ) -> Stream:
-    """Every task has all images, and task t of T turns them anticlockwise by `degrees`·t/T.
+    """Every task has all images under its own anticlockwise rotation, as in Rotated-MNIST.
 
-    t counts from 0. With `random_angles`, each run's seed draws them from 0 to `degrees` instead.
+        the angle of task t of T = degrees·t/T,  t counted from 0
+
+    Args:
+        dataset: the images.
+        tasks: T, the number of tasks.
+        degrees: the range of the angles, from −360 to 360.
+        random_angles: whether each run's seed draws the angles from 0 to `degrees` instead.
+
+    Returns:
+        The stream.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np
+        >>> data = np.uint8([[[1, 2], [3, 4]]]), [0]
+        >>> upright, rotated = bcl_jax.rotated_stream(bcl_jax.Dataset(data, data), tasks=2)
+        >>> jax.jit(bcl_jax.Task.take)(rotated, np.arange(1)).x.tolist()  # By 90 degrees.
+        [[[2, 4], [1, 3]]]
     """
     dataset = as_dataset(dataset)
     check_images(dataset.train.x.shape[1:], "Rotation")
@@ -397,8 +462,20 @@ def as_tasks(tasks: Iterable[Any]) -> tuple[Dataset, ...]:
 def task_stream(tasks: Iterable[Any]) -> Stream:
     """Tasks as they are given, each with its own examples and its own labels or regression targets.
 
-    A task is a `Dataset`, `(x_train, y_train, x_test, y_test)`, a dict with those keys, or
-    `((x_train, y_train), (x_test, y_test))`.
+    Args:
+        tasks: the tasks in order. Each is a `Dataset`, `(x_train, y_train, x_test, y_test)`, a dict
+            with those keys, or `((x_train, y_train), (x_test, y_test))`.
+
+    Returns:
+        The stream.
+
+    Examples:
+        >>> import bcl_jax
+        >>> pets = [0.1, 0.9], ["cat", "dog"], [0.2], ["cat"]
+        >>> birds = [2.0, 3.0, 3.1], ["hen", "owl", "owl"], [2.9], ["owl"]
+        >>> stream = bcl_jax.task_stream([pets, birds])
+        >>> stream.sizes, stream.heads[1].labels
+        ((2, 3), ('hen', 'owl'))
     """
     datasets = as_tasks(tasks)
     names = list(datasets[0].splits)

@@ -13,17 +13,27 @@ Transform = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class Batch(NamedTuple):
-    """Examples along a leading axis."""
+    """Examples along a leading axis.
+
+    Attributes:
+        x: the inputs in their stored dtype, after the task's transform and before normalisation.
+        y: the classes, counted from 0 within each example's task. If any task is a regression,
+            float32 `[examples, values]` instead, with a class in the first column.
+        task: each example's task, counted from 0.
+        weight: 1 for an example that counts, and 0 for a real example that only pads the batch.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np
+        >>> zeros = np.zeros(3, int)
+        >>> batch = bcl_jax.Batch(np.ones((3, 8)), zeros, zeros, weight=np.array([1.0, 1.0, 0.0]))
+        >>> float(jax.jit(batch.mean)(np.array([2.0, 4.0, 100.0])))
+        3.0
+    """
 
     x: jax.Array
-    """Inputs in their stored type: after the task's transform, before normalisation."""
     y: jax.Array
-    """Classes, counted from 0 within each example's task. If any task is a regression, float32
-    `[examples, values]` instead, with a class in the first column."""
     task: jax.Array
-    """Each example's task, counted from 0."""
     weight: jax.Array
-    """1 for an example that counts, and 0 for a real example that only pads the batch."""
 
     def mean(self, values: jax.Array) -> jax.Array:
         """The weighted mean of one value per example, or 0 if the batch is all padding."""
@@ -55,6 +65,13 @@ class Task:
         labels: each example's entry of `Batch.y`.
         origins: each example's task, which is `index` unless the stream was merged.
         transform: what is done to inputs as they are drawn.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np
+        >>> first, second = bcl_jax.task_stream(bcl_jax.sine_tasks(2, examples=3))
+        >>> batch = jax.jit(bcl_jax.Task.take)(second, np.arange(4))
+        >>> batch.task.tolist(), batch.weight.tolist()
+        ([1, 1, 1, 1], [1.0, 1.0, 1.0, 0.0])
     """
 
     index: jax.Array

@@ -22,7 +22,7 @@ def permute(permutations: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array
 
 
 def rotate(angles: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:
-    """Turns each image about its centre by its task's angle: bilinear, with black beyond it."""
+    """Rotates each image about its centre by its task's angle: bilinear, with black beyond it."""
     chex.assert_equal_shape_prefix([x, task], 1)
     height, width = x.shape[1:3]
     middle_row, middle_column = (height - 1) / 2, (width - 1) / 2
@@ -30,18 +30,36 @@ def rotate(angles: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:
         jnp.arange(height) - middle_row, jnp.arange(width) - middle_column, indexing="ij"
     )
 
-    def turn(plane: jax.Array, angle: jax.Array) -> jax.Array:
+    def rotate_plane(plane: jax.Array, angle: jax.Array) -> jax.Array:
         cos, sin = jnp.cos(angle), jnp.sin(angle)
         source = [middle_row + cos * down + sin * right, middle_column - sin * down + cos * right]
         return map_coordinates(plane, source, order=1)
 
     images = x.reshape(len(x), height, width, -1).astype(jnp.float32)
-    turned = jax.vmap(jax.vmap(turn, (2, None), 2))(images, angles[task]).reshape(x.shape)
-    return turned if x.dtype == turned.dtype else jnp.round(turned).astype(x.dtype)
+    rotated = jax.vmap(jax.vmap(rotate_plane, (2, None), 2))(images, angles[task]).reshape(x.shape)
+    return rotated if x.dtype == rotated.dtype else jnp.round(rotated).astype(x.dtype)
 
 
 def crop_and_flip(key: jax.Array, x: jax.Array, *, border: int = 4) -> jax.Array:
-    """CIFAR's augmentation: a random crop of each image padded in black, mirrored half the time."""
+    """CIFAR's augmentation: a random crop of each zero-padded image, and a random horizontal flip.
+
+    Give it as `Recipe(augment=bcl_jax.crop_and_flip)`.
+
+    Args:
+        key: draws each image's crop, and flips half of the images on average.
+        x: images, `[N, height, width]` or `[N, height, width, channels]`.
+        border: the black pixels that are added to each side before the crop.
+
+    Returns:
+        Images of the same shape and dtype.
+
+    Examples:
+        >>> import functools, bcl_jax, jax, numpy as np
+        >>> flip = jax.jit(functools.partial(bcl_jax.crop_and_flip, border=0))
+        >>> images = np.tile(np.uint8([[1, 2, 3]]), (16, 1, 1))
+        >>> np.unique(flip(jax.random.key(0), images), axis=0).tolist()
+        [[[1, 2, 3]], [[3, 2, 1]]]
+    """
     check_images(x.shape[1:], "Augmentation")
 
     def one(key: jax.Array, image: jax.Array) -> jax.Array:

@@ -68,7 +68,22 @@ def _activate(x: jax.Array, train: bool) -> jax.Array:
 
 
 class ConvNet(nn.Module):
-    """Two 3×3 convolutions of stride 2, of `channels` and twice that, then two dense layers."""
+    """A small convolutional network: two 3×3 convolutions of stride 2, then two dense layers.
+
+    It takes images `[N, height, width]` or `[N, height, width, channels]`.
+
+    Attributes:
+        outputs: the number of logits, which is `Scenario.outputs`.
+        channels: those of the first convolution. The second has twice as many.
+        hidden: the units in the first dense layer.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np
+        >>> model = bcl_jax.ConvNet(10, channels=8)
+        >>> variables = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 28, 28)))
+        >>> variables["params"]["Conv_1"]["kernel"].shape
+        (3, 3, 8, 16)
+    """
 
     outputs: int
     channels: int = 16
@@ -100,7 +115,22 @@ class _Block(nn.Module):
 
 
 class WideResNet(nn.Module):
-    """WRN-`layers`-`widening` (Zagoruyko & Komodakis 2016) without dropout, as Hsu et al. 2018."""
+    """A wide residual network (Zagoruyko & Komodakis 2016) without dropout, as in Hsu et al. 2018.
+
+    It takes images `[N, height, width]` or `[N, height, width, channels]`. The default is WRN-28-2.
+
+    Attributes:
+        outputs: the number of logits, which is `Scenario.outputs`.
+        layers: the depth, which is 10, 16, 22, 28 and so on.
+        widening: the widening factor k. The three stages have 16·k, 32·k and 64·k channels.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np
+        >>> model = bcl_jax.WideResNet(100, layers=10, widening=4)
+        >>> variables = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 32, 32, 3)))
+        >>> sorted(variables), variables["params"]["head"]["kernel"].shape
+        (['batch_stats', 'params'], (100, 256))
+    """
 
     outputs: int
     layers: int = 28

@@ -36,7 +36,22 @@ class Linear(nn.Module):
 
 
 class MLP(nn.Module):
-    """Flattened inputs → `depth` ReLU layers of `width` units → `outputs` logits."""
+    """A multilayer perceptron: flattened inputs → `depth` ReLU layers → `outputs` logits.
+
+    It starts from PyTorch's default weights, under which the published figures were measured.
+
+    Attributes:
+        outputs: the number of logits, which is `Scenario.outputs`.
+        width: the units in each hidden layer.
+        depth: the number of hidden layers. 0 gives a linear model.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np
+        >>> model = bcl_jax.MLP(10, width=32, depth=1)
+        >>> variables = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 28, 28)))
+        >>> {name: layer["kernel"].shape for name, layer in variables["params"].items()}
+        {'head': (10, 32), 'hidden_0': (32, 784)}
+    """
 
     outputs: int
     width: int = 400

@@ -30,14 +30,24 @@ _MODES = {
 
 
 class Weights(NamedTuple):
-    """A network's trained parameters, and its other variables, such as batch statistics."""
+    """A network's trained parameters, and its other variables.
+
+    Attributes:
+        params: the parameters that the optimiser trains.
+        stats: the other variables, such as batch statistics.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.Weights.from_variables({"params": {"w": 1.0}, "batch_stats": {"mean": 0.0}})
+        Weights(params={'w': 1.0}, stats={'batch_stats': {'mean': 0.0}})
+    """
 
     params: PyTree
     stats: PyTree
 
     @classmethod
     def from_variables(cls, variables: Any) -> "Weights":
-        """From what a Linen module's `init` gives."""
+        """The weights in `variables`, the dict that a Linen module's `init` gives."""
         if not isinstance(variables, Mapping) or "params" not in variables:
             raise UserError(
                 'Linen variables have a key "params". An NNX module brings its own weights: '
