@@ -54,7 +54,7 @@ class Curve(NamedTuple):
 
 
 def unreadable(workdir: Path, cause: object) -> UserError:
-    return UserError(f"Cannot read {workdir / FILENAME}: {cause}. Mend or remove it.")
+    return UserError(f"Cannot read {workdir / FILENAME}: {cause}. Repair or remove it.")
 
 
 def _rows_of(

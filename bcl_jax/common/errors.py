@@ -18,10 +18,11 @@ class StorageError(OSError):
 
     @classmethod
     def writing(cls, path: object, cause: Exception) -> "StorageError":
+        """The error for a write to `path` that failed with `cause`."""
         reason = getattr(cause, "strerror", None) or cause
         return cls(
             f"Cannot write {path}: {reason}. What was saved before is intact. "
-            "Make room on that disk, or mend the fault, and run it again."
+            "Make room on that disk, or fix the fault, and run it again."
         )
 
 

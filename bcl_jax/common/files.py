@@ -19,7 +19,7 @@ from bcl_jax.common.errors import StorageError
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """Leaves the old file or the new one, whenever the process dies."""
+    """An atomic write: it leaves the old file or the new one, whenever the process dies."""
     partial = path.with_name(f".{path.name}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -103,7 +103,26 @@ def write_results(workdir: Path, results: Results) -> None:
 
 
 def read_results(workdir: str | os.PathLike[str]) -> Results:
-    """Reads and checks the results.json in a run's folder. The file's own path serves too."""
+    """Reads and checks the results.json in a run's folder.
+
+    Args:
+        workdir: the folder, or the file's own path.
+
+    Returns:
+        A dict with one record per run under "runs". docs/results.md describes every field.
+
+    Raises:
+        UserError: if the file is missing, malformed or of a newer format.
+
+    Examples:
+        A checkout holds the recorded runs of the published benchmarks:
+
+        >>> import bcl_jax, pathlib
+        >>> recorded = pathlib.Path(bcl_jax.__file__).parents[1] / "benchmarks/reproduction"
+        >>> results = bcl_jax.read_results(recorded / "smnist_icl-adam")
+        >>> results["config"]["scenario"], round(results["runs"][0]["final"], 1)
+        ('class', 0.2)
+    """
     path = Path(workdir).expanduser()
     path = path if path.is_file() else path / FILENAME
     try:

@@ -101,6 +101,20 @@ def make_config(
         methods: what each method changes in that.
         options: what each other word, such as "quick", changes after that, in this order. An entry
             such as "gem,quick" needs all its words.
+
+    Returns:
+        A locked config with every key, which docs/configs.md describes.
+
+    Examples:
+        >>> import bcl_jax
+        >>> def get_config(variant=""):
+        ...     settings = {"train.epochs": 4, "method.memory_size": 500}
+        ...     methods, options = {"ewc": {"method.strength": 10}}, {"quick": {"train.epochs": 1}}
+        ...     return bcl_jax.make_config(variant, settings, methods, options)
+        >>> get_config().method.name, get_config().train.epochs
+        ('bcl', 4)
+        >>> get_config("ewc,quick").method.strength, get_config("ewc,quick").train.epochs
+        (10.0, 1)
     """
     methods, options, usual = methods or {}, options or {}, settings.get(METHOD, "bcl")
     words, families = _words(variant), [find_method(name) for name in {*METHODS, *methods, usual}]
@@ -219,10 +233,20 @@ def _split(spec: str) -> tuple[str, str]:
 
 
 def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
-    """Loads `path.py[:variant]`, or `name[:variant]` for a config that ships with the package.
+    """Loads a config, as the command line's `--config` does.
 
-    >>> load_config("smnist_icl:adam,quick").method.name
-    'adam'
+    Args:
+        spec: `path.py[:variant]`, or `name[:variant]` for a config that ships with the package. The
+            file is run, and its `get_config` gets the variant.
+
+    Returns:
+        A locked config with every key, for `run_experiment`. Its values may be changed.
+
+    Examples:
+        >>> import bcl_jax
+        >>> config = bcl_jax.load_config("smnist_icl:adam,quick")
+        >>> config.method.name, config.scenario, config.quick
+        ('adam', 'class', True)
     """
     name, variant = _split(os.fspath(spec))
     in_file = name.endswith(".py")

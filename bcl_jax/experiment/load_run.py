@@ -65,9 +65,28 @@ def load_run(
     """A run of a workdir as it ended. It loads the run's data, and any code that its config names.
 
     Args:
-        workdir: the folder, with its checkpoints.
-        seed, overrides: as much of the run's record in results.json as tells it from the others.
+        workdir: the folder of a config's runs, with its checkpoints.
+        seed: the run's seed, if that is needed to tell it from the others.
+        overrides: as many of the run's swept values as are needed for that, by dotted key.
         data_dir: replaces the config's `data.dir`.
+
+    Returns:
+        The learner, which can predict and go on learning.
+
+    Raises:
+        UserError: unless exactly one finished run fits, or if it diverged, its final checkpoint is
+            gone or its data has changed.
+
+    Examples:
+        >>> import bcl_jax, tempfile
+        >>> config = bcl_jax.load_config("sine:sgd,quick")
+        >>> config.stream.tasks, config.model.depth, config.train.epochs = 1, 0, 1
+        >>> config.figures, config.curves.every = False, 0
+        >>> with tempfile.TemporaryDirectory() as workdir:
+        ...     _ = bcl_jax.run_experiment(config, workdir)
+        ...     trained = bcl_jax.load_run(workdir, seed=0)
+        >>> trained.predict([0.5, 1.0], task=0).shape
+        (2,)
     """
     return _reopen(workdir, seed, overrides or {}, data_dir)[0]
 
@@ -119,9 +138,32 @@ def check_run_balance(
     """`check_balance` at a run's final weights, on the game that its last task played.
 
     Args:
-        workdir, seed, overrides, data_dir: as in `load_run`.
+        workdir: the folder of a config's runs, with its checkpoints.
+        seed: the run's seed, as in `load_run`.
+        overrides: its swept values, as in `load_run`.
         examples: how many of the last task's training examples are joined with as many stored ones.
-        steps, push: as in `check_balance`.
+        steps: the moves in each player's search, and the rounds of play.
+        push: the share of |H| by which θ's push raises H.
+        data_dir: replaces the config's `data.dir`.
+
+    Returns:
+        Each player's gain, H around the final weights, and the play after the push.
+
+    Raises:
+        UserError: as `load_run` does, or if the run's method does not play the game.
+
+    Examples:
+        `check` measures a finished run of `bcl` and draws the result. An empty folder is refused.
+
+        >>> import bcl_jax, tempfile
+        >>> def check(workdir):
+        ...     balance = bcl_jax.check_run_balance(workdir, seed=0)
+        ...     bcl_jax.write_balance(balance, f"{workdir}/balance")
+        ...     return balance.is_saddle
+        >>> with tempfile.TemporaryDirectory() as empty:
+        ...     check(empty)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        bcl_jax.common.errors.UserError: Cannot read ...results.json...
     """
     check_count("examples", examples, 1, 2**15)
     trained, stream, seed = _reopen(workdir, seed, overrides or {}, data_dir)

@@ -55,7 +55,23 @@ def _draw(balance: Balance, figure: Figure) -> None:
 
 
 def write_balance(balance: Balance, out: str | os.PathLike[str], *, about: object = None) -> None:
-    """Writes balance.pdf, balance.png and balance.json, which also keeps `about`, into `out`."""
+    """Writes what a balance check found: balance.pdf, balance.png and balance.json.
+
+    Args:
+        balance: from `check_balance` or `check_run_balance`.
+        out: the folder, which is made if it is missing.
+        about: any JSON value to keep in balance.json, such as which run was checked.
+
+    Examples:
+        >>> import bcl_jax, jax.numpy as jnp, os, tempfile
+        >>> cost = lambda w, x: jnp.mean((x * w - 1) ** 2)
+        >>> game = bcl_jax.Game(radius=0.1, lookahead_steps=0)
+        >>> balance = bcl_jax.check_balance(cost, 0.5, jnp.ones(2), game=game, steps=3)
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     bcl_jax.write_balance(balance, out)
+        ...     sorted(os.listdir(out))
+        ['balance.json', 'balance.pdf', 'balance.png']
+    """
     folder = Path(out).expanduser()
     parts = {name: getattr(balance, name)._asdict() for name in ("plane", "pushed", "unpushed")}
     plain = jax.tree.map(plain_numbers, balance._asdict() | parts)

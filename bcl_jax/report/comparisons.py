@@ -276,7 +276,7 @@ def compare(runs: Sequence[Run], across: str | None = None) -> list[Comparison]:
         protocol = f"{table.text(part[0], shown - {'quick'})} {column.text(part[0], same)}".strip()
         comparisons += [
             Comparison(
-                title + " (quick run)" * settings["quick"],
+                f"{title} (quick run)" if settings["quick"] else title,
                 protocol,
                 metric,
                 _columns(part, metric, across),

@@ -119,7 +119,7 @@ def trade_off(panel: Panel) -> Picture | None:
             y, dy = mean_and_error(forgetting, panel.errors)
             look = style(panel.entries.index(entry)) | {"linestyle": "", "markersize": 5}
             marks.append(axes.errorbar(x, y, np.nan_to_num(dy), np.nan_to_num(dx), **look)[0])
-        unit = " (points)" * (panel.comparison.metric == "accuracy")
+        unit = " (points)" if panel.comparison.metric == "accuracy" else ""
         axes.set(xlabel=f"New-task {panel.score}", ylabel=f"Forgetting{unit}")
         legend(figure, marks, [entry.label for entry in entries])
 

@@ -77,7 +77,7 @@ def _task_table(runs: Sequence[RunRecord], metrics: Sequence[str]) -> Table:
     for task, metric in enumerate(metrics):
         if tasks <= 2 * END_TASKS or min(task, tasks - 1 - task) < END_TASKS:
             name, show = _unit([metric])
-            label = f"Task {task + 1}{f', {name}' * mixed}"
+            label = f"Task {task + 1}, {name}" if mixed else f"Task {task + 1}"
             table.add_row(label, show([run["scores"][-1][task] for run in runs]))
         elif task == END_TASKS:
             table.add_row("…", "…")

@@ -131,10 +131,10 @@ def tables(comparison: Comparison, own: Sequence[Cell]) -> Iterator[Table]:
     runs = [run for column in comparison.columns.values() for e in column for run in e.all_runs]
     chosen = any(run.workdir.results["selection"] for run in runs)
     cost_names = ["Stored", "Updates", "Time (s)"]
+    selection = "Swept settings were chosen on validation data. " if chosen else ""
     notes = (
         "Stored is the memory's capacity in examples. Updates and training time are per run. "
-        f"{'Swept settings were chosen on validation data. ' * chosen}"
-        f"Protocol: {comparison.protocol}."
+        f"{selection}Protocol: {comparison.protocol}."
     )
     yield Table(
         f"{comparison.title}: final average test {comparison.score_name}. Mean ± "

@@ -56,7 +56,7 @@ def _panel_figures(panel: Panel, main: bool) -> Iterator[Picture | None]:
     ):
         for entry in _best(entries, 1 if main else MAX_DETAILED):
             if picture := draw(panel, entry):
-                yield _named(picture, _word(entry.label) * (len(panel.entries) > 1))
+                yield _named(picture, _word(entry.label) if len(panel.entries) > 1 else "")
 
 
 def column_figures(
@@ -66,8 +66,8 @@ def column_figures(
     for heading, entries in comparison.columns.items():
         healthy = [entry for entry in entries if entry.runs]
         if shown := _best(healthy, MAX_LINES):
-            cut = f", best {len(shown)} of {len(healthy)}" * (shown != healthy)
-            column = _word(heading.lower()) * (len(comparison.columns) > 1)
+            cut = f", best {len(shown)} of {len(healthy)}" if shown != healthy else ""
+            column = _word(heading.lower()) if len(comparison.columns) > 1 else ""
             panel = Panel(comparison, heading + cut, shown, errors)
             for picture in filter(None, _panel_figures(panel, main)):
                 yield _named(picture, prefix, column)
@@ -85,7 +85,7 @@ def sweep_figures(workdirs: Sequence[Workdir], errors: str) -> Iterator[Picture]
             for heading, entries in comparison.columns.items():
                 lines = [e for e in entries if len({run.settings[key] for run in e.runs}) > 1]
                 if lines:
-                    cut = f", first {MAX_LINES} of {len(lines)}" * (len(lines) > MAX_LINES)
+                    cut = f", first {MAX_LINES} of {len(lines)}" if len(lines) > MAX_LINES else ""
                     panel = Panel(comparison, heading + cut, lines[:MAX_LINES], errors)
                     yield _named(score_figures.across(panel, key), f"sweep{next(numbers)}")
 
@@ -96,7 +96,7 @@ MAX_MAIN_FIGURES = 8
 def _compared(workdirs: Sequence[Workdir]) -> list[tuple[str, Comparison]]:
     """Each table, with the start of its figures' names."""
     found = compare([run for workdir in workdirs for run in workdir.reported()])
-    return [(f"table{n}" * (len(found) > 1), one) for n, one in enumerate(found, 1)]
+    return [(f"table{n}" if len(found) > 1 else "", one) for n, one in enumerate(found, 1)]
 
 
 def write_main_figures(workdir: Path) -> None:
@@ -114,13 +114,30 @@ def write_report(
     errors: Errors = "std",
     baseline: str | None = None,
 ) -> str:
-    """Writes tables, figures and one HTML page into the folder `out`. Returns the Markdown tables.
+    """Writes tables, figures and one HTML page that compare finished runs.
 
     Args:
         runs: workdirs, or folders of workdirs. No data, config or code is needed.
-        out: gets tables.md, tables.csv, tables.tex, report.html and figures/.
-        errors: the bars: standard deviation, standard error, or 95% interval.
+        out: the folder that gets tables.md, tables.csv, tables.tex, report.html and figures/.
+        errors: the error bars. "std" is the population standard deviation, "sem" the standard error
+            of the mean, and "ci95" the half-width of the 95% t-interval.
         baseline: the method or row that the others are paired with. By default bcl, or the first.
+
+    Returns:
+        The tables in Markdown.
+
+    Raises:
+        UserError: if no run in those folders has finished.
+
+    Examples:
+        A checkout holds the recorded runs of the published benchmarks:
+
+        >>> import bcl_jax, pathlib, tempfile
+        >>> recorded = pathlib.Path(bcl_jax.__file__).parents[1] / "benchmarks/reproduction"
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     tables = bcl_jax.write_report([recorded / "smnist_icl-adam"], out, errors="sem")
+        >>> "| adam " in tables, "standard error" in tables
+        (True, True)
     """
     check_choice("kind of error bar", errors, ERRORS)
     workdirs, folder = open_workdirs(runs), Path(out).expanduser()

@@ -36,12 +36,42 @@ def _undefined(matrix: np.ndarray) -> np.ndarray:
 
 
 def average_accuracy(scores: ArrayLike) -> np.ndarray:
-    """The mean over j of R[T, j], each task counting equally (Hsu et al. 2018)."""
+    """The final score, with each task counting equally (Hsu et al. 2018).
+
+        (1/T) Σ_j R[T, j]
+
+    Args:
+        scores: R, where `scores[..., t, j]` is the score on task j after learning task t.
+
+    Returns:
+        The mean for each index of the leading axes, such as seeds.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.average_accuracy([[0.75, 0.0], [0.5, 1.0]]).item()
+        0.75
+    """
     return _matrix(scores)[..., -1, :].mean(axis=-1)
 
 
 def backward_transfer(scores: ArrayLike, metrics: _Metrics = None) -> np.ndarray:
-    """The mean over j < T of R[T, j] − R[j, j] (Lopez-Paz & Ranzato 2017)."""
+    """How later tasks changed the scores on earlier ones (Lopez-Paz & Ranzato 2017).
+
+        the mean over j < T of  R[T, j] − R[j, j]
+
+    Args:
+        scores: R, where `scores[..., t, j]` is the score on task j after learning task t.
+        metrics: each task's "accuracy" or "mse", as in `Stream.metrics`. An error enters negated.
+            By default all scores are accuracies.
+
+    Returns:
+        The mean for each index of the leading axes, or NaN if R has one row.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.backward_transfer([[0.75, 0.0], [0.5, 1.0]]).item()
+        -0.25
+    """
     r = _matrix(scores, metrics)
     if r.shape[-2] < 2:
         return _undefined(r)
@@ -49,10 +79,24 @@ def backward_transfer(scores: ArrayLike, metrics: _Metrics = None) -> np.ndarray
 
 
 def forgetting(scores: ArrayLike, metrics: _Metrics = None) -> np.ndarray:
-    """The mean over j < T of max_{j ≤ t < T} R[t, j] − R[T, j] (Chaudhry et al. 2018).
+    """How far the earlier tasks' scores have fallen from their best (Chaudhry et al. 2018).
 
-    >>> forgetting([[0.75, 0.0], [0.5, 1.0]]).item()
-    0.25
+        the mean over j < T of  max_{j ≤ t < T} R[t, j] − R[T, j]
+
+    Args:
+        scores: R, where `scores[..., t, j]` is the score on task j after learning task t.
+        metrics: each task's "accuracy" or "mse", as in `Stream.metrics`. An error enters negated,
+            so a rising one is forgetting. By default all scores are accuracies.
+
+    Returns:
+        The mean for each index of the leading axes, or NaN if R has one row.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.forgetting([[0.75, 0.0], [0.5, 1.0]]).item()
+        0.25
+        >>> bcl_jax.forgetting([[0.5, 9.0], [2.0, 0.5]], metrics=["mse", "mse"]).item()
+        1.5
     """
     r = _matrix(scores, metrics)
     if r.shape[-2] < 2:
@@ -64,9 +108,23 @@ def forgetting(scores: ArrayLike, metrics: _Metrics = None) -> np.ndarray:
 def forward_transfer(
     scores: ArrayLike, initial_scores: ArrayLike, metrics: _Metrics = None
 ) -> np.ndarray:
-    """The mean over j > 1 of R[j − 1, j] − b[j], b being the untrained network's scores.
+    """How earlier tasks helped on a task before it was learned (Lopez-Paz & Ranzato 2017).
 
-    Lopez-Paz & Ranzato 2017.
+        the mean over j > 1 of  R[j − 1, j] − b[j]
+
+    Args:
+        scores: R, where `scores[..., t, j]` is the score on task j after learning task t.
+        initial_scores: b, the untrained network's score on each task.
+        metrics: each task's "accuracy" or "mse", as in `Stream.metrics`. An error enters negated.
+            By default all scores are accuracies.
+
+    Returns:
+        The mean for each index of the leading axes, or NaN if R has one row.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.forward_transfer([[1.0, 0.75], [0.5, 1.0]], initial_scores=[0.5, 0.5]).item()
+        0.25
     """
     r = _matrix(scores, metrics)
     if r.shape[-2] < 2:
