@@ -1,0 +1,67 @@
+site_name: bcl_jax
+site_description: Balanced Continual Learning and its baselines in functional JAX
+site_dir: build/site
+use_directory_urls: false  # So that the built pages also open without a server.
+watch: [bcl_jax]
+
+theme:
+  name: readthedocs
+  highlightjs: false  # It would load from a CDN.
+  navigation_depth: 3
+
+nav:
+  - Using it:
+      - own_problem.md
+      - data.md
+      - models.md
+      - callbacks.md
+      - configs.md
+      - sweeps.md
+      - checkpoints.md
+      - results.md
+      - reports.md
+  - Methods:
+      - methods.md
+      - choosing.md
+      - bcl_plus.md
+      - game.md
+      - balance.md
+  - Background:
+      - supplement.md
+      - reproduction.md
+      - performance.md
+      - architecture.md
+  - Reference:
+      - reference.md
+
+validation:
+  nav:
+    omitted_files: warn
+  links:
+    anchors: warn
+    absolute_links: warn
+    # Pages link to source files outside docs/, which MkDocs cannot tell from missing pages.
+    # tests/test_docs.py checks that every link's file exists.
+    not_found: info
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: google
+            docstring_options:
+              returns_multiple_items: false
+              warn_unknown_params: true
+            docstring_section_style: list
+            filters: ["!^_", "!^tree_(un)?flatten$"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            line_length: 88
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
