@@ -12,6 +12,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Two workers s
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The suite spends its time compiling tiny programs, not running them.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):  # These halve it again. XLA aborts on a flag that it lacks.
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+    )
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
 )
@@ -25,7 +30,6 @@ def compilation_cache(tmp_path_factory, worker_id):
     folder = folder if worker_id == "master" else folder.parent
     jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_compilation_cache_max_size", 2**40)  # With a limit, JAX locks it.
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -6,6 +6,7 @@ python examples/log_to_wandb.py    # WANDB_MODE=offline needs no account.
 
 import functools
 
+import numpy as np
 import wandb
 
 import bcl_jax
@@ -21,15 +22,16 @@ class WandB(bcl_jax.Callback):
             for seed, settings in zip(event.seeds, event.settings, strict=True)
         ]
 
-    def on_progress(self, event: bcl_jax.Event) -> None:
+    def log(self, event: bcl_jax.Event, columns: dict[str, np.ndarray]) -> None:
         for index, run in enumerate(self.runs):
-            run.log(
-                {name: values[index] for name, values in event.info.items()}, event.progress.step
-            )
+            row = {name: column[index] for name, column in columns.items()}
+            run.log({"batches": event.progress.step, **row})
+
+    def on_progress(self, event: bcl_jax.Event) -> None:
+        self.log(event, event.info)
 
     def on_task_end(self, event: bcl_jax.Event) -> None:
-        for run, scores in zip(self.runs, event.scores, strict=True):
-            run.log({f"task_{j + 1}": score for j, score in enumerate(scores)}, event.progress.step)
+        self.log(event, {f"task_{j + 1}": scores for j, scores in enumerate(event.scores.T)})
 
     def on_end(self, event: bcl_jax.Event) -> None:
         for run in self.runs:

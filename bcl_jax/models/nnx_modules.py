@@ -36,10 +36,11 @@ def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
         module.train() if train else module.eval()
         arguments = arguments_of(module.__call__)
         extra = {"rngs": rngs} if "rngs" in arguments else {}
-        outputs = module(inputs, **mode_arguments(arguments, train), **extra)
-        sown = nnx.pop(module, nnx.All(nnx.Intermediate, nnx.PathContains(FEATURES)))
+        call = nnx.capture(module, nnx.Intermediate)
+        outputs, sown = call(inputs, **mode_arguments(arguments, train), **extra)
+        hidden = jax.tree.leaves(nnx.filter_state(sown, nnx.PathContains(FEATURES)))
         stats = _weights(module).stats if train else weights.stats
-        return outputs, stats, tuple(jax.tree.leaves(sown)) if features else ()
+        return outputs, stats, tuple(hidden) if features else ()
 
     return Network(lambda key, inputs: _weights(build(key)), apply)
 

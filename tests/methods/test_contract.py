@@ -1,6 +1,7 @@
 """What every registered method must do."""
 
 import dataclasses
+import functools
 
 import chex
 import jax
@@ -14,7 +15,7 @@ import bcl_jax as bj
 from bcl_jax.methods.table import METHODS
 from bcl_jax.training.checkpoints import Series
 from bcl_jax.training.devices import hoist_weights
-from bcl_jax.training.job import RunSpec, make_job
+from bcl_jax.training.job import make_job, run_specs
 from bcl_jax.training.loop import run_job
 
 pytestmark = pytest.mark.parametrize("name", METHODS)
@@ -24,6 +25,7 @@ SMALL = {
     "updates_per_batch": 2,
     "radius": 0.5,
     "generator_width": 16,
+    "latents": 4,
     "strength": 0.01,
 }
 KEY = jax.random.key(0)
@@ -34,9 +36,42 @@ def build(name, problem, rate=0.02, **settings):
     return METHODS[name].build(problem, optax.adam(rate), small | settings)
 
 
-def test_it_learns_a_toy_problem_and_resumes_exactly(name, tmp_path):
-    learner, specs = build(name, toys.problem_for(STREAM, "task")), [RunSpec(s, {}) for s in (0, 1)]
-    job = make_job(lambda: learner, STREAM, {}, epochs=8, batch_size=32, steps=None)
+def interfering():
+    """Tasks of the shapes of `STREAM`, each about one of three bits, with 5% of wrong labels."""
+    rng = np.random.default_rng(0)
+
+    def examples(task, count, noise):
+        bits = rng.integers(2, size=(count, 3))
+        lit = np.repeat(np.stack([bits, 1 - bits], axis=2), 2, axis=2).reshape(count, 12)
+        x = (200 * lit + rng.integers(0, 50, lit.shape)).astype(np.uint8)
+        return x, 2 * task + (bits[:, task] ^ (rng.random(count) < noise))
+
+    return bj.task_stream([(*examples(t, 80, 0.05), *examples(t, 20, 0)) for t in range(3)])
+
+
+INTERFERING = interfering()
+NARROW = toys.problem_for(INTERFERING, "task", width=8)
+
+
+def job_of(name, stream, epochs, strength, **fields):
+    """The strength is traced, so that two such jobs can share their programs."""
+    grid = {"strength": [strength]} if "strength" in METHODS[name].settings() else {}
+    make_learner = functools.partial(build, name, NARROW)
+    job = make_job(make_learner, stream, grid, epochs=epochs, batch_size=32, steps=None, **fields)
+    return job, run_specs(range(6), grid)
+
+
+def retention(name, **fields):
+    """The final accuracy on the first task, over seeds."""
+    cohort = next(run_job(*job_of(name, INTERFERING, 60, 10.0, **fields), []))
+    return cohort.scores.test[:, -1, 0].mean()
+
+
+fine_tunings_retention = functools.cache(lambda: retention("adam"))
+
+
+def test_it_learns_resumes_exactly_and_remembers_if_it_claims_to(name, tmp_path):
+    job, specs = job_of(name, STREAM, 12, 0.001)
     series = Series.of(tmp_path, specs)
 
     class SaveOnce(bj.Callback):
@@ -51,6 +86,9 @@ def test_it_learns_a_toy_problem_and_resumes_exactly(name, tmp_path):
     assert series.positions()[0] < (2, 0)
     resumed = next(run_job(job, specs, [], start=series.load()))
     np.testing.assert_equal(resumed.snapshot()[:4], unbroken.snapshot()[:4])
+
+    if METHODS[name].factory is not bj.finetune:
+        assert retention(name, compiled=job.compiled) > fine_tunings_retention() + 0.05
 
 
 @pytest.mark.parametrize("kind", ["task", "domain", "class"])
