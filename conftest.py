@@ -12,7 +12,13 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Two workers s
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The suite spends its time compiling tiny programs, not running them.
 jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version_info__ < (0, 11):  # These halve it again. XLA aborts on a flag that it lacks.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # For the processes that tests start.
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
+gc.set_threshold(100_000)
+if jax.__version_info__ < (
+    0,
+    11,
+):  # These halve the time again. XLA aborts on a flag that it lacks.
     os.environ.setdefault(
         "XLA_FLAGS",
         "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",

@@ -11,7 +11,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict, config_dict
 
-from bcl_jax.common.errors import UserError, check_choice
+from bcl_jax.common.errors import UserError, check_choice, unknown
 from bcl_jax.common.results import METHOD
 from bcl_jax.experiment.registry import (
     MODELS,
@@ -209,18 +209,20 @@ def checked(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
 
 
 def _locate(config: ConfigDict, key: str) -> tuple[ConfigDict, str]:
+    """The section that holds a dotted key, and its name there."""
+    prefix, _, name = key.rpartition(".")
+    section = config.get(prefix) if prefix else config
+    known = isinstance(section, ConfigDict) and name in section
+    if known and (key == "sweep" or not isinstance(section[name], ConfigDict)):
+        return section, name
     keys = flatten(config)
-    if key.startswith("method.") and key not in keys:
-        own = [k for k in keys if k.startswith("method.") and k != METHOD]
-        if not own:
-            raise UserError(f"The method {config.method.name} has no settings, so it has no {key}.")
-        check_choice(f"setting of {config.method.name}", key, own)
-    if key.startswith("model."):
-        own = [k for k in keys if k.startswith("model.")]
-        check_choice(f"setting of the model {config.model.name}", key, own)
-    check_choice("key", key, keys)
-    section, _, name = key.rpartition(".")
-    return config[section] if section else config, name
+    own = [k for k in keys if k.startswith(f"{prefix}.") and k != METHOD]
+    if prefix == "method" and not own:
+        raise UserError(f"The method {config.method.name} has no settings, so it has no {key}.")
+    if prefix in ("method", "model"):
+        owner = config.method.name if prefix == "method" else f"the model {config.model.name}"
+        raise UserError(unknown(f"setting of {owner}", key, own))
+    raise UserError(unknown("key", key, keys))
 
 
 def _split(spec: str) -> tuple[str, str]:

@@ -104,9 +104,24 @@ def from_leaves(leaves: Mapping[str, PyTree], like: State) -> State:
 FORMAT = 2
 """Format 1 had each checkpoint's files directly in its folder, and not in `ITEM` below it."""
 INDEX, ITEM = "runs.json", "default"
-_STEPS = 2**31  # Orbax orders checkpoints by one number: task·_STEPS + step.
 
 _log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _StepNames:
+    """Orbax's `NameFormat`. It orders checkpoints by one number, here their place in `paths`."""
+
+    paths: Sequence[Path]
+
+    def build_name(self, step: int) -> str:
+        return self.paths[step].name
+
+    def find_step(self, folder: Any, step: int) -> Any:
+        return _orbax().step.Metadata(step, folder / self.build_name(step))
+
+    def find_all(self, folder: Any) -> Iterator[Any]:
+        return (self.find_step(folder, i) for i, path in enumerate(self.paths) if path.exists())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,22 +144,14 @@ class Series:
     def _path(self, position: tuple[int, int]) -> Path:
         return self.folder / "task-{}-step-{}".format(*position)
 
-    # These three are orbax's `NameFormat`.
-    def build_name(self, step: int) -> str:
-        return self._path(divmod(step, _STEPS)).name
-
-    def find_step(self, folder: Any, step: int) -> Any:
-        return _orbax().step.Metadata(step, folder / self.build_name(step))
-
-    def find_all(self, folder: Any) -> Iterator[Any]:
-        return (self.find_step(folder, task * _STEPS + step) for task, step in self.positions())
-
     def save(self, snapshot: Snapshot, keep: int = 2) -> None:
         """Adds a checkpoint. Only then does orbax drop all but the latest `keep`."""
         write_json(self.folder / INDEX, {"format": FORMAT, "runs": self.specs})
-        ocp, step = _orbax(), snapshot.task * _STEPS + snapshot.step
+        ocp, position = _orbax(), (snapshot.task, snapshot.step)
+        paths = list(map(self._path, sorted({*self.positions(), position})))
+        path = self._path(position)
         options = ocp.CheckpointManagerOptions(
-            step_name_format=self,
+            step_name_format=_StepNames(paths),
             preservation_policy=ocp.checkpoint_managers.LatestN(keep),
             cleanup_tmp_directories=True,
             create=False,
@@ -158,10 +165,12 @@ class Series:
                     self.folder.absolute(), options=options, item_handlers=_handler()
                 ) as manager,
             ):
-                if step not in manager.all_steps():
-                    manager.save(step, args=ocp.args.PyTreeSave(_pack(snapshot)), force=True)
+                if not path.exists():
+                    manager.save(
+                        paths.index(path), args=ocp.args.PyTreeSave(_pack(snapshot)), force=True
+                    )
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            raise StorageError.writing(self.folder / self.build_name(step), error) from error
+            raise StorageError.writing(path, error) from error
 
     def remove(self) -> None:
         removed = self.folder.with_suffix(".removed")  # So that no half of a series is ever found.

@@ -22,6 +22,7 @@ def test_the_launcher_runs_the_quick_experiment(tmp_path):
         ROOT / "launch/main.py",
         "--config",
         ROOT / "configs/pmnist_icl.py:quick",
+        "--config.stream.tasks=2",  # .ci/run runs all ten.
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8", check=True)
     (path,) = tmp_path.glob("runs/pmnist_icl-bcl-quick-*/results.json")
@@ -30,20 +31,20 @@ def test_the_launcher_runs_the_quick_experiment(tmp_path):
     assert (results["format"], results["config"]["quick"], results["metrics"]) == (
         1,
         True,
-        ["accuracy"] * 10,
+        ["accuracy"] * 2,
     )
     assert (run["seed"], run["status"], run["updates"], np.shape(run["scores"])) == (
         0,
         "ok",
-        470,
-        (10, 10),
+        94,
+        (2, 2),
     )
     assert run["final"] == pytest.approx(np.mean(run["scores"][-1]))
     assert run["final"] > 0.85
     assert min(results["timing"]["compile_seconds"], results["timing"]["train_seconds"]) > 0
     assert f"{100 * run['final']:.2f}" in done.stdout
     assert "Quick run" in done.stdout
-    assert "task 10/10" in done.stderr
+    assert "task 2/2" in done.stderr
     assert " left" in done.stderr
     assert "\x1b" not in done.stderr
 

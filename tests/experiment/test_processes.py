@@ -34,7 +34,6 @@ def start(home, workdir, fate="none", *flags, devices=1, **variables):
         "BCL_JAX_DATA_DIR": str(home / "data"),
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": str(devices),
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "XDG_CACHE_HOME": str(home / "cache"),
     }
     return subprocess.Popen(
@@ -86,8 +85,8 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(home, unbro
     finish(start(home, "killed", "save@1"), -signal.SIGKILL)
     assert saved() == ["task-0-step-2", "task-1-step-0.orbax-checkpoint-tmp"]
     output = finish(start(home, "killed", "full@4"), 1)
-    assert "File too large. What was saved before is intact" in output
-    assert saved() == ["task-0-step-2"]
+    assert "File too large" in output and "What was saved before is intact" in output
+    assert saved("task-*[0-9]") == ["task-0-step-2"]
     finish(start(home, "killed", "SIGKILL@8", "--config.checkpoint.seconds=0"), -signal.SIGKILL)
     assert saved() == ["task-1-step-1", "task-1-step-2"]
     assert "Resuming after 1 tasks and 2 steps" in finish(start(home, "killed"))

@@ -14,7 +14,9 @@ import bcl_jax as bj
 
 @functools.cache
 def learn(method, tasks=5, **settings):
-    stream = bj.split_stream(bj.load_dataset("mnist_sample"), tasks)
+    # Every other row and column, which takes a quarter of the time.
+    digits = bj.Dataset(*((x[:, ::2, ::2], y) for x, y in toys.sample().splits.values()))
+    stream = bj.split_stream(digits, tasks)
     problem = toys.problem_for(stream, width=64)
     learner = method(problem, optax.adam(0.002), **settings)
     return problem, stream, bj.train(learner, stream, epochs=3, batch_size=64)

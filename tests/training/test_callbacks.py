@@ -100,9 +100,8 @@ outcome = recipe.sweep(bcl_jax.sine_tasks(2, examples=64), seeds=[3, 4], callbac
 print(json.dumps([logger.seen, outcome.scores[:, -1, 1].tolist()]))
 """
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
-    variables = os.environ | offline | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     done = subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path, env=variables, capture_output=True
+        [sys.executable, "-c", program], cwd=tmp_path, env=os.environ | offline, capture_output=True
     )
     assert done.returncode == 0, done.stderr
     runs, scores = json.loads(done.stdout)
