@@ -1,4 +1,4 @@
-"""The settings of the command line's process. Importing the library changes none."""
+"""The `bcl-jax` command."""
 
 import argparse
 import importlib.metadata

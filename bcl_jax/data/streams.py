@@ -240,7 +240,7 @@ def validation_fraction(stream: Stream) -> float:
     return held / (held + len(stream._parts["training"].inputs))
 
 
-def check_bounds(stream: Stream, low: float, high: float) -> None:
+def check_value_range(stream: Stream, low: float, high: float) -> None:
     """Refuses a range that does not hold the training inputs, such as (0, 1) for uint8 images."""
     inputs = stream._parts["training"].inputs
     if inputs.min() < np.float32(low) or inputs.max() > np.float32(high):

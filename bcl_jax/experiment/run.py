@@ -20,12 +20,12 @@ from bcl_jax.experiment.identity import check_results, identity, read_config_res
 from bcl_jax.experiment.registry import file_hashes
 from bcl_jax.experiment.sweep import Group, method_configs, sweep_groups, sweep_values
 from bcl_jax.report.writing import write_main_figures
-from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks, default_callbacks
+from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks, config_callbacks
 from bcl_jax.training.devices import all_agree, is_leader, on_leader
 from bcl_jax.training.job import Job, RunSpec, Stage, group_records
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.memory_estimate import estimate_footprint
-from bcl_jax.training.workdir import Workdir, open_workdir
+from bcl_jax.training.workdir import Workdir, open_workdir, stopped_seeds
 
 PRECISIONS = ("default", "high", "highest")
 
@@ -40,6 +40,7 @@ class Experiment:
     method_configs: Mapping[str, ConfigDict]
     data: Data
     groups: Sequence[Group]
+    callbacks: Sequence[Callback]
 
     @property
     def seeds(self) -> range:
@@ -75,7 +76,6 @@ def make_experiment(
     check_count("first_seed", config.first_seed, 0, MAX_SEED - config.seeds + 1)
     check_choice("matmul_precision", config.matmul_precision, PRECISIONS)
     check_range("validation.fraction", config.validation.fraction, 0, 1)
-    default_callbacks(config)
     if config.validation.first_tasks is not None and not (
         config.validation.fraction and config.sweep
     ):
@@ -84,17 +84,26 @@ def make_experiment(
         )
     by_method = by_method or method_configs(config)
     groups = sweep_groups(config, by_method)
-    experiment = Experiment(config, by_method, load_data(config), groups)
+    callbacks = config_callbacks(config)
+    experiment = Experiment(config, by_method, load_data(config), groups, callbacks)
     for group in groups:
         for stage in experiment.stages:
             estimate_footprint(experiment.job(group, config.first_seed, stage))
     return experiment
 
 
+def _include_stopped_seeds(config: ConfigDict, stopped: set[int]) -> None:
+    if not stopped <= set(range(config.first_seed, config.first_seed + config.seeds)):
+        config.first_seed, config.seeds = min(stopped), max(stopped) - min(stopped) + 1
+        _log.info("Seeds %s were stopped. --config.seeds asks for more.", sorted(stopped))
+
+
 def stored_config(workdir: Path) -> tuple[ConfigDict, dict[str, ConfigDict]]:
     """The config that last trained in a workdir, and that of each method that it sweeps."""
     results = on_leader(lambda: read_config_results(workdir, "Make the same call again to go on."))
     config = checked(results.get("request", results["config"]))
+    if "request" not in results:  # It holds only the first command, and a later one may add seeds.
+        _include_stopped_seeds(config, on_leader(lambda: stopped_seeds(workdir, results)))
     methods = config.sweep.get(METHOD, ())
     return config, {name: checked(results["method_configs"][name]) for name in methods}
 
@@ -138,6 +147,7 @@ def run_experiment(
 def fill_workdir(experiment: Experiment, path: Path, callbacks: Sequence[Callback]) -> Results:
     """`run_experiment`, once the config has been checked."""
     config, fresh, groups = experiment.config, experiment.empty_results(), experiment.groups
+    callbacks = [*callbacks, *experiment.callbacks]
     shared = identity(config), config.sweep, config.curves.to_dict(), experiment.seeds
     if not all_agree((shared, fresh["data_sha256"])):
         raise UserError("The processes differ in their config or data. Give all of them the same.")

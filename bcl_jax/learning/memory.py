@@ -7,7 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from bcl_jax.common.errors import check_count
+from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.labels import target_columns
 from bcl_jax.data.tasks import Batch, Task, shuffled
@@ -204,6 +204,8 @@ class Reservoir(NamedTuple):
             The new buffer.
         """
         chex.assert_rank(after, 0)
+        if (room := jax.tree.structure(self.extras)) != (given := jax.tree.structure(extras)):
+            raise UserError(f"The reservoir has room for the extras {room}, but was given {given}.")
         real = (batch.weight > 0) & ~jnp.isnan(after)
         n = self.offered + jnp.cumsum(real, dtype=jnp.int32)
         slot = jnp.where(n <= self.capacity, n - 1, jax.random.randint(key, n.shape, 0, n, n.dtype))

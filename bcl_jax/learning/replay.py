@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.common.errors import check_count
+from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.learning.learner import TASK_EPOCH, Clock, Epoch, Info, Learner
@@ -132,6 +132,23 @@ def _mixed_epoch(memory_size: int) -> Epoch:
     return Epoch(size, take)
 
 
+def _checked_step(step: ReplayStep, train: TrainState, memory: Any, *rest: Any) -> Any:
+    try:
+        result = step(train, memory, *rest)
+    except AttributeError as error:
+        if memory is not None or error.obj is not None:
+            raise
+        raise UserError(
+            f"{error}. This policy's memory is None during the first task, so the step needs a "
+            "branch `if memory is None`."
+        ) from error
+    if not (type(result) is tuple and len(result) in (2, 3) and isinstance(result[1], dict)):
+        raise UserError('A step must return the TrainState and a dict, as in {"loss": loss}.')
+    if "loss" not in result[1]:
+        raise UserError(f'A step\'s diagnostics must hold "loss", but are {list(result[1])}.')
+    return result
+
+
 def _repeat(
     step: Callable[[Any, TrainState, jax.Array], Any],
     phases: Sequence[tuple[Any, jax.Array | int]],
@@ -139,15 +156,21 @@ def _repeat(
     key: jax.Array,
 ) -> Any:
     """The last result of `step(memory, train, key)`, taken `count` times for each of `phases`."""
-    results = None
-    for memory, count in phases:
-        # `eval_shape` and the loop share one trace.
-        once = jax.jit(functools.partial(step, memory), inline=True)
-        if results is None:
-            results = (train, *optax.tree.zeros_like(jax.eval_shape(once, train, key)[1:]))
-        results = jax.lax.fori_loop(
-            0, count, lambda i, last, once=once: once(last[0], jax.random.fold_in(key, i)), results
+    # `eval_shape` and the loops share these traces.
+    steps = [jax.jit(functools.partial(step, memory), inline=True) for memory, _ in phases]
+    shapes = [jax.eval_shape(once, train, key)[1:] for once in steps]
+    if shapes[0][0].keys() != shapes[-1][0].keys():
+        raise UserError(
+            f"A step must give the same diagnostics in every task, but has {list(shapes[0][0])} "
+            f"in the first and {list(shapes[-1][0])} later. Give 0.0 for one that does not apply."
         )
+    results = (train, *optax.tree.zeros_like(shapes[0]))
+    for once, (_, count) in zip(steps, phases, strict=True):
+
+        def again(index: jax.Array, last: Any, once: Any = once) -> Any:
+            return once(last[0], jax.random.fold_in(key, index))
+
+        results = jax.lax.fori_loop(0, count, again, results)
     return results
 
 
@@ -197,6 +220,8 @@ def replay_learner(
         200
     """
     check_count("updates_per_batch", updates_per_batch, 1, 10_000)
+    if not isinstance(policy, MemoryPolicy):
+        raise UserError(f"policy must be like MemoryPolicy.teacher(), not {policy!r}.")
 
     def init(key: jax.Array) -> ReplayState:
         weights = (init_weights or problem.init)(key)
@@ -206,7 +231,7 @@ def replay_learner(
         state: ReplayState, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[ReplayState, Info]:
         def once(memory: Any, train: TrainState, key: jax.Array) -> Any:
-            return step(train, memory, batch, clock, key)
+            return _checked_step(step, train, memory, batch, clock, key)
 
         train, memory = state
         if policy.after_batch is None:

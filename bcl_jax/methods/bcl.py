@@ -30,6 +30,8 @@ from bcl_jax.models.network import Weights
 def check_game(tasks: int, gamma: Gamma, discount: chex.Numeric, game: Game) -> None:
     """Refuses weights γ and β that do not fit `tasks` tasks."""
     jax.eval_shape(lambda: task_weights(gamma, 0, tasks, discount=discount))
+    if game.bounds is not None:  # They would be in normalised units, which few would expect.
+        raise UserError("A method takes its bounds from the data: give them to Recipe or Problem.")
     if jnp.shape(game.beta) not in ((), (tasks,)):
         raise UserError(f"beta must be one number, or {tasks} numbers, one per task.")
 
@@ -73,7 +75,7 @@ def position_on(
         return jnp.sum(batch.weight * losses(logits, x))
 
     beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
-    own = dataclasses.replace(game, beta=beta, bounds=problem.input_bounds or game.bounds)
+    own = dataclasses.replace(game, beta=beta, bounds=problem.input_bounds)
     return Position(cost, weights.params, problem.inputs(batch.x, key), own, clock.step)
 
 

@@ -114,6 +114,13 @@ Model = Callable[..., Any]
 """A module, or a function of `rngs` that builds an NNX module and so gives each seed its own."""
 
 
+def sown_features(intermediates: Mapping[Any, Any]) -> tuple[jax.Array, ...]:
+    """Those of submodules, by name, and then the top module's in the order of sowing."""
+    sown = {path: value for path, value in flatten_dict(intermediates).items() if FEATURES in path}
+    paths = sorted(sown, key=lambda path: (path[0] == FEATURES, str(path[: path.index(FEATURES)])))
+    return tuple(jax.tree.leaves([sown[path] for path in paths]))
+
+
 def _linen(module: nn.Module) -> Network:
     fields = {field.name for field in dataclasses.fields(module)}
     # Flax refuses a mode that is given both as a field and as an argument.
@@ -137,10 +144,8 @@ def _linen(module: nn.Module) -> Network:
         rngs = {} if key is None else {"dropout": key, "params": jax.random.fold_in(key, 1)}
         mutable = [*(weights.stats if train else ()), *(["intermediates"] if features else ())]
         outputs, changed = bound("apply", train)(variables, inputs, rngs=rngs, mutable=mutable)
-        sown = flatten_dict(changed.get("intermediates", {}))
-        hidden = jax.tree.leaves([value for path, value in sown.items() if path[-1] == FEATURES])
         stats = {name: changed[name] for name in weights.stats} if train else weights.stats
-        return outputs, stats, tuple(hidden)
+        return outputs, stats, sown_features(changed.get("intermediates", {}))
 
     return Network(init, apply)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from bcl_jax.models.network import FEATURES, Network, Weights, arguments_of, mode_arguments
+from bcl_jax.models.network import Network, Weights, arguments_of, mode_arguments, sown_features
 
 
 def _weights(module: nnx.Module) -> Weights:
@@ -38,9 +38,8 @@ def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
         extra = {"rngs": rngs} if "rngs" in arguments else {}
         call = nnx.capture(module, nnx.Intermediate)
         outputs, sown = call(inputs, **mode_arguments(arguments, train), **extra)
-        hidden = jax.tree.leaves(nnx.filter_state(sown, nnx.PathContains(FEATURES)))
         stats = _weights(module).stats if train else weights.stats
-        return outputs, stats, tuple(hidden) if features else ()
+        return outputs, stats, sown_features(nnx.to_pure_dict(sown)) if features else ()
 
     return Network(lambda key, inputs: _weights(build(key)), apply)
 

@@ -24,7 +24,7 @@ _FILE = re.compile(r".+\.(npz|py:\w+)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Workdir:
+class RunFolder:
     path: Path
     results: Results
 
@@ -51,7 +51,7 @@ class Workdir:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    workdir: Workdir
+    workdir: RunFolder
     record: RunRecord
 
     @functools.cached_property
@@ -96,11 +96,11 @@ def _workdirs_in(path: Path) -> Iterator[Path]:
         raise UserError(f"{path} holds no {FILENAME}, nor do its folders. Name a run's workdir.")
 
 
-def open_workdirs(folders: Folders) -> list[Workdir]:
+def open_workdirs(folders: Folders) -> list[RunFolder]:
     """Each workdir that is named, or that lies directly in a folder that is named."""
     named = [folders] if isinstance(folders, str | os.PathLike) else folders
     paths = {p.resolve(): p for name in named for p in _workdirs_in(Path(name).expanduser())}
-    return [Workdir(path, read_results(path)) for path in paths.values()]
+    return [RunFolder(path, read_results(path)) for path in paths.values()]
 
 
 T = TypeVar("T")

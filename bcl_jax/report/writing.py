@@ -10,7 +10,7 @@ import numpy as np
 from bcl_jax.common.errors import UserError, check_choice
 from bcl_jax.common.files import csv_bytes, digest, slug, write_bytes
 from bcl_jax.report import curve_figures, markup, score_figures, tables
-from bcl_jax.report.comparisons import Comparison, Entry, Folders, Workdir, compare, open_workdirs
+from bcl_jax.report.comparisons import Comparison, Entry, Folders, RunFolder, compare, open_workdirs
 from bcl_jax.report.error_bars import ERRORS, Errors
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.plotting import replace_all
@@ -73,7 +73,7 @@ def column_figures(
                 yield _named(picture, prefix, column)
 
 
-def sweep_figures(workdirs: Sequence[Workdir], errors: str) -> Iterator[Picture]:
+def sweep_figures(workdirs: Sequence[RunFolder], errors: str) -> Iterator[Picture]:
     """For each swept number, and for the memory's size, which also varies between workdirs."""
     runs = [run for workdir in workdirs for run in workdir.swept() if len(set(run.metrics)) == 1]
     keys = {key for workdir in workdirs for key in workdir.results["config"]["sweep"]}
@@ -93,7 +93,7 @@ def sweep_figures(workdirs: Sequence[Workdir], errors: str) -> Iterator[Picture]
 MAX_MAIN_FIGURES = 8
 
 
-def _compared(workdirs: Sequence[Workdir]) -> list[tuple[str, Comparison]]:
+def _compared(workdirs: Sequence[RunFolder]) -> list[tuple[str, Comparison]]:
     """Each table, with the start of its figures' names."""
     found = compare([run for workdir in workdirs for run in workdir.reported()])
     return [(f"table{n}" if len(found) > 1 else "", one) for n, one in enumerate(found, 1)]

@@ -61,6 +61,7 @@ class Event:
         info (dict[str, np.ndarray]): the learner's diagnostics, such as "loss", as means over the
             last chunk of steps.
         progress (Progress): how far training has come.
+        trial (bool): whether these are a config's trials on `validation.first_tasks` tasks.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Event:
         step: int,
         runs_done: int,
         runs: int,
+        last: bool,
     ) -> None:
         job, past = cohort.job, len(cohort.job.stream.past.heads)
         latest = cohort.scores.test[:, cohort.task - 1] if cohort.task else cohort.scores.initial
@@ -83,14 +85,17 @@ class Event:
             task, len(steps), cohort.position, sum(steps), self.info, runs_done, runs
         )
         self._open: Cohort | None = cohort
-        self._workdir = workdir
+        self._workdir, self._last, self.trial = workdir, last, job.stage == "trials"
 
     @staticmethod
     def _with_past(scores: np.ndarray, past: int) -> np.ndarray:
         return np.pad(scores, ((0, 0), (past, 0)), constant_values=np.nan)
 
-    def close(self) -> None:
-        """Called by the loop as training goes on, which overwrites the weights in place."""
+    def __enter__(self) -> "Event":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # Training goes on, and overwrites the weights in place.
         self._open = None
         vars(self).pop("_state", None)
 
@@ -149,6 +154,8 @@ class Event:
             values: one number for each run.
         """
         cohort, numbers = self._cohort, np.ravel(values)
+        if self._last:
+            raise UserError("on_end comes after the last checkpoint. Call record in on_task_end.")
         if not isinstance(name, str) or numbers.dtype.kind not in "biuf":
             raise UserError(f"record takes a name and numbers, not {name!r} and {values!r}.")
         if len(numbers) != len(self.seeds):
@@ -166,7 +173,7 @@ class Event:
         self._cohort.cut_short()
 
     def stop_training(self) -> None:
-        """Begins no further task in these runs. In a workdir they stay unfinished, to resume."""
+        """Makes this task the last for these runs. In a workdir they stay unfinished, to resume."""
         self._cohort.last_task = self.progress.task
 
 
@@ -390,7 +397,9 @@ def checked_callbacks(
         )
     for callback in listed:
         if workdir is None and isinstance(callback, _WORKDIR_CALLBACKS):
-            raise UserError(f"{type(callback).__name__} writes into a workdir. Give one.")
+            raise UserError(
+                f"{type(callback).__name__} writes into a workdir, and this call has none."
+            )
         if strays := [
             h for h in dir(type(callback)) if h.startswith("on_") and not hasattr(Callback, h)
         ]:
@@ -398,20 +407,20 @@ def checked_callbacks(
     return [*listed, _OnProgress(on_progress)]
 
 
-def default_callbacks(config: Any) -> list[Callback]:
+def config_callbacks(config: Any) -> list[Callback]:
     """Those that the sections `curves` and `checkpoint` of a config ask for."""
     return [
-        Curves(config["curves"]["every"], config["curves"]["examples"]),
-        *([TensorBoard()] if config["curves"]["tensorboard"] else []),
-        Checkpoints(config["checkpoint"]["seconds"]),
+        Curves(config.curves.every, config.curves.examples),
+        *([TensorBoard()] if config.curves.tensorboard else []),
+        Checkpoints(config.checkpoint.seconds),
     ]
 
 
 def with_workdir_callbacks(
     callbacks: Sequence[Callback], workdir: Workdir | None
 ) -> list[Callback]:
-    """The user's callbacks, then one of each kind that fills the workdir: theirs, or its own."""
-    every = [*callbacks, *(default_callbacks(workdir.config) if workdir else ())]
+    """The user's callbacks, then one of each kind that fills the workdir: the first, or a default."""
+    every = [*callbacks, *([Curves(), Checkpoints()] if workdir else [])]
     firsts = ([c for c in every if isinstance(c, kind)][:1] for kind in _WORKDIR_CALLBACKS)
     own = [callback for callback in callbacks if not isinstance(callback, _WORKDIR_CALLBACKS)]
     return own + [callback for first in firsts for callback in first]

@@ -91,7 +91,7 @@ def from_leaves(leaves: Mapping[str, PyTree], like: State) -> State:
     if fault := leaf_difference(saved, wanted, "there", "here"):
         raise UserError(
             f"The saved state does not fit the method: state{fault}. "
-            "Use the model, method and optimiser that saved it."
+            "Use the model, method, optimiser and `trainable` that saved it."
         )
 
     def restore(path: jax.tree_util.KeyPath, leaf: PyTree) -> jax.Array:

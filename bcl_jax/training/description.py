@@ -9,7 +9,7 @@ import functools
 import hashlib
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
+from jax.extend.core import Literal
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import digest
@@ -42,6 +43,15 @@ def plain_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _constants(traced: Any) -> Iterator[Any]:
+    """The arrays that a jaxpr closes over, with those of the `jit` calls inside it."""
+    yield from getattr(traced, "consts", ())
+    for equation in getattr(traced, "eqns", ()):
+        yield from (v.val for v in equation.invars if isinstance(v, Literal) and np.ndim(v.val))
+        for inner in jax.tree.leaves(equation.params):
+            yield from _constants(inner)
+
+
 def _program_hash(job: Job) -> str:
     def program(settings: dict[str, jax.Array], task: Task, key: jax.Array, step: jax.Array) -> Any:
         learner = job.make_learner(**settings)
@@ -54,9 +64,11 @@ def _program_hash(job: Job) -> str:
     task = next(job.stream.train_tasks(put=lambda arrays: arrays))
     key = jax.eval_shape(lambda: jax.random.key(0))
     traced = jax.make_jaxpr(program)(dict.fromkeys(job.grid, 0.0), task, key, task.index)
-    text = re.sub(r"0x[0-9a-f]+", "", f"{traced.jaxpr}{job.schedule}")  # Addresses of functions.
+    text = re.sub(
+        r"0x[0-9a-f]+", "", f"{traced.jaxpr}{job.schedule.epoch_sizes}"
+    )  # Addresses of functions.
     sha256 = hashlib.sha256(text.encode())
-    for constant in named_leaves(traced.consts).values():
+    for constant in named_leaves(list(_constants(traced))).values():
         sha256.update(np.asarray(constant).tobytes())
     return sha256.hexdigest()[:12]
 
@@ -95,8 +107,7 @@ def _config(job: Job, method: Mapping[str, Any], first_seed: int) -> dict[str, A
         "train": job.schedule.arguments,
         "method": {**method, **stored},
         "validation": {"fraction": validation_fraction(stream), "first_tasks": None},
-        "checkpoint": {"seconds": 300.0, "keep_final": True},
-        "curves": {"every": 100, "examples": 1000, "tensorboard": False},
+        "checkpoint": {"keep_final": True},
         "sweep": {dotted(name): list(values) for name, values in job.grid.items()},
         "program": {"sha256": _program_hash(job), "libraries": _libraries_hash()},
     }
@@ -123,7 +134,10 @@ def open_python_workdir(
             raise UserError(f"{path} holds the runs of a config. {REMEDY}")
         check_same(path, _identity(stored["config"]), _identity(config))
         there, here = stored["config"]["program"], config["program"]
-        if there["sha256"] == here["sha256"] or stored["data_sha256"] != fresh["data_sha256"]:
+        if stored["data_sha256"] != fresh["data_sha256"]:
+            return  # `open_workdir` names that cause.
+        if there["sha256"] == here["sha256"]:
+            there["libraries"] = here["libraries"]  # The hash holds under these too.
             return
         if there["libraries"] == here["libraries"]:
             raise UserError(

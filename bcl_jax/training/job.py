@@ -12,7 +12,7 @@ import numpy as np
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.results import RunRecord
 from bcl_jax.common.seeds import MAX_SEED
-from bcl_jax.data.streams import Stream, check_bounds, check_new_classes, fitted
+from bcl_jax.data.streams import Stream, check_new_classes, check_value_range, fitted
 from bcl_jax.learning.learner import Learner
 
 MAX_RUNS = 100_000
@@ -54,7 +54,7 @@ def make_schedule(
         "batch_size": int(batch_size),
         "steps": steps and int(steps),
     }
-    return Schedule(arguments, batch_size, epoch_sizes, epoch_steps, task_steps)
+    return Schedule(arguments, int(batch_size), epoch_sizes, epoch_steps, task_steps)
 
 
 class RunSpec(NamedTuple):
@@ -169,6 +169,6 @@ def make_job(
         check_new_classes(stream)
     stream = fitted(stream, problem.scenario.heads, problem.example)
     if problem.bounds is not None:
-        check_bounds(stream, *problem.bounds)
+        check_value_range(stream, *problem.bounds)
     schedule = make_schedule(learner, stream, epochs=epochs, batch_size=batch_size, steps=steps)
     return Job(make_learner, learner, stream, schedule, grid, **fields)

@@ -39,12 +39,22 @@ def run_job(
         cohort = Cohort(job, members, snapshot or start)
         held = workdir and cohort.finished and workdir.records(job).keys() >= set(members)
         if not held:
+            if snapshot and (snapshot.skipped or snapshot.recorded) and not _steered(callbacks):
+                _log.warning(
+                    "Warning: callbacks have stopped tasks early or recorded metrics in these "
+                    "runs, which now go on without them. Resume from Python to give them again."
+                )
             _train(cohort, callbacks, workdir, runs_done, runs or len(specs))
             if workdir and cohort.finished:
                 workdir.add(cohort)
         runs_done += len(members)
         yield cohort
         cohort.release()
+
+
+def _steered(callbacks: Sequence[Callback]) -> bool:
+    """Whether any callback is the user's own."""
+    return any(not type(callback).__module__.startswith("bcl_jax.") for callback in callbacks)
 
 
 def _train(
@@ -54,16 +64,18 @@ def _train(
     runs_done: int,
     runs: int,
 ) -> None:
-    def notify(hook: str) -> None:
-        event = Event(cohort, workdir, task, step, runs_done, runs)
+    def notify(hook: str, listeners: Sequence[Callback] = callbacks) -> None:
+        event = Event(cohort, workdir, task, step, runs_done, runs, last=hook == "on_end")
         # Every callback hears it even if an earlier one fails, so that no checkpoint is lost.
-        with contextlib.closing(event), contextlib.ExitStack() as stack:
-            for callback in reversed(callbacks):
+        with event, contextlib.ExitStack() as stack:
+            for callback in reversed(listeners):
                 stack.callback(getattr(callback, hook), event)
 
-    task, step = min(cohort.task, cohort.last_task), cohort.step
+    task, step, started = min(cohort.task, cohort.last_task), cohort.step, []
     try:
-        notify("on_start")
+        for callback in callbacks:
+            notify("on_start", [callback])
+            started.append(callback)
         while not cohort.finished and cohort.task <= cohort.last_task:
             cohort.advance()
             task, step = cohort.task, cohort.step
@@ -74,7 +86,7 @@ def _train(
                 cohort.end_task()
                 notify("on_task_end")
     finally:
-        notify("on_end")
+        notify("on_end", started)
 
 
 def _starts(

@@ -22,7 +22,7 @@ from bcl_jax.training.description import open_python_workdir
 from bcl_jax.training.job import Job, RunSpec, make_job, run_specs
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.memory_estimate import estimate_footprint
-from bcl_jax.training.trained import Trained, learned_scores, trained_run
+from bcl_jax.training.trained import Trained, as_stream, learned_scores, trained_run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +124,7 @@ def train_job(
         if folder and job.grid:
             sweep = folder.results["config"]["sweep"]
             folder.update(selection=select(folder.results["runs"], sweep))
+    job.compiled.clear()  # The outcome keeps the job, but needs none of its device memory.
     places = {spec: row for row, spec in enumerate(order)}
     rows, names = [places[spec] for spec in specs], {name for own, _ in recorded for name in own}
     state, scores = _gather(parts, rows)
@@ -201,5 +202,7 @@ def train(
         raise UserError(f"The grid must name the learner function's arguments: {error}.") from None
     callbacks = checked_callbacks(callbacks, on_progress, workdir)
     schedule: Any = {"epochs": epochs, "batch_size": batch_size, "steps": steps}
-    job = make_job(make_learner, stream, grid or {}, runs_at_once=runs_at_once, **schedule)
+    job = make_job(
+        make_learner, as_stream(stream), grid or {}, runs_at_once=runs_at_once, **schedule
+    )
     return train_job(job, seeds, {"memory_size": None}, workdir, callbacks)

@@ -116,8 +116,11 @@ class Trained:
         job = make_job(lambda: self.learner, stream, {}, **self._schedule, **past)
         spec = RunSpec(self._seed, {})
         start = Snapshot(0, 0, _leaves(self.state), Scores.blank(1, stream))
-        cohort = next(run_job(job, [spec], callbacks, start=start))
-        return trained_run(job, spec, cohort.state(), 0, learned_scores(cohort.scores, 0))
+        (trained,) = (
+            trained_run(job, spec, cohort.state(), 0, learned_scores(cohort.scores, 0))
+            for cohort in run_job(job, [spec], callbacks, start=start)
+        )
+        return trained
 
     @functools.cached_property
     def _ready(self) -> State:
@@ -212,8 +215,9 @@ class Trained:
         Args:
             x: inputs as they were given for training. No stream's permutation or rotation is
                 applied.
-            task: the task that they belong to, counted from 0. The class scenario needs none, nor
-                does the domain scenario if all tasks have the same labels.
+            task: lets only that task's outputs compete, counted from 0. The task scenario needs it,
+                as does the domain scenario if tasks differ in their labels. In the class scenario
+                leave it out, or the result is task-incremental and hides forgetting.
 
         Returns:
             One entry per example.

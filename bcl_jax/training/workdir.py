@@ -168,6 +168,15 @@ def stored_results(path: Path) -> Results | None:
         raise UserError(f"{error}\n{REMEDY}") from None
 
 
+def stopped_seeds(path: Path, results: Results) -> set[int]:
+    """Those with a checkpoint and no finished run."""
+    groups = (path / CHECKPOINTS).glob("*-*")
+    saved = {
+        spec.seed for group in groups for series in find_series(group) for spec in series.specs
+    }
+    return saved - {run["seed"] for run in results["runs"]}
+
+
 def check_same(path: Path, there: Mapping[str, Any], here: Mapping[str, Any]) -> None:
     """Refuses a folder whose settings differ from these, and lists the differences."""
     lines = [

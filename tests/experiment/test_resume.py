@@ -13,6 +13,7 @@ import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.experiment.build import config_job
 from bcl_jax.experiment.config import update
+from bcl_jax.experiment.run import stored_config
 from bcl_jax.training import cohort
 from bcl_jax.training.checkpoints import named_leaves
 
@@ -136,9 +137,10 @@ def test_the_resume_command_finishes_format_1_and_then_has_nothing_to_do(saved, 
     assert capsys.readouterr().out.count("Average accuracy") == 2
 
 
-def test_resume_follows_the_last_command_though_its_config_file_is_gone(run, tmp_path):
+def test_resume_follows_the_last_command_though_its_config_file_is_gone(tmp_path, caplog):
     class Stop(bj.Callback):
         def on_task_end(self, event):
+            event.record("one", [1])
             event.stop_training()
 
     (path := tmp_path / "own.py").write_text("from bcl_jax.configs.sine import get_config")
@@ -149,6 +151,15 @@ def test_resume_follows_the_last_command_though_its_config_file_is_gone(run, tmp
         assert bj.run_experiment(config, tmp_path / "run", callbacks=[Stop()])["runs"] == []
     path.unlink()
     assert cli.main(["resume", str(tmp_path / "run")]) == 0
+    assert "go on without them" in caplog.text
     (record,) = bj.read_results(tmp_path / "run")["runs"]
     assert (record["seed"], record["overrides"]) == (5, {"method.name": "sgd"})
     assert list(bj.load_run(tmp_path / "run").state.weights.params) == ["head"]
+
+
+def test_resume_finds_seeds_that_a_later_command_of_format_1_added(saved):
+    results = json.loads((path := saved[0] / "results.json").read_bytes())
+    results["config"] |= {"first_seed": 7, "seeds": 1}
+    path.write_text(json.dumps(results))
+    config, _ = stored_config(saved[0])
+    assert (config.first_seed, config.seeds) == (0, 2)

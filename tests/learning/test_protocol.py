@@ -174,3 +174,48 @@ def test_a_reservoir_method_can_update_several_times_per_batch():
     state = toy.update(learner, state, 0)
     np.testing.assert_allclose(toy.theta(learner, state), theta, atol=1e-6)
     assert state.memory.size == 4
+
+
+def _mistaken(result=lambda train, memory: (train, {"loss": 0.0}), extras=None, policy=None):
+    def method(problem, optimizer):
+        own = policy or bj.MemoryPolicy.reservoir(problem, 5, extras)
+        return bj.replay_learner(problem, optimizer, lambda *step: result(*step[:2]), own)
+
+    return method
+
+
+TEACHER = bj.MemoryPolicy.teacher()
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        (_mistaken(lambda train, memory: train), "TrainState and a dict"),
+        (_mistaken(lambda train, memory: (train, {})), 'must hold "loss"'),
+        (_mistaken(extras=jax.ShapeDtypeStruct((2,), "float32")), "room for the extras"),
+        (_mistaken(policy=bj.MemoryPolicy.teacher), r"like MemoryPolicy\.teacher\(\)"),
+        (_mistaken(lambda train, memory: memory.params, policy=TEACHER), "if memory is None"),
+        (
+            _mistaken(lambda t, m: (t, {"loss": 0.0} | ({"kd": 0.0} if m else {})), policy=TEACHER),
+            "same diagnostics in every task",
+        ),
+        (functools.partial(bj.bcl, game=bj.Game(bounds=(0, 255))), "give them to Recipe"),
+    ],
+)
+def test_a_mistake_in_a_replay_method_is_named(method, message):
+    with pytest.raises(bj.UserError, match=message):
+        bj.Recipe(toys.SmallMLP, method=method).fit(STREAM)
+
+
+def test_the_top_modules_features_come_last():
+    class Outer(nnx.Module):
+        def __init__(self, outputs, rngs):
+            self.stem, self.head = Sowing(3, rngs), nnx.Linear(3, outputs, rngs=rngs)
+
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "features", hidden := self.stem(x))
+            return self.head(hidden)
+
+    problem = bj.Recipe(Outer).problem(STREAM)
+    *_, features = jax.eval_shape(lambda: problem.features(problem.init(KEY), jnp.zeros((2, 12))))
+    assert [h.shape for h in features] == [(2, 4), (2, 3)]

@@ -108,3 +108,14 @@ print(json.dumps([logger.seen, outcome.scores[:, -1, 1].tolist()]))
     assert [(run["seed"], run["task_2"]) for run in runs] == [(3, scores[0]), (4, scores[1])]
     assert all(run["loss"] > 0 for run in runs)
     assert len(list(tmp_path.glob("wandb/offline-run-*/*.wandb"))) == 2
+
+
+def test_only_callbacks_that_started_are_ended():
+    def fail(event):
+        raise ConnectionError
+
+    ended = []
+    started = Hooks(on_end=ended.append)
+    with pytest.raises(ConnectionError):
+        RECIPE.fit(STREAM, callbacks=[started, Hooks(on_start=fail, on_end=pytest.fail)])
+    assert len(ended) == 1

@@ -9,6 +9,7 @@ import signal
 from pathlib import Path
 
 import chex
+import jax
 import numpy as np
 import optax
 import pytest
@@ -18,6 +19,7 @@ import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.report import writing
 from bcl_jax.training import description
+from bcl_jax.training.job import make_job
 
 STREAM = bj.split_stream(toys.blobs(), 3)
 REPLAY = functools.partial(bj.er, memory_size=20)
@@ -141,3 +143,13 @@ def test_train_adds_seeds_and_values_in_order_and_is_reported(tmp_path):
     np.testing.assert_array_equal(copy.scores, second.scores)
     with pytest.raises(bj.UserError, match="holds no method"):
         copy.trained(0)
+
+
+def test_the_hash_sees_weights_inside_a_jit_and_not_the_type_of_a_count():
+    def digest(scale, batch_size):
+        shift = jax.jit(lambda key, x: x + np.full((1, 12), scale, np.uint8))
+        learner = REPLAY(dataclasses.replace(RECIPE, augment=shift).problem(STREAM), optax.sgd(0.1))
+        job = make_job(lambda: learner, STREAM, {}, epochs=1, batch_size=batch_size, steps=None)
+        return description._program_hash(job)
+
+    assert digest(1, 16) == digest(1, np.int64(16)) != digest(2, 16)
