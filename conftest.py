@@ -9,6 +9,8 @@ import jax
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Two workers share one GPU.
+for threads in ("PJRT_NPROC", "OMP_NUM_THREADS"):  # Each worker has one core.
+    os.environ.setdefault(threads, "1")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The suite spends its time compiling tiny programs, not running them.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -18,10 +20,11 @@ gc.set_threshold(100_000)
 if jax.__version_info__ < (
     0,
     11,
-):  # These halve the time again. XLA aborts on a flag that it lacks.
+):  # These halve its time again. XLA aborts on a flag that it lacks.
     os.environ.setdefault(
         "XLA_FLAGS",
-        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_cpu_multi_thread_eigen=false",
     )
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None

@@ -204,7 +204,8 @@ class Reservoir(NamedTuple):
             The new buffer.
         """
         chex.assert_rank(after, 0)
-        if (room := jax.tree.structure(self.extras)) != (given := jax.tree.structure(extras)):
+        room, given = (str(jax.tree.structure(tree)) for tree in (self.extras, extras))
+        if room != given:
             raise UserError(f"The reservoir has room for the extras {room}, but was given {given}.")
         real = (batch.weight > 0) & ~jnp.isnan(after)
         n = self.offered + jnp.cumsum(real, dtype=jnp.int32)

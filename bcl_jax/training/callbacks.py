@@ -419,7 +419,7 @@ def config_callbacks(config: Any) -> list[Callback]:
 def with_workdir_callbacks(
     callbacks: Sequence[Callback], workdir: Workdir | None
 ) -> list[Callback]:
-    """The user's callbacks, then one of each kind that fills the workdir: the first, or a default."""
+    """The user's callbacks, then the first of each kind that fills the workdir, or a default."""
     every = [*callbacks, *([Curves(), Checkpoints()] if workdir else [])]
     firsts = ([c for c in every if isinstance(c, kind)][:1] for kind in _WORKDIR_CALLBACKS)
     own = [callback for callback in callbacks if not isinstance(callback, _WORKDIR_CALLBACKS)]

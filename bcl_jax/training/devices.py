@@ -104,6 +104,8 @@ def compile_hoisted(
 ) -> Callable[..., Any]:
     """Compiles `function` after `hoist_weights`. `put` places the weights on the devices."""
     hoisted, weights = hoist_weights(function, arguments)
+    if not weights:  # JAX has kept the trace, so this saves a second pass over it.
+        return jax.jit(function, donate_argnums=0 if donate else ()).lower(*arguments).compile()
     weights = {index: put(array) for index, array in weights.items()}
     jitted = jax.jit(hoisted, donate_argnums=1 if donate else ())
     return functools.partial(jitted.lower(weights, *arguments).compile(), weights)
