@@ -31,6 +31,14 @@ class RunRecord(TypedDict):
     validation: float | None
     environment: int
     recorded: NotRequired[dict[str, list[float | None]]]
+    # Version 0.1 wrote none of these.
+    scoring: NotRequired[str]
+    corrections: NotRequired[list[str]]
+    test_sizes: NotRequired[list[int]]
+    pooled: NotRequired[float | None]
+    average_incremental: NotRequired[float | None]
+    anytime: NotRequired[float | None]
+    stored_bytes: NotRequired[int]
 
 
 class Choice(TypedDict):
