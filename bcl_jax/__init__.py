@@ -59,10 +59,13 @@ from bcl_jax.report.balance import write_balance
 from bcl_jax.report.writing import write_report
 from bcl_jax.training.callbacks import Callback, Checkpoints, Curves, Event, Progress, TensorBoard
 from bcl_jax.training.metrics import (
+    anytime_accuracy,
     average_accuracy,
+    average_incremental_accuracy,
     backward_transfer,
     forgetting,
     forward_transfer,
+    pooled_accuracy,
 )
 from bcl_jax.training.recipe import Recipe
 from bcl_jax.training.train import Outcome, train
@@ -113,7 +116,9 @@ __all__ = [
     "WideResNet",
     "__version__",
     "agem",
+    "anytime_accuracy",
     "average_accuracy",
+    "average_incremental_accuracy",
     "backward_transfer",
     "bcl",
     "bcl_plus",
@@ -158,6 +163,7 @@ __all__ = [
     "permuted_stream",
     "player1_step",
     "player2_step",
+    "pooled_accuracy",
     "project",
     "read_results",
     "replay_learner",

@@ -16,11 +16,12 @@ from bcl_jax.cli.flags import apply_flags
 from bcl_jax.cli.progress import ProgressBar
 from bcl_jax.cli.startup import collect_garbage_rarely, join_hosts, use_compilation_cache
 from bcl_jax.common.errors import Stopped, StorageError, UserError
+from bcl_jax.common.files import user_path
 from bcl_jax.common.results import FILENAME
 from bcl_jax.data import sources
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.config import load_config
-from bcl_jax.experiment.identity import config_results, default_workdir
+from bcl_jax.experiment.identity import config_results, default_workdir, for_workdir
 from bcl_jax.experiment.load_run import check_run_balance
 from bcl_jax.experiment.reproduction import reproduction_table
 from bcl_jax.experiment.run import Experiment, fill_workdir, make_experiment, stored_config
@@ -56,6 +57,7 @@ def _run(args: argparse.Namespace) -> int:
     apply_flags(config, args.flags, args.sweep)
     config.sweep = sweep_values(config)
     workdir = args.workdir or default_workdir(config)
+    config = for_workdir(config, workdir)
     if not args.dry_run:
         return _train(make_experiment(config), workdir, console)
     config_results(workdir, config)
@@ -121,7 +123,10 @@ def _words(text: str) -> list[str]:
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser()  # A shell leaves the ~ of --workdir=~/runs alone.
+    try:
+        return user_path(text, "that folder")  # A shell leaves the ~ of --workdir=~/runs alone.
+    except UserError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -15,7 +15,14 @@ import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
 from numpy.typing import ArrayLike
 
-from bcl_jax.common.errors import StorageError
+from bcl_jax.common.errors import StorageError, UserError
+
+
+def user_path(path: str | os.PathLike[str], what: str) -> Path:
+    """A path as a user gives it. An empty one, as from an unset variable, would stand for "."."""
+    if not os.fspath(path):
+        raise UserError(f"The name of {what} is empty. For the current folder, write a dot.")
+    return Path(path).expanduser()
 
 
 def write_bytes(path: Path, content: bytes) -> None:

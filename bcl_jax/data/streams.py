@@ -13,7 +13,7 @@ import numpy as np
 from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
-from bcl_jax.common.errors import UserError, check_count, check_range
+from bcl_jax.common.errors import UserError, check_choice, check_count, check_range
 from bcl_jax.common.seeds import MAX_SEED, seed_key
 from bcl_jax.data import transforms
 from bcl_jax.data.dataset import Dataset, Split, as_dataset
@@ -94,6 +94,11 @@ class Stream:
         return (sum(sizes),) if self._merged else sizes
 
     @property
+    def test_sizes(self) -> tuple[int, ...]:
+        """The number of test examples in each task."""
+        return tuple(len(s.rows) for s in self._parts["test"].tasks[: len(self.heads)])
+
+    @property
     def metrics(self) -> tuple[str, ...]:
         """The name of each task's score: "accuracy" or "mse"."""
         return tuple(head.metric for head in self.heads)
@@ -114,20 +119,30 @@ class Stream:
         """Whether its tasks have validation examples."""
         return "validation" in self._parts
 
-    def moments(self, *, per_channel: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    def moments(
+        self, *, per_channel: bool = False, by: str = "protocol"
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The statistics that normalise the inputs.
 
         Args:
             per_channel: takes them for each index of the last axis, rather than over all entries.
+            by: "first_task" or "all_tasks". "protocol" is the first for given tasks, and all for a
+                stream that is made from one data set, whose constants the benchmarks use.
 
         Returns:
-            The mean and the standard deviation of the training inputs.
+            The mean and the standard deviation of those tasks' training inputs.
         """
-        return tuple(map(np.copy, self._moments(per_channel)))  # type: ignore[return-value]
+        mean, std = self._moments(per_channel, by_first_task(self, by))
+        return np.copy(mean), np.copy(std)
 
     @functools.cached_property
-    def _moments(self) -> Callable[[bool], tuple[np.ndarray, np.ndarray]]:
-        return functools.cache(functools.partial(moments, self._parts["training"].inputs))
+    def _moments(self) -> Callable[[bool, bool], tuple[np.ndarray, np.ndarray]]:
+        inputs, tasks = self._parts["training"]
+        return functools.cache(
+            lambda per_channel, first: moments(
+                inputs[tasks[0].rows] if first else inputs, per_channel
+            )
+        )
 
     def heads_after(self, tasks: int) -> int:
         """How many heads have been learned after that many training tasks."""
@@ -181,12 +196,20 @@ class Stream:
             yield Task(index, size, inputs, padded[0], padded[1], padded[2], transform)
 
 
+def by_first_task(stream: Stream, by: str) -> bool:
+    """Whether `Stream.moments` leaves out some training inputs, as those of later tasks."""
+    check_choice("normalize_by", by, ("protocol", "first_task", "all_tasks"))
+    inputs, tasks = stream._parts["training"]
+    first = by == "first_task" or (by == "protocol" and stream.kind == "given")
+    return first and len(tasks[0].rows) < len(inputs)
+
+
 def normalization(
-    stream: Stream, normalize: bool, per_channel: bool
+    stream: Stream, normalize: bool, per_channel: bool, by: str
 ) -> tuple[ArrayLike, ArrayLike]:
     """What to subtract from inputs and divide them by. At the least, uint8 is scaled to [0, 1]."""
     if normalize:
-        return stream.moments(per_channel=per_channel)
+        return stream.moments(per_channel=per_channel, by=by)
     return 0.0, WHITE if stream.example.dtype == np.uint8 else 1.0
 
 

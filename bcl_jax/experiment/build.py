@@ -143,6 +143,7 @@ def _problem(config: ConfigDict, stream: Stream) -> Problem:
         sized(model, outputs, **settings),
         scenario=config.scenario,
         normalize=config.data.normalize,
+        normalize_by=config.data.normalize_by,
         per_channel=config.data.per_channel,
         augment=look_up("data.augment", config.data.augment, AUGMENTATIONS),
         compute_dtype=config.compute_dtype,
@@ -185,5 +186,14 @@ def config_job(
         stream, fields["stage"] = stream.first(first_tasks), "trials"
     if is_reference(config.method.name):
         check_learner(make_learner(), stream)
-    padding = _padding(config.data, data)
-    return make_job(make_learner, stream, grid or {}, padding=padding, **config.train, **fields)
+    by_first = streams.by_first_task(stream, config.data.normalize_by)
+    return make_job(
+        make_learner,
+        stream,
+        grid or {},
+        scoring=config.scoring,
+        normalized_by_first=by_first and config.data.normalize,
+        padding=_padding(config.data, data),
+        **config.train,
+        **fields,
+    )

@@ -11,8 +11,9 @@ from ml_collections import ConfigDict
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import digest, slug
 from bcl_jax.common.results import FILENAME, Results, from_python, read_results
-from bcl_jax.experiment.config import METHOD, MODEL, checked, default_config, flatten
+from bcl_jax.experiment.config import METHOD, MODEL, checked, default_config, flatten, update
 from bcl_jax.experiment.registry import is_reference
+from bcl_jax.training.rules import inherited_rules, workdir_rules
 from bcl_jax.training.workdir import REMEDY, check_same, stored_results
 
 # These say which runs to make, how many at once and what to keep of them. They change no result.
@@ -42,6 +43,20 @@ def identity(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
             values[key] = Path(value).name
     # A sweep may gain values, as a run may gain seeds.
     return values | {"sweep": sorted(values["sweep"])}
+
+
+def restored_config(stored: Mapping[str, Any]) -> ConfigDict:
+    """A stored config with every key, under the rules that its runs were made by."""
+    config = checked(stored)
+    update(config, inherited_rules(stored, {}))
+    return config
+
+
+def for_workdir(config: ConfigDict, workdir: Path) -> ConfigDict:
+    """A copy of `config` with the rules that the workdir keeps."""
+    config = checked(config)
+    update(config, workdir_rules(workdir, flatten(config)))
+    return config
 
 
 def default_workdir(config: ConfigDict) -> Path:
@@ -80,6 +95,7 @@ def check_config(
             there, here = identity(borrowed), identity(config)
         except UserError as error:
             raise UserError(f"{workdir / FILENAME}: {error}\n{REMEDY}") from None
+        there, here = (values | inherited_rules(stored, values) for values in (there, here))
     check_same(workdir, there, here)
 
 

@@ -16,8 +16,8 @@ from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import shuffled
 from bcl_jax.experiment.build import config_job, load_data
-from bcl_jax.experiment.config import METHOD, checked, update
-from bcl_jax.experiment.identity import read_config_results
+from bcl_jax.experiment.config import METHOD, update
+from bcl_jax.experiment.identity import read_config_results, restored_config
 from bcl_jax.experiment.sweep import is_traced
 from bcl_jax.game.balance import Balance, check_balance
 from bcl_jax.learning.learner import Clock
@@ -101,7 +101,7 @@ def _reopen(
     workdir = Path(workdir).expanduser()
     results = read_config_results(workdir, "Make the same call again to get its learners.")
     run = _find(results, seed, overrides)
-    config = checked(
+    config = restored_config(
         results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
     )
     update(config, run["overrides"] | ({"data.dir": data_dir} if data_dir else {}))

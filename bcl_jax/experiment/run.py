@@ -11,12 +11,19 @@ import jax
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count, check_range
+from bcl_jax.common.files import user_path
 from bcl_jax.common.results import METHOD, Results, RunRecord, empty_results, select
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment.build import Data, config_job, load_data, seed_groups
 from bcl_jax.experiment.config import checked, flatten
-from bcl_jax.experiment.identity import check_results, identity, read_config_results
+from bcl_jax.experiment.identity import (
+    check_results,
+    for_workdir,
+    identity,
+    read_config_results,
+    restored_config,
+)
 from bcl_jax.experiment.registry import file_hashes
 from bcl_jax.experiment.sweep import Group, method_configs, sweep_groups, sweep_values
 from bcl_jax.report.writing import write_main_figures
@@ -101,11 +108,11 @@ def _include_stopped_seeds(config: ConfigDict, stopped: set[int]) -> None:
 def stored_config(workdir: Path) -> tuple[ConfigDict, dict[str, ConfigDict]]:
     """The config that last trained in a workdir, and that of each method that it sweeps."""
     results = on_leader(lambda: read_config_results(workdir, "Make the same call again to go on."))
-    config = checked(results.get("request", results["config"]))
+    config = restored_config(results.get("request", results["config"]))
     if "request" not in results:  # It holds only the first command, and a later one may add seeds.
         _include_stopped_seeds(config, on_leader(lambda: stopped_seeds(workdir, results)))
     methods = config.sweep.get(METHOD, ())
-    return config, {name: checked(results["method_configs"][name]) for name in methods}
+    return config, {name: restored_config(results["method_configs"][name]) for name in methods}
 
 
 def run_experiment(
@@ -141,7 +148,8 @@ def run_experiment(
         StorageError: if the disk is full or checkpoints are damaged.
     """
     callbacks = checked_callbacks(callbacks, on_progress, workdir)
-    return fill_workdir(make_experiment(config), Path(workdir).expanduser(), callbacks)
+    path = user_path(workdir, "the workdir")
+    return fill_workdir(make_experiment(for_workdir(config, path)), path, callbacks)
 
 
 def fill_workdir(experiment: Experiment, path: Path, callbacks: Sequence[Callback]) -> Results:

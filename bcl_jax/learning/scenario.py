@@ -31,11 +31,11 @@ def cross_entropy(logits: jax.Array, units: jax.Array) -> jax.Array:
 class Scenario:
     """One of the three scenarios of Hsu et al. 2018, over a single output layer.
 
-    | kind     | outputs           | training uses           | testing uses           |
-    | -------- | ----------------- | ----------------------- | ---------------------- |
-    | "task"   | one head per task | the example's own head  | the example's own head |
-    | "domain" | one shared head   | all outputs             | all outputs            |
-    | "class"  | one per class     | the classes seen so far | all outputs            |
+    | kind     | outputs           | training uses           | testing uses            |
+    | -------- | ----------------- | ----------------------- | ----------------------- |
+    | "task"   | one head per task | the example's own head  | the example's own head  |
+    | "domain" | one shared head   | all outputs             | all outputs             |
+    | "class"  | one per class     | the classes seen so far | the classes seen so far |
 
     A regression task has the mean squared error as its loss and score. It can stand among
     classification tasks in the task scenario, and among other regressions in the domain scenario.
@@ -178,18 +178,25 @@ class Scenario:
         """L, the mean of `losses`. Each example counts equally, whatever its head."""
         return batch.mean(self.losses(logits, batch, task))
 
+    def predictions(self, logits: jax.Array, batch: Batch, last_task: chex.Numeric) -> jax.Array:
+        """The output that wins for each test example, among those that `scores` lets compete."""
+        chex.assert_shape(logits, (len(batch.y), self.outputs))
+        latest = jnp.maximum(batch.task, last_task)[:, None]
+        return masked(logits, self.mask(batch.task, latest)).argmax(axis=1)
+
     def scores(self, logits: jax.Array, batch: Batch, last_task: chex.Numeric) -> jax.Array:
         """Each test example's score.
 
         Args:
             logits: the network's outputs, `[examples, outputs]`, not yet masked.
             batch: the examples' labels and tasks.
-            last_task: in the class scenario, the classes of all tasks up to this one compete.
+            last_task: in the class scenario, the classes of all tasks up to this one compete, or
+                up to the example's own task if that comes later.
 
         Returns:
             1 for a correct class and 0 for a wrong one, or the example's mean squared error.
         """
-        chex.assert_shape(logits, (len(batch.y), self.outputs))
-        predicted = masked(logits, self.mask(batch.task, last_task)).argmax(axis=1)
-        hits = (predicted == self.units(batch)).astype(jnp.float32)
-        return self.either(batch, hits, lambda: self._squared_errors(logits, batch))
+        hits = self.predictions(logits, batch, last_task) == self.units(batch)
+        return self.either(
+            batch, hits.astype(jnp.float32), lambda: self._squared_errors(logits, batch)
+        )

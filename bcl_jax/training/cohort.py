@@ -36,8 +36,9 @@ class Cohort:
         }
         self._runs = self._devices.call(programs.init, self._devices.scatter((seeds, settings)))
         self._tests = list(job.stream.test_tasks(put=self._devices.share))
+        self._tested: list[programs.Tested] = []
         if start is None:
-            initial = self._evaluate(self._runs, self._tests)
+            initial = self._means(self._test(self._runs, self._tests, 0), self._tests)
             start = Snapshot(
                 0, 0, {}, Scores.blank(len(specs), job.stream)._replace(initial=initial)
             )
@@ -147,43 +148,68 @@ class Cohort:
             programs.end_task, (self._runs,), (self._task,), donate=True
         )
         ready = self._ready()
-        row = self._evaluate(ready, self._tests)
+        self._tested = self._test(ready, self._tests, self.task + 1)
+        row = self._means(self._tested, self._tests)
         healthy &= np.isfinite(row).all(axis=1)
         test[healthy, self.task] = row[healthy]
         self.skipped += self.job.schedule.task_steps[self.task] - self.step
         self.task, self.step, self._cut_short = self.task + 1, 0, False
         if self.task == len(stream) and stream.has_validation:
-            validation[healthy] = self._evaluate(ready, self._validations)[healthy]
+            validation[healthy] = self._validate(ready)[healthy]
         self._task = next(self._tasks, self._task)
 
     def validate(self) -> np.ndarray:
         """`[runs, tasks]`: the scores on the validation examples now."""
-        tasks = self._validations
-        return self._evaluate(self._ready(), tasks)
+        return self._validate(self._ready())
+
+    def predictions(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each task, its test examples' true and predicted outputs, each `[runs, examples]`."""
+        # A cohort that was restored at its very end has tested nothing.
+        tested = self._tested or self._test(self._ready(), self._tests, self.task)
+        pairs = self._devices.gather([(one.true, one.predicted) for one in tested])
+        return [
+            tuple(units.reshape(len(units), -1)[:, :size] for units in pair)
+            for pair, size in zip(pairs, self.job.stream.test_sizes, strict=True)
+        ]
 
     @functools.cached_property
     def _validations(self) -> list[Task]:
         return list(self.job.stream.validation_tasks(put=self._devices.share))
 
+    def _validate(self, runs: programs.Run) -> np.ndarray:
+        tasks = self._validations
+        return self._means(self._test(runs, tasks, self.task + bool(self.step)), tasks)
+
+    def _latest(self, arrived: int) -> jax.Array:
+        """The index of the last head in use, once this many training tasks have arrived."""
+        stream = self.job.stream
+        latest = len(stream.past.heads) + stream.heads_after(arrived) - 1
+        return self._devices.share(np.int32(latest))
+
     def _ready(self) -> programs.Run:
         """The runs after their method's step before evaluation."""
         if self.job.learner.before_evaluation is None or not self.position:
             return self._runs
-        past, stream = len(self.job.stream.past.heads), self.job.stream
-        latest = past + stream.heads_after(self.task + bool(self.step)) - 1
+        latest = self._latest(self.task + bool(self.step))
         return self._devices.call(
-            programs.before_evaluation,
-            (self._runs,),
-            (self._devices.share(np.int32(latest)),),
-            account="evaluate_seconds",
+            programs.before_evaluation, (self._runs,), (latest,), account="evaluate_seconds"
         )
 
-    def _evaluate(self, runs: programs.Run, tasks: Sequence[Task]) -> np.ndarray:
-        def score(task: Task) -> np.ndarray:
-            counts = self._devices.call(
-                programs.evaluate, (runs,), (task,), account="evaluate_seconds"
-            )
-            sums, finite = self._devices.gather(counts)
-            return np.where(finite, sums.sum(axis=1, dtype=float) / int(task.size), np.nan)
+    def _test(
+        self, runs: programs.Run, tasks: Sequence[Task], arrived: int
+    ) -> list[programs.Tested]:
+        latest = self._latest(arrived)
+        return [
+            self._devices.call(programs.evaluate, (runs,), (t, latest), account="evaluate_seconds")
+            for t in tasks
+        ]
 
-        return np.stack([score(task) for task in tasks], axis=1)
+    def _means(self, tested: Sequence[programs.Tested], tasks: Sequence[Task]) -> np.ndarray:
+        """`[runs, tasks]`: the mean scores, or NaN where a logit was not finite."""
+
+        def mean(one: programs.Tested, task: Task) -> np.ndarray:
+            sums, finite = self._devices.gather((one.sums, one.finite))
+            total = sums.sum(axis=1, dtype=float)
+            return np.where(finite.all(axis=1), total / int(task.size), np.nan)
+
+        return np.stack(list(map(mean, tested, tasks)), axis=1)

@@ -29,6 +29,7 @@ from bcl_jax.learning.learner import Clock
 from bcl_jax.training.checkpoints import named_leaves
 from bcl_jax.training.devices import all_agree
 from bcl_jax.training.job import Job, dotted
+from bcl_jax.training.rules import EARLIER_RULES
 from bcl_jax.training.workdir import REMEDY, Workdir, check_same, environment, open_workdir
 
 _log = logging.getLogger(__name__)
@@ -101,7 +102,11 @@ def _config(job: Job, method: Mapping[str, Any], first_seed: int) -> dict[str, A
         "matmul_precision": environment()["matmul_precision"],
         "compute_dtype": problem.compute_dtype,
         "scenario": problem.scenario.kind,
-        "data": {"source": "arrays"},
+        "scoring": job.scoring,
+        "data": {
+            "source": "arrays",
+            "normalize_by": "first_task" if job.normalized_by_first else "protocol",
+        },
         "stream": {"kind": stream.kind, "tasks": len(stream.heads)},
         "model": _model(job),
         "train": job.schedule.arguments,
@@ -115,6 +120,7 @@ def _config(job: Job, method: Mapping[str, Any], first_seed: int) -> dict[str, A
 
 def _identity(config: Mapping[str, Any]) -> dict[str, Any]:
     sections = {k: config[k] for k in ("scenario", "stream", "model", "train", "method")}
+    sections["scoring"] = config.get("scoring", EARLIER_RULES["scoring"])
     values = flatten_dict(sections, sep=".") | {"sweep": sorted(config["sweep"])}
     del values["method.name"]  # It may be the folder's, which can move.
     return values

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.common.results import RunRecord
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.streams import Stream, check_new_classes, check_value_range, fitted
@@ -94,6 +94,8 @@ class Job:
     Attributes:
         make_learner: takes a run's settings as keyword arguments, which may be traced.
         learner: that of one run, for all that the settings cannot change, such as shapes.
+        scoring: in the class scenario, whether the classes "seen" so far compete, or "all".
+        normalized_by_first: whether the first task alone gave the inputs' normalisation.
         runs_at_once: the most runs that train side by side, or None for as many as fit.
         overrides: the swept keys of a config that all these runs share.
         padding: the border that the stream's images were given, which later inputs get too.
@@ -106,12 +108,22 @@ class Job:
     stream: Stream
     schedule: Schedule
     grid: Grid
+    scoring: str = "seen"
+    normalized_by_first: bool = False
     runs_at_once: int | None = None
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     stage: Stage = "runs"
     padding: int = 0
     earlier: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 0)))
     compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_choice("scoring", self.scoring, ("seen", "all"))
+
+    def last_competing(self, latest: Any) -> Any:
+        """The last task whose classes compete in any test, once the task `latest` has arrived."""
+        every = np.int32(len(self.stream.past.heads + self.stream.heads) - 1)
+        return latest if self.scoring == "seen" else every
 
     def overrides_of(self, spec: RunSpec) -> dict[str, Any]:
         """A run's values of all swept keys, as results.json has them."""

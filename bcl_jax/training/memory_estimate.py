@@ -49,6 +49,25 @@ def _sizes(tree: PyTree) -> list[int]:
     return [math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree)]
 
 
+def _bytes_outside_optax(node: PyTree, counted: bool = True) -> int:
+    """Those of the leaves whose nearest named tuple is not optax's. A penalty lies inside one."""
+    if isinstance(node, jax.ShapeDtypeStruct):
+        return counted * _sizes(node)[0]
+    if hasattr(node, "_fields"):
+        counted = not type(node).__module__.startswith("optax.")
+    children = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
+    return sum(_bytes_outside_optax(child, counted) for child in children)
+
+
+def stored_bytes(job: Job) -> int:
+    """What a run keeps of the past: its state, less one network and the optimisers' own."""
+    learner, key = job.learner, jax.eval_shape(lambda: jax.random.key(0))
+    state, weights = jax.eval_shape(lambda key: (learner.init(key), learner.problem.init(key)), key)
+    merged = len(job.stream) < len(job.stream.heads)
+    data = merged * job.stream.sizes[0] * _sizes(learner.problem.example)[0]
+    return data + max(_bytes_outside_optax(state) - sum(_sizes(weights)), 0)
+
+
 def _activation_bytes(problem: Problem, weights: Weights, key: jax.Array) -> int:
     """What the gradient keeps for each further example."""
 

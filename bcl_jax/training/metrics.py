@@ -12,7 +12,7 @@ import chex
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bcl_jax.common.errors import check_choice
+from bcl_jax.common.errors import UserError, check_choice
 
 _Metrics = Sequence[str] | None
 
@@ -52,6 +52,92 @@ def average_accuracy(scores: ArrayLike) -> np.ndarray:
         0.75
     """
     return _matrix(scores)[..., -1, :].mean(axis=-1)
+
+
+def _pooled(scores: np.ndarray, sizes: ArrayLike, seen: ArrayLike = True) -> np.ndarray:
+    """The mean along the last axis over the `seen` tasks, each weighted by its size."""
+    tasks, counts = scores.shape[-1], np.asarray(sizes, float)
+    if counts.shape != (tasks,) or not (counts > 0).all():
+        raise UserError(f"sizes must give the test examples of each of {tasks} tasks: {counts}.")
+    return np.where(seen, counts * scores, 0).sum(axis=-1) / np.where(seen, counts, 0).sum(axis=-1)
+
+
+def pooled_accuracy(scores: ArrayLike, sizes: ArrayLike) -> np.ndarray:
+    """The final score on all test examples together, so that a larger task counts for more.
+
+        Σ_j n_j R[T, j] / Σ_j n_j
+
+    Args:
+        scores: R, where `scores[..., t, j]` is the score on task j after learning task t.
+        sizes: n, each task's number of test examples, as in `Stream.test_sizes`.
+
+    Returns:
+        The score for each index of the leading axes, such as seeds.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.pooled_accuracy([[0.75, 0.0], [0.5, 1.0]], sizes=[300, 100]).item()
+        0.625
+    """
+    return _pooled(_matrix(scores)[..., -1, :], sizes)
+
+
+def average_incremental_accuracy(scores: ArrayLike, sizes: ArrayLike) -> np.ndarray:
+    """The mean over tasks of the score on all test examples so far (Rebuffi et al. 2017).
+
+        (1/T) Σ_t  Σ_{j ≤ t} n_j R[t, j] / Σ_{j ≤ t} n_j
+
+    Args:
+        scores: R, where `scores[..., t, j]` is the score on task j after learning task t.
+        sizes: n, each task's number of test examples, as in `Stream.test_sizes`.
+
+    Returns:
+        The mean for each index of the leading axes, or NaN if the tasks were merged into one row.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.average_incremental_accuracy([[0.75, 0.0], [0.5, 1.0]], [300, 100]).item()
+        0.6875
+    """
+    r = _matrix(scores)
+    if r.shape[-2] != r.shape[-1]:
+        return _undefined(r)
+    return _pooled(r, sizes, np.tri(r.shape[-1], dtype=bool)).mean(axis=-1)
+
+
+def anytime_accuracy(
+    scores: ArrayLike, sizes: ArrayLike, *, steps: ArrayLike, tasks: ArrayLike
+) -> np.ndarray:
+    """The mean over all steps of the score on the tasks so far (Caccia et al. 2022).
+
+        (1/S) Σ_{s=1..S} A(s),  A(steps[p]) = Σ_{j ≤ tasks[p]} n_j C[p, j] / Σ_{j ≤ tasks[p]} n_j
+
+    A is linear between the points, so they need not be evenly spaced. Before the first it is flat.
+
+    Args:
+        scores: C, where `scores[..., p, j]` is the score on task j at a curve's point p.
+        sizes: n, each task's number of test examples, as in `Stream.test_sizes`.
+        steps: the batches done in all tasks at each point, rising to S.
+        tasks: the task being learned at each point, counted from 0.
+
+    Returns:
+        The mean for each index of the leading axes, such as seeds.
+
+    Examples:
+        >>> import bcl_jax
+        >>> curve = [[0.5, 0.0], [1.0, 0.0], [1.0, 0.0], [0.5, 1.0]]
+        >>> bcl_jax.anytime_accuracy(curve, [1, 1], steps=[1, 2, 3, 4], tasks=[0, 0, 1, 1]).item()
+        0.6875
+    """
+    curve, gaps, latest = _matrix(scores), np.diff(steps, prepend=0), np.asarray(tasks)
+    if not gaps.shape == latest.shape == curve.shape[-2:-1] or not (gaps > 0).all():
+        raise UserError(
+            f"steps and tasks need one entry for each of {curve.shape[-2]} points, and steps must "
+            "rise from 1 or more."
+        )
+    now = _pooled(curve, sizes, np.arange(curve.shape[-1]) <= latest[:, None])
+    before = np.concatenate([now[..., :1], now[..., :-1]], axis=-1)
+    return ((gaps + 1) * now + (gaps - 1) * before).sum(axis=-1) / (2 * gaps.sum())
 
 
 def backward_transfer(scores: ArrayLike, metrics: _Metrics = None) -> np.ndarray:

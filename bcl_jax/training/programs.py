@@ -89,30 +89,45 @@ def before_evaluation(job: Job, run: Run, task: jax.Array) -> Run:
     return run._replace(state=learner.ready(run.state, task, key))
 
 
-def _scores(job: Job, learner: Learner, state: State, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """Each example's weighted score, and whether all logits were finite."""
-    logits, last_task = (
-        learner.logits(state, batch.x),
-        len(job.stream.past.heads + job.stream.heads) - 1,
+class Tested(NamedTuple):
+    """What a test finds. Its arrays have one row for each batch."""
+
+    sums: jax.Array
+    """The batch's summed scores. The host adds them up: float32 counts exactly only to 2²⁴."""
+    finite: jax.Array
+    """Whether all of its logits were finite."""
+    true: jax.Array
+    """The output that stands for each example's class."""
+    predicted: jax.Array
+    """The output that won."""
+
+
+def _test(job: Job, learner: Learner, state: State, batch: Batch, latest: jax.Array) -> Tested:
+    """One row of `Tested`, but with each example's weighted score in place of their sum."""
+    scenario, logits = learner.problem.scenario, learner.logits(state, batch.x)
+    last = job.last_competing(latest)
+    return Tested(
+        batch.weight * scenario.scores(logits, batch, last),
+        jnp.isfinite(logits).all(),
+        scenario.units(batch),
+        scenario.predictions(logits, batch, last),
     )
-    scores = learner.problem.scenario.scores(logits, batch, last_task)
-    return batch.weight * scores, jnp.isfinite(logits).all()
 
 
-def evaluate(job: Job, run: Run, task: Task) -> tuple[jax.Array, jax.Array]:
-    """The summed scores of each of a task's batches, and whether all logits were finite."""
+def evaluate(job: Job, run: Run, task: Task, latest: jax.Array) -> Tested:
+    """Tests on one task. `latest` is the last task that has arrived, or −1."""
     learner, task = job.make_learner(**run.settings), run.view(task)
     size = min(EVALUATION_BATCH, len(task.rows))
 
-    def score(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        scores, finite = _scores(
-            job, learner, run.state, task.take(index * size + jnp.arange(size))
-        )
-        return carry[0].at[index].set(scores.sum()), carry[1] & finite
+    def add(index: jax.Array, tested: Tested) -> Tested:
+        row = _test(job, learner, run.state, task.take(index * size + jnp.arange(size)), latest)
+        row = row._replace(sums=row.sums.sum())
+        return jax.tree.map(lambda a, new: a.at[index].set(new.astype(a.dtype)), tested, row)
 
-    # The host adds the batches up, since float32 counts exactly only to 2²⁴.
-    sums = jnp.zeros(-(-len(task.rows) // size), jnp.float32)
-    return jax.lax.fori_loop(0, -(-task.size // size), score, (sums, jnp.array(True)))
+    batches = -(-len(task.rows) // size)
+    units = jnp.zeros((batches, size), jnp.int32)
+    blank = Tested(jnp.zeros(batches, jnp.float32), jnp.ones(batches, bool), units, units)
+    return jax.lax.fori_loop(0, -(-task.size // size), add, blank)
 
 
 def observe(
@@ -123,7 +138,9 @@ def observe(
     size, tasks = min(EVALUATION_BATCH, count), len(job.stream.heads)
     places = jnp.arange(-(-count // size) * size).reshape(-1, size)
     ready = learner.ready(run.state, task.index, seed_key(run.seed, "evaluate", task.index))
-    scores, finite = jax.lax.map(lambda p: _scores(job, learner, ready, sample.take(p)), places)
+    scores, finite = jax.lax.map(
+        lambda p: _test(job, learner, ready, sample.take(p), task.index)[:2], places
+    )
     sums = jax.ops.segment_sum(scores.ravel()[:count], sample.origins, tasks)
     counts = jnp.bincount(sample.origins, length=tasks).astype(sums.dtype)
     point = {"scores": jnp.where(finite.all(), sums / counts, jnp.nan)}

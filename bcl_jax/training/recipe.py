@@ -13,9 +13,10 @@ import optax
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.files import user_path
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.labels import Head
-from bcl_jax.data.streams import normalization
+from bcl_jax.data.streams import by_first_task, normalization
 from bcl_jax.learning.learner import Learner, check_learner
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
@@ -26,6 +27,7 @@ from bcl_jax.models.network import Model, Weights, sized
 from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
 from bcl_jax.training.description import plain_settings
 from bcl_jax.training.job import Grid, checked_grid, make_job
+from bcl_jax.training.rules import workdir_rules
 from bcl_jax.training.train import Outcome, train_job
 from bcl_jax.training.trained import Tasks, Trained, as_stream, load_trained
 
@@ -54,11 +56,15 @@ class Recipe:
         batch_size: the examples in one batch.
         steps: if given, each task gets this many full batches instead of `epochs`.
         normalize: by the training inputs' mean and deviation. False only scales uint8 to [0, 1].
+        normalize_by: the tasks that those are taken from, as in `Stream.moments`.
         per_channel: normalises each channel or feature by itself, rather than all entries alike.
         augment: `(key, x) → x`, applied to stored inputs at each draw for training.
         compute_dtype: "bfloat16" runs the network's passes in that type.
         trainable: the parameters to train, such as "head", as in `Problem`. By default, all.
         bounds: the valid range of stored inputs, such as (0, 255), which player 1 then keeps to.
+        scoring: which classes compete in a test of the class scenario. With "seen", task j is
+            scored after task t among those of the tasks up to max(t, j). "all" is the rule of Hsu
+            et al. 2018, under which the untrained outputs of all later tasks compete too.
     """
 
     model: Model | Callable[..., Model] = MLP
@@ -70,15 +76,25 @@ class Recipe:
     batch_size: int = 128
     steps: int | None = None
     normalize: bool = True
+    normalize_by: str = "protocol"
     per_channel: bool = False
     augment: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     compute_dtype: str = "float32"
     trainable: str | Sequence[str] | None = None
     bounds: tuple[float, float] | None = None
+    scoring: str = "seen"
 
     @property
-    def _schedule(self) -> dict[str, Any]:
-        return {"epochs": self.epochs, "batch_size": self.batch_size, "steps": self.steps}
+    def _protocol(self) -> dict[str, Any]:
+        """The arguments of `make_job` that hold for later tasks too."""
+        return {name: getattr(self, name) for name in ("epochs", "batch_size", "steps", "scoring")}
+
+    def _for_workdir(self, workdir: Path | None) -> "Recipe":
+        rules = {"scoring": self.scoring, "data.normalize_by": self.normalize_by}
+        rules |= workdir_rules(workdir, rules)
+        return dataclasses.replace(
+            self, scoring=rules["scoring"], normalize_by=rules["data.normalize_by"]
+        )
 
     def _problem(
         self,
@@ -118,7 +134,7 @@ class Recipe:
             raise UserError("reserve must list the later tasks' numbers of classes, as in [2, 2].")
         stream = as_stream(tasks)
         scenario = Scenario(self.scenario, (*stream.heads, *reserve))
-        moments = normalization(stream, self.normalize, self.per_channel)
+        moments = normalization(stream, self.normalize, self.per_channel, self.normalize_by)
         return self._problem(scenario, stream.example, *moments, initial)
 
     def _learner(self, problem: Problem, **settings: Any) -> Learner:
@@ -206,12 +222,21 @@ class Recipe:
         """
         callbacks = checked_callbacks(callbacks, on_progress, workdir)
         stream, points = as_stream(tasks), self._checked_grid(grid or {})
-        problem = self.problem(stream, reserve=reserve, initial=initial)
+        folder = None if workdir is None else user_path(workdir, "the workdir")
+        recipe = self._for_workdir(folder)
+        problem = recipe.problem(stream, reserve=reserve, initial=initial)
         make_learner = functools.partial(self._learner, problem)
         check_learner(make_learner(**{key: values[0] for key, values in points.items()}), stream)
-        job = make_job(make_learner, stream, points, runs_at_once=runs_at_once, **self._schedule)
-        method = {} if workdir is None else self._method_section()
-        return train_job(job, seeds, method, workdir, callbacks)
+        job = make_job(
+            make_learner,
+            stream,
+            points,
+            normalized_by_first=by_first_task(stream, recipe.normalize_by) and recipe.normalize,
+            runs_at_once=runs_at_once,
+            **recipe._protocol,
+        )
+        method = {} if folder is None else self._method_section()
+        return train_job(job, seeds, method, folder, callbacks)
 
     def fit(
         self,
@@ -270,7 +295,7 @@ class Recipe:
                 raise UserError(f"{path} needs a recipe with scenario={scenario.kind!r}.")
             return self._problem(scenario, *rest)
 
-        return load_trained(path, make_problem, self._learner, self._schedule)
+        return load_trained(path, make_problem, self._learner, self._protocol)
 
 
 def _section(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:

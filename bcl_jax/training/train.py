@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.files import user_path
 from bcl_jax.common.results import select
 from bcl_jax.data.streams import Stream
 from bcl_jax.learning.learner import Learner, State
@@ -22,6 +23,7 @@ from bcl_jax.training.description import open_python_workdir
 from bcl_jax.training.job import Job, RunSpec, make_job, run_specs
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.memory_estimate import estimate_footprint
+from bcl_jax.training.rules import workdir_rules
 from bcl_jax.training.trained import Trained, as_stream, learned_scores, trained_run
 
 
@@ -102,7 +104,7 @@ def train_job(
     job: Job,
     seeds: Sequence[int],
     method: Mapping[str, Any],
-    workdir: str | os.PathLike[str] | None,
+    workdir: Path | None,
     callbacks: Sequence[Callback],
 ) -> Outcome:
     """All of a job's runs. `method` describes it in the workdir's results."""
@@ -113,7 +115,7 @@ def train_job(
     with (
         contextlib.nullcontext()
         if workdir is None
-        else open_python_workdir(Path(workdir).expanduser(), job, method, seeds)
+        else open_python_workdir(workdir, job, method, seeds)
     ) as folder:
         for cohort in run_job(job, specs, callbacks, folder):
             parts.append((cohort.state(), cohort.scores))
@@ -154,6 +156,7 @@ def train(
     epochs: int = 2,
     batch_size: int = 128,
     steps: int | None = None,
+    scoring: str = "seen",
     runs_at_once: int | None = None,
     on_progress: Callable[[Progress], None] = lambda progress: None,
     callbacks: Iterable[Callback] = (),
@@ -181,6 +184,7 @@ def train(
         epochs: the passes over each task. Each keeps its short last batch.
         batch_size: the examples in one batch.
         steps: if given, each task gets this many full batches instead of `epochs`.
+        scoring: which classes compete in a test of the class scenario, as in `Recipe`.
         runs_at_once: the most runs that train side by side. By default, as many as fit.
         on_progress: called every few seconds.
         callbacks: hear of training as it goes, and may stop it.
@@ -201,8 +205,15 @@ def train(
     except TypeError as error:
         raise UserError(f"The grid must name the learner function's arguments: {error}.") from None
     callbacks = checked_callbacks(callbacks, on_progress, workdir)
-    schedule: Any = {"epochs": epochs, "batch_size": batch_size, "steps": steps}
+    folder = None if workdir is None else user_path(workdir, "the workdir")
     job = make_job(
-        make_learner, as_stream(stream), grid or {}, runs_at_once=runs_at_once, **schedule
+        make_learner,
+        as_stream(stream),
+        grid or {},
+        epochs=epochs,
+        batch_size=batch_size,
+        steps=steps,
+        scoring=workdir_rules(folder, {"scoring": scoring}).get("scoring", scoring),
+        runs_at_once=runs_at_once,
     )
-    return train_job(job, seeds, {"memory_size": None}, workdir, callbacks)
+    return train_job(job, seeds, {"memory_size": None}, folder, callbacks)

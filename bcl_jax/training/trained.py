@@ -80,7 +80,7 @@ class Trained:
     scores: np.ndarray
     _past: Past
     _seed: int
-    _schedule: Mapping[str, Any]
+    _protocol: Mapping[str, Any]
     _padding: int = 0
 
     @property
@@ -113,7 +113,7 @@ class Trained:
         callbacks = checked_callbacks(callbacks, on_progress, None)
         stream = following(as_stream(tasks), self._past, self._padding)
         past: dict[str, Any] = {"padding": self._padding, "earlier": self.scores}
-        job = make_job(lambda: self.learner, stream, {}, **self._schedule, **past)
+        job = make_job(lambda: self.learner, stream, {}, **self._protocol, **past)
         spec = RunSpec(self._seed, {})
         start = Snapshot(0, 0, _leaves(self.state), Scores.blank(1, stream))
         (trained,) = (
@@ -339,7 +339,7 @@ def trained_run(job: Job, spec: RunSpec, states: State, run: int, scores: np.nda
         whole,
         Past(stream.past.heads + heads, stream.past.sizes + stream.sizes[: len(scores)]),
         spec.seed,
-        job.schedule.arguments,
+        job.schedule.arguments | {"scoring": job.scoring},
         job.padding,
     )
 
@@ -352,7 +352,7 @@ def load_trained(
     path: Path,
     make_problem: Callable[..., Problem],
     make_learner: Callable[[Problem], Learner],
-    schedule: Mapping[str, Any],
+    protocol: Mapping[str, Any],
 ) -> Trained:
     """The inverse of `Trained.save`, given the code that the file lacks."""
     try:
@@ -373,5 +373,5 @@ def load_trained(
     learner, past = make_learner(problem), Past(_heads(about["learned"]), tuple(about["sizes"]))
     state = _of_run(restored(learner.init, fields["leaves"]), 0)
     return Trained(
-        learner, state, fields["scores"], past, about["seed"], schedule, about["padding"]
+        learner, state, fields["scores"], past, about["seed"], protocol, about["padding"]
     )

@@ -15,8 +15,9 @@ import filelock
 import jax
 
 from bcl_jax.common import curves
+from bcl_jax.common.confusion import Confusion, write_confusion
 from bcl_jax.common.errors import UserError
-from bcl_jax.common.files import digest, plain_numbers
+from bcl_jax.common.files import digest
 from bcl_jax.common.results import (
     FILENAME,
     GroupTime,
@@ -25,11 +26,11 @@ from bcl_jax.common.results import (
     read_results,
     write_results,
 )
-from bcl_jax.training import metrics
 from bcl_jax.training.checkpoints import Series, find_series
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.devices import on_leader
 from bcl_jax.training.job import Job, RunSpec
+from bcl_jax.training.records import confusions, run_records
 
 CHECKPOINTS = "checkpoints"
 REMEDY = "Choose another workdir; this one is left as it is."
@@ -95,9 +96,10 @@ class Workdir:
         if (here := environment()) not in environments:
             environments.append(here)
         rows = [row for row, spec in enumerate(cohort.specs) if spec not in held]
-        runs = [_record(cohort, row, environments.index(here)) for row in rows]
+        runs = run_records(cohort, rows, environments.index(here))
         timing = {k: results["timing"].get(k, 0.0) + v for k, v in cohort.timing.items()}
-        on_leader(lambda: self._keep_images(cohort))
+        matrices = confusions(cohort, rows) if job.stage == "runs" else {}
+        on_leader(lambda: self._keep_arrays(cohort, matrices))
         self.update(
             **{job.stage: sorted(results[job.stage] + runs, key=lambda run: run["seed"])},
             timing=results["timing"] | timing,
@@ -106,8 +108,10 @@ class Workdir:
         )
         on_leader(lambda: self._tidy(job))
 
-    def _keep_images(self, cohort: Cohort) -> None:
-        """Keeps those of each point's first seed."""
+    def _keep_arrays(self, cohort: Cohort, matrices: Mapping[RunSpec, Confusion]) -> None:
+        """Keeps the confusion matrices, and the images of each point's first seed."""
+        for spec, matrix in matrices.items():
+            write_confusion(self.path, cohort.job.overrides_of(spec), spec.seed, matrix)
         for row, spec in enumerate(cohort.specs if cohort.images else ()):
             if spec.seed == self.config["first_seed"] and cohort.scores.healthy[row]:
                 images = {name: array[row] for name, array in cohort.images.items()}
@@ -120,28 +124,6 @@ class Workdir:
             final = series.positions()[-1:] == [(len(job.stream), 0)]
             if finished.keys() >= set(series.specs) and not (keep_final and final):
                 series.remove()
-
-
-def _record(cohort: Cohort, row: int, environment: int) -> RunRecord:
-    spec, names = cohort.specs[row], cohort.job.stream.metrics
-    initial, scores, validation, healthy = (column[row] for column in cohort.scores)
-    record = RunRecord(
-        seed=spec.seed,
-        overrides=cohort.job.overrides_of(spec),
-        status="ok" if healthy else "diverged",
-        updates=cohort.updates,
-        scores=plain_numbers(scores),
-        initial_scores=plain_numbers(initial),
-        final=plain_numbers(metrics.average_accuracy(scores)),
-        forgetting=plain_numbers(metrics.forgetting(scores, names)),
-        backward_transfer=plain_numbers(metrics.backward_transfer(scores, names)),
-        forward_transfer=plain_numbers(metrics.forward_transfer(scores, initial, names)),
-        validation=plain_numbers(metrics.as_gains(validation, names).mean()),
-        environment=environment,
-    )
-    if cohort.recorded:
-        record["recorded"] = {k: plain_numbers(v[row]) for k, v in cohort.recorded.items()}
-    return record
 
 
 def _with_time(times: Sequence[GroupTime], cohort: Cohort) -> Sequence[GroupTime]:

@@ -1,0 +1,102 @@
+"""What a workdir keeps of finished runs: their records and their confusion matrices."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bcl_jax.common.confusion import Confusion
+from bcl_jax.common.files import plain_numbers
+from bcl_jax.common.results import RunRecord
+from bcl_jax.training import metrics
+from bcl_jax.training.cohort import Cohort
+from bcl_jax.training.job import Job, RunSpec
+from bcl_jax.training.memory_estimate import stored_bytes
+
+
+def corrections(job: Job) -> list[str]:
+    """The corrections since version 0.1 that can change this job's scores. See docs/results.md."""
+    bears = {
+        "first_task_normalization": job.normalized_by_first,
+    }
+    return sorted(name for name, does in bears.items() if does)
+
+
+def _anytime(cohort: Cohort) -> np.ndarray:
+    """Each run's anytime accuracy, or NaN unless its curve covers every task."""
+    stream, points = cohort.job.stream, cohort.points
+    tasks, steps = ([int(point[name][0]) for point in points] for name in ("task", "total_step"))
+    if len(set(tasks)) < len(stream):
+        return np.full(len(cohort.specs), np.nan)
+    scores = np.stack([point["scores"] for point in points], axis=1)
+    latest = [stream.heads_after(task + 1) - 1 for task in tasks]
+    return metrics.anytime_accuracy(scores, stream.test_sizes, steps=steps, tasks=latest)
+
+
+def run_records(cohort: Cohort, rows: Sequence[int], environment: int) -> list[RunRecord]:
+    """Those of some runs of a finished cohort."""
+    job, names, sizes = cohort.job, cohort.job.stream.metrics, cohort.job.stream.test_sizes
+    corrected, stored, anytime = corrections(job), stored_bytes(job), _anytime(cohort)
+
+    def record(row: int) -> RunRecord:
+        initial, scores, validation, healthy = (column[row] for column in cohort.scores)
+
+        def pooled(value: np.ndarray) -> float | None:
+            """Accuracies and errors cannot be pooled."""
+            return plain_numbers(value) if healthy and len(set(names)) == 1 else None
+
+        run = RunRecord(
+            seed=cohort.specs[row].seed,
+            overrides=job.overrides_of(cohort.specs[row]),
+            status="ok" if healthy else "diverged",
+            updates=cohort.updates,
+            scoring=job.scoring,
+            corrections=corrected,
+            scores=plain_numbers(scores),
+            initial_scores=plain_numbers(initial),
+            test_sizes=list(sizes),
+            final=plain_numbers(metrics.average_accuracy(scores)),
+            pooled=pooled(metrics.pooled_accuracy(scores, sizes)),
+            average_incremental=pooled(metrics.average_incremental_accuracy(scores, sizes)),
+            anytime=pooled(anytime[row]),
+            forgetting=plain_numbers(metrics.forgetting(scores, names)),
+            backward_transfer=plain_numbers(metrics.backward_transfer(scores, names)),
+            forward_transfer=plain_numbers(metrics.forward_transfer(scores, initial, names)),
+            validation=plain_numbers(metrics.as_gains(validation, names).mean()),
+            stored_bytes=stored,
+            environment=environment,
+        )
+        if cohort.recorded:
+            run["recorded"] = {k: plain_numbers(v[row]) for k, v in cohort.recorded.items()}
+        return run
+
+    return list(map(record, rows))
+
+
+def _output_labels(job: Job) -> np.ndarray:
+    """As text. An output that tasks share, as in the domain scenario, has all of their labels."""
+    labels: dict[int, dict[str, None]] = {}
+    for start, head in zip(job.learner.problem.scenario.starts, job.stream.heads, strict=False):
+        for unit, label in enumerate(head.labels, start):
+            labels.setdefault(unit, {})[str(label)] = None
+    return np.array(["/".join(own) for own in labels.values()])
+
+
+def confusions(cohort: Cohort, rows: Sequence[int]) -> dict[RunSpec, Confusion]:
+    """Those of some runs of a finished cohort, unless they diverged or a task is a regression."""
+    healthy = [row for row in rows if cohort.scores.healthy[row]]
+    if not healthy or "mse" in cohort.job.stream.metrics:
+        return {}
+    labels = _output_labels(cohort.job)
+    owners = cohort.job.learner.problem.scenario.owners
+    true, predicted = (np.hstack(units) for units in zip(*cohort.predictions(), strict=True))
+    # In the domain scenario a reserved output can win.
+    labels = np.pad(labels, (0, max(predicted.max() + 1 - len(labels), 0)), constant_values="")
+
+    def matrix(row: int) -> Confusion:
+        shape = len(labels), len(labels)
+        places = np.ravel_multi_index((true[row], predicted[row]), shape)
+        cells, counts = np.unique(places, return_counts=True)
+        classes, winners = np.unravel_index(cells, shape)
+        return Confusion(classes, winners, counts, labels, owners[: len(labels)])
+
+    return {cohort.specs[row]: matrix(row) for row in healthy}
