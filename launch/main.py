@@ -2,7 +2,7 @@
 
 import sys
 
-from bcl_jax import cli
+from bcl_jax_command import main
 
 if __name__ == "__main__":
-    sys.exit(cli.main(["run", *sys.argv[1:]]))
+    sys.exit(main(["run", *sys.argv[1:]]))

@@ -14,7 +14,12 @@ from rich.table import Table
 from bcl_jax.cli.dry_run import preview
 from bcl_jax.cli.flags import apply_flags
 from bcl_jax.cli.progress import ProgressBar
-from bcl_jax.cli.startup import collect_garbage_rarely, join_hosts, use_compilation_cache
+from bcl_jax.cli.startup import (
+    collect_garbage_rarely,
+    join_hosts,
+    surviving_lost_output,
+    use_compilation_cache,
+)
 from bcl_jax.common.errors import Stopped, StorageError, UserError
 from bcl_jax.common.files import user_path
 from bcl_jax.common.results import FILENAME
@@ -229,6 +234,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@surviving_lost_output()
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit code."""
     parser = _parser()

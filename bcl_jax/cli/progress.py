@@ -7,8 +7,9 @@ import numpy as np
 import rich.progress
 from rich.console import Console
 
-from bcl_jax.training.callbacks import Callback, Event, Progress
+from bcl_jax.training.callbacks import Callback, Event
 from bcl_jax.training.devices import is_leader
+from bcl_jax.training.forecast import Forecast
 
 LINE_SECONDS = 30.0
 
@@ -17,6 +18,7 @@ class ProgressBar(Callback):
     """Shows the task, the loss and the time left, as the command line does.
 
     A terminal gets a bar on standard error. A log gets a line per task, and one every 30 seconds.
+    For the time left it times a few steps of later tasks, on a copy that it then discards.
 
     Examples:
         >>> import bcl_jax
@@ -25,6 +27,8 @@ class ProgressBar(Callback):
     Args:
         label: starts each line.
     """
+
+    _forecasts = True
 
     def __init__(self, label: str = "training") -> None:
         self._label, self._printed = label, (0.0, -1)
@@ -39,27 +43,32 @@ class ProgressBar(Callback):
             text, rich.progress.BarColumn(), status, console=self._console, transient=True
         )
         self._row = self._bar.add_task(self._label, total=None, status="compiling")
-        # The pace is taken from the first report on, which leaves compiling out of it.
-        self._first: tuple[float, int] | None = None
+        self._forecast = Forecast(event._cohort)
         if self._console.is_interactive:
             self._bar.start()
 
-    def _status(self, progress: Progress, now: float) -> str:
-        began, first_step = self._first = self._first or (now, progress.step)
+    def _status(self, event: Event) -> str:
+        progress, backlog = event.progress, event._backlog
         line = f"task {progress.task + 1}/{progress.tasks}  {progress.step / progress.steps:4.0%}"
         if (count := len(progress.info["loss"])) < progress.runs:
             last = progress.runs_done + count
             line = f"runs {progress.runs_done + 1}-{last}/{progress.runs}  {line}"
         finite = progress.info["loss"][np.isfinite(progress.info["loss"])]
         line += f"  loss {finite.mean():.3g}" if len(finite) else "  diverged"
-        if progress.step > first_step:
-            left = (now - began) * (progress.steps - progress.step) / (progress.step - first_step)
+        if (left := self._forecast.seconds_left(backlog)) is not None:
             line += f"  {datetime.timedelta(seconds=round(left))} left"
+            if backlog.later_seconds is None and backlog.done + backlog.waiting < backlog.total:
+                line += " in this group"
+            elif event.trial:
+                line += " in the trials"
         return line
 
+    def on_task_end(self, event: Event) -> None:
+        self._forecast.update(task_ended=True)
+
     def on_progress(self, event: Event) -> None:
-        progress, now = event.progress, time.monotonic()
-        line = self._status(progress, now)
+        self._forecast.update()
+        progress, now, line = event.progress, time.monotonic(), self._status(event)
         if self._console.is_interactive:
             self._bar.update(self._row, completed=progress.step, total=progress.steps, status=line)
         elif progress.task != self._printed[1] or now - self._printed[0] >= LINE_SECONDS:

@@ -1,8 +1,12 @@
 """The files of a workdir's training curves. docs/reports.md describes them."""
 
 import collections
+import contextlib
 import csv
+import decimal
+import functools
 import io
+import operator
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +22,8 @@ FILENAME = "curves.csv"
 COLUMNS = ("seed", "task", "step", "total_step", "metric", "tested_task", "value")
 """These follow one column for each swept key."""
 
+Sweep = Mapping[str, Sequence[Any]]
+"""All values that each swept key has had in a workdir."""
 RunKey = tuple[str, ...]
 """The cells that tell a run's rows from the others: its swept values and its seed."""
 
@@ -34,12 +40,30 @@ def run_key(swept: Iterable[str], overrides: Mapping[str, Any], seed: int) -> Ru
     return (*(str(csv_cell(overrides.get(key, ""))) for key in sorted(swept)), str(seed))
 
 
-def _meaning(cell: str) -> float | str:
-    """What is left of a cell after a spreadsheet has saved 1.0 as 1, or True as TRUE."""
+def _may_stand_for(cell: str, value: str) -> bool:
+    """Whether a spreadsheet may save `value` as `cell`: 1.0 as 1, True as TRUE, or fewer digits.
+
+    >>> [_may_stand_for(cell, "0.0031622776") for cell in ("0.00316", "3.162E-03", "0.00318")]
+    [True, True, False]
+    """
     try:
-        return float(cell)
-    except ValueError:
-        return cell.upper() if cell in ("True", "False") else cell
+        shown, number = decimal.Decimal(cell), decimal.Decimal(value)
+        return abs(shown - number) < decimal.Decimal(1).scaleb(int(shown.as_tuple().exponent))
+    except (decimal.DecimalException, ValueError):
+        return cell.casefold().removeprefix("'") == value.casefold().removeprefix("'")
+
+
+def _swept_value(key: str, values: Sequence[Any], cell: str) -> str:
+    """A cell of a swept key's column as it was written, or as it is if it fits no value."""
+    written = [str(csv_cell(value)) for value in values]
+    if cell in written:
+        return cell
+    fitting = [value for value in written if _may_stand_for(cell, value)]
+    with contextlib.suppress(ValueError):  # 1 is 1.0 rather than a rounded 0.5.
+        fitting = [value for value in fitting if float(value) == float(cell)] or fitting
+    if len(fitting) > 1:
+        raise ValueError(f"{key} is rounded to {cell}, which fits {' and '.join(fitting)}")
+    return fitting[0] if fitting else cell
 
 
 class Curve(NamedTuple):
@@ -57,33 +81,35 @@ def unreadable(workdir: Path, cause: object) -> UserError:
     return UserError(f"Cannot read {workdir / FILENAME}: {cause}. Repair or remove it.")
 
 
-def _rows_of(
-    workdir: Path, swept: Iterable[str], runs: Iterable[RunKey]
-) -> Iterator[tuple[RunKey, list[str]]]:
-    """The rows of some finished runs, each as its key and its other cells."""
-    path, own, names = workdir / FILENAME, len(COLUMNS) - 1, header(swept)
-    wanted = {tuple(map(_meaning, key)): key for key in runs}
-    if not wanted or not path.exists():
-        return
+def _rows(workdir: Path, sweep: Sweep) -> Iterator[tuple[RunKey, list[str]]]:
+    """Each row as its key, with the values as they were written, and its other cells."""
+    path, names = workdir / FILENAME, header(sweep)
+    restored = functools.cache(lambda key, cell: _swept_value(key, sweep[key], cell))
     try:
-        # A process that was killed may have torn the last row, which is an unfinished run's.
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             rows = csv.reader(file)
             if next(rows, None) != names:
-                raise unreadable(workdir, f"its first line must be {','.join(names)}")
-            for row in rows:
-                if key := wanted.get(tuple(map(_meaning, row[:-own]))):
-                    yield key, row[-own:]
-    except (OSError, csv.Error) as error:
+                raise ValueError(f"its first line must be {','.join(names)}")
+            # A process that was killed may have torn the last row, which is an unfinished run's.
+            for row in (row for row in rows if len(row) >= len(names)):
+                seed, *cells = row[len(sweep) :]
+                yield (*map(restored, sorted(sweep), row), seed), cells
+    except (OSError, csv.Error, ValueError) as error:
         raise unreadable(workdir, error) from None
 
 
-def keep_runs(workdir: Path, swept: Iterable[str], finished: Iterable[RunRecord]) -> None:
-    """Drops all rows but those of finished runs."""
-    keys = [run_key(swept, run["overrides"], run["seed"]) for run in finished]
-    rows = [(*key, *row) for key, row in _rows_of(workdir, swept, keys)]
-    if (workdir / FILENAME).exists():
-        write_bytes(workdir / FILENAME, csv_bytes([header(swept), *rows]))
+def keep_runs(workdir: Path, sweep: Sweep, finished: Iterable[RunRecord]) -> None:
+    """Drops the rows of the sweep's unfinished runs. A row that fits none of its runs stays."""
+    if not (workdir / FILENAME).exists():
+        return
+    kept = {run_key(sweep, run["overrides"], run["seed"]) for run in finished}
+    known = [{"", *(str(csv_cell(value)) for value in sweep[key])} for key in sorted(sweep)]
+
+    def unfinished(key: RunKey) -> bool:
+        return key not in kept and key[-1].isdigit() and all(map(operator.contains, known, key))
+
+    rows = [(*key, *cells) for key, cells in _rows(workdir, sweep) if not unfinished(key)]
+    write_bytes(workdir / FILENAME, csv_bytes([header(sweep), *rows]))
 
 
 def point_rows(
@@ -119,11 +145,12 @@ def _curve(rows: Sequence[list[str]]) -> Curve:
     return Curve(task, step, np.array(totals), scores, diagnostics)
 
 
-def read_curves(workdir: Path, swept: Iterable[str], runs: Iterable[RunKey]) -> dict[RunKey, Curve]:
+def read_curves(workdir: Path, sweep: Sweep, runs: Iterable[RunKey]) -> dict[RunKey, Curve]:
     """The curves of those of the runs that have any."""
-    rows = collections.defaultdict(list)
-    for key, row in _rows_of(workdir, swept, runs):
-        rows[key].append(row)
+    rows, wanted = collections.defaultdict(list), set(runs)
+    for key, cells in _rows(workdir, sweep) if wanted and (workdir / FILENAME).exists() else ():
+        if key in wanted:
+            rows[key].append(cells)
     try:
         return {key: _curve(own) for key, own in rows.items()}
     except ValueError as error:

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 from ml_collections import ConfigDict
@@ -28,13 +29,16 @@ from bcl_jax.experiment.registry import file_hashes
 from bcl_jax.experiment.sweep import Group, method_configs, sweep_groups, sweep_values
 from bcl_jax.report.writing import write_main_figures
 from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks, config_callbacks
-from bcl_jax.training.devices import all_agree, is_leader, on_leader
+from bcl_jax.training.devices import all_agree, is_leader, largest, on_leader
+from bcl_jax.training.forecast import Backlog, survey
 from bcl_jax.training.job import Job, RunSpec, Stage, group_records
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.memory_estimate import estimate_footprint
 from bcl_jax.training.workdir import Workdir, open_workdir, stopped_seeds
 
 PRECISIONS = ("default", "high", "highest")
+MAX_SURVEYED = 32
+"""The most groups that are compiled and timed in advance, for the time left."""
 
 _log = logging.getLogger(__name__)
 
@@ -144,7 +148,7 @@ def run_experiment(
 
     Raises:
         UserError: for a mistake, before anything compiles.
-        Stopped: after SIGTERM, SIGINT or SIGUSR1, once a checkpoint is written.
+        Stopped: after SIGTERM, SIGINT, SIGHUP or SIGUSR1, once a checkpoint is written.
         StorageError: if the disk is full or checkpoints are damaged.
     """
     callbacks = checked_callbacks(callbacks, on_progress, workdir)
@@ -179,6 +183,28 @@ def fill_workdir(experiment: Experiment, path: Path, callbacks: Sequence[Callbac
     return {**workdir.results, "config": config.to_dict(), "runs": runs, "trials": trials}
 
 
+def _survey(
+    experiment: Experiment,
+    stage: Stage,
+    parts: Sequence[tuple[Group, Sequence[RunSpec]]],
+    workdir: Workdir,
+) -> tuple[list[float], dict[int, dict[Any, Any]]]:
+    """The seconds that each job will take, or none at all, and the programs that this compiled."""
+    firsts = {id(group): index for index, (group, _) in reversed(list(enumerate(parts)))}
+    each, compiled = dict.fromkeys(firsts, 0.0), dict[int, dict[Any, Any]]()
+    if len(firsts) > MAX_SURVEYED:
+        return [], compiled
+    if len(firsts) > 1:
+        _log.info("Compiling and timing %d groups of runs.", len(firsts))
+        for index in sorted(firsts.values()):
+            if largest(workdir.stop.is_set())[0]:
+                return [], compiled
+            group, specs = parts[index]
+            job = experiment.job(group, specs[0].seed, stage)
+            each[id(group)], compiled[index] = survey(job, specs), job.compiled
+    return [each[id(group)] * len(specs) for group, specs in parts], compiled
+
+
 def _complete(
     experiment: Experiment,
     stage: Stage,
@@ -198,10 +224,20 @@ def _complete(
         _log.info("%s already holds %d of %d %s.", workdir.path, done, total, stage)
     if done < total:
         workdir.update(request=workdir.config)
-    for group, specs in zip(groups, missing, strict=True):
-        for seeds in map(set, seed_groups(group.config, sorted({spec.seed for spec in specs}))):
-            together = [spec for spec in specs if spec.seed in seeds]
-            job = experiment.job(group, together[0].seed, stage)
-            for cohort in run_job(job, together, callbacks, workdir, runs_done=done, runs=total):
-                done += len(cohort.specs)
+    parts = [
+        (group, [spec for spec in specs if spec.seed in seeds])
+        for group, specs in zip(groups, missing, strict=True)
+        for seeds in map(set, seed_groups(group.config, sorted({spec.seed for spec in specs})))
+    ]
+    forecasts = any(callback._forecasts for callback in callbacks)
+    seconds, compiled = _survey(experiment, stage, parts, workdir) if forecasts else ([], {})
+    for index, (group, specs) in enumerate(parts):
+        backlog = Backlog(done, total, len(specs), later_seconds=None)
+        if seconds:
+            each, later = seconds[index] / len(specs), sum(seconds[index + 1 :])
+            backlog = backlog._replace(seconds_each=each, later_seconds=later)
+        job = experiment.job(group, specs[0].seed, stage)
+        job.compiled.update(compiled.pop(index, {}))
+        for cohort in run_job(job, specs, callbacks, workdir, backlog=backlog):
+            done += len(cohort.specs)
     return [run for group in groups for run in records(group).values() if run]

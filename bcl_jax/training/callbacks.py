@@ -19,6 +19,7 @@ from bcl_jax.models.network import Weights
 from bcl_jax.training.checkpoints import Series
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.devices import largest, on_leader
+from bcl_jax.training.forecast import Backlog
 from bcl_jax.training.workdir import Workdir
 
 if TYPE_CHECKING:
@@ -70,8 +71,7 @@ class Event:
         workdir: Workdir | None,
         task: int,
         step: int,
-        runs_done: int,
-        runs: int,
+        backlog: Backlog,
         last: bool,
     ) -> None:
         job, past = cohort.job, len(cohort.job.stream.past.heads)
@@ -82,9 +82,10 @@ class Event:
         self.scores = self._with_past(latest, past)
         steps = job.schedule.task_steps
         self.progress = Progress(
-            task, len(steps), cohort.position, sum(steps), self.info, runs_done, runs
+            task, len(steps), cohort.position, sum(steps), self.info, backlog.done, backlog.total
         )
         self._open: Cohort | None = cohort
+        self._backlog = backlog
         self._workdir, self._last, self.trial = workdir, last, job.stage == "trials"
 
     @staticmethod
@@ -194,6 +195,8 @@ class Callback:
         0 (1, 2)
         1 (1, 2)
     """
+
+    _forecasts = False  # Whether a sweep should time all of its groups first.
 
     def on_start(self, event: Event) -> None:
         """Some runs begin, or go on from a checkpoint."""

@@ -5,7 +5,9 @@ import dataclasses
 import hashlib
 import json
 import logging
+import re
 import shutil
+import tempfile
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -161,9 +163,8 @@ class Series:
         try:
             with (
                 _without_tracebacks(),
-                ocp.CheckpointManager(
-                    self.folder.absolute(), options=options, item_handlers=_handler()
-                ) as manager,
+                _plain_name(self.folder) as folder,
+                ocp.CheckpointManager(folder, options=options, item_handlers=_handler()) as manager,
             ):
                 if not path.exists():
                     manager.save(
@@ -241,6 +242,18 @@ def _handler() -> Any:
 
 
 @contextlib.contextmanager
+def _plain_name(folder: Path) -> Iterator[Path]:
+    """`folder`, or a link to it. Orbax reads a path as a glob pattern, and TensorStore as a URL."""
+    folder = folder.absolute()
+    if all(re.fullmatch(r"(?!.*__lock)[\w .,=+@~()-]+", part) for part in folder.parts[1:]):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, "checkpoints")).symlink_to(folder, target_is_directory=True)
+        yield link
+
+
+@contextlib.contextmanager
 def _without_tracebacks() -> Iterator[None]:
     """Each of orbax's threads logs a traceback for an error that it then raises anyway."""
     logger, no_errors = logging.getLogger("absl"), lambda record: record.levelno < logging.ERROR
@@ -266,10 +279,21 @@ def _pack(snapshot: Snapshot) -> dict[str, np.ndarray]:
     return {"snapshot": np.frombuffer(pack(fields), np.uint8)}
 
 
-def _read(path: Path) -> Snapshot:
-    with _without_tracebacks():
+def _read_bytes(path: Path) -> memoryview:
+    if (path / "manifest.ocdbt").exists():
         checkpointer = _orbax().Checkpointer(_handler(), multiprocessing_options=_alone())
-        fields = unpack(checkpointer.restore(path.absolute())["snapshot"].data)
+        return checkpointer.restore(path)["snapshot"].data
+    # Version 0.1 left this store unmerged if the workdir's name was no plain one.
+    import tensorstore
+
+    (part,) = path.glob("ocdbt.process_*")
+    store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{part}/"}, "path": "snapshot"}
+    return tensorstore.open({"driver": "zarr", "kvstore": store}).result().read().result().data
+
+
+def _read(path: Path) -> Snapshot:
+    with _without_tracebacks(), _plain_name(path) as plain:
+        fields = unpack(_read_bytes(plain))
     columns = fields["curves"]["points"]
     count = columns["step"].shape[1] if columns else 0
     return Snapshot(

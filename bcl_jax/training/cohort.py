@@ -1,5 +1,6 @@
 """Runs that go through a stream in lockstep, one compiled chunk of steps at a time."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from bcl_jax.training.devices import Devices, largest
 from bcl_jax.training.job import Job, RunSpec
 
 CHUNK_SECONDS = 2.0
+_FORECAST = "forecast_seconds"
 
 
 class Cohort:
@@ -123,6 +125,38 @@ class Cohort:
         self._chunk_length = max(1, round(CHUNK_SECONDS * (stop - self.step) / seconds))
         self.step, self.info = stop, devices.gather(info)
         self.scores.healthy[~np.isfinite(self.info["loss"])] = False
+
+    def time_step(self, task: int, seconds: float) -> float:
+        """What one step of a task would take, from about `seconds` of steps that are discarded."""
+        schedule, devices = self.job.schedule, self._devices
+        stand_in = dataclasses.replace(self._task, index=self._latest(task + 1))
+        runs, count = self._copy(), 1
+        for _ in range(2):  # The first step warms the caches, and tells how many to time.
+            bounds = 0, count, 0, schedule.epoch_sizes[self.task], 0, schedule.task_steps[task]
+            shared = stand_in, devices.share(programs.Chunk(*np.array(bounds, np.int32)))
+            runs = devices.call(
+                programs.advance, (runs, self._order), shared, donate=True, account=_FORECAST
+            )[0]
+            each = largest(devices.last_seconds)[0] / count
+            count = int(np.clip(seconds / each, 1, schedule.epoch_steps[self.task]))
+        return each
+
+    def time_task_end(self) -> float:
+        """What `end_task` would take now, with its tests."""
+        devices, before = self._devices, self.timing[_FORECAST]
+        latest = self._latest(self.task + 1)
+        runs = devices.call(
+            programs.end_task, (self._copy(),), (self._task,), donate=True, account=_FORECAST
+        )
+        if self.job.learner.before_evaluation is not None:
+            runs = devices.call(programs.before_evaluation, (runs,), (latest,), account=_FORECAST)
+        ending = self.timing[_FORECAST] - before
+        devices.call(programs.evaluate, (runs,), (self._tests[0], latest), account=_FORECAST)
+        sizes = self.job.stream.test_sizes
+        return ending + devices.last_seconds * sum(sizes) / sizes[0]
+
+    def _copy(self) -> programs.Run:
+        return jax.device_put(self._runs, may_alias=False)
 
     def sample(self, examples: int) -> Task:
         """Held-out examples of all tasks on the devices, for `observe`."""

@@ -8,6 +8,7 @@ from bcl_jax.training.callbacks import Callback, Event, with_workdir_callbacks
 from bcl_jax.training.checkpoints import Snapshot
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.devices import on_leader
+from bcl_jax.training.forecast import Backlog
 from bcl_jax.training.job import Job, RunSpec
 from bcl_jax.training.memory_estimate import estimate_footprint
 from bcl_jax.training.workdir import Workdir
@@ -22,8 +23,7 @@ def run_job(
     workdir: Workdir | None = None,
     *,
     start: Snapshot | None = None,
-    runs_done: int = 0,
-    runs: int | None = None,
+    backlog: Backlog | None = None,
 ) -> Iterator[Cohort]:
     """Trains the runs, as many at once as fit, and yields each cohort as it ends.
 
@@ -32,9 +32,10 @@ def run_job(
         callbacks: hear of it, before those that fill the workdir.
         workdir: gets the results. Runs go on from its checkpoints.
         start: where runs without a checkpoint begin, if not at the method's first state.
-        runs_done, runs: for progress: the runs before these, and all of them.
+        backlog: for progress: where these runs stand among others.
     """
     callbacks = with_workdir_callbacks(callbacks, workdir)
+    backlog = backlog or Backlog(0, len(specs), len(specs))
     for members, snapshot in _starts(job, specs, workdir):
         cohort = Cohort(job, members, snapshot or start)
         held = workdir and cohort.finished and workdir.records(job).keys() >= set(members)
@@ -44,10 +45,10 @@ def run_job(
                     "Warning: callbacks have stopped tasks early or recorded metrics in these "
                     "runs, which now go on without them. Resume from Python to give them again."
                 )
-            _train(cohort, callbacks, workdir, runs_done, runs or len(specs))
+            _train(cohort, callbacks, workdir, backlog)
             if workdir and cohort.finished:
                 workdir.add(cohort)
-        runs_done += len(members)
+        backlog = backlog.after(len(members))
         yield cohort
         cohort.release()
 
@@ -61,11 +62,10 @@ def _train(
     cohort: Cohort,
     callbacks: Sequence[Callback],
     workdir: Workdir | None,
-    runs_done: int,
-    runs: int,
+    backlog: Backlog,
 ) -> None:
     def notify(hook: str, listeners: Sequence[Callback] = callbacks) -> None:
-        event = Event(cohort, workdir, task, step, runs_done, runs, last=hook == "on_end")
+        event = Event(cohort, workdir, task, step, backlog, last=hook == "on_end")
         # Every callback hears it even if an earlier one fails, so that no checkpoint is lost.
         with event, contextlib.ExitStack() as stack:
             for callback in reversed(listeners):

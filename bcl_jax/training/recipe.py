@@ -265,7 +265,7 @@ class Recipe:
             The learner, which predicts in your labels.
 
         Raises:
-            Stopped: in a workdir, after SIGTERM, SIGINT or SIGUSR1, once a checkpoint is written.
+            Stopped: in a workdir, after a signal such as SIGTERM, once a checkpoint is written.
         """
         check_count("seed", seed, 0, MAX_SEED)
         outcome = self.sweep(

@@ -195,7 +195,7 @@ def train(
         The scores and final states of all runs.
 
     Raises:
-        Stopped: in a workdir, after SIGTERM, SIGINT or SIGUSR1, once a checkpoint is written.
+        Stopped: in a workdir, after a signal such as SIGTERM, once a checkpoint is written.
     """
     if grid and not callable(learner):
         raise UserError(f"With a grid, learner must be a function of {', '.join(grid)}.")

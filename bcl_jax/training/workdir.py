@@ -16,7 +16,7 @@ import jax
 
 from bcl_jax.common import curves
 from bcl_jax.common.confusion import Confusion, write_confusion
-from bcl_jax.common.errors import UserError
+from bcl_jax.common.errors import Stopped, UserError
 from bcl_jax.common.files import digest
 from bcl_jax.common.results import (
     FILENAME,
@@ -28,13 +28,13 @@ from bcl_jax.common.results import (
 )
 from bcl_jax.training.checkpoints import Series, find_series
 from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.devices import on_leader
+from bcl_jax.training.devices import largest, on_leader
 from bcl_jax.training.job import Job, RunSpec
 from bcl_jax.training.records import confusions, run_records
 
 CHECKPOINTS = "checkpoints"
 REMEDY = "Choose another workdir; this one is left as it is."
-SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGUSR1")]
+SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")]
 
 
 def checkpoint_folder(workdir: Path, stage: str, overrides: Mapping[str, Any]) -> Path:
@@ -141,8 +141,11 @@ def _with_time(times: Sequence[GroupTime], cohort: Cohort) -> Sequence[GroupTime
 def stored_results(path: Path) -> Results | None:
     """The folder's results, if it has any."""
     if not (path / FILENAME).exists():
-        if (path / CHECKPOINTS).exists():
-            raise UserError(f"{path} holds checkpoints, but no {FILENAME} to say whose. {REMEDY}")
+        names = [name for name in (CHECKPOINTS, curves.FILENAME) if (path / name).exists()]
+        if not (path / "figures/.drawn").exists():  # That file lists the figures that are ours.
+            names += [f"figures/{file.name}" for file in sorted(path.glob("figures/*.p[dn][fg]"))]
+        if names:
+            raise UserError(f"{path} holds {names[0]}, but no {FILENAME} to say whose. {REMEDY}")
         return None
     try:
         return read_results(path)
@@ -201,6 +204,8 @@ def _stop_requests() -> Iterator[threading.Event]:
     with contextlib.ExitStack() as stack:
         # Python lets only the main thread handle signals.
         for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if number.name == "SIGHUP" and signal.getsignal(number) is signal.SIG_IGN:
+                continue  # As under nohup, whose user wants the run to go on.
             stack.callback(signal.signal, number, signal.signal(number, request) or signal.SIG_DFL)
         yield requested
 
@@ -230,5 +235,7 @@ def open_workdir(path: Path, fresh: Results, check: Callable[[Results], None]) -
         workdir = Workdir(path, fresh["config"], results, stack.enter_context(_stop_requests()))
         workdir.update()  # At once, since it says which experiment the checkpoints belong to.
         # Checkpoints hold an unfinished run's points, so the file can drop them and start over.
-        on_leader(lambda: curves.keep_runs(path, fresh["config"]["sweep"], results["runs"]))
+        on_leader(lambda: curves.keep_runs(path, results["config"]["sweep"], results["runs"]))
         yield workdir
+        if largest(workdir.stop.is_set())[0]:  # Or a caller with more to run would go on.
+            raise Stopped("Stopped by a signal, with all results saved. Run it again to go on.")

@@ -1,10 +1,11 @@
 import json
+import re
 import subprocess
 import sys
 import tomllib
-import types
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import toys
@@ -171,15 +172,11 @@ def test_a_terminal_gets_a_bar_with_the_time_left(monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TTY_INTERACTIVE", "1")
     monkeypatch.setenv("TERM", "xterm")
-    bar = bj.ProgressBar("label")
-    bar.on_start(None)
-    for step in (1, 5):
-        progress = bj.Progress(0, 2, step, 10, {"loss": np.array([0.25, np.nan])})
-        bar.on_progress(types.SimpleNamespace(progress=progress))
-    bar.on_end(None)
+    recipe = bj.Recipe(toys.SmallMLP, method=bj.finetune, batch_size=8)
+    recipe.fit(bj.split_stream(toys.blobs(), 2), callbacks=[bj.ProgressBar("label")])
     output = capsys.readouterr().err
     assert "━" in output
-    assert "task 1/2   50%  loss 0.25  0:00:00 left" in output
+    assert re.search(r"task 2/2  100%  loss \S+  0:00:\d\d left", output)
 
 
 def test_methods_are_listed(capsys):
@@ -193,3 +190,12 @@ def test_the_version_stands_alike_everywhere(capsys):
     version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
     assert (capsys.readouterr().out, bj.__version__) == (f"bcl-jax {version}\n", version)
     assert f"\nversion: {version}\n" in (ROOT / "CITATION.cff").read_text("utf-8")
+
+
+def test_empty_entries_leave_the_compilation_cache():
+    folder = Path(jax.config.values["jax_compilation_cache_dir"])
+    folder.mkdir(exist_ok=True)
+    (folder / "empty-cache").touch()
+    (folder / "whole-cache").write_text("program")
+    cli.main(["methods"])
+    assert ((folder / "empty-cache").exists(), (folder / "whole-cache").exists()) == (False, True)

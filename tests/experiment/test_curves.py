@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import bcl_jax as bj
 from bcl_jax import cli
+from bcl_jax.common import curves
 from bcl_jax.experiment.config import update
 
 SETTINGS = {
@@ -123,6 +124,27 @@ def test_curves_survive_a_spreadsheet_or_are_left_alone(workdir, config, tmp_pat
     assert (tmp_path / "tables.md").exists()
 
 
+@pytest.mark.parametrize(
+    "shown", ["0.00316227766016838", "0.00316227766016837", "3.16E-03", "0.003"]
+)
+def test_rounded_values_lose_no_row(shown, tmp_path):
+    rates = [0.0031622776601683794, 0.0025, 0.01]
+    finished = [{"overrides": {"rate": rate}, "seed": 0} for rate in rates[:2]]
+    lines = [f"{rate},0,1,1,1,loss,,0.5" for rate in (*rates, "my own")]
+    whole = "\r\n".join([",".join(curves.header(["rate"])), *lines, ""])
+    (path := tmp_path / "curves.csv").write_bytes(
+        saved := whole.replace(str(rates[0]), shown).encode()
+    )
+    if shown == "0.003":
+        with pytest.raises(bj.UserError, match=r"rate is rounded to 0\.003, which fits"):
+            curves.keep_runs(tmp_path, {"rate": rates}, finished)
+        assert path.read_bytes() == saved
+    else:
+        assert curves.read_curves(tmp_path, {"rate": rates}, [(str(rates[0]), "0")])
+        curves.keep_runs(tmp_path, {"rate": rates}, finished)
+        assert path.read_bytes().decode() == whole.replace(f"{lines[2]}\r\n", "")
+
+
 def test_curves_change_no_weight(workdir, config, tmp_path):
     unwatched = config.to_dict() | {"figures": False, "curves": {"every": 0}}
     bj.run_experiment(unwatched, tmp_path / "unwatched")
@@ -130,6 +152,7 @@ def test_curves_change_no_weight(workdir, config, tmp_path):
         *(toys.latest_snapshot(folder).leaves for folder in (workdir, tmp_path / "unwatched"))
     )
     assert not (tmp_path / "unwatched/curves.csv").exists()
+    assert bj.read_results(tmp_path / "unwatched")["runs"][0]["anytime"] is None
 
 
 def test_curves_never_see_test_data_where_there_is_validation_data(run, tmp_path):

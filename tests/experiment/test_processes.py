@@ -15,6 +15,9 @@ import toys
 import bcl_jax as bj
 
 DRIVER = Path(toys.__file__).with_name("driver.py")
+LAUNCHER = DRIVER.parents[1] / "launch/main.py"
+# A job in the background starts with SIGINT ignored.
+HEED_INTERRUPTS = "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
 # Six runs of two tasks of five batches: ten updates, with Adam, a schedule and a reservoir.
 COMMAND = """run --config=pmnist_icl:er --config.stream.tasks=2 --config.model.width=16
 --config.train.epochs=1 --config.train.batch_size=8 --config.method.memory_size=12
@@ -140,3 +143,40 @@ def test_two_hosts_stop_together_and_one_host_goes_on_from_a_moved_folder(home, 
 
     assert "Resuming" in finish(start(home, "moved"))
     assert_same_to_rounding(home / "moved", unbroken)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs a full disk.")
+def test_a_run_outlives_its_output_and_replaces_what_a_full_disk_left_in_the_cache(home, unbroken):
+    cache = shutil.copytree(home / "cache", home / "damaged")
+    for entry in cache.rglob("*-cache"):
+        entry.write_bytes(entry.read_bytes()[:100])
+    reading, writing = os.pipe()
+    os.close(reading)
+    with Path("/dev/full").open("w") as full:
+        subprocess.run(
+            [sys.executable, LAUNCHER, *COMMAND.split()[1:], "--workdir=unheard"],
+            cwd=home,
+            env=os.environ | {"BCL_JAX_DATA_DIR": "data", "XDG_CACHE_HOME": str(cache)},
+            stdout=full,
+            stderr=writing,
+            check=True,
+        )
+    os.close(writing)
+    assert_same_to_rounding(home / "unheard", unbroken)
+    assert min(entry.stat().st_size for entry in cache.rglob("*-cache")) > 100
+
+
+def test_an_interrupt_during_the_imports_ends_the_command(tmp_path):
+    (tmp_path / "jax.py").write_text(
+        "import signal\ntry:\n    signal.raise_signal(signal.SIGINT)\nexcept: pass"
+    )
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            f"{HEED_INTERRUPTS}; runpy.run_path({str(LAUNCHER)!r}, {{}}, '__main__')",
+        ],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+    )
+    assert (done.returncode, done.stderr) == (130, b"Interrupted.\n")

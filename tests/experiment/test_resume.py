@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import signal
@@ -15,7 +16,7 @@ from bcl_jax.experiment.build import config_job
 from bcl_jax.experiment.config import update
 from bcl_jax.experiment.run import stored_config
 from bcl_jax.training import cohort
-from bcl_jax.training.checkpoints import named_leaves
+from bcl_jax.training.checkpoints import Series, named_leaves
 
 FORMAT_1 = Path(toys.__file__).with_name("format_1")
 LAYOUTS = json.loads((FORMAT_1 / "states.json").read_bytes())
@@ -50,7 +51,7 @@ def first_step(config, workdir):
 def test_format_1_goes_on_as_if_never_stopped_even_one_run_at_a_time(saved, tmp_path):
     workdir, config = saved
     step, runs = first_step(config | {"runs_at_once": 1}, workdir)
-    unbroken = bj.run_experiment(config, tmp_path / "unbroken")["runs"]
+    unbroken = bj.run_experiment(config | {"scoring": "all"}, tmp_path / "unbroken")["runs"]
     assert step == 10 + 7 + 1
     np.testing.assert_allclose(*([run["scores"] for run in r] for r in (runs, unbroken)), atol=0.01)
     assert [path.name for path in workdir.glob("checkpoints/*/*/task-*")] == ["task-2-step-0"] * 2
@@ -108,10 +109,13 @@ def test_what_cannot_be_resumed_is_explained_and_left_alone(saved, damage):
     assert sorted((workdir / "checkpoints").rglob("*")) == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
-def test_a_signal_writes_a_checkpoint_and_the_old_handler_returns(saved, number, monkeypatch):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
+def test_a_signal_writes_a_checkpoint_and_the_old_handler_returns(
+    saved, number, monkeypatch, request
+):
     monkeypatch.setattr(cohort, "CHUNK_SECONDS", 0.0)
-    (workdir, config), handler = saved, signal.getsignal(number)
+    (workdir, config), handler = saved, lambda *_: None
+    request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, handler)))
     with pytest.raises(bj.Stopped):
         bj.run_experiment(config, workdir, on_progress=lambda _: signal.raise_signal(number))
     assert toys.latest_snapshot(workdir)[:2] == (1, 8)
@@ -163,3 +167,83 @@ def test_resume_finds_seeds_that_a_later_command_of_format_1_added(saved):
     path.write_text(json.dumps(results))
     config, _ = stored_config(saved[0])
     assert (config.first_seed, config.seeds) == (0, 2)
+
+
+def test_a_hangup_is_ignored_under_nohup_and_a_last_signal_is_not_lost(saved, request):
+    class Late(bj.Callback):
+        def on_progress(self, event):
+            signal.raise_signal(signal.SIGHUP)
+
+        def on_end(self, event):
+            signal.raise_signal(signal.SIGTERM)
+
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
+    with pytest.raises(bj.Stopped, match="all results saved"):
+        bj.run_experiment(saved[1], saved[0], callbacks=[Late()])
+    assert len(bj.read_results(saved[0])["runs"]) == 2
+
+
+def test_format_1_keeps_its_scoring_rule_for_more_seeds(saved, caplog):
+    workdir, config = saved
+    runs = bj.run_experiment(config | {"seeds": 3}, workdir)["runs"]
+    assert [run["scoring"] for run in runs] == ["all"] * 3
+    assert "keeps its rules: scoring=all" in caplog.text
+    assert stored_config(workdir)[0].scoring == "all"
+    assert cli.main(["resume", str(workdir), "--config.data.normalize_by=first_task"]) == 2
+
+
+def test_given_tasks_of_an_earlier_workdir_keep_their_normalisation(tmp_path):
+    (source := tmp_path / "own.py").write_text(
+        "tasks = [([0.0, 2.0], [0, 1]) * 2, ([100.0, 102.0], [2, 3]) * 2]"
+    )
+    config = bj.load_config("smnist_icl:adam")
+    given = {"data.source": f"{source}:tasks", "stream.kind": "given", "stream.tasks": 2}
+    update(config, given | {"model.depth": 0, "figures": False, "curves.every": 0})
+    (run,) = bj.run_experiment(config, workdir := tmp_path / "run")["runs"]
+    assert run["corrections"] == ["first_task_normalization"]
+    assert bj.load_run(workdir).learner.problem.mean == 1
+
+    results = bj.read_results(workdir)
+    del results["request"], results["config"]["scoring"], results["config"]["data"]["normalize_by"]
+    (workdir / "results.json").write_text(json.dumps(results))
+    config.first_seed = 1
+    (run,) = bj.run_experiment(config, workdir)["runs"]
+    assert (run["corrections"], bj.load_run(workdir, 1).learner.problem.mean) == ([], 51)
+
+
+@pytest.mark.parametrize("name", ["lr[0.1]", "a\\b", "gs:", "a.__lock", "*?#% 中"])
+def test_checkpoints_are_written_and_read_under_any_name(saved, name, tmp_path):
+    snapshot = toys.latest_snapshot(saved[0])
+    series = Series.of(tmp_path / name, [])
+    for step in (8, 9, 10):
+        series.save(snapshot._replace(step=step))
+    assert series.positions() == [(1, 9), (1, 10)]
+    assert len(list(series.folder.glob("task-*/default/manifest.ocdbt"))) == 2
+    np.testing.assert_equal(series.load()[:3], snapshot._replace(step=10)[:3])
+
+
+def test_a_store_that_format_1_left_unmerged_under_such_a_name_opens(saved, tmp_path):
+    expected, path = toys.latest_snapshot(saved[0]), checkpoint(saved[0], "task-1-step-7")
+    shutil.rmtree(path / "d")
+    (path / "manifest.ocdbt").unlink()
+    found = toys.latest_snapshot(saved[0].rename(tmp_path / "lr[0.1]"))
+    np.testing.assert_equal(found[:3], expected[:3])
+
+
+@pytest.mark.usefixtures("no_compiling")
+@pytest.mark.parametrize("name", ["curves.csv", "figures/training.png"])
+def test_a_users_own_files_are_not_overwritten(run, name, tmp_path):
+    (path := tmp_path / "run" / name).parent.mkdir(parents=True)
+    path.write_text("mine")
+    code, output = run()
+    assert (code, f"holds {name}" in output, path.read_text()) == (2, True, "mine")
+
+
+def test_an_empty_workdir_name_is_refused(run, saved):
+    with pytest.raises(SystemExit, match="2"):
+        run("--workdir=")
+    with pytest.raises(bj.UserError, match="is empty"):
+        bj.run_experiment(saved[1], "")
+    with pytest.raises(bj.UserError, match="is empty"):
+        bj.Recipe().fit(bj.split_stream(toys.blobs(), 2), workdir="")
