@@ -147,7 +147,7 @@ def test_two_hosts_stop_together_and_one_host_goes_on_from_a_moved_folder(home, 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs a full disk.")
 def test_a_run_outlives_its_output_and_replaces_what_a_full_disk_left_in_the_cache(home, unbroken):
-    cache = shutil.copytree(home / "cache", home / "damaged")
+    cache = home / "cache"
     for entry in cache.rglob("*-cache"):
         entry.write_bytes(entry.read_bytes()[:100])
     reading, writing = os.pipe()
