@@ -43,7 +43,10 @@ class ProgressBar(Callback):
             text, rich.progress.BarColumn(), status, console=self._console, transient=True
         )
         self._row = self._bar.add_task(self._label, total=None, status="compiling")
-        self._forecast = Forecast(event._cohort)
+        if hasattr(self, "_forecast") and self._forecast.fits(event._cohort):
+            self._forecast.follow(event._cohort)
+        else:
+            self._forecast: Forecast = Forecast(event._cohort)
         if self._console.is_interactive:
             self._bar.start()
 
@@ -64,10 +67,10 @@ class ProgressBar(Callback):
         return line
 
     def on_task_end(self, event: Event) -> None:
-        self._forecast.update(task_ended=True)
+        self._forecast.update(event._backlog, task_ended=True)
 
     def on_progress(self, event: Event) -> None:
-        self._forecast.update()
+        self._forecast.update(event._backlog)
         progress, now, line = event.progress, time.monotonic(), self._status(event)
         if self._console.is_interactive:
             self._bar.update(self._row, completed=progress.step, total=progress.steps, status=line)

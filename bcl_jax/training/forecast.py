@@ -48,10 +48,10 @@ class Costs(NamedTuple):
     task_end: float
 
 
-def _measure(cohort: Cohort, step_seconds: float) -> Costs:
-    """The costs from the cohort's task on. `step_seconds` is a rough figure for that task."""
+def _measure(cohort: Cohort, step_seconds: float, runs: int) -> Costs:
+    """The costs from the cohort's task on. A rough figure for a step now sizes the effort."""
     steps, tasks = cohort.job.schedule.task_steps, np.arange(len(cohort.job.stream))
-    (rough,) = largest(step_seconds * sum(steps))
+    (rough,) = largest(step_seconds * sum(steps) * runs / len(cohort.specs))
     probed = sorted({cohort.task, min(cohort.task + 1, tasks[-1]), tasks[-1]})
     seconds = [cohort.time_step(task, min(TIMING_SHARE * rough, 1.0)) for task in probed]
     task_end = cohort.time_task_end() if rough > LONG_SECONDS else 0.0
@@ -63,21 +63,30 @@ def survey(job: Job, specs: Sequence[RunSpec]) -> float:
     members = [specs[row] for row in estimate_footprint(job).cohorts(len(specs))[0]]
     cohort = Cohort(job, members)
     cohort.advance()
-    costs = _measure(cohort, cohort.time_step(0, 0.0))
+    costs = _measure(cohort, cohort.time_step(0, 0.0), len(specs))
     cohort.release()
     whole = costs.step @ job.schedule.task_steps + costs.task_end * len(job.stream)
     return float(whole) / len(members)
 
 
 class Forecast:
-    """Follows one cohort. Every process must call `update` after each chunk and each task."""
+    """Follows a job's cohorts. Every process must call `update` after each chunk and each task."""
 
     def __init__(self, cohort: Cohort) -> None:
-        self._cohort = cohort
+        self._job, self._runs = cohort.job, len(cohort.specs)
         self._costs: Costs | None = None
-        self._last = self._now()
-        self._steps = self._training = self._between = self._timed = 0.0
+        self._steps, self._training = np.zeros((2, len(cohort.job.stream)))
+        self._between = 0.0
         self._task_ends: list[float] = []
+        self.follow(cohort)
+
+    def fits(self, cohort: Cohort) -> bool:
+        """Whether what it has seen holds for this cohort too."""
+        return cohort.job is self._job and len(cohort.specs) == self._runs
+
+    def follow(self, cohort: Cohort) -> None:
+        self._cohort = cohort
+        self._last = self._now()
 
     def _now(self) -> tuple[float, float, int]:
         """The clock without compiling, the training time, and the batches done."""
@@ -85,27 +94,27 @@ class Forecast:
         clock = time.monotonic() - timing["compile_seconds"]
         return clock, timing["train_seconds"], self._cohort.position
 
-    def update(self, task_ended: bool = False) -> None:
-        cohort, now = self._cohort, self._now()
-        wall, training, steps = np.subtract(now, self._last)
+    def update(self, backlog: Backlog, task_ended: bool = False) -> None:
+        cohort = self._cohort
+        wall, training, steps = np.subtract(self._now(), self._last)
         if task_ended:
             self._task_ends.append(wall)
         else:
-            self._steps += steps
+            self._steps[cohort.task] += steps
+            self._training[cohort.task] += training
             self._between += wall - training
-            if self._costs is None and self._steps > 1:  # A program's first call is slow.
-                self._costs = _measure(cohort, training / steps)
-            if self._costs is not None:
-                self._training += training
-                self._timed += steps * self._costs.step[cohort.task]
+            if self._costs is None and self._steps.sum() > 1:  # A program's first call is slow.
+                self._costs = _measure(cohort, training / steps, backlog.waiting)
         self._last = self._now()
 
     def seconds_left(self, backlog: Backlog) -> float | None:
         """For all runs of the backlog, or for this job's if the others are unknown."""
         if self._costs is None:
             return None
-        cohort, steps = self._cohort, np.array(self._cohort.job.schedule.task_steps)
-        step = self._costs.step * self._training / self._timed + self._between / self._steps
+        cohort, steps = self._cohort, np.array(self._job.schedule.task_steps)
+        # Each task's own pace outweighs the timed one after a second or so.
+        timed = self._costs.step * self._training.sum() / (self._costs.step @ self._steps)
+        step = (self._training + 1) / (self._steps + 1 / timed) + self._between / self._steps.sum()
         task_end = np.mean(self._task_ends or self._costs.task_end)
         tasks = step * steps + task_end
         own = tasks[cohort.task : cohort.last_task + 1].sum() - step[cohort.task] * cohort.step

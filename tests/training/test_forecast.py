@@ -44,10 +44,10 @@ def test_dearer_tasks_and_waiting_runs_count_from_the_start(backlog, others, mon
             cohort.position += 100
             cohort.timing["train_seconds"] += 100 * STEP_SECONDS[cohort.task]
             clock.now += 100 * (STEP_SECONDS[cohort.task] + BETWEEN)
-            watching.update()
+            watching.update(backlog)
             ends.append(clock.now + watching.seconds_left(backlog))
         clock.now += TASK_END
-        watching.update(task_ended=True)
+        watching.update(backlog, task_ended=True)
     np.testing.assert_allclose(ends, 300 + WHOLE + others)
 
 
