@@ -2,8 +2,10 @@
 
 import io
 import struct
+import sys
 import tarfile
 import tracemalloc
+import unittest.mock
 import zipfile
 
 import hypothesis
@@ -144,7 +146,10 @@ def test_an_npz_that_cannot_serve(tmp_path, content, message):
         bj.load_dataset(tmp_path / "a.npz")
 
 
-def test_a_prepared_tfds_data_set_needs_no_tensorflow(tmp_path):
+@pytest.mark.parametrize("file_format", ["parquet", "array_record"])
+def test_a_prepared_tfds_data_set_needs_no_tensorflow(tmp_path, file_format, monkeypatch):
+    if file_format == "array_record":
+        pytest.importorskip("array_record", reason="TFDS installs it only on Linux")
     import PIL.Image
     import tensorflow_datasets as tfds
 
@@ -170,15 +175,36 @@ def test_a_prepared_tfds_data_set_needs_no_tensorflow(tmp_path):
                 for i, (x, y) in enumerate(zip(TOY[f"x_{split}"], TOY[f"y_{split}"], strict=True)):
                     yield i, {"image": PIL.Image.fromarray(x), "label": int(y)}
 
-    ToyDigits(data_dir=tmp_path, file_format="array_record").download_and_prepare()
+    ToyDigits(data_dir=tmp_path, file_format=file_format).download_and_prepare()
     dataset = bj.load_dataset("toy_digits", tmp_path)
     np.testing.assert_equal(tuple(dataset.test), (TOY["x_test"][..., None], TOY["y_test"]))
+
+    monkeypatch.setattr("bcl_jax.data.readers.tfds.find_spec", lambda name: None)
+    if file_format == "parquet":
+        assert fingerprint(bj.load_dataset("toy_digits", tmp_path)) == fingerprint(dataset)
+    else:
+        with pytest.raises(bj.UserError, match=r"only on Linux\. Delete .*toy_digits"):
+            bj.load_dataset("toy_digits", tmp_path)
+
+
+def test_tensorflow_sees_no_gpu_and_no_network_is_found_before_tfds_retries(monkeypatch):
+    tensorflow = unittest.mock.Mock()
+    monkeypatch.setattr("bcl_jax.data.readers.tfds.find_spec", lambda name: True)
+    monkeypatch.setitem(sys.modules, "tensorflow", tensorflow)
+    with pytest.raises(bj.UserError, match=r"(?s)could not be downloaded.*prepare svhn_cropped"):
+        bj.load_dataset("svhn_cropped")
+    tensorflow.config.set_visible_devices.assert_called_once_with([], "GPU")
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         ("svhn_cropped", r"bcl-jax\[tensorflow\]"),
+        ("iris", r"bcl-jax\[tensorflow\]"),
+        ("titanic", r"bcl-jax\[tensorflow\]"),
+        ("oxford_flowers102", "image of oxford_flowers102 is not numbers of one shape"),
+        ("cars196", "image of cars196 is not numbers of one shape"),
+        ("dsprites", "no one input and label"),
         ("mnsit", "Did you mean mnist"),
         ("gs://a", "npz"),
     ],
