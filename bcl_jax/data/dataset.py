@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.data.inputs import alike, clean_inputs, pad_images
+from bcl_jax.data.columns import Columns, Names, column_names, first_names, in_order
+from bcl_jax.data.inputs import align_inputs, alike, pad_images
 from bcl_jax.data.labels import Head, Label, clean_labels, clean_targets, places, sorted_labels
+from bcl_jax.data.one_hot import align_labels, one_hot_columns
 
 KERAS_NAMES = ("x_train", "y_train", "x_test", "y_test")
 Pair = tuple[ArrayLike, ArrayLike]
@@ -34,7 +36,8 @@ class Dataset:
         train: the training inputs and their labels, as a pair `(x, y)`.
         test: the test inputs and their labels.
         validation: the validation inputs and their labels, if there are any.
-        labels: the classes in order. By default those of `train`, sorted.
+        labels: the classes in order. By default those of `train`, sorted. The classes of one-hot
+            labels are their columns' numbers, unless this lists a frame's column names.
         regression: whether the labels are real values to predict.
 
     Attributes:
@@ -42,6 +45,8 @@ class Dataset:
         test (Split): the test examples.
         validation (Split | None): the validation examples.
         head (Head): the classes, or the number of values to predict.
+        columns (Columns): the column names of data frames: `.inputs`, and `.labels` for one-hot
+            labels or several regression targets. Later frames are aligned to them.
 
     Examples:
         >>> import bcl_jax
@@ -63,19 +68,17 @@ class Dataset:
             pairs["validation"] = validation
         if any(not isinstance(pair, Sequence) or len(pair) != 2 for pair in pairs.values()):
             raise UserError("Give pairs, as in Dataset((x_train, y_train), (x_test, y_test)).")
-        inputs = {f"{n} inputs": clean_inputs(x, f"{n} inputs") for n, (x, _) in pairs.items()}
-        clean = clean_targets if regression else clean_labels
-        self.splits = {
-            name: Split(x, clean(y, f"{name} labels"))
-            for (name, (_, y)), x in zip(pairs.items(), alike(inputs), strict=True)
+        features = first_names(column_names(x) for x, _ in pairs.values())
+        inputs = {
+            f"{name} inputs": align_inputs(x, f"{name} inputs", [Columns(features)])
+            for name, (x, _) in pairs.items()
         }
+        given = {f"{name} labels": y for name, (_, y) in pairs.items()}
+        self.head, names, targets = _targets(given) if regression else _classes(given, labels)
+        self.columns = Columns(features, names)
+        self.splits = dict(zip(pairs, map(Split, alike(inputs), targets), strict=True))
         self.train, self.test = self.splits["training"], self.splits["test"]
         self.validation = self.splits.get("validation")
-        if regression:
-            self.head = Head(self.train.y.shape[1], regression=True)
-        else:
-            names = sorted_labels(self.train.y) if labels is None else _listed(labels)
-            self.head = Head(len(names), labels=names)
         for name, split in self.splits.items():
             self._check(name, split, "the training data" if labels is None else "`labels`")
 
@@ -92,7 +95,9 @@ class Dataset:
                 raise UserError(f"Label {label!r} is in the {name} data but not in {source}.")
 
     def _with(self, *splits: Split) -> "Dataset":
-        return Dataset(*splits, labels=self.head.labels, regression=self.head.regression)
+        dataset = Dataset(*splits, labels=self.head.labels, regression=self.head.regression)
+        dataset.columns = self.columns
+        return dataset
 
     def padded(self, border: int) -> "Dataset":
         """A copy with `border` black pixels on each side of images `[N, height, width, ...]`."""
@@ -128,6 +133,28 @@ class Dataset:
         held = np.empty(len(y), bool)
         held[by_class] = np.arange(len(y)) < np.repeat(counts.cumsum() - counts + quotas, counts)
         return self._with(Split(x[~held], y[~held]), self.test, Split(x[held], y[held]))
+
+
+def _targets(given: Mapping[str, ArrayLike]) -> tuple[Head, Names, list[np.ndarray]]:
+    """A regression's head, the names of its targets, and each split's targets in that order."""
+    # The name of a single column orders nothing, so it may differ.
+    names = {what: own if len(own := column_names(y)) > 1 else () for what, y in given.items()}
+    wanted = first_names(names.values())
+    targets = [in_order(clean_targets(y, w), w, names[w], wanted) for w, y in given.items()]
+    return Head(targets[0].shape[1], regression=True), wanted, targets
+
+
+def _classes(
+    given: Mapping[str, ArrayLike], labels: Sequence[Label] | None
+) -> tuple[Head, Names, list[np.ndarray]]:
+    """The head, the one-hot columns if there are any, and each split's labels in those terms."""
+    what, train = next(iter(given.items()))
+    found, names = clean_labels(train, what), one_hot_columns(train)
+    classes = sorted_labels(found) if labels is None else _listed(labels)
+    if names and not set(found.tolist()) <= set(classes):  # `labels` lists the columns' names.
+        names = ()
+    head, columns = Head(len(classes), labels=classes), Columns(labels=names)
+    return head, names, [align_labels(y, what, [head], [columns]) for what, y in given.items()]
 
 
 def _listed(labels: Sequence[Label]) -> tuple[Label, ...]:

@@ -1,25 +1,63 @@
 """Inputs as people have them, brought into one of the stored types: bool, uint8 or float32."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.data.columns import Columns, column_names, first_names, in_order
 
+MAX_BYTES = 2**33
+"""The limit on an array that is read from a file or expanded from a sparse matrix."""
 WHITE = 255.0
 """The brightest pixel of a uint8 image."""
 
 
+def dense(values: Any, what: str) -> Any:
+    """Expands a SciPy sparse matrix and refuses masked entries. NumPy would misread both."""
+    if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
+        row = np.argwhere(np.atleast_1d(values.mask))[0, 0]
+        raise UserError(f"Row {row} of the {what} is masked as missing. Fill it in or drop it.")
+    if not hasattr(type(values), "toarray"):
+        return values
+    if (size := math.prod(values.shape) * values.dtype.itemsize) > MAX_BYTES:
+        raise UserError(
+            f"The {what} are a sparse matrix of shape {values.shape}, and training needs it dense: "
+            f"{size:,} bytes, where the limit is {MAX_BYTES:,}. Use fewer features, or float32."
+        )
+    return values.toarray()
+
+
+def _check_cells(table: np.ndarray, what: str, names: Sequence[str]) -> None:
+    """Names the first cell of a data frame that is no number."""
+    for name, column in zip(names, table.T, strict=False):
+        for row, value in enumerate(column):
+            try:
+                float(value)
+            except (ValueError, TypeError):
+                raise UserError(
+                    f"Row {row} of the {what} holds {value!r} in column {name!r}, which is no "
+                    "number. Fill in what is missing, and encode text, as pd.get_dummies does."
+                ) from None
+
+
 def number_rows(values: ArrayLike, what: str, keep: Sequence[type] = ()) -> np.ndarray:
     """Finite numbers of shape `[N, ...]`, as float32 unless their type is among `keep`."""
+    values = dense(values, what)
     try:
         array = np.asarray(values)
+        if array.dtype == object and array.ndim == 1:  # A column that holds an array in each row.
+            array = np.array(array.tolist())
         if array.dtype.kind in "cmM":
             raise TypeError(f"they are {array.dtype}")
         with np.errstate(over="ignore"):  # What overflows is refused below.
             array = array if array.dtype in keep else array.astype(np.float32, copy=False)
     except (ValueError, TypeError) as error:
+        if (names := column_names(values)) and array.dtype == object:
+            _check_cells(array, what, names)
         raise UserError(f"The {what} must be real numbers, in one shape for all: {error}") from None
     if not array.ndim or not array.size:
         raise UserError(f"The {what} need at least one example, but have shape {array.shape}.")
@@ -31,6 +69,12 @@ def number_rows(values: ArrayLike, what: str, keep: Sequence[type] = ()) -> np.n
 
 def clean_inputs(x: ArrayLike, what: str) -> np.ndarray:
     return number_rows(x, what, keep=(np.bool_, np.uint8))
+
+
+def align_inputs(x: ArrayLike, what: str, columns: Sequence[Columns]) -> np.ndarray:
+    """Clean inputs. A frame's columns are put in the order that the tasks with `columns` have."""
+    wanted = first_names(own.inputs for own in columns)
+    return in_order(clean_inputs(x, what), what, column_names(x), wanted)
 
 
 def conform(x: np.ndarray, what: str, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
@@ -67,7 +111,15 @@ def check_images(shape: Sequence[int], purpose: str) -> None:
     """Refuses examples that are not `[height, width]` or `[height, width, channels]`."""
     if len(shape) not in (2, 3):
         raise UserError(f"{purpose} needs images, not inputs of shape {tuple(shape)}.")
-    if len(shape) == 3 and shape[0] in (1, 3) and shape[2] > 4:
+    _check_channels_last(shape, purpose)
+
+
+def _check_channels_last(shape: Sequence[int], purpose: str) -> None:
+    if len(shape) != 3:
+        return
+    # Feature maps such as (3, 3, 512) are square in front, and multispectral images at the back.
+    first, middle, last = shape
+    if last > 4 and first != middle and (first in (1, 3) or first < middle == last):
         raise UserError(
             f"{purpose} needs the channels last, but images of shape {tuple(shape)} have them "
             "first. Use np.moveaxis(x, 1, -1)."
@@ -83,9 +135,23 @@ def pad_images(x: np.ndarray, border: int) -> np.ndarray:
     return np.pad(x, [(border, border) if axis in (1, 2) else (0, 0) for axis in range(x.ndim)])
 
 
+def _channels(x: np.ndarray) -> int:
+    """The number of channels or features, which lie along the last axis."""
+    shape = x.shape[1:]
+    _check_channels_last(shape, "per_channel")
+    if len(shape) == 2 and x.dtype == np.uint8 and shape[1] > 4:
+        return 1  # Grey images, whose last axis is their width.
+    if len(shape) == 2 and shape[0] == shape[1] > 4:
+        raise UserError(
+            f"per_channel cannot tell whether inputs of shape {shape} are grey images or sequences "
+            "of features. Give images as x[..., None], and sequences as x[:, :, None]."
+        )
+    return shape[-1]
+
+
 def moments(x: np.ndarray, per_channel: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of all entries, or per last-axis index. 0 becomes 1."""
-    entries = x.reshape(-1, x.shape[-1]) if per_channel else x.reshape(-1)
+    """The mean and standard deviation of all entries, or per channel or feature. 0 becomes 1."""
+    entries = x.reshape(-1, _channels(x)) if per_channel else x.reshape(-1)
     # Piece by piece, since NumPy's own variance would copy all images to float64.
     pieces = np.array_split(entries, x.size // 2**20 + 1)
     mean = entries.mean(axis=0, dtype=np.float64)

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.data.inputs import number_rows
+from bcl_jax.data.inputs import dense, number_rows
 
 Label = int | str
 _REGRESSION = "If they are values to predict, use Dataset(..., regression=True)."
+_MISSING = "Give that example a label, or drop it."
 
 
 class Head(NamedTuple):
@@ -48,12 +49,16 @@ def clean_labels(y: ArrayLike, what: str) -> np.ndarray:
     >>> clean_labels([[0, 1], [1, 0]], "labels"), clean_labels([[-1.0], [7.0]], "labels")
     (array([1, 0]), array([-1,  7]))
     """
+    y = dense(y, what)
     # As objects, since NumPy would turn a NaN among strings into the label "nan".
     labels = np.asarray(y, object if isinstance(y, list | tuple) else None)
     if labels.dtype.kind in "OT":
         for index, value in enumerate(labels.flat):
             if not isinstance(value, str | bytes | int | float | np.generic) or value != value:
-                raise UserError(f"Entry {index} of the {what} is {value!r}, which is no label.")
+                raise UserError(
+                    f"Entry {index} of the {what} is {value!r}, so it is missing or no label. "
+                    "Give each example one whole number or string."
+                )
         labels = np.array(labels.tolist())
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
@@ -68,12 +73,17 @@ def clean_labels(y: ArrayLike, what: str) -> np.ndarray:
             f"not {labels.dtype} of shape {labels.shape}."
         )
     if labels.dtype.kind == "f":
+        if (missing := np.isnan(labels)).any():
+            raise UserError(f"Row {missing.argmax()} of the {what} is nan: missing. {_MISSING}")
         whole = (labels == np.round(labels)) & (np.abs(labels) < np.float64(2**63))
         if not whole.all():
             row = whole.argmin()
             raise UserError(f"Row {row} of the {what} is {labels[row]}, no class. {_REGRESSION}")
         return labels.astype(np.int64)
-    return np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
+    labels = np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
+    if labels.dtype.kind == "U" and (blank := np.char.strip(labels) == "").any():
+        raise UserError(f"Row {blank.argmax()} of the {what} is blank: missing. {_MISSING}")
+    return labels
 
 
 def clean_targets(y: ArrayLike, what: str) -> np.ndarray:
@@ -105,6 +115,20 @@ def target_columns(heads: Iterable[Head]) -> int:
     return max((head.size for head in heads if head.regression), default=0)
 
 
+def recurring_remedy(heads: Sequence[Head]) -> str:
+    """What to do about a label that comes back in the class scenario.
+
+    The domain scenario is named only if all tasks have the same labels. Else it would put
+    different classes on one output, where the scores cannot show that they are confused.
+    """
+    same = len({frozenset(head.labels) for head in heads}) == 1
+    domain = ' If each label means one class in all tasks, use the scenario "domain".'
+    return (
+        "in the class scenario each task brings new classes. Give each class a label of its own "
+        f'and one task, or use the scenario "task".{domain if same else ""}'
+    )
+
+
 def check_recurring_labels(scenario: str, heads: Sequence[Head]) -> None:
     """Refuses a label that comes back in a later task, where its meaning would be in doubt."""
     first: dict[Label, tuple[int, int]] = {}
@@ -115,10 +139,7 @@ def check_recurring_labels(scenario: str, heads: Sequence[Head]) -> None:
             if scenario == "domain" and output != place:
                 raise UserError(
                     f"{both}, but on different outputs of their shared head. "
-                    "Give every task the same list, as in Dataset(..., labels=[...])."
+                    "Give every task the list of all classes, as in Dataset(..., labels=[...])."
                 )
             if scenario == "class" and heads[earlier] is not head and heads[earlier] != head:
-                raise UserError(
-                    f"{both}, but in the class scenario each task brings new classes. Give them "
-                    'labels of their own, or use the scenario "domain" or "task".'
-                )
+                raise UserError(f"{both}, but {recurring_remedy(heads)}")

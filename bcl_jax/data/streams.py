@@ -1,5 +1,6 @@
 """Streams of tasks: split, permuted, rotated or given."""
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -16,9 +17,11 @@ from numpy.typing import ArrayLike
 from bcl_jax.common.errors import UserError, check_count, check_range
 from bcl_jax.common.seeds import MAX_SEED, seed_key
 from bcl_jax.data import transforms
+from bcl_jax.data.columns import Columns, first_names, in_order, is_reordering, listing, positions
 from bcl_jax.data.dataset import Dataset, Split, as_dataset
 from bcl_jax.data.inputs import WHITE, alike, check_images, conform, moments, pad_images
-from bcl_jax.data.labels import Head, Label, places, target_columns
+from bcl_jax.data.labels import Head, Label, places, recurring_remedy, target_columns
+from bcl_jax.data.one_hot import check_one_hot_tasks
 from bcl_jax.data.tasks import Task, Transform
 
 MAX_TASKS = 1000
@@ -42,10 +45,11 @@ class Part(NamedTuple):
 
 
 class Past(NamedTuple):
-    """The tasks that came before a stream: their heads and their numbers of training examples."""
+    """The tasks that came before a stream: their heads, training set sizes and column names."""
 
     heads: tuple[Head, ...] = ()
     sizes: tuple[int, ...] = ()
+    columns: tuple[Columns, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,6 +63,7 @@ class Stream:
         transform: gives a seed's transform, such as its permutations. The seed may be traced.
         past: tasks that were learned before. This stream's are numbered on from them.
         kind: "split", "permuted", "rotated" or "given".
+        columns: each task's column names, as in `Dataset.columns`.
 
     Examples:
         >>> import bcl_jax
@@ -74,6 +79,7 @@ class Stream:
     _merged: bool = False
     _columns: int = 0
     kind: str = "given"
+    columns: tuple[Columns, ...] = ()
 
     def __post_init__(self) -> None:
         for name, part in self._parts.items():
@@ -140,7 +146,7 @@ class Stream:
     def first(self, tasks: int) -> "Stream":
         """The first tasks alone."""
         check_count("The number of first tasks", tasks, 1, len(self.heads))
-        return dataclasses.replace(self, heads=self.heads[:tasks])
+        return dataclasses.replace(self, heads=self.heads[:tasks], columns=self.columns[:tasks])
 
     def train_tasks(self, seed: int = 0, *, put: Put = jax.device_put) -> Iterator[Task]:
         """The training tasks as one run sees them.
@@ -254,24 +260,64 @@ def check_new_classes(stream: Stream) -> None:
     """Refuses a task with an earlier one's labels, unless the stream's transform sets it apart."""
     first: dict[Head, int] = {}
     transformed = stream.kind in ("permuted", "rotated")
-    for task, head in enumerate(() if transformed else stream.past.heads + stream.heads):
+    heads = stream.past.heads + stream.heads
+    for task, head in enumerate(() if transformed else heads):
         if task >= len(stream.past.heads) and head in first:
             raise UserError(
-                f"Task {task + 1} has the labels of task {first[head] + 1}, but in the class "
-                "scenario each task brings new classes. Give them labels of their own, or use the "
-                'scenario "domain" or "task".'
+                f"Task {task + 1} has the labels of task {first[head] + 1}, but "
+                f"{recurring_remedy(heads)}"
             )
         first.setdefault(head, task)
 
 
+def check_column_names(stream: Stream, scenario: str) -> None:
+    """Refuses one-hot frames whose columns this scenario would confuse between tasks."""
+    past = stream.past
+    check_one_hot_tasks(scenario, past.heads + stream.heads, past.columns + stream.columns)
+
+
+def _renumbered(head: Head, order: np.ndarray) -> tuple[Head, Callable[[np.ndarray], np.ndarray]]:
+    """A task's head, and the map of its targets, once its label columns are taken in `order`."""
+    if head.regression:
+        return head, lambda targets: targets[:, order]
+    numbers: dict[Label, Label] = {old: new for new, old in enumerate(order.tolist())}
+    renamed = [numbers.get(label, label) for label in head.labels]
+    # Classes that the user put in an order keep their outputs.
+    labels = sorted(renamed) if list(head.labels) == sorted(head.labels) else renamed
+    return head._replace(labels=tuple(labels)), places(np.array(renamed), labels).take
+
+
+def _with_aligned_labels(stream: Stream) -> Stream:
+    """Gives each task's label columns the order of the first task that has the same ones."""
+    first = {frozenset(own.labels): own.labels for own in reversed(stream.past.columns)}
+    heads, columns = list(stream.heads), list(stream.columns)
+    tasks = {name: list(part.tasks) for name, part in stream._parts.items()}
+    for t, (inputs, names) in enumerate(stream.columns):
+        if is_reordering(names, wanted := first.setdefault(frozenset(names), names)):
+            heads[t], convert = _renumbered(heads[t], positions(names, wanted))
+            columns[t] = Columns(inputs, wanted)
+            for selections in tasks.values():
+                selections[t] = Selection(selections[t].rows, convert(selections[t].targets))
+    parts = {name: Part(part.inputs, tasks[name]) for name, part in stream._parts.items()}
+    return dataclasses.replace(stream, heads=tuple(heads), columns=tuple(columns), _parts=parts)
+
+
 def following(stream: Stream, past: Past, padding: int) -> Stream:
-    """`stream` as the sequel of `past`, whose images were padded by this much."""
-    parts = {n: p._replace(inputs=pad_images(p.inputs, padding)) for n, p in stream._parts.items()}
+    """`stream` as the sequel of `past`, with its order of columns and its padding of images."""
+    names = first_names(own.inputs for own in stream.columns)
+    wanted = first_names(own.inputs for own in past.columns) or names
+    parts = {
+        name: Part(pad_images(in_order(inputs, "inputs", names, wanted), padding), tasks)
+        for name, (inputs, tasks) in stream._parts.items()
+    }
+    columns = tuple(own._replace(inputs=wanted) for own in stream.columns)
 
     def transform(seed: int | jax.Array) -> Transform:
         return Partial(_shifted, stream.transform(seed), np.int32(len(past.heads)))
 
-    return dataclasses.replace(stream, transform=transform, _parts=parts, past=past)
+    return _with_aligned_labels(
+        dataclasses.replace(stream, transform=transform, _parts=parts, past=past, columns=columns)
+    )
 
 
 def _shifted(transform: Transform, start: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:
@@ -287,21 +333,31 @@ def _whole(split: Split, head: Head, start: int = 0) -> Selection:
     return Selection(start + np.arange(len(targets)), targets)
 
 
-def _class_counts(classes: int, tasks: int, first: int | None) -> list[int]:
+def _class_counts(classes: int, tasks: int, first: int | None, each: int | None) -> list[int]:
+    """Each task's number of classes.
+
+    >>> _class_counts(47, 5, None, None), _class_counts(47, 5, None, 10)
+    ([10, 10, 9, 9, 9], [10, 10, 10, 10, 7])
+    """
     if first is not None:
         check_count("first_classes", first, 1, classes)
-    head = [] if first is None else [first]
+    head, after = ([], "") if first is None else ([first], f", with {first} in the first,")
     left, parts = classes - sum(head), tasks - len(head)
-    if (left, parts) == (0, 0):
-        return head
-    if not 0 < parts <= left or left % parts:
-        fitting = [n + len(head) for n in range(1, min(left, MAX_TASKS) + 1) if left % n == 0]
-        after = " after the first" if head else ""
+    if each is not None:
+        check_count("classes_per_task", each, 1, classes)
+        counts = head + [min(each, left - start) for start in range(0, left, each)]
+        if len(counts) != tasks:
+            raise UserError(
+                f"{classes} classes at {each} per task{after} make {len(counts)} tasks, not "
+                f"{tasks}. Set stream.tasks to {len(counts)}, or give an order of fewer classes."
+            )
+        return counts
+    if not min(left, 1) <= parts <= left:
         raise UserError(
-            f"{left} classes do not divide into {parts} tasks{after}. "
-            f"Set stream.tasks to one of {', '.join(map(str, fitting or [1]))}."
+            f"{classes} classes{after} cannot be split into {tasks} tasks. Set stream.tasks to a "
+            f"number from {len(head) + min(left, 1)} to {len(head) + left}."
         )
-    return head + [left // parts] * parts
+    return head + [left // parts + (part < left % parts) for part in range(parts)]
 
 
 def _class_order(labels: Sequence[Label], order: Any, seed: int | None) -> Sequence[Label]:
@@ -311,10 +367,17 @@ def _class_order(labels: Sequence[Label], order: Any, seed: int | None) -> Seque
         check_count("order_seed", seed, 0, MAX_SEED)
         # NumPy promises that RandomState, unlike Generator, keeps its numbers across versions.
         return [labels[place] for place in np.random.RandomState(seed).permutation(len(labels))]
-    order = labels if order is None else np.asarray(order).tolist()
-    if not np.ndim(order) or len(order) != len(labels) or set(order) != set(labels):
-        shown = ", ".join(map(repr, labels[:20])) + (", …" if len(labels) > 20 else "")
-        raise UserError(f"The order must name each class once: {shown}.")
+    if order is None:
+        return labels
+    entries = np.asarray(order, object)
+    if entries.ndim != 1 or not entries.size or any(map(np.ndim, entries)):
+        raise UserError(f"The order must list classes, as in [{listing(labels)}].")
+    order, known = np.asarray(order).tolist(), set(labels)
+    for label, count in collections.Counter(order).items():
+        if label not in known:
+            raise UserError(f"The order names {label!r}, but the classes are {listing(labels)}.")
+        if count > 1:
+            raise UserError(f"The order names class {label!r} more than once.")
     return order
 
 
@@ -325,21 +388,27 @@ def split_stream(
     order: Sequence[Label] | None = None,
     order_seed: int | None = None,
     first_classes: int | None = None,
+    classes_per_task: int | None = None,
 ) -> Stream:
-    """Splits a data set's classes into tasks of equal size, as in Split-MNIST.
+    """Splits a data set's classes into tasks, as in Split-MNIST.
+
+    If they do not divide equally, the earlier tasks get one more: 47 classes in five tasks are
+    10, 10, 9, 9 and 9.
 
     Args:
         dataset: the examples.
         tasks: the number of tasks, the first included.
-        order: all labels in the order in which they arrive. By default, the data set's.
+        order: the labels in the order in which they arrive. By default, the data set's. Classes
+            that it leaves out are dropped, with their examples.
         order_seed: draws the order instead.
         first_classes: gives the first task this many, and shares the rest among the others.
+        classes_per_task: gives each task this many, and the last what remains: 10, 10, 10, 10, 7.
 
     Returns:
         The stream.
 
     Raises:
-        UserError: if the classes do not divide equally, or the data set is a regression.
+        UserError: if the classes do not make that many tasks, or the data set is a regression.
 
     Examples:
         >>> import bcl_jax
@@ -352,9 +421,14 @@ def split_stream(
     if dataset.head.regression:
         raise UserError("Regression data has no classes to split. Give its tasks to task_stream.")
     order = _class_order(dataset.head.labels, order, order_seed)
-    edges = np.cumsum([0, *_class_counts(len(order), tasks, first_classes)]).tolist()
+    edges = np.cumsum(
+        [0, *_class_counts(len(order), tasks, first_classes, classes_per_task)]
+    ).tolist()
 
     def part(split: Split) -> Part:
+        if len(order) < dataset.head.size:
+            used = np.isin(split.y, np.array(order))
+            split = Split(split.x[used], split.y[used])
         place = places(split.y, order)
         task = np.searchsorted(edges, place, side="right") - 1
         ends = np.bincount(task, minlength=tasks).cumsum()
@@ -363,7 +437,7 @@ def split_stream(
 
     heads = tuple(Head(b - a, labels=tuple(order[a:b])) for a, b in itertools.pairwise(edges))
     parts = {name: part(split) for name, split in dataset.splits.items()}
-    return Stream(heads, _no_transform, parts, kind="split")
+    return Stream(heads, _no_transform, parts, kind="split", columns=(dataset.columns,) * tasks)
 
 
 def _repeated(
@@ -371,7 +445,8 @@ def _repeated(
 ) -> Stream:
     check_count("The number of tasks", tasks, 1, MAX_TASKS)
     parts = {n: Part(s.x, [_whole(s, dataset.head)] * tasks) for n, s in dataset.splits.items()}
-    return Stream((dataset.head,) * tasks, transform, parts, kind=kind)
+    heads, columns = (dataset.head,) * tasks, (dataset.columns,) * tasks
+    return Stream(heads, transform, parts, kind=kind, columns=columns)
 
 
 def permuted_stream(dataset: Dataset, tasks: int, *, permute_first: bool = False) -> Stream:
@@ -481,17 +556,18 @@ def task_stream(tasks: Iterable[Any]) -> Stream:
     names = list(datasets[0].splits)
     if any(list(dataset.splits) != names for dataset in datasets):
         raise UserError("Either all tasks have validation examples or none has.")
-    inputs = alike(
-        {
-            f"{name} inputs of task {number}": dataset.splits[name].x
-            for number, dataset in enumerate(datasets, 1)
-            for name in names
-        }
-    )
+    features, aligned = first_names(dataset.columns.inputs for dataset in datasets), {}
+    for number, dataset in enumerate(datasets, 1):
+        for name, (x, _) in dataset.splits.items():
+            what = f"{name} inputs of task {number}"
+            aligned[what] = in_order(x, what, dataset.columns.inputs, features)
+    inputs = alike(aligned)
     parts = {}
     for index, name in enumerate(names):
         own = inputs[index :: len(names)]
         starts = itertools.accumulate(map(len, own), initial=0)
         selections = [_whole(d.splits[name], d.head, next(starts)) for d in datasets]
         parts[name] = Part(np.concatenate(own), selections)
-    return Stream(tuple(dataset.head for dataset in datasets), _no_transform, parts)
+    heads = tuple(dataset.head for dataset in datasets)
+    columns = tuple(dataset.columns._replace(inputs=features) for dataset in datasets)
+    return _with_aligned_labels(Stream(heads, _no_transform, parts, columns=columns))

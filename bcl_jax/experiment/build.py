@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -67,8 +68,19 @@ def _own_orders(config: ConfigDict) -> bool:
 
 
 def _listed(text: str | None) -> list[str]:
+    """The words of a list, bare or as Python and NumPy print it.
+
+    >>> _listed("3,1"), _listed("[3 1]"), _listed("('a b', 'c')"), _listed("block_[12]*")
+    (['3', '1'], ['3', '1'], ['a b', 'c'], ['block_[12]*'])
+    """
+    text = re.sub(r"\bnp\.\w+\((.*?)\)(?=[],)]|$)", r"\1", (text or "").strip())
+    # The outer brackets must be one pair, which those of the patterns "[ab]*,c[12]" are not.
+    if re.fullmatch(r"\[([^][]|\[[^][]*])*]|\(([^()]|\([^()]*\))*\)", text):
+        text = text[1:-1]
+    quoted = r"""(?<![^\s,])(?:'([^']*)'|"([^"]*)")(?![^\s,])"""
     # Spaces serve as commas do, since a sweep is cut at those.
-    return [word.strip() for word in (text or "").split("," if "," in (text or "") else None)]
+    bare = r"([^\s,][^,]*)" if "," in re.sub(quoted, "", text) else r"(\S+)"
+    return [one or two or word.strip() for one, two, word in re.findall(f"{quoted}|{bare}", text)]
 
 
 def _split(dataset: Dataset, config: Any, seed: int) -> Stream:
@@ -81,6 +93,7 @@ def _split(dataset: Dataset, config: Any, seed: int) -> Stream:
         order=[labels.get(word, word) for word in _listed(config.order)] or None,
         order_seed=seed if config.randomize else config.order_seed,
         first_classes=config.first_classes,
+        classes_per_task=config.classes_per_task,
     )
 
 
@@ -93,7 +106,7 @@ def _stream(data: Data, config: Any, seed: int) -> Stream:
         raise UserError("The data is a list of tasks, so stream.kind must stay given.")
     if config.kind == "split":
         return _split(data[0], config, seed)
-    for key in ("order", "order_seed", "first_classes"):
+    for key in ("order", "order_seed", "first_classes", "classes_per_task"):
         if getattr(config, key) is not None:
             raise UserError(f"stream.{key} is for split streams, but this one is {config.kind}.")
     if config.kind == "permuted":
@@ -129,7 +142,7 @@ def _bounds(text: str) -> tuple[float, float] | None:
     if text == "none":
         return None
     try:
-        low, high = map(float, _listed(text.strip("()[]")))
+        low, high = map(float, _listed(text))
     except ValueError:
         raise UserError(f"data.bounds takes none or low,high, as in 0,255, not {text!r}.") from None
     return low, high

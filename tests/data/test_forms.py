@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import toys
+from scipy import sparse
 
 import bcl_jax as bj
+from bcl_jax.data.streams import check_new_classes
 
 Y = np.array([0, 1, 2, 3, 3, 1])
 X = np.arange(24, dtype=np.uint8).reshape(6, 2, 2)
@@ -59,7 +61,13 @@ def test_bools_stay_small_and_a_constant_feature_is_harmless():
     ("x", "y", "message"),
     [
         (X, [0, 1, 2, 3, 3, 99], "Label 99 is in the test data but not in the training data"),
-        (X, Y.astype(str), "Label '0' is in the test data"),
+        (X, Y.astype(str), "test labels are text, such as '0', but the classes are numbers"),
+        (X, ["a", "", "a", "a", "a", "a"], "Row 1 of the test labels is blank: missing"),
+        (X, np.array([b"a", b"a", b" \t"] * 2), "Row 2 of the test labels is blank: missing"),
+        (X, np.ma.masked_equal(Y, 2), "Row 2 of the test labels is masked as missing"),
+        (np.ma.masked_equal(X, 9), Y, "Row 2 of the test inputs is masked as missing"),
+        (sparse.coo_array((6, 2**31)), Y, "sparse matrix of shape .*the limit is"),
+        (X, np.eye(3)[Y % 3], "one-hot rows with 3 columns, but the classes run to 3"),
         (X, Y + 0.5, r"Row 0 of the test labels is 0.5.*regression=True"),
         (X, np.where(Y == 2, np.nan, Y), "Row 2 of the test labels is nan"),
         (X, ["a", np.nan, "a", "a", "a", "a"], "Entry 1 of the test labels is nan"),
@@ -81,6 +89,25 @@ def test_what_is_ambiguous_is_named(x, y, message):
         bj.task_stream([(X, Y, X, Y), (X, Y, x, y)])
 
 
+@pytest.mark.parametrize(
+    ("train", "test", "message"),
+    [
+        (WORDS[Y], Y, "test labels are numbers, such as 0, but the classes are text, such as 'ant"),
+        (np.eye(4)[Y], np.eye(3)[Y % 3], "3 columns, but the training labels have 4"),
+        (np.eye(4)[Y], np.eye(5)[Y], "5 columns, but the training labels have 4"),
+    ],
+)
+def test_splits_whose_labels_are_encoded_differently(train, test, message):
+    with pytest.raises(bj.UserError, match=message):
+        bj.Dataset((X, train), (X, test))
+
+
+def test_one_hot_rows_may_widen_from_task_to_task_and_have_fewer_columns_than_labels():
+    tasks = [(X[:2], y, X[:2], y) for y in (np.eye(2), np.eye(4)[2:])]
+    assert [head.labels for head in bj.task_stream(tasks).heads] == [(0, 1), (2, 3)]
+    assert bj.Dataset(*[(X[:2], np.eye(2))] * 2, labels=range(4)).test.y.tolist() == [0, 1]
+
+
 def test_every_form_of_a_task_serves_also_from_a_generator():
     keras = dict(x_train=X, y_train=Y, x_test=X[:2], y_test=Y[:2])  # noqa: C408
     forms = [keras, tuple(keras.values()), ((X, Y), (X[:2], Y[:2])), bj.Dataset((X, Y), (X, Y))]
@@ -95,6 +122,52 @@ def test_images_with_their_channels_first_are_not_padded_or_turned():
     for use in (lambda: dataset.padded(1), lambda: bj.rotated_stream(dataset, 2)):
         with pytest.raises(bj.UserError, match="moveaxis"):
             use()
+
+
+def images(shape, dtype):
+    x = np.random.default_rng(0).integers(0, 256, (2, *shape)).astype(dtype)
+    return x, bj.task_stream([(x, [0, 1], x, [0, 1])])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "channels"),
+    [
+        ((8, 8, 3), float, 3),
+        ((8, 8, 1), float, 1),
+        ((8, 8), np.uint8, 1),
+        ((3, 3, 16), float, 16),
+        ((8, 6), float, 6),
+        ((8, 1, 8), float, 8),
+    ],
+)
+def test_per_channel_finds_the_channels(shape, dtype, channels):
+    x, stream = images(shape, dtype)
+    x = x.reshape(-1, channels)
+    np.testing.assert_allclose(stream.moments(per_channel=True), [x.mean(0), x.std(0)])
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        *(((channels, 28, 28), "moveaxis") for channels in (1, 2, 3, 4, 13)),
+        ((3, 8, 6), "moveaxis"),
+        ((8, 8), "grey images or sequences"),
+    ],
+)
+def test_per_channel_never_takes_an_images_columns_for_channels(shape, message):
+    with pytest.raises(bj.UserError, match=message):
+        bj.Recipe(per_channel=True).problem(images(shape, float)[1])
+
+
+@pytest.mark.parametrize(
+    ("tasks", "domain"), [("ab ac", False), ("ab cd ab", False), ("ab abc", False), ("ab ab", True)]
+)
+def test_no_advice_puts_different_classes_on_one_output(tasks, domain):
+    stream = bj.task_stream((X[: len(y)], list(y)) * 2 for y in tasks.split())
+    with pytest.raises(bj.UserError, match="new classes") as error:
+        bj.Scenario("class", stream.heads).check(stream.heads)
+        check_new_classes(stream)
+    assert ("domain" in str(error.value)) == domain
 
 
 def test_a_label_that_comes_back_must_keep_its_meaning():

@@ -8,7 +8,9 @@ import toys
 from toys import everything
 
 import bcl_jax as bj
+from bcl_jax.data.streams import fingerprint
 from bcl_jax.data.tasks import shuffled
+from bcl_jax.experiment.build import _listed, make_stream
 
 
 def test_split_deals_out_the_classes_and_can_be_iterated_again():
@@ -69,9 +71,93 @@ def test_a_shuffle_covers_its_size_whatever_the_capacity():
     assert order[:20] == shuffled(jax.random.key(0), 20, 20).tolist()
 
 
-def test_classes_must_divide_into_tasks():
-    with pytest.raises(bj.UserError, match=r"6 classes do not divide into 4 tasks.*1, 2, 3, 6"):
-        bj.split_stream(toys.blobs(), 4)
+MANY = (np.arange(94.0), np.arange(94) % 47) * 2
+
+
+@pytest.mark.parametrize(
+    ("tasks", "options", "sizes"),
+    [
+        (5, {}, [10, 10, 9, 9, 9]),
+        (5, {"first_classes": 10}, [10, 10, 9, 9, 9]),
+        (5, {"first_classes": 2}, [2, 12, 11, 11, 11]),
+        (5, {"classes_per_task": 10}, [10, 10, 10, 10, 7]),
+        (4, {"first_classes": 20, "classes_per_task": 10}, [20, 10, 10, 7]),
+        (5, {"order": range(46, 6, -1)}, [8] * 5),
+        (1, {"first_classes": 47}, [47]),
+    ],
+)
+def test_classes_that_do_not_divide_equally(tasks, options, sizes):
+    stream = bj.split_stream(MANY, tasks, **options)
+    assert [head.size for head in stream.heads] == sizes
+    assert list(stream.sizes) == [2 * size for size in sizes]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "options", "message"),
+    [
+        (48, {}, "47 classes cannot be split into 48 tasks.*from 1 to 47"),
+        (1, {"first_classes": 10}, "with 10 in the first.*from 2 to 38"),
+        (2, {"first_classes": 47}, "from 1 to 1"),
+        (4, {"classes_per_task": 10}, "make 5 tasks, not 4. Set stream.tasks to 5"),
+        (5, {"classes_per_task": 0}, "classes_per_task must be"),
+        (2, {"order": [0, 1, 0]}, "names class 0 more than once"),
+        (2, {"order": [0, 47]}, "names 47, but the classes are 0, 1, 2"),
+        (2, {"order": ["0", "1"]}, "names '0', but the classes are 0, 1, 2"),
+        (2, {"order": [[0, 1], [2, 3]]}, "must list classes"),
+        (2, {"order": [[0, 1], [2]]}, "must list classes"),
+        (1, {"order": []}, "must list classes"),
+    ],
+)
+def test_a_split_that_cannot_be_made(tasks, options, message):
+    with pytest.raises(bj.UserError, match=message):
+        bj.split_stream(MANY, tasks, **options)
+
+
+@pytest.mark.parametrize("names", [np.arange(6), np.array(list("abcdef"))])
+def test_classes_that_an_order_leaves_out_take_no_part(names):
+    kept, blobs = [4, 1, 5, 0], toys.blobs().splits.values()
+    whole = [(x, names[y]) for x, y in blobs]
+    part = [(x[np.isin(y, kept)], names[y[np.isin(y, kept)]]) for x, y in blobs]
+    stream, expected = (bj.split_stream(data, 2, order=names[kept]) for data in (whole, part))
+    assert (fingerprint(stream), stream.nbytes) == (fingerprint(expected), expected.nbytes)
+    np.testing.assert_array_equal(stream.moments(), expected.moments())
+
+
+def configured(dataset, **settings):
+    config = bj.make_config("", {f"stream.{key}": value for key, value in settings.items()})
+    return [head.labels for head in make_stream(config, (dataset,)).heads]
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [str, lambda v: str(tuple(v)), lambda v: str(np.array(v)), lambda v: str(list(np.array(v)))],
+    ids=["list", "tuple", "array", "scalars"],
+)
+@pytest.mark.parametrize("order", [[10, -1, 7], ["a, b", "o'clock", "c (d)"], ["7", "[UNK]", "é"]])
+def test_a_config_takes_an_order_as_python_prints_it(order, spell):
+    dataset = bj.Dataset(*[([0.0, 1.0, 2.0], order)] * 2)
+    assert configured(dataset, tasks=1, order=spell(order)) == [tuple(order)]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (" 3 1 ", ["3", "1"]),
+        ("sea lion, o'clock,rock'n", ["sea lion", "o'clock", "rock'n"]),
+        ("[ab]*,block_[12]", ["[ab]*", "block_[12]"]),
+        ("[head, block_[12]]", ["head", "block_[12]"]),
+        ("('head',)", ["head"]),
+        ("[]", []),
+    ],
+)
+def test_bare_lists_and_shell_patterns_keep_their_words(text, words):
+    assert _listed(text) == words
+
+
+def test_a_config_sets_the_classes_per_task_of_a_split_alone():
+    assert configured(toys.blobs(), tasks=2, classes_per_task=4) == [(0, 1, 2, 3), (4, 5)]
+    with pytest.raises(bj.UserError, match="classes_per_task is for split streams"):
+        configured(toys.blobs(), kind="permuted", classes_per_task=4)
 
 
 def test_a_class_order_decides_tasks_and_labels():
@@ -81,8 +167,6 @@ def test_a_class_order_decides_tasks_and_labels():
         np.testing.assert_array_equal(
             first.x[first.y == label], dataset.train.x[dataset.train.y == original]
         )
-    with pytest.raises(bj.UserError, match="each class once: 0, 1, 2, 3, 4, 5"):
-        bj.split_stream(dataset, 3, order=[0, 0, 1, 2, 3, 4])
 
 
 @hypothesis.given(

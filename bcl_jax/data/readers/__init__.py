@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from bcl_jax.common.errors import UserError
+from bcl_jax.data.inputs import MAX_BYTES
 
-MAX_BYTES = 2**33
 MAX_INFLATION = 1032
 """The most that deflate, in a gzip or zip file, can expand its input."""
 

@@ -28,7 +28,7 @@ def _check_header(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo)
     if dtype.hasobject:
         raise UserError(
             f"{name} in {path} holds Python objects, and data files are never unpickled. "
-            "Save it with .astype(str) or .astype(float)."
+            "Save it with .astype(str) or .astype(float), or a sparse matrix with .toarray()."
         )
     room = path.stat().st_size * (MAX_INFLATION if member.compress_type else 1)
     claimed = math.prod(shape) * max(dtype.itemsize, 1)

@@ -1,0 +1,90 @@
+"""The names of a data frame's columns, by which later frames are aligned to the first."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bcl_jax.common.errors import UserError
+
+Names = tuple[str, ...]
+
+
+class Columns(NamedTuple):
+    """What the columns of a task's data were called.
+
+    Attributes:
+        inputs: the features in their stored order, or () if they came without names.
+        labels: the columns of one-hot labels, so that `labels[c]` names class c, or those of
+            several regression targets. It is () if each example had a single label.
+    """
+
+    inputs: Names = ()
+    labels: Names = ()
+
+
+def name_of(column: object) -> str:
+    """A column or label as text. `get_dummies` calls class 2 "2.0" if the labels were floats."""
+    whole = isinstance(column, float | np.floating) and column.is_integer()
+    return str(int(column) if whole else column)  # type: ignore[call-overload]
+
+
+def column_names(table: Any) -> Names:
+    """Those of a pandas or Polars frame or of an Arrow table, and () for anything else."""
+    attribute = "column_names" if hasattr(type(table), "column_names") else "columns"
+    return tuple(map(name_of, getattr(table, attribute, ())))
+
+
+def numbers(count: int) -> Names:
+    """The names that pandas gives the columns of a bare array."""
+    return tuple(map(str, range(count)))
+
+
+def is_numbered(names: Names) -> bool:
+    return set(names) == set(numbers(len(names)))
+
+
+def first_names(candidates: Iterable[Names]) -> Names:
+    """The first names that somebody chose, else the first numbers, else ()."""
+    return min(filter(None, candidates), key=is_numbered, default=())
+
+
+def listing(values: Sequence[object]) -> str:
+    """The first 20 values, for a message."""
+    return ", ".join(map(repr, values[:20])) + (", …" if len(values) > 20 else "")
+
+
+def is_reordering(names: Names, wanted: Names) -> bool:
+    """Whether these are the same distinct names in another order."""
+    distinct = len(set(names)) == len(names)
+    return names != wanted and distinct and sorted(names) == sorted(wanted)
+
+
+def positions(names: Names, wanted: Names) -> np.ndarray:
+    """Where each of `wanted` stands in `names`."""
+    index = {name: place for place, name in enumerate(names)}
+    return np.array([index[name] for name in wanted], np.int32)
+
+
+def in_order(rows: np.ndarray, what: str, names: Names, wanted: Names) -> np.ndarray:
+    """`rows`, whose columns are `names`, with the columns `wanted`.
+
+    Columns that have no names, or only pandas' numbers, are taken by position.
+
+    >>> in_order(np.array([[1, 2]]), "inputs", ("b", "a"), ("a", "b"))
+    array([[2, 1]])
+    """
+    if is_reordering(names, wanted):
+        return rows.take(positions(names, wanted), axis=1)
+    if names == wanted or is_numbered(names) or is_numbered(wanted):
+        return rows
+    faults = [
+        f"{verb} {listing(sorted(odd))}"
+        for verb, odd in (("lack", {*wanted} - {*names}), ("have", {*names} - {*wanted}))
+        if odd
+    ]
+    raise UserError(
+        f"The columns of the {what} differ from those of the training data: they "
+        f"{' and '.join(faults) or 'repeat a name'}. Give all the same columns, in any order, or "
+        "use .to_numpy() to pair them by position."
+    )

@@ -1,0 +1,148 @@
+"""Data frames are read by column name, between splits, between tasks and after training."""
+
+import numpy as np
+import pandas as pd
+import pyarrow
+import pytest
+
+import bcl_jax as bj
+from bcl_jax.data import streams
+from bcl_jax.data.dataset import fingerprint
+from bcl_jax.data.inputs import align_inputs
+from bcl_jax.data.one_hot import align_labels
+
+X = pd.DataFrame(np.arange(18.0).reshape(6, 3), columns=["age", "mass", "size"])
+Y = np.array([0, 1, 2, 3, 3, 1])
+WORDS = np.array(["ant", "bee", "cat", "dog"])
+HOT = pd.get_dummies(WORDS[Y])
+TARGETS = X[["age", "size"]]
+
+
+def held_out_labels(train, test, **options):
+    return bj.Dataset((X, train), (X[: len(test)], test), **options).test.y.tolist()
+
+
+@pytest.mark.parametrize("dtype", [bool, int])
+@pytest.mark.parametrize("names", [WORDS, np.arange(4), np.arange(1, 5), np.arange(4.0)], ids=str)
+@pytest.mark.parametrize("present", [[0, 2, 3], [1, 2], [2, 2], [0]], ids=str)
+def test_dummies_of_a_split_that_lacks_classes(names, present, dtype):
+    train, test = (pd.get_dummies(names[y], dtype=dtype) for y in (Y, present))
+    assert held_out_labels(train, test.iloc[:, ::-1]) == present
+
+
+@pytest.mark.parametrize("names", [WORDS, np.arange(4), np.arange(5, 9)], ids=str)
+def test_dummies_in_one_split_and_labels_in_the_other(names):
+    present = [1, 3]
+    assert held_out_labels(names[Y], pd.get_dummies(names[present])) == names[present].tolist()
+    assert held_out_labels(pd.get_dummies(names[Y]), names[present]) == present
+
+
+def test_classes_are_column_numbers_unless_labels_lists_the_names():
+    dataset = bj.Dataset((X, HOT), (X, HOT))
+    assert fingerprint(dataset) == fingerprint(bj.Dataset(*[(X.to_numpy(), Y)] * 2))
+    assert dataset.padded(0).columns == (tuple(X), tuple(WORDS))
+    assert held_out_labels(HOT, HOT, labels=HOT.columns) == WORDS[Y].tolist()
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "message"),
+    [
+        (HOT, pd.get_dummies(["ant", "eel"]), "Class 'eel' is in the test labels"),
+        (HOT, HOT.add_prefix("is_"), "Class 'is_ant' is in the test labels"),
+        (HOT, ["ant", "eel"], "Class 'eel' is in the test labels"),
+        (HOT, np.eye(3), "3 columns, but the training labels have 4"),
+        (HOT, HOT.set_axis(list("aabc"), axis=1), "need a name each"),
+        (pd.get_dummies(Y + 1), [1, 2], "the names or the positions"),
+        (Y, pd.Series([1, None], dtype="Int64"), "1 of the test labels .* missing"),
+        (Y, pd.Series([True, None], dtype="boolean"), "1 of the test labels .* missing"),
+        (WORDS[Y], pd.Series(["ant", None], dtype="string"), "1 of the test labels .* missing"),
+        (WORDS[Y], pd.Categorical(["ant", None]), "1 of the test labels .* missing"),
+        (WORDS[Y], pd.Series(["ant", " "]), "1 of the test labels is blank"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_labels_that_cannot_be_read(train, test, message):
+    with pytest.raises(bj.UserError, match=message):
+        held_out_labels(train, test)
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (X.rename(columns={"mass": "weight"}), "they lack 'mass' and have 'weight'"),
+        (X.assign(label=Y), "they have 'label'"),
+        (X[["age", "mass", "size", "age"]], "repeat a name"),
+        (X.assign(mass="heavy"), "Row 0 .* holds 'heavy' in column 'mass'"),
+        (X.astype("Int64").mask(X == 7), "Row 2 of the test inputs holds (<NA> in column|NaN)"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_inputs_that_cannot_be_read(x, message):
+    with pytest.raises(bj.UserError, match=message):
+        bj.Dataset((X, Y), (x, Y))
+
+
+def test_columns_without_names_are_taken_by_position():
+    for bare in (X.to_numpy(), pd.DataFrame(X.to_numpy())):
+        for train, test in (X, bare), (bare, X):
+            dataset = bj.Dataset((train, Y), (test, Y))
+            np.testing.assert_array_equal(dataset.test.x, X)
+            assert dataset.columns.inputs == tuple(X)
+
+
+def test_an_arrow_table_is_aligned_too():
+    table = pyarrow.Table.from_pandas(X.iloc[:, ::-1])
+    np.testing.assert_array_equal(bj.Dataset((X, Y), (table, Y)).test.x, X)
+
+
+def test_regression_targets_are_aligned_unless_there_is_only_one():
+    expected = TARGETS.to_numpy().tolist()
+    assert held_out_labels(TARGETS, TARGETS.iloc[:, ::-1], regression=True) == expected
+    assert held_out_labels(X[["age"]], X[["size"]], regression=True) == [[s] for _, s in expected]
+    with pytest.raises(bj.UserError, match="lack 'size' and have 'mass'"):
+        held_out_labels(TARGETS, X[["age", "mass"]], regression=True)
+
+
+def rolled(frame):
+    return frame[np.roll(frame.columns, 1)]
+
+
+def sequel(first, second):
+    """The second task, as a learner of the first is taught it later."""
+    stream = bj.task_stream([first])
+    past = streams.Past(stream.heads, stream.sizes, stream.columns)
+    return streams.following(bj.task_stream([second]), past, 0)
+
+
+@pytest.mark.parametrize("join", [lambda *tasks: bj.task_stream(tasks), sequel])
+@pytest.mark.parametrize(("y", "regression"), [(HOT, False), (X, True)])
+def test_a_later_task_is_aligned_to_the_first(join, y, regression):
+    def task(x, y):
+        return bj.Dataset((x[2:], y[2:]), (rolled(x)[2:], y[2:]), regression=regression)
+
+    stream, expected = join(task(X, y), task(rolled(X), rolled(y))), join(task(X, y), task(X, y))
+    assert streams.fingerprint(stream) == streams.fingerprint(expected)
+    assert stream.columns == expected.columns
+    with pytest.raises(bj.UserError, match="they lack 'age'"):
+        join(task(X, y), task(X.drop(columns="age"), y))
+
+
+@pytest.mark.parametrize(
+    ("second", "scenario", "message"),
+    [
+        (["bee", "cat"], "domain", "'bee' is class 1 in task 1, but class 0 in task 2.*idxmax"),
+        (["cat", "dog"], "class", "'ant' of task 1 and 'cat' of task 2 are both class 0.*idxmax"),
+    ],
+)
+def test_dummies_of_each_task_alone_need_heads_of_their_own(second, scenario, message):
+    stream = bj.task_stream((X[:2], pd.get_dummies(y)) * 2 for y in (["ant", "bee"], second))
+    streams.check_column_names(stream, "task")
+    with pytest.raises(bj.UserError, match=message):
+        streams.check_column_names(stream, scenario)
+
+
+def test_a_stream_has_what_aligns_new_examples():
+    stream = bj.split_stream((X, HOT, X, HOT), 2)
+    np.testing.assert_array_equal(align_inputs(rolled(X), "inputs", stream.columns), X)
+    for y in (pd.get_dummies(["dog", "bee"]), ["dog", "bee"], [3, 1], np.eye(4)[[3, 1]]):
+        assert align_labels(y, "labels", stream.heads, stream.columns).tolist() == [3, 1]
