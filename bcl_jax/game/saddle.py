@@ -49,6 +49,7 @@ class Game:
         beta: β, the weight of J in H.
         ascent_steps: ζ_x, player 1's moves in one step. 0 switches player 1 off.
         ascent_rate: α, player 1's step size, or an optax schedule of the number of steps played.
+            A schedule is static under `jit`, so each new one compiles anew.
         radius: r, the largest L2 norm of one example's Δx, or None for no limit. An array gives
             each example its own.
         rule: player 1's rule, as in `player1_step`.
@@ -83,16 +84,22 @@ class Game:
 
     def tree_flatten(self) -> tuple[list[PyTree], tuple[object, ...]]:
         """For JAX: the real-valued hyper-parameters as leaves, and the static ones."""
-        return [getattr(self, name) for name in _REAL], tuple(
-            getattr(self, name) for name in _STATIC
-        )
+        real = {name: getattr(self, name) for name in _REAL}
+        # A function cannot be traced. A callable pytree, such as `jax.tree_util.Partial`, can.
+        is_function = callable(self.ascent_rate) and jax.tree_util.all_leaves([self.ascent_rate])
+        schedule = self.ascent_rate if is_function else None
+        if is_function:
+            real["ascent_rate"] = None
+        return list(real.values()), (schedule, *(getattr(self, name) for name in _STATIC))
 
     @classmethod
     def tree_unflatten(cls, static: tuple[object, ...], real: list[PyTree]) -> "Game":
         """For JAX: the inverse of `tree_flatten`."""
         # This skips the checks, since JAX also builds trees of gradients and of placeholders.
-        game = object.__new__(cls)
-        vars(game).update(zip(_STATIC + _REAL, (*static, *real), strict=True))
+        game, (schedule, *others) = object.__new__(cls), static
+        vars(game).update(zip(_STATIC + _REAL, (*others, *real), strict=True))
+        if schedule is not None:
+            vars(game)["ascent_rate"] = schedule
         return game
 
 

@@ -185,3 +185,25 @@ def test_a_default_step_takes_three_passes_and_one_input_gradient():
 def test_bad_settings_are_named(settings):
     with pytest.raises(bj.UserError, match=next(iter(settings))):
         bj.Game(**settings)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [optax.linear_schedule(0.5, 0.0, 2), jax.tree_util.Partial(lambda a, n: a / (n + 1), 0.5)],
+    ids=["function", "pytree"],
+)
+def test_a_game_with_a_schedule_is_an_argument_of_jit(schedule):
+    sgd, traces = optax.sgd(0.0), []
+
+    @jax.jit
+    def play(state, game):
+        traces.append(game)
+        cost = lambda w, x: jnp.sum(w * x)  # noqa: E731
+        return bj.saddle_step(cost, state, jnp.zeros((1, 1)), None, optimizer=sgd, game=game)[:2]
+
+    state, moves = bj.saddle_init(jnp.ones((1, 1)), sgd), []
+    for radius in (1.0, 2.0):
+        game = bj.Game(ascent_rate=schedule, rule="sign", radius=radius)
+        state, delta_x = play(state, game)
+        moves.append(delta_x.item())
+    assert (moves, len(traces)) == ([0.5, 0.25], 1)
