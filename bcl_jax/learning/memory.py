@@ -1,11 +1,13 @@
 """Replay buffers of fixed capacity. They hold examples, never indices into old tasks."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import PyTree
@@ -45,11 +47,21 @@ def stratified_sample(key: jax.Array, size: jax.Array, count: int) -> tuple[jax.
     return (positions + shift) % jnp.maximum(size, 1), (positions < size).astype(jnp.float32)
 
 
+def _fair_share(capacity: int, sizes: Any, xp: ModuleType) -> Any:
+    """The max-min fair share: the largest s with Σ min(size, s) ≤ capacity, or one that fits all.
+
+    `xp` is NumPy or `jax.numpy`.
+    """
+    sizes = xp.sort(sizes)
+    return ((capacity - (sizes.cumsum() - sizes)) // xp.arange(len(sizes), 0, -1)).max()
+
+
 class TaskMemory(NamedTuple):
     """A replay buffer with an equal share of its capacity for each finished task (Hsu et al. 2018).
 
-    With a capacity of M, each of t tasks has ⌊M/t⌋ places. A task with fewer examples leaves the
-    rest of its share empty.
+    With a capacity of M, each of t tasks has ⌊M/t⌋ places. A task with fewer examples keeps them
+    all, and the others share the rest equally: 60 places for tasks of 6, 200 and 200 examples go
+    6, 27 and 27.
 
     Attributes:
         examples: the stored examples, task after task, followed by unused room.
@@ -91,10 +103,17 @@ class TaskMemory(NamedTuple):
     @staticmethod
     def size_after(capacity: int, task_sizes: Sequence[int]) -> int:
         """What `size` will be once tasks of these sizes have been added."""
-        return sum(min(size, capacity // len(task_sizes)) for size in task_sizes)
+        if not len(sizes := np.asarray(task_sizes, np.int64)):
+            return 0
+        # These are the limits of `add`. Each holds on from the task at which it first applied.
+        tasks, share = np.arange(1, len(sizes) + 1), _fair_share(capacity, sizes, np)
+        even, full = capacity // tasks, capacity - sizes.cumsum() < tasks
+        share = even.min(initial=share, where=np.minimum.accumulate(sizes) >= even)
+        share = np.maximum.accumulate(sizes).min(initial=share, where=full)
+        return int(np.minimum(sizes, share).sum())
 
     def add(self, task: Task, key: jax.Array) -> "TaskMemory":
-        """Cuts t earlier tasks to ⌊capacity/(t + 1)⌋ examples each, and adds as many of `task`.
+        """Cuts the earlier tasks to their new share, and adds as many examples of `task`.
 
         New examples are drawn without replacement and kept in random order, so that a later cut
         leaves a random subset too.
@@ -106,8 +125,14 @@ class TaskMemory(NamedTuple):
         Returns:
             The new buffer.
         """
-        share = self.capacity // (task.index + 1)
-        counts = jnp.minimum(self.counts.at[task.index].set(task.size), share)
+        sizes = self.counts.at[task.index].set(task.size)
+        even = self.capacity // (task.index + 1)
+        none_small = jnp.all(sizes >= even, where=jnp.arange(len(sizes)) <= task.index)
+        share = jnp.where(none_small, even, _fair_share(self.capacity, sizes, jnp))
+        # Tasks that were cut cannot grow again. So that the shares stay equal, the new one does not
+        # get the few places that rounding left over.
+        full = self.capacity - self.size < task.index
+        counts = jnp.minimum(sizes, jnp.where(full, jnp.minimum(share, self.counts.max()), share))
         ends, positions = jnp.cumsum(counts), jnp.arange(self.capacity)
         owner = jnp.minimum(jnp.searchsorted(ends, positions, side="right"), task.index)
         rank = positions - (ends - counts)[owner]

@@ -112,14 +112,26 @@ def _block_size(capacity: int, tasks: int) -> int:
     return min(range(1, min(capacity, 512) + 1), key=work)
 
 
+@jax.custom_batching.custom_vmap
+def _max_over_runs(counts: jax.Array) -> jax.Array:
+    """The largest count, as one number for all runs under `vmap`."""
+    return counts.max()
+
+
+@_max_over_runs.def_vmap
+def _(runs: int, batched: list[bool], counts: jax.Array) -> tuple[jax.Array, bool]:
+    return _max_over_runs(counts), False
+
+
 def _slot_gradients(
     problem: Problem, weights: Weights, memory: TaskMemory, task: jax.Array, key: jax.Array
 ) -> PyTree:
     """∇L on all stored examples of each task before `task`, stacked and padded with zero rows."""
     tasks = problem.scenario.tasks
     size = _block_size(memory.capacity, tasks)
-    # Loop bounds come from the clock rather than the memory, which `vmap` sees as per seed.
-    blocks = -(-(memory.capacity // task) // size)
+    # A loop whose bound differs from run to run would copy the stacked gradients in each round.
+    longest = jnp.maximum(memory.capacity // task, _max_over_runs(memory.counts))
+    blocks = -(-longest // size)
     starts = jnp.cumsum(memory.counts) - memory.counts
 
     def add_block(index: jax.Array, stacked: PyTree) -> PyTree:

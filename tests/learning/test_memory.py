@@ -23,8 +23,9 @@ def stored(memory):
 @pytest.mark.parametrize(
     ("sizes", "counts"),
     [
-        ([10, 500, 500], [[10], [10, 50], [10, 33, 33]]),
-        ([500, 10, 500], [[100], [50, 10], [33, 10, 33]]),
+        ([10, 500, 500], [[10], [10, 90], [10, 45, 45]]),
+        ([500, 10, 500], [[100], [90, 10], [45, 10, 45]]),
+        ([500, 40, 500], [[100], [60, 40], [33, 33, 33]]),
     ],
 )
 def test_tasks_share_the_capacity_without_duplicates_or_empty_slots(sizes, counts):
@@ -41,6 +42,41 @@ def test_tasks_share_the_capacity_without_duplicates_or_empty_slots(sizes, count
         sample = toys.host(memory.sample(jax.random.key(t), task.take(np.arange(32))))
         assert set(sample.x[:, 0]) <= before
         assert len(set(sample.x[sample.weight > 0, 0])) == sample.weight.sum() == min(32, len(tags))
+
+
+SIX = toys.tagged([200] * 6)
+SIX_PROBLEM, SIX_TASKS, ADD = toys.problem_for(SIX), list(SIX), jax.jit(bj.TaskMemory.add)
+
+
+def counts_after(capacity, sizes):
+    memory = bj.TaskMemory.empty(SIX_PROBLEM, capacity)
+    for task, size in zip(SIX_TASKS, sizes, strict=False):
+        memory = ADD(memory, dataclasses.replace(task, size=np.int32(size)), jax.random.key(0))
+    return memory.counts.tolist()[: len(sizes)]
+
+
+def test_a_small_task_leaves_its_places_to_the_others():
+    assert counts_after(60, [6, 200, 200]) == [6, 27, 27]
+    assert bj.TaskMemory.size_after(60, [6, 200, 200]) == 60
+
+
+def test_places_that_rounding_left_over_do_not_favour_the_last_task():
+    assert counts_after(7, [200] * 5) == [1] * 5
+    assert counts_after(7, [3, 4]) == [3, 3]
+    assert counts_after(11, [2, 2, 2, 200, 1]) == [2, 2, 2, 2, 1]
+    assert bj.TaskMemory.size_after(11, [2, 2, 2, 200, 1]) == 9
+
+
+@settings(max_examples=200)
+@given(st.lists(st.integers(1, 5) | st.integers(1, 40), min_size=1, max_size=6))
+@pytest.mark.parametrize("capacity", [7, 60])
+def test_shares_are_equal_fill_the_memory_and_are_known_on_the_host(capacity, sizes):
+    counts = counts_after(capacity, sizes)
+    assert counts == np.minimum(sizes, max(counts)).tolist()
+    assert counts == sizes or 0 <= capacity - sum(counts) < len(sizes)
+    assert sum(counts) == bj.TaskMemory.size_after(capacity, sizes)
+    if min(sizes) >= capacity // len(sizes):
+        assert counts == [capacity // len(sizes)] * len(sizes)
 
 
 draw = jax.jit(lambda seed, size: stratified_sample(jax.random.key(seed), size, 16))
@@ -105,7 +141,7 @@ def test_both_memories_hold_distinct_examples_of_their_own_tasks(sizes, capacity
             memory, reservoir = memory.add(task, key), reservoir.add(task.take(jnp.arange(30)), key)
         return memory, reservoir
 
-    shares = sum(min(size, capacity // len(sizes)) for size in sizes)
+    shares = bj.TaskMemory.size_after(capacity, sizes)
     for memory, size in zip(fill(tasks), (shares, min(sum(sizes), capacity)), strict=True):
         tags, origins = stored(memory)
         assert len(set(tags)) == len(tags) == size

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -8,6 +9,7 @@ import scipy.optimize
 import toys
 
 import bcl_jax as bj
+from bcl_jax.methods.gem import _slot_gradients
 
 TOY, SGD = toys.Linear(), optax.sgd(1.0)
 
@@ -93,6 +95,22 @@ def test_gem(task, memory_size, monkeypatch):
     np.testing.assert_allclose(
         TOY.theta(learner, TOY.update(learner, state, task)), theta - step, atol=1e-5
     )
+
+
+def test_gem_sees_all_of_a_share_that_a_small_task_has_enlarged(monkeypatch):
+    monkeypatch.setattr("bcl_jax.methods.gem._block_size", lambda *args: 1)
+    key, (first, second, _) = jax.random.key(0), TOY.tasks
+    weights = TOY.problem.init(key)
+
+    def rows(key):
+        memory = bj.TaskMemory.empty(TOY.problem, 5)
+        memory = memory.add(dataclasses.replace(first, size=np.int32(1)), key).add(second, key)
+        return _slot_gradients(TOY.problem, weights, memory, np.int32(2), key)
+
+    stacked = jax.jit(jax.vmap(rows))(jax.random.split(key))
+    found = TOY.matrix(jax.tree.map(lambda leaf: leaf[0, 1], stacked))
+    expected = TOY.gradient(TOY.matrix(weights.params), *TOY.data(1), 2)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_gem_rehearses_unless_told_not_to():
