@@ -23,7 +23,7 @@ from bcl_jax.models.network import Weights
 _Step = tuple[TrainState, Info]
 
 
-def _joint_step(
+def _step_on_batches(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     loss: Callable[..., jax.Array],
@@ -31,13 +31,21 @@ def _joint_step(
     batches: Sequence[Batch],
     clock: Clock,
     key: jax.Array,
+    separate_passes: bool,
 ) -> tuple[TrainState, Info, jax.Array]:
-    """Descends `loss(logits of each batch)` after one joint pass. Also gives the first's logits."""
+    """Descends `loss(logits of each batch)`. Also gives the first batch's logits."""
     inputs = problem.inputs(jnp.concatenate([batch.x for batch in batches]), key)
 
     def objective(weights: Weights) -> tuple[jax.Array, PyTree, jax.Array]:
-        logits, stats = problem.forward(weights, inputs, key)
-        parts = jnp.split(logits, len(batches))
+        if separate_passes:
+            parts, stats = [], weights.stats
+            for index, own in enumerate(jnp.split(inputs, len(batches))):
+                own_key = jax.random.fold_in(key, index)
+                logits, stats = problem.forward(Weights(weights.params, stats), own, own_key)
+                parts.append(logits)
+        else:
+            logits, stats = problem.forward(weights, inputs, key)
+            parts = jnp.split(logits, len(batches))
         return loss(*parts), stats, parts[0]
 
     return minimize(objective, train, optimizer, clock)
@@ -87,6 +95,7 @@ def derpp(
     memory_size: int = 4400,
     alpha: chex.Numeric = 0.2,
     beta: chex.Numeric = 0.5,
+    separate_passes: bool = False,
 ) -> Learner:
     """Dark experience replay, DER++ (Buzzega et al. 2020): it replays logits as well as labels.
 
@@ -96,12 +105,18 @@ def derpp(
     the pass that preceded its storing. The MSE covers all of them, or in the task scenario the
     example's head.
 
+    The authors' code, which is Mammoth, differs in two ways. It passes b, m and m′ through the
+    network one by one, which matters under batch norm. And its L has all outputs in the softmax,
+    whereas here it has those of the `Scenario`.
+
     Args:
         problem: the network and its scenario, as from `Recipe.problem`.
         optimizer: any optax optimiser.
         memory_size: the replay buffer's capacity in examples.
         alpha: α, the weight of the stored logits.
         beta: β, the weight of the stored labels.
+        separate_passes: makes three forward passes, as Mammoth does, in place of a joint one. Each
+            has its own batch statistics, and moves the running ones.
 
     Returns:
         The learner. Its state's `memory` is a `Reservoir` with the logits as its `extras`.
@@ -135,7 +150,9 @@ def derpp(
                 + beta * scenario.loss(replay_z, replay, clock.task)
             )
 
-        return _joint_step(problem, optimizer, loss, train, (batch, dark, replay), clock, key)
+        return _step_on_batches(
+            problem, optimizer, loss, train, (batch, dark, replay), clock, key, separate_passes
+        )
 
     logits = jax.ShapeDtypeStruct((scenario.outputs,), jnp.float32)
     policy = MemoryPolicy.reservoir(problem, memory_size, extras=logits)
@@ -143,20 +160,33 @@ def derpp(
 
 
 def er_ace(
-    problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = 4400
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    memory_size: int = 4400,
+    task_free: bool = False,
+    separate_passes: bool = False,
 ) -> Learner:
     """Experience replay with asymmetric cross-entropy, ER-ACE (Caccia et al. 2022).
 
         loss = L_present(b) + L(m)
 
-    b is the batch and m a replay batch. In the class scenario L_present is the cross-entropy over
-    the classes present in b alone, so new examples do not push the logits of old classes down. The
-    first task is plain training.
+    b is the batch and m a replay batch. L_present is the cross-entropy over the classes present in
+    b alone, so new examples do not push the logits of absent classes down. The first task is plain
+    training. In the domain and task scenarios a large batch seldom lacks a class of its head, and
+    where it lacks none the loss is L(b) + L(m), twice that of `er`.
+
+    The authors' code (pclucas14/AML) and Mammoth differ from this. Both keep the outputs from the
+    highest label seen upwards in L_present, and all outputs in L(m), whereas here later tasks'
+    outputs are in no softmax. Both pass b and m through the network one by one, and end it in a
+    cosine classifier. The authors also mask and replay from the first task on.
 
     Args:
         problem: the network and its scenario, as from `Recipe.problem`.
         optimizer: any optax optimiser.
         memory_size: the replay buffer's capacity in examples.
+        task_free: masks and replays on the first task too, as the authors' code does.
+        separate_passes: makes two forward passes in place of a joint one, as in `derpp`.
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `Reservoir` as `memory`.
@@ -180,15 +210,18 @@ def er_ace(
     ) -> _Step:
         memory_key, key = jax.random.split(key)
         replay = memory.sample(memory_key, batch)
-        replay = replay._replace(weight=jnp.where(clock.task > 0, replay.weight, 0))
+        plain = (clock.task == 0) & (not task_free)
+        replay = replay._replace(weight=jnp.where(plain, 0, replay.weight))
         present = jnp.zeros(scenario.outputs, bool).at[scenario.units(batch)].max(batch.weight > 0)
-        allowed = present[None] | (clock.task == 0) | (scenario.kind != "class")
+        allowed = present[None] | plain
 
         def loss(z: jax.Array, replay_z: jax.Array) -> jax.Array:
             current = scenario.loss(masked(z, allowed), batch, clock.task)
             return current + scenario.loss(replay_z, replay, clock.task)
 
-        return _joint_step(problem, optimizer, loss, train, (batch, replay), clock, key)[:2]
+        return _step_on_batches(
+            problem, optimizer, loss, train, (batch, replay), clock, key, separate_passes
+        )[:2]
 
     return replay_learner(problem, optimizer, step, MemoryPolicy.reservoir(problem, memory_size))
 

@@ -100,3 +100,29 @@ def test_a_diverged_step_stores_nothing():
     batch, key = TOY.tasks[0].take(jnp.arange(4)), jax.random.key(0)
     empty = bj.Reservoir.empty(TOY.problem, 20)
     assert [empty.add(batch, key, after=loss).size for loss in (1.5, jnp.nan)] == [4, 0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "task_free"), [("domain", 1, False), ("task", 1, False), ("class", 0, True)]
+)
+def test_er_ace_leaves_a_class_that_the_batch_lacks_alone(kind, task, task_free):
+    stream, key = bj.split_stream(toys.blobs(), 2), jax.random.key(0)
+    learner = bj.er_ace(toys.problem_for(stream, kind, depth=0), SGD, task_free=task_free)
+    state, batch = learner.init(key), toys.everything(list(stream)[task])
+    batch = batch._replace(weight=np.float32(batch.y != 1))
+    after, _ = jax.jit(learner.update)(state, batch, toys.clock(task), key)
+    old, new = (learner.weights(s).params["head"]["bias"] for s in (state, after))
+    start = learner.problem.scenario.starts[task]
+    assert np.flatnonzero(old != new).tolist() == [start, start + 2]
+
+
+@pytest.mark.parametrize(("method", "passes"), [(bj.derpp, 3), (bj.er_ace, 2)])
+def test_separate_passes_each_move_the_batch_statistics(method, passes):
+    problem, key = toys.problem_for(TOY.stream, model=toys.Normalised(6)), jax.random.key(0)
+    batch_mean = problem.inputs(TOY.batch(0).x).mean(axis=0)
+    for separate, count in (False, 1), (True, passes):
+        learner = method(problem, SGD, memory_size=4, separate_passes=separate)
+        # An empty memory pads its batches with the current one.
+        state = TOY.update(learner, jax.jit(learner.init)(key), 0)
+        mean = learner.weights(state).stats["batch_stats"]["norm"]["mean"]
+        np.testing.assert_allclose(mean, (1 - 0.9**count) * batch_mean, atol=1e-6)
