@@ -64,6 +64,7 @@ class Problem:
             Weights, gradients, batch statistics, losses and the optimiser stay in float32.
         trainable: the parameters to train, as shell patterns on their paths, such as "head" or
             "block_1*/kernel". The rest are `frozen`, and `Weights.params` leaves them out.
+            A batch norm whose parameters are all frozen stays in inference mode.
         bounds: `(low, high)`, the valid range of stored inputs, such as (0, 255). Player 1 then
             keeps them inside it.
 
@@ -200,7 +201,7 @@ class Problem:
         Returns:
             The logits, and the batch statistics after the pass.
         """
-        return self._network.apply(self.complete(weights), inputs, key)[:2]
+        return self._network.apply(self.complete(weights), inputs, key, False, self.frozen)[:2]
 
     def features(
         self, weights: Weights, inputs: jax.Array, key: jax.Array | None = None
@@ -216,7 +217,8 @@ class Problem:
             What `forward` gives, and each array that the model sows as "features". In the
                 built-in models the last of these is what the output layer reads.
         """
-        logits, stats, features = self._network.apply(self.complete(weights), inputs, key, True)
+        whole = self.complete(weights)
+        logits, stats, features = self._network.apply(whole, inputs, key, True, self.frozen)
         if not features:
             raise UserError(
                 'The model exposes no hidden features. Call self.sow("intermediates", "features", '

@@ -1,5 +1,6 @@
 """Any Flax module as two pure functions over its weights."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -18,6 +19,7 @@ from bcl_jax.common.pytrees import PyTree
 
 FEATURES = "features"
 """The name under which a module sows its hidden features."""
+_BATCH_STATS = "batch_stats"
 # The usual names of a module's mode, each with its value in training.
 _MODES = {
     "train": True,
@@ -59,11 +61,17 @@ class Weights(NamedTuple):
 
 class Apply(Protocol):
     def __call__(
-        self, weights: Weights, inputs: jax.Array, key: jax.Array | None, features: bool = False
+        self,
+        weights: Weights,
+        inputs: jax.Array,
+        key: jax.Array | None,
+        features: bool = False,
+        frozen: PyTree = None,
     ) -> tuple[jax.Array, PyTree, tuple[jax.Array, ...]]:
         """The outputs, the statistics and, if asked for, the hidden features.
 
-        Without a key it runs in inference mode.
+        Without a key it runs in inference mode. `frozen` is the part of `weights.params` that does
+        not train. The `frozen_layers` keep their batch statistics, and normalise by them.
         """
 
 
@@ -82,11 +90,15 @@ def computing_in(dtype: str, network: Network) -> Network:
         )
 
     def apply(
-        weights: Weights, inputs: jax.Array, key: jax.Array | None, features: bool = False
+        weights: Weights,
+        inputs: jax.Array,
+        key: jax.Array | None,
+        features: bool = False,
+        frozen: PyTree = None,
     ) -> Any:
         params, inputs = cast((weights.params, inputs), dtype)
         outputs, stats, hidden = network.apply(
-            Weights(params, weights.stats), inputs, key, features
+            Weights(params, weights.stats), inputs, key, features, frozen
         )
         outputs, hidden = cast((outputs, hidden), "float32")
         return outputs, optax.tree.cast_like(stats, weights.stats), hidden
@@ -121,6 +133,52 @@ def sown_features(intermediates: Mapping[Any, Any]) -> tuple[jax.Array, ...]:
     return tuple(jax.tree.leaves([sown[path] for path in paths]))
 
 
+def frozen_layers(stats: PyTree, params: PyTree, frozen: PyTree) -> set[tuple[Any, ...]]:
+    """The paths of the layers that hold some of `stats`, and whose `params` are all in `frozen`.
+
+    A layer without parameters goes with the nearest module around it that has some.
+    """
+    if not frozen:
+        return set()
+    fixed, trains = flatten_dict(frozen), dict[tuple[Any, ...], bool]()
+    for path in flatten_dict(params):
+        for depth in range(len(path)):
+            trains[path[:depth]] = trains.get(path[:depth], False) or path not in fixed
+
+    def is_frozen(layer: tuple[Any, ...]) -> bool:
+        return not trains[layer] if layer in trains else is_frozen(layer[:-1])
+
+    return set(filter(is_frozen, {path[:-1] for path in flatten_dict(stats)}))
+
+
+def keep_statistics(layers: set[tuple[Any, ...]], before: PyTree, after: PyTree) -> PyTree:
+    """`after`, with what these layers hold themselves as it was `before`."""
+
+    def choose(path: tuple[Any, ...], old: jax.Array, new: jax.Array) -> jax.Array:
+        return old if tuple(getattr(key, "key", key) for key in path[:-1]) in layers else new
+
+    return jax.tree.map_with_path(choose, before, after) if layers else after
+
+
+def _running_averages(layers: set[tuple[Any, ...]]) -> contextlib.AbstractContextManager[None]:
+    """Inside this block the Linen batch norms among `layers` are in inference mode."""
+
+    def switch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        layer, mode = context.module, "use_running_average"
+        is_norm = context.method_name == "__call__" and isinstance(layer, nn.BatchNorm)
+        if is_norm and layer.path in layers:
+            # Flax takes the mode from just one of three places.
+            if layer.use_running_average is not None:
+                object.__setattr__(layer, mode, True)  # `apply` works on a copy of the module.
+            elif mode in kwargs:
+                kwargs = {**kwargs, mode: True}
+            elif len(args) == 2 and args[1] is False:
+                args = args[0], True
+        return call(*args, **kwargs)
+
+    return nn.intercept_methods(switch) if layers else contextlib.nullcontext()
+
+
 def _linen(module: nn.Module) -> Network:
     fields = {field.name for field in dataclasses.fields(module)}
     # Flax refuses a mode that is given both as a field and as an argument.
@@ -137,14 +195,21 @@ def _linen(module: nn.Module) -> Network:
         return Weights.from_variables(bound("init", False)(key, inputs))
 
     def apply(
-        weights: Weights, inputs: jax.Array, key: jax.Array | None, features: bool = False
+        weights: Weights,
+        inputs: jax.Array,
+        key: jax.Array | None,
+        features: bool = False,
+        frozen: PyTree = None,
     ) -> Any:
         variables, train = {"params": weights.params, **weights.stats}, key is not None
         # Flax draws from "params" for any stream that is not named.
         rngs = {} if key is None else {"dropout": key, "params": jax.random.fold_in(key, 1)}
         mutable = [*(weights.stats if train else ()), *(["intermediates"] if features else ())]
-        outputs, changed = bound("apply", train)(variables, inputs, rngs=rngs, mutable=mutable)
+        layers = frozen_layers(weights.stats.get(_BATCH_STATS, {}), weights.params, frozen)
+        with _running_averages(layers):
+            outputs, changed = bound("apply", train)(variables, inputs, rngs=rngs, mutable=mutable)
         stats = {name: changed[name] for name in weights.stats} if train else weights.stats
+        stats = keep_statistics({(_BATCH_STATS, *path) for path in layers}, weights.stats, stats)
         return outputs, stats, sown_features(changed.get("intermediates", {}))
 
     return Network(init, apply)

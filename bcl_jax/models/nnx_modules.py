@@ -7,7 +7,50 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from bcl_jax.models.network import Network, Weights, arguments_of, mode_arguments, sown_features
+from bcl_jax.common.pytrees import PyTree
+from bcl_jax.models.network import (
+    Network,
+    Weights,
+    arguments_of,
+    frozen_layers,
+    keep_statistics,
+    mode_arguments,
+    sown_features,
+)
+
+
+class _BatchNorm(nnx.BatchNorm):
+    """Gives its input's type, as Linen's does. Otherwise all later layers would leave bfloat16."""
+
+    def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        y = super().__call__(x, *args, **kwargs)
+        return y.astype(x.dtype) if self.dtype is None and x.dtype == jnp.bfloat16 else y
+
+
+class _FrozenBatchNorm(_BatchNorm):
+    """Stays in inference mode, whatever its caller asks for."""
+
+    def __call__(self, x: jax.Array, use_running_average: Any = None, **kwargs: Any) -> jax.Array:
+        return super().__call__(x, True, **kwargs)
+
+
+def _set_mode(module: nnx.Module, train: bool, frozen: set[tuple[Any, ...]]) -> None:
+    """Switches a module, except for the layers in it that are `frozen` or in inference mode."""
+    layers = [(path, layer) for path, layer in nnx.iter_modules(module) if path]
+    held = [
+        (layer, mode)
+        for path, layer in layers
+        for mode in ("deterministic", "use_running_average")
+        if getattr(layer, mode, None) is True
+        or (mode == "use_running_average" and hasattr(layer, mode) and path in frozen)
+    ]
+    module.train() if train else module.eval()
+    for layer, mode in held:
+        setattr(layer, mode, True)
+    for path, layer in layers:
+        if type(layer) is nnx.BatchNorm:  # NNX has no way to intercept a call.
+            own = _FrozenBatchNorm if path in frozen else _BatchNorm
+            object.__setattr__(layer, "__class__", own)
 
 
 def _weights(module: nnx.Module) -> Weights:
@@ -17,9 +60,14 @@ def _weights(module: nnx.Module) -> Weights:
 
 def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
     graph, like = nnx.split(nnx.eval_shape(lambda: build(jax.random.key(0))))
+    batch_stats = nnx.to_pure_dict(nnx.filter_state(like, nnx.BatchStat))
 
     def apply(
-        weights: Weights, inputs: jax.Array, key: jax.Array | None, features: bool = False
+        weights: Weights,
+        inputs: jax.Array,
+        key: jax.Array | None,
+        features: bool = False,
+        frozen: PyTree = None,
     ) -> Any:
         train, rngs = key is not None, nnx.Rngs(0 if key is None else key)
 
@@ -33,12 +81,14 @@ def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
         for part in weights:
             nnx.replace_by_pure_dict(state, part)
         module = nnx.merge(graph, state)
-        module.train() if train else module.eval()
+        layers = frozen_layers(batch_stats, weights.params, frozen)
+        _set_mode(module, train, layers)
         arguments = arguments_of(module.__call__)
         extra = {"rngs": rngs} if "rngs" in arguments else {}
         call = nnx.capture(module, nnx.Intermediate)
         outputs, sown = call(inputs, **mode_arguments(arguments, train), **extra)
         stats = _weights(module).stats if train else weights.stats
+        stats = keep_statistics(layers, weights.stats, stats)
         return outputs, stats, sown_features(nnx.to_pure_dict(sown)) if features else ()
 
     return Network(lambda key, inputs: _weights(build(key)), apply)
