@@ -6,18 +6,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.experiment.config import METHOD, MODEL, describe, flatten, holder, key_type, update
+from bcl_jax.experiment.config import METHOD, MODEL, flatten, holder, key_type, update
 from bcl_jax.experiment.sweep import can_sweep
+from bcl_jax.experiment.values import parse, split_list
 
 FLAG = "--config."
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-
-
-def _parse(key: str, kind: type, text: str) -> Any:
-    try:
-        return _BOOLEANS[text.lower()] if kind is bool else kind(text)
-    except (KeyError, ValueError):
-        raise UserError(f"{key} takes {describe(kind)}, not {text!r}.") from None
 
 
 def apply_flags(config: ConfigDict, flags: Sequence[str], sweeps: Sequence[str] = ()) -> None:
@@ -47,12 +40,13 @@ def apply_flags(config: ConfigDict, flags: Sequence[str], sweeps: Sequence[str] 
     _apply_sweeps(config, sweeps)
     for key, (spaced, given) in texts.items():
         methods = config.sweep.get(METHOD)
-        kind = key_type(holder(config, key, methods) if methods else config, key)
+        setting = key_type(holder(config, key, methods) if methods else config, key)
+        kind = setting.kind
         if kind is bool and spaced:
             raise UserError(f"Unexpected argument {given!r}. Write {FLAG}{key}={given}.")
         if kind is not bool and given is None:
             raise UserError(f"{FLAG}{key} needs a value, as in {FLAG}{key}=VALUE.")
-        _set(config, key, _parse(key, kind, "True" if given is None else given))
+        _set(config, key, parse(key, setting, "True" if given is None else given))
 
 
 def _set(config: ConfigDict, key: str, value: Any) -> None:
@@ -74,11 +68,11 @@ def _apply_sweeps(config: ConfigDict, sweeps: Sequence[str]) -> None:
     config.sweep = {_swept_key(key): values for key, values in config.sweep.items()}
     texts: dict[str, list[str]] = {}
     for sweep in sweeps:
-        values = [word.strip() for word in sweep.partition("=")[2].split(",") if word.strip()]
+        values = split_list(sweep.partition("=")[2])
         if not values:
             raise UserError(f"Write a sweep as --sweep key=a,b,c, not {sweep!r}.")
         texts.setdefault(_swept_key(sweep), []).extend(values)
     methods = texts.get(METHOD, config.sweep.get(METHOD, [config.method.name]))
     for key, values in texts.items():
-        kind = key_type(holder(config, key, methods), key)
-        config.sweep[key] = [_parse(key, kind, text) for text in values]
+        setting = key_type(holder(config, key, methods), key)
+        config.sweep[key] = [parse(key, setting, text) for text in values]

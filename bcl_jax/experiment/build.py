@@ -20,10 +20,10 @@ from bcl_jax.experiment.config import flatten
 from bcl_jax.experiment.registry import (
     MODELS,
     OPTIMIZERS,
+    configured_learner,
     find_method,
     is_reference,
     look_up,
-    make_optimizer,
     resolve,
 )
 from bcl_jax.learning.learner import Learner, check_learner
@@ -176,8 +176,7 @@ def config_job(
     def make_learner(**changes: chex.Numeric) -> Learner:
         sections = unflatten_dict(values | changes, sep=".")
         del sections["method"]["name"]
-        optimizer = make_optimizer(sections["optimizer"], problem.scenario, config.model.name)
-        return method.build(problem, optimizer, sections["method"])
+        return configured_learner(method, problem, stream, sections)
 
     stream = stream.merged() if method.merged else stream
     if first_tasks is not None:

@@ -16,11 +16,14 @@ from bcl_jax.common.results import METHOD
 from bcl_jax.experiment.registry import (
     MODELS,
     blaming,
+    check_spelling,
     find_method,
     is_reference,
     model_settings,
     run_file,
 )
+from bcl_jax.experiment.values import typed
+from bcl_jax.methods.settings import Setting
 from bcl_jax.methods.table import METHODS
 
 MODEL = "model.name"
@@ -30,9 +33,8 @@ Settings = Mapping[str, Any]
 
 
 def _model_section(name: str) -> ConfigDict:
-    return ConfigDict(
-        {"name": name, "weights": config_dict.placeholder(str), **model_settings(name)}
-    )
+    defaults = {key: setting.default for key, setting in model_settings(name).items()}
+    return ConfigDict({"name": name, "weights": config_dict.placeholder(str), **defaults})
 
 
 def default_config(method: str = "bcl") -> ConfigDict:
@@ -121,11 +123,11 @@ def make_config(
     """
     methods, options, usual = methods or {}, options or {}, settings.get(METHOD, "bcl")
     words, families = _words(variant), [find_method(name) for name in {*METHODS, *methods, usual}]
+    names = {*METHODS, *(name for name in options if "," not in name)}
     for word in sorted(words.union(*map(_words, options))):
+        check_spelling("method or option", word, names)
         if not is_reference(word):
-            check_choice(
-                "method or option", word, {*METHODS, *(k for k in options if "," not in k)}
-            )
+            check_choice("method or option", word, names)
     method, *others = [word for word in words if word in METHODS or is_reference(word)] or [usual]
     if others:
         raise UserError(f"A run has one method, but {variant!r} names {len(others) + 1}.")
@@ -168,10 +170,17 @@ def holder(config: ConfigDict, key: str, methods: Sequence[str]) -> ConfigDict:
     return scratch
 
 
-def key_type(config: ConfigDict, key: str) -> type:
+def key_type(config: ConfigDict, key: str) -> Setting:
     """The type of value that a dotted key takes."""
     section, name = _locate(config, key)
-    return section.get_type(name)
+    declared = {}
+    if key.startswith("method.") and key != METHOD:
+        declared = find_method(config.method.name).typed_settings()
+    elif key.startswith("model.") and key != MODEL:
+        declared = model_settings(config.model.name)
+    return declared.get(name) or Setting(
+        section[name], section.get_type(name), optional=section[name] is None
+    )
 
 
 def update(config: ConfigDict, settings: Settings) -> None:
@@ -184,20 +193,9 @@ def update(config: ConfigDict, settings: Settings) -> None:
             config.model = _model_section(name)
     for key, value in settings.items():
         section, name = _locate(config, key)
-        kind, value = section.get_type(name), os.fspath(value) if isinstance(value, Path) else value
-        allowed = (int, float) if kind is float else kind
-        unset = value is None and section[name] is None
-        if not unset and (
-            not isinstance(value, allowed) or isinstance(value, bool) != (kind is bool)
-        ):
-            raise UserError(f"{key} takes {describe(kind)}, not {value!r}.")
-        section[name] = float(value) if kind is float and not unset else value
-
-
-def describe(kind: type) -> str:
-    """A type in the words of an error message."""
-    words = {bool: "True or False", int: "a whole number", float: "a number", dict: "a dict"}
-    return words.get(kind, "text")
+        value = typed(key, key_type(config, key), value)
+        with section.ignore_type():  # A key without an annotation may change its type.
+            section[name] = value
 
 
 def checked(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
@@ -260,6 +258,7 @@ def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
         for path in Path(str(importlib.resources.files("bcl_jax.configs"))).glob("[!_]*.py")
     }
     if not in_file:
+        check_spelling("config", name, shipped)
         check_choice("config", name, shipped)
     path = Path(name).expanduser() if in_file else shipped[name]
     if not path.is_file():

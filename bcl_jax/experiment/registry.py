@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import pkgutil
 import re
 import runpy
@@ -20,13 +21,22 @@ import numpy as np
 import optax
 
 from bcl_jax.common.errors import UserError, check_choice, check_positive, unknown
-from bcl_jax.data.streams import MAX_TASKS
-from bcl_jax.learning.optimizers import scale_by_task_progress, with_late_heads
-from bcl_jax.learning.scenario import Scenario
-from bcl_jax.methods.table import METHODS, Method, settings_of
+from bcl_jax.data.streams import MAX_TASKS, Stream
+from bcl_jax.learning.heads import has_heads, head_owners, hold_idle_heads, with_late_counts
+from bcl_jax.learning.learner import Clock, Learner
+from bcl_jax.learning.optimizers import (
+    is_optimizer,
+    scale_by_task_progress,
+    with_extra_args,
+    with_late_heads,
+)
+from bcl_jax.learning.problem import Problem
+from bcl_jax.methods.settings import Setting, settings_of
+from bcl_jax.methods.table import METHODS, Method
 from bcl_jax.models.convolutional import ConvNet, WideResNet
 from bcl_jax.models.mlp import MLP
-from bcl_jax.models.network import is_module
+from bcl_jax.models.network import is_module, mode_arguments
+from bcl_jax.training.job import make_schedule
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):([A-Za-z_]\w*)")
 
@@ -83,10 +93,28 @@ def resolve(reference: str) -> Any:
     return names[name]
 
 
+def _letters(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower()).replace("++", "pp").replace("+", "plus")
+
+
+def check_spelling(what: str, name: str, known: Iterable[str]) -> None:
+    """Refuses a known name that is spelt as in its paper, such as DER++, and gives its spelling."""
+    spellings = {_letters(own): own for own in known}
+    first, colon, _ = name.partition(":")
+    if name in spellings.values() or _letters(first) not in spellings:
+        return
+    if not colon:
+        raise UserError(f"Unknown {what} {name!r}. Write it as {spellings[_letters(name)]}.")
+    if not importlib.util.find_spec(first):  # Or else it is the user's module:name.
+        words = ",".join(spellings.get(_letters(word), word) for word in name.split(":"))
+        raise UserError(f"Unknown {what} {name!r}. Separate names with commas, as in {words}.")
+
+
 def look_up(what: str, name: str, known: Mapping[str, Any]) -> Any:
     """The entry of `known`, or else the user's object."""
     if name in known:
         return known[name]
+    check_spelling(what, name, known)
     if not is_reference(name):
         raise UserError(f"{unknown(what, name, known)} Name your own as path.py:name.")
     return resolve(name)
@@ -115,12 +143,15 @@ def find_method(name: str) -> Method:
     return found if isinstance(found, Method) else Method(found, name)
 
 
-def model_settings(name: str) -> dict[str, Any]:
-    """The defaults of a model's arguments after its number of outputs."""
+def model_settings(name: str) -> dict[str, Setting]:
+    """A model's arguments after its number of outputs."""
     model = look_up("model", name, MODELS)
     if is_module(model) or not callable(model):
         return {}
-    return {k: v for k, v in settings_of(model, skip=1).items() if k not in ("name", "weights")}
+    settings = settings_of(model, skip=1)
+    # A mode that defaults to None is for the library to set, at each pass.
+    modes = [mode for mode in mode_arguments(settings, True) if settings[mode].default is None]
+    return {k: v for k, v in settings.items() if k not in ("weights", *modes)}
 
 
 def _base_optimizer(name: str, rate: chex.Numeric) -> optax.GradientTransformation:
@@ -130,22 +161,49 @@ def _base_optimizer(name: str, rate: chex.Numeric) -> optax.GradientTransformati
         optimizer = factory(rate)
     except TypeError as error:
         raise UserError(f"{wanted}: {error}.") from None
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not is_optimizer(optimizer):
         raise UserError(f"{wanted}.")
-    return optimizer
+    return with_extra_args(optimizer)
 
 
 def make_optimizer(
-    settings: Mapping[str, Any], scenario: Scenario, model: str = "mlp"
+    settings: Mapping[str, Any],
+    problem: Problem,
+    model: str,
+    updates_before: Callable[[Clock], jax.Array] | None,
 ) -> optax.GradientTransformation:
-    """The optimiser that a config's `optimizer` section describes."""
-    config = types.SimpleNamespace(**settings)
+    """The optimiser that a config's `optimizer` section describes.
+
+    `updates_before` is as in `with_late_counts`, or None if all heads learn from the first step.
+    """
+    config, scenario = types.SimpleNamespace(**settings), problem.scenario
     check_choice("optimizer.head_start", config.head_start, HEAD_STARTS)
     check_positive("optimizer.learning_rate", config.learning_rate)
     optimizer = _base_optimizer(config.name, config.learning_rate)
     schedule = look_up("optimizer.schedule", config.schedule, SCHEDULES)
-    starts = np.minimum(scenario.owners, HEAD_STARTS[config.head_start])
-    # A user's model need not have our output layer, nor their optimiser treat each weight alone.
-    if scenario.kind == "task" and starts.any() and model in MODELS and config.name in OPTIMIZERS:
-        optimizer = with_late_heads(optimizer, starts)
-    return optax.chain(optimizer, scale_by_task_progress(schedule))
+    starts = np.minimum(np.arange(scenario.tasks), HEAD_STARTS[config.head_start])
+    if has_heads(problem) and starts.any():
+        # A user's model may lack our output layer, and their optimiser may couple the weights.
+        if model in MODELS and config.name in OPTIMIZERS:
+            if problem.trainable is None or head_owners(problem):
+                optimizer = with_late_heads(optimizer, starts[scenario.owners])
+        elif updates_before:
+            optimizer = with_late_counts(problem, optimizer, starts, updates_before)
+    return hold_idle_heads(problem, optax.chain(optimizer, scale_by_task_progress(schedule)))
+
+
+def configured_learner(
+    method: Method, problem: Problem, stream: Stream, sections: Mapping[str, Any]
+) -> Learner:
+    """The method, with the settings and the optimiser that a config's sections describe."""
+
+    def updates_before(clock: Clock) -> jax.Array:
+        # The optimiser calls this as it steps, by when the learner exists.
+        steps = make_schedule(learner, stream, **sections["train"]).task_steps
+        batches = jnp.asarray(np.cumsum([0, *steps])).at[clock.task].get(mode="clip")
+        return learner.updates_per_batch * (batches + clock.step)
+
+    model, timing = sections["model"]["name"], None if method.merged else updates_before
+    optimizer = make_optimizer(sections["optimizer"], problem, model, timing)
+    learner = method.build(problem, optimizer, sections["method"])
+    return learner

@@ -1,5 +1,6 @@
 """From a config's `sweep` to groups of runs, each of which shares one compiled program."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.experiment.config import METHOD, checked, flatten, for_method, holder, update
+from bcl_jax.experiment.ignored import ignored_keys
+from bcl_jax.experiment.values import swept
 from bcl_jax.training.job import MAX_RUNS, RunSpec, combinations, run_specs
 
 MAX_GROUPS = 1000
@@ -27,6 +30,8 @@ _SWEEPABLE = (
     "method.",
 )
 
+_log = logging.getLogger(__name__)
+
 
 class Group(NamedTuple):
     """Runs that differ only in their seed and in real-valued settings.
@@ -42,11 +47,12 @@ class Group(NamedTuple):
     grid: dict[str, list[float]]
 
     def specs(self, seeds: Sequence[int]) -> list[RunSpec]:
-        return run_specs(seeds, self.grid)
+        return run_specs(seeds, self.grid) if all(self.grid.values()) else []
 
     def narrowed(self, overrides: Mapping[str, Any]) -> "Group":
-        """The one point of the grid that has these settings."""
-        return self._replace(grid={key: [overrides[key]] for key in self.grid})
+        """The one point of the grid that has these settings. One such as None is in no grid."""
+        point = {key: overrides[key] for key in self.grid}
+        return self._replace(grid={k: [v] if is_traced(k, v) else [] for k, v in point.items()})
 
 
 def can_sweep(key: str) -> bool:
@@ -80,7 +86,7 @@ def sweep_values(config: ConfigDict) -> dict[str, list[Any]]:
         typed = []
         for value in values:
             update(scratch, {key: value})
-            typed.append(scratch[key])
+            typed.append(swept(scratch[key]))
         listed[key] = list(dict.fromkeys(typed))
     return listed
 
@@ -99,16 +105,25 @@ def sweep_groups(config: ConfigDict, by_method: Mapping[str, ConfigDict]) -> lis
     methods = sweep.pop(METHOD, None)
     for base in by_method.values() or [checked(config)]:
         values, brought = flatten(base), {METHOD: base.method.name} if methods else {}
-        own = {key: sweep[key] for key in sorted(sweep) if key in values}
-        grid = {key: own.pop(key) for key in list(own) if is_traced(key, values[key])}
+        own = {key: _choices(key, sweep[key]) for key in sorted(sweep) if key in values}
         check_count(
             "The number of groups", len(groups) + math.prod(map(len, own.values())), 1, MAX_GROUPS
         )
-        for point in combinations(own):
+        for choice in combinations(own):
+            grid = {key: value for key, value in choice.items() if isinstance(value, list)}
+            point = {key: value for key, value in choice.items() if key not in grid}
             fixed = checked(base)
             update(fixed, point)
             groups.append(Group(fixed, brought | point, grid))
+    for key, reason in ignored_keys([flatten(group.config) for group in groups], sweep).items():
+        _log.warning("Warning: %s has no effect, since %s.", key, reason)
     return groups
+
+
+def _choices(key: str, values: Sequence[Any]) -> list[Any]:
+    """Each value that needs a group of its own, and one list of those that can share a group."""
+    traced = [value for value in values if is_traced(key, value)]
+    return [value for value in values if not is_traced(key, value)] + ([traced] if traced else [])
 
 
 def is_traced(key: str, value: object) -> bool:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bcl_jax.common.errors import UserError
+from bcl_jax.common.errors import UserError, check_choice
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.game.players import player2_step
 from bcl_jax.learning.learner import Clock
@@ -29,6 +29,20 @@ class TrainState(NamedTuple):
 
     weights: Weights
     opt_state: optax.OptState
+
+
+def is_optimizer(value: object) -> bool:
+    return isinstance(value, optax.GradientTransformation | optax.MultiSteps)
+
+
+def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    """An optimiser that takes extra arguments, and passes them on if it can."""
+    if isinstance(
+        optimizer, optax.MultiSteps
+    ):  # It does so, though it lacks the type that says so.
+        multi_steps: Any = optimizer
+        return optax.GradientTransformationExtraArgs(multi_steps.init, multi_steps.update)
+    return optax.with_extra_args_support(optimizer)
 
 
 def start_training(weights: Weights, optimizer: optax.GradientTransformation) -> TrainState:
@@ -141,15 +155,33 @@ def with_clock(
 
     def update(gradient: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         try:
-            return optax.with_extra_args_support(optimizer).update(
-                gradient, state, params, clock=clock
-            )
+            return with_extra_args(optimizer).update(gradient, state, params, clock=clock)
         except TypeError as error:
             raise UserError(
                 f"The optimiser failed: {error}. It gets gradients and weights, but not the loss."
             ) from error
 
     return optax.GradientTransformation(optimizer.init, update)
+
+
+def unmoved_parameters(optimizer: optax.GradientTransformation, params: PyTree) -> list[str]:
+    """The paths of those whose update depends on no gradient, as under `optax.set_to_zero`."""
+
+    def updates(gradient: PyTree, params: PyTree, step: jax.Array) -> PyTree:
+        bound = with_clock(optimizer, Clock(step, step, step))
+        return bound.update(gradient, optimizer.init(params), params)[0]
+
+    paths = [path for path, _ in jax.tree.leaves_with_path(params)]
+    jaxpr = jax.make_jaxpr(updates)(params, params, np.int32(1)).jaxpr
+    reached = set(map(id, jaxpr.invars[: len(paths)]))
+    for equation in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return [
+        jax.tree_util.keystr(path, simple=True, separator="/")
+        for path, update in zip(paths, jaxpr.outvars, strict=True)
+        if id(update) not in reached
+    ]
 
 
 def scale_by_task_progress(
@@ -232,7 +264,9 @@ def with_late_heads(
         return jax.vmap(update_unit)(clock.task >= starts, gradient, state, params)
 
     by_unit = optax.GradientTransformationExtraArgs(jax.vmap(optimizer.init), update)
-    return optax.partition(
-        {"body": optimizer, "head": by_unit},
-        lambda params: {name: "head" if name == layer else "body" for name in params},
-    )
+
+    def labels(params: PyTree) -> dict[str, str]:
+        check_choice("output layer", layer, map(str, params))
+        return {name: "head" if name == layer else "body" for name in params}
+
+    return optax.partition({"body": with_extra_args(optimizer), "head": by_unit}, labels)

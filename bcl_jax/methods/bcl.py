@@ -6,6 +6,7 @@ An update weighs a batch and a draw from the memory (`weighted_batch`), sets the
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +20,10 @@ from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
 from bcl_jax.game.cost import Gamma, task_weights
 from bcl_jax.game.saddle import Game, Position, SaddleState, saddle_step
+from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory
-from bcl_jax.learning.optimizers import TrainState, with_clock
+from bcl_jax.learning.optimizers import TrainState, unmoved_parameters, with_clock
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.replay import MemoryPolicy, ReplayState, replay_learner
 from bcl_jax.models.network import Weights
@@ -79,17 +81,34 @@ def position_on(
     return Position(cost, weights.params, problem.inputs(batch.x, key), own, clock.step)
 
 
+def _warn_of_frozen_updates(optimizer: optax.GradientTransformation, params: PyTree) -> None:
+    if unmoved := unmoved_parameters(optimizer, params):
+        warnings.warn(
+            f"The optimiser freezes {unmoved[0]}, but the game's look-ahead still moves it, which "
+            "changes the gradient of the other parameters. Name those that train in `trainable`.",
+            stacklevel=1,
+        )
+
+
 def game_learner(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     position: Callable[[Problem, Weights, Any, Batch, Clock, jax.Array, jax.Array], Position],
     policy: MemoryPolicy,
     updates_per_batch: int,
+    looks_ahead: bool,
 ) -> Learner:
     """A method whose update is one `saddle_step` from Δx = 0.
 
     `position(problem, weights, memory, batch, clock, memory_key, key)` sets the game up.
     """
+    holding = hold_idle_heads(problem, optimizer)
+
+    def init_weights(key: jax.Array) -> Weights:
+        weights = problem.init(key)
+        if looks_ahead:
+            _warn_of_frozen_updates(optimizer, weights.params)
+        return weights
 
     def step(
         train: TrainState, memory: Any, batch: Batch, clock: Clock, key: jax.Array
@@ -100,7 +119,7 @@ def game_learner(
         )
         state = SaddleState(params, train.opt_state, clock.step)
         played, _, info = saddle_step(
-            cost, state, x, None, optimizer=with_clock(optimizer, clock), game=game
+            cost, state, x, None, optimizer=with_clock(holding, clock), game=game
         )
         # Running statistics move once per update, on the clean batch.
         _, stats = problem.forward(train.weights, x, key)
@@ -112,7 +131,14 @@ def game_learner(
         precise, keys = problem.in_float32, jax.random.split(key)
         return position(precise, state.train.weights, state.memory, batch, clock, *keys)
 
-    learner = replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
+    learner = replay_learner(
+        problem,
+        optimizer,
+        step,
+        policy,
+        updates_per_batch=updates_per_batch,
+        init_weights=init_weights,
+    )
     return learner._replace(position=observe)
 
 
@@ -180,4 +206,6 @@ def bcl(
         return position_on(problem, weights, batch, losses, game, clock, key)
 
     policy = MemoryPolicy.per_task(problem, memory_size)
-    return game_learner(problem, optimizer, position, policy, updates_per_batch)
+    return game_learner(
+        problem, optimizer, position, policy, updates_per_batch, game.lookahead_steps > 0
+    )

@@ -174,4 +174,6 @@ def bcl_plus(
         return TeacherMemory(store, jnp.zeros_like(store.counts), weights)
 
     policy = MemoryPolicy(empty, after_task=_remember)
-    return game_learner(problem, optimizer, position, policy, updates_per_batch)
+    return game_learner(
+        problem, optimizer, position, policy, updates_per_batch, game.lookahead_steps > 0
+    )

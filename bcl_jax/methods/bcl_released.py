@@ -17,6 +17,7 @@ from bcl_jax.data.tasks import Batch
 from bcl_jax.game.cost import Cost
 from bcl_jax.game.perturbation import clip_to_bounds
 from bcl_jax.game.players import player1_step
+from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
 from bcl_jax.learning.optimizers import TrainState, descend
@@ -44,6 +45,7 @@ def _released(
     updates_per_batch: int,
 ) -> Learner:
     """Follows 0.99·∇L(b) + memory_gradient(L, θ, m) from the second task on."""
+    optimizer = hold_idle_heads(problem, optimizer)
 
     def step(
         train: TrainState, memory: TaskMemory | None, batch: Batch, clock: Clock, key: jax.Array

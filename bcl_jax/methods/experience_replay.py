@@ -10,6 +10,7 @@ import optax
 from bcl_jax.common.errors import check_count, check_range
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
+from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.losses import logit_distance
 from bcl_jax.learning.memory import Reservoir
@@ -77,6 +78,7 @@ def er(
         >>> state.memory.examples.x.shape
         (200, 28, 28)
     """
+    optimizer = hold_idle_heads(problem, optimizer)
 
     def step(
         train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
@@ -133,6 +135,7 @@ def derpp(
     """
     check_range("alpha", alpha)
     check_range("beta", beta)
+    optimizer = hold_idle_heads(problem, optimizer)
     scenario = problem.scenario
 
     def step(
@@ -204,6 +207,7 @@ def er_ace(
     """
     scenario = problem.scenario
     scenario.need_classes("er_ace")
+    optimizer = hold_idle_heads(problem, optimizer)
 
     def step(
         train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
@@ -277,6 +281,7 @@ def mer(
     check_count("replay_steps", replay_steps, 0, 10_000)
     check_range("within_rate", within_rate, 0, 1)
     check_range("across_rate", across_rate, 0, 1)
+    optimizer = hold_idle_heads(problem, optimizer)
 
     def step(
         train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array

@@ -6,6 +6,7 @@ import jax
 import optax
 
 from bcl_jax.data.tasks import Batch
+from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.optimizers import TrainState, descend, start_training
 from bcl_jax.learning.problem import Problem
@@ -48,6 +49,7 @@ def finetune(problem: Problem, optimizer: optax.GradientTransformation) -> Learn
         >>> jax.eval_shape(learner.init, jax.random.key(0))._fields
         ('weights', 'opt_state')
     """
+    optimizer = hold_idle_heads(problem, optimizer)
     return Learner(
         problem,
         init=lambda key: start_training(problem.init(key), optimizer),
@@ -82,6 +84,7 @@ def naive_rehearsal(
         >>> learner.epoch.size([1000]), learner.epoch.size([1000, 1000])  # Tasks 1 and 2.
         (1000, 2000)
     """
+    optimizer = hold_idle_heads(problem, optimizer)
     return replay_learner(
         problem,
         optimizer,

@@ -11,6 +11,7 @@ import optax
 from bcl_jax.common.errors import check_range
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
+from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
 from bcl_jax.learning.optimizers import TrainState, descend
@@ -162,6 +163,7 @@ def _with_constraint(
     mixed: bool,
 ) -> Learner:
     """Follows `constrain(∇L, weights, memory, batch, task, key)` from the second task on."""
+    optimizer = hold_idle_heads(problem, optimizer)
 
     def step(
         train: TrainState, memory: TaskMemory | None, batch: Batch, clock: Clock, key: jax.Array

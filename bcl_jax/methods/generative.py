@@ -19,6 +19,7 @@ from bcl_jax.common.errors import UserError, check_count, check_positive
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.inputs import WHITE
 from bcl_jax.data.tasks import Batch
+from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.losses import blend, distillation
 from bcl_jax.learning.optimizers import TrainState, minimize
@@ -104,6 +105,7 @@ def _generative(
     problem.scenario.need_classes("Generative replay")
     if problem.example.dtype != jnp.uint8:
         raise UserError(f"Generative replay needs uint8 images, not {problem.example.dtype}.")
+    optimizer = hold_idle_heads(problem, optimizer)
     scenario, shape = problem.scenario, problem.example.shape
     vae = VAE(math.prod(shape), width, latents, encoder_depth=0 if shared_encoder else 2)
 

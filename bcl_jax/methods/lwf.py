@@ -8,6 +8,7 @@ import optax
 from bcl_jax.common.errors import check_positive
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
+from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.losses import blend, distillation
 from bcl_jax.learning.optimizers import TrainState, minimize
@@ -58,6 +59,7 @@ def lwf(
     check_positive("temperature", temperature)
     scenario = problem.scenario
     scenario.need_classes("lwf")
+    optimizer = hold_idle_heads(problem, optimizer)
     heads = scenario.tasks if scenario.kind == "task" else 1
 
     def loss(

@@ -12,7 +12,9 @@ import optax
 from bcl_jax.common.errors import UserError, check_choice, check_count, check_positive, check_range
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Task
+from bcl_jax.learning.heads import HoldsIdleHeads, hold_idle_heads
 from bcl_jax.learning.learner import Learner, State
+from bcl_jax.learning.optimizers import with_extra_args
 from bcl_jax.learning.problem import Problem
 from bcl_jax.methods import importance
 from bcl_jax.methods.finetune import finetune
@@ -82,9 +84,13 @@ Base = Callable[[Problem, optax.GradientTransformation], Learner]
 
 
 def _with_penalty(
-    optimizer: optax.GradientTransformation, strength: chex.Numeric, track_path: bool
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    strength: chex.Numeric,
+    track_path: bool,
 ) -> optax.GradientTransformationExtraArgs:
-    inner = optax.with_extra_args_support(optimizer)
+    # Inside the penalty, since a head that the penalty pulls on is not idle.
+    inner = with_extra_args(hold_idle_heads(problem, optimizer))
 
     def init(params: PyTree) -> PenaltyState:
         zeros, inner_state = optax.tree.zeros_like(params), inner.init(params)
@@ -100,7 +106,7 @@ def _with_penalty(
         path = optax.tree.sub(state.path, optax.tree.mul(gradient, step)) if track_path else None
         return step, PenaltyState(state.penalty, path, inner_state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return HoldsIdleHeads(init, update)
 
 
 def penalized(
@@ -154,7 +160,7 @@ def penalized(
             "base must be a function (problem, optimizer) → Learner, such as bcl_jax.er, not a "
             f"{type(base).__name__}. Give λ by name: strength=100.0."
         )
-    learner = base(problem, _with_penalty(optimizer, strength, track_path))
+    learner = base(problem, _with_penalty(problem, optimizer, strength, track_path))
 
     def init(key: jax.Array) -> State:
         state = learner.init(key)

@@ -19,20 +19,7 @@ from bcl_jax.methods.gem import agem, gem
 from bcl_jax.methods.generative import dgr, dgr_distill, rtf
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
-from bcl_jax.models.network import arguments_of
-
-
-def settings_of(factory: Callable[..., Any], skip: int) -> dict[str, Any]:
-    """The arguments after the first `skip` whose default is a number, a bool, text or a `Game`."""
-    parameters = list(arguments_of(factory).values())[skip:]
-    return {
-        p.name: p.default for p in parameters if isinstance(p.default, int | float | str | Game)
-    }
-
-
-def _game_settings(game: Game) -> dict[str, Any]:
-    # The bounds belong to the data, and come from the `Problem`.
-    return {name: value for name, value in vars(game).items() if name != "bounds"}
+from bcl_jax.methods.settings import Setting, game_settings, settings_of
 
 
 class Method(NamedTuple):
@@ -49,12 +36,16 @@ class Method(NamedTuple):
     merged: bool = False
     """Whether it is run on `Stream.merged`."""
 
+    def typed_settings(self) -> dict[str, Setting]:
+        """Each setting's default and type."""
+        settings: dict[str, Setting] = {}
+        for name, own in settings_of(self.factory, skip=2).items():
+            settings |= game_settings(own.default) if own.kind is Game else {name: own}
+        return settings
+
     def settings(self) -> dict[str, Any]:
         """Each setting's default."""
-        settings: dict[str, Any] = {}
-        for name, default in settings_of(self.factory, skip=2).items():
-            settings |= _game_settings(default) if isinstance(default, Game) else {name: default}
-        return settings
+        return {name: setting.default for name, setting in self.typed_settings().items()}
 
     def build(
         self, problem: Problem, optimizer: optax.GradientTransformation, settings: Mapping[str, Any]
@@ -66,11 +57,11 @@ class Method(NamedTuple):
         values = {**defaults, **settings}
         arguments = {
             name: dataclasses.replace(
-                default, **{field: values[field] for field in _game_settings(default)}
+                default, **{field: values[field] for field in game_settings(default)}
             )
             if isinstance(default, Game)
             else values[name]
-            for name, default in settings_of(self.factory, skip=2).items()
+            for name, (default, *_) in settings_of(self.factory, skip=2).items()
         }
         return self.factory(problem, optimizer, **arguments)
 

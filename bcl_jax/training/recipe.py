@@ -16,7 +16,9 @@ from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.labels import Head
 from bcl_jax.data.streams import normalization
+from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Learner, check_learner
+from bcl_jax.learning.optimizers import is_optimizer
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import bcl
@@ -135,8 +137,9 @@ class Recipe:
                     f"as optax.adam itself: {error}."
                 ) from None
             optimizer = optimizer(**changes)
-        if not isinstance(optimizer, optax.GradientTransformation):
+        if not is_optimizer(optimizer):
             raise UserError(f"optimizer must be like optax.adam(0.001), not {optimizer!r}.")
+        optimizer = hold_idle_heads(problem, optimizer)
         if changes := _section(settings, "method."):
             return Method(self.method).build(problem, optimizer, changes)
         return self.method(problem, optimizer)

@@ -9,6 +9,7 @@ import toys
 import bcl_jax as bj
 from bcl_jax.cli.flags import apply_flags
 from bcl_jax.experiment.build import config_job, seed_groups
+from bcl_jax.experiment.sweep import sweep_groups
 from bcl_jax.methods.table import METHODS
 
 CONFIGS = sorted(Path(__file__).parents[2].glob("configs/*_i?l.py"))
@@ -112,3 +113,44 @@ def test_a_quick_run_of_bcl_plus_has_a_stable_rate(name):
     """At ten times its full rate, 0.01, validation accuracy falls from 92% to 42%."""
     rates = [bj.load_config(f"{name}:bcl_plus{o}").optimizer.learning_rate for o in ("", ",quick")]
     assert rates == pytest.approx([0.001, 0.003])
+
+
+@pytest.mark.parametrize(
+    ("spec", "sweep", "message"),
+    [
+        ("smnist_icl:EWC", "", "Write it as ewc"),
+        ("smnist_icl:der++", "", "Write it as derpp"),
+        ("smnist_icl:er-ace", "", "Write it as er_ace"),
+        ("smnist_icl:A-GEM,quick", "", "Write it as agem"),
+        ("smnist_icl:BCL+", "", "Write it as bcl_plus"),
+        ("smnist_icl:van-de-Ven", "", "Write it as van_de_ven"),
+        ("smnist_icl:er:quick", "", "commas, as in er,quick"),
+        ("smnist_icl:quick:DER++", "", "commas, as in quick,derpp"),
+        ("SMNIST-ICL:er", "", "Write it as smnist_icl"),
+        ("smnist_icl", "method.name=er,DER++", "Write it as derpp"),
+        ("smnist_icl", "method=er:ewc", "commas, as in er,ewc"),
+    ],
+)
+def test_another_spelling_of_a_name_gets_the_right_one(spec, sweep, message):
+    with pytest.raises(bj.UserError, match=message):
+        apply_flags(bj.load_config(spec), [], [sweep] if sweep else [])
+
+
+@pytest.mark.parametrize(
+    ("variant", "flags", "sweeps", "keys"),
+    [
+        ("lwf,van_de_ven,bounded,quick", "", "", []),
+        ("er", "stream.degrees=90", "", ["stream.degrees"]),
+        ("er", "stream.degrees=90", "stream.kind=split,rotated", []),
+        ("er", "data.normalize=0 data.per_channel=1", "", ["data.per_channel"]),
+        ("er", "train.steps=5", "train.epochs=1,2", ["train.epochs"]),
+        ("er", "", "optimizer.head_start=own_task,first_task", ["optimizer.head_start"]),
+        ("bcl", "method.discount=0.5", "", ["method.discount"]),
+        ("bcl_plus", "", "method.lookahead_rate=0.1,0.01", ["method.lookahead_rate"]),
+    ],
+)
+def test_a_key_without_effect_gets_a_warning(variant, flags, sweeps, keys, caplog):
+    config = bj.load_config(f"smnist_icl:{variant}")
+    apply_flags(config, [f"--config.{flag}" for flag in flags.split()], sweeps.split())
+    sweep_groups(config, {})
+    assert [message.split()[1] for message in caplog.messages] == keys

@@ -1,5 +1,6 @@
 """Configs that name the user's data, model and method, and the examples that show them."""
 
+import json
 import runpy
 import shutil
 import signal
@@ -10,6 +11,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
+from bcl_jax import cli
 from bcl_jax.cli.flags import apply_flags
 
 EXAMPLES = Path(toys.__file__).parents[1] / "examples"
@@ -107,3 +109,85 @@ def test_the_sine_config_is_scored_and_selected_by_its_error(run, tmp_path):
 def test_a_mistake_is_found_first(run, flags, message):
     code, output = run(*(f"--config.{f}" for f in flags.split()), config="smnist_icl:er")
     assert (code, message in output) == (2, True), output
+
+
+TYPED = """
+from collections.abc import Callable, Sequence
+import flax.linen as nn
+import bcl_jax
+
+class Net(nn.Module):
+    outputs: int
+    hidden: Sequence[int] = (4, 4)
+    scale: float = 1
+    train: bool | None = None
+
+    @nn.compact
+    def __call__(self, x):
+        x = x.reshape(len(x), -1)
+        for width in self.hidden:
+            x = nn.Dense(width)(x)
+        return self.scale * nn.Dense(self.outputs)(x)
+
+def method(
+    problem, optimizer, a: float = 1, clip: float | None = None,
+    betas: tuple[float, float] = (1, 0.5), free=None, hook: Callable | None = None,
+):
+    assert type(betas) is tuple and hook is None
+    return bcl_jax.finetune(problem, optimizer)
+"""
+
+
+@pytest.fixture
+def typed(tmp_path):
+    (path := tmp_path / "typed.py").write_text(TYPED)
+    return path
+
+
+@pytest.mark.parametrize("first_line", ["", "from __future__ import annotations"])
+def test_own_keys_take_the_annotated_type(typed, first_line):
+    typed.write_text(first_line + TYPED)
+
+    def sections(*flags):
+        config = bj.load_config(f"smnist_icl:{typed}:method")
+        apply_flags(config, [f"--config.{f}" for f in (f"model.name={typed}:Net", *flags)])
+        values = config.method.to_dict() | config.model.to_dict()
+        return " ".join(f"{k}={v!r}" for k, v in sorted(values.items()) if k != "name")
+
+    assert sections() == (
+        "a=1.0 betas=(1.0, 0.5) clip=None free=None hidden=(4, 4) scale=1.0 weights=None"
+    )
+    flags = "method.a=.5 method.betas=2,3 method.clip=1 method.free=(1,x) model.hidden=[8]"
+    assert sections(*flags.split(), "model.scale=0.5") == (
+        "a=0.5 betas=(2.0, 3.0) clip=1.0 free=(1, 'x') hidden=(8,) scale=0.5 weights=None"
+    )
+    with pytest.raises(bj.UserError, match=r"Each entry of model\.hidden takes a whole number"):
+        sections("model.hidden=8,0.5")
+    with pytest.raises(bj.UserError, match=r"method\.a takes a number"):
+        sections("method.a=none")
+
+
+def test_none_and_tuples_are_swept_selected_resumed_and_loaded(run, typed, tmp_path):
+    flags = (
+        f"model.name={typed}:Net stream.tasks=1 validation.fraction=0.25 validation.first_tasks=1"
+    )
+    flags = [f"--config.{flag}" for flag in flags.split()]
+    flags += ["--sweep=method.clip=none,1", "--sweep=model.hidden=(),"]
+    code, output = run(*flags, config=f"smnist_icl:{typed}:method")
+    assert code == 0, output
+    results = bj.read_results(workdir := tmp_path / "run")
+    points = [{"method.clip": clip, "model.hidden": "()"} for clip in (None, 1.0)]
+    assert [trial["overrides"] for trial in results["trials"]] == points
+    assert [run["overrides"] for run in results["runs"]] == points[:1]
+    assert results["config"]["method"]["betas"] == [1, 0.5]
+    assert list(bj.load_run(workdir).weights.params) == ["Dense_0"]
+    assert cli.main(["resume", str(workdir)]) == 0
+
+    # A workdir may be older than some of its method's and model's keys.
+    stored = json.loads((workdir / "results.json").read_bytes())
+    for config in stored["config"], stored["request"]:
+        del config["method"]["betas"], config["method"]["free"], config["model"]["hidden"]
+        config["method"]["a"] = 1
+    (workdir / "results.json").write_text(json.dumps(stored))
+    assert run(*flags, config=f"smnist_icl:{typed}:method")[0] == 0
+    assert bj.read_results(workdir)["runs"] == results["runs"]

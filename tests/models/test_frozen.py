@@ -135,3 +135,41 @@ def test_a_shifted_task_leaves_a_frozen_backbone_and_the_first_task_alone():
     trained = dataclasses.replace(recipe, steps=200, normalize=False).fit(tasks, reserve=[2])
     assert trained.scores[:, 0].tolist() == [1, 1]
     chex.assert_trees_all_equal(trained.weights.stats, trained.learner.problem.init(KEY).stats)
+
+
+class Product(nn.Module):
+    """x ↦ a·w·x, from a = 1 and w = 4.85."""
+
+    @nn.compact
+    def __call__(self, x):
+        return (
+            self.param("a", lambda _: np.float32(1))
+            * self.param("w", lambda _: np.float32(4.85))
+            * x
+        )
+
+
+def gradient_of_w(optimizer, trainable, **game):
+    """That of `bcl` on J = ½·(a·w − 4.66)², by one step of SGD at rate 1."""
+    data = np.full((1, 1), 0.5**0.5, np.float32), np.float32([4.66 * 0.5**0.5])
+    stream = bj.task_stream([bj.Dataset(bj.Split(*data), bj.Split(*data), regression=True)])
+    problem = bj.Problem(
+        Product(), bj.Scenario("domain", stream.heads), stream.example, trainable=trainable
+    )
+    game = bj.Game(ascent_steps=0, lookahead_rate=0.1, **game)
+    learner = bj.bcl(problem, optimizer, memory_size=1, game=game)
+    batch = toys.everything(next(iter(stream)))
+    state, _ = jax.jit(learner.update)(learner.init(KEY), batch, toys.clock(0), KEY)
+    return 4.85 - float(learner.weights(state).params["w"])
+
+
+@pytest.mark.filterwarnings("error:The optimiser freezes")
+def test_the_look_ahead_obeys_trainable_and_freezing_by_the_optimiser_gets_a_warning():
+    sgd = optax.sgd(1.0)
+    # The residual 0.19 shrinks by 0.9 in the look-ahead, and so does its derivative in w.
+    assert gradient_of_w(sgd, "w") == pytest.approx(0.19 * 0.9, abs=1e-4)
+    assert gradient_of_w(sgd, "w", exact=True) == pytest.approx(0.19 * 0.9**2, abs=1e-4)
+    freezing = optax.partition({"a": optax.set_to_zero(), "w": sgd}, {"a": "a", "w": "w"})
+    with pytest.warns(UserWarning, match="freezes a, .* `trainable`"):
+        assert gradient_of_w(freezing, None) == pytest.approx(-0.25, abs=0.005)
+    assert gradient_of_w(freezing, None, lookahead_steps=0) == pytest.approx(0.19, abs=1e-4)

@@ -1,0 +1,52 @@
+"""Keys that are set, and so recorded, although another setting leaves them without effect."""
+
+from collections.abc import Container, Sequence
+
+from bcl_jax.experiment.config import METHOD, MODEL, Settings, default_config, flatten
+from bcl_jax.experiment.registry import model_settings
+from bcl_jax.methods.table import METHODS
+from bcl_jax.models.network import mode_arguments
+
+# Shipped configs set these for all their variants, so only a sweep of them is a mistake.
+_IF_SWEPT = "train.epochs", "optimizer.head_start", "data.bounds"
+_PERTURBING = "bcl", "bcl_plus", "bcl_released"
+
+
+def _reasons(values: Settings) -> dict[str, str]:
+    """Why each key that has no effect on a run has none."""
+    method, kind = values[METHOD], values["stream.kind"]
+    # Each row names a setting, whether its value disables other keys, and those keys.
+    rules = [
+        ("stream.kind", kind != "rotated", ["stream.degrees"]),
+        ("stream.kind", kind == "given", ["stream.randomize"]),
+        ("data.normalize", not values["data.normalize"], ["data.per_channel"]),
+        ("train.steps", values["train.steps"] is not None, ["train.epochs"]),
+        ("scenario", values["scenario"] != "task", ["optimizer.head_start"]),
+        (METHOD, method in METHODS and method not in _PERTURBING, ["data.bounds"]),
+    ]
+    if method in ("bcl", "bcl_plus"):
+        ascent = ["method.ascent_rate", "method.radius", "method.rule"]
+        look_ahead = ["method.lookahead_rate", "method.exact"]
+        rules += [
+            ("method.gamma", values["method.gamma"] != "discount", ["method.discount"]),
+            ("method.ascent_steps", not values["method.ascent_steps"], ascent),
+            ("method.lookahead_steps", not values["method.lookahead_steps"], look_ahead),
+        ]
+    modes = mode_arguments(model_settings(values[MODEL]), True)
+    return {f"model.{mode}": "each pass sets the model's mode" for mode in modes} | {
+        key: f"{cause} is {values[cause]}" for cause, holds, keys in rules if holds for key in keys
+    }
+
+
+def ignored_keys(groups: Sequence[Settings], swept: Container[str]) -> dict[str, str]:
+    """The swept or changed keys that have no effect in any of these groups, and why."""
+    ignored, used = {}, set[str]()
+    for values in groups:
+        reasons = _reasons(values)
+        used |= values.keys() - reasons.keys()
+        defaults = flatten(default_config(values[METHOD]))
+        defaults |= {f"model.{k}": own.default for k, own in model_settings(values[MODEL]).items()}
+        for key, reason in reasons.items():
+            if key in swept or (key not in _IF_SWEPT and values[key] != defaults[key]):
+                ignored[key] = reason
+    return {key: reason for key, reason in ignored.items() if key not in used}

@@ -1,0 +1,210 @@
+"""Optimisers that treat the heads of the task scenario as PyTorch's treat separate tensors.
+
+They add nothing to the optimiser's state. They find a head's part of it by the paths of the head's
+parameters, which optax repeats in its moments.
+"""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.tree_util import GetAttrKey, KeyPath
+
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.pytrees import PyTree
+from bcl_jax.learning.learner import Clock
+from bcl_jax.learning.optimizers import with_extra_args
+from bcl_jax.learning.problem import Problem
+from bcl_jax.models.ownership import SHARED, input_owners
+
+Owners = dict[KeyPath, np.ndarray]
+"""By the path of a leaf, the head of each of its entries. The array broadcasts against the leaf."""
+
+_COUNT = GetAttrKey("count")
+# Where `optax.MultiSteps` and `optax.apply_every` keep gradients that are yet to be applied.
+_PENDING = GetAttrKey("acc_grads"), GetAttrKey("grad_acc")
+_FOUND: weakref.WeakKeyDictionary[Problem, Owners] = weakref.WeakKeyDictionary()
+
+
+class HoldsIdleHeads(optax.GradientTransformationExtraArgs):
+    """An optimiser that `hold_idle_heads` has seen to already."""
+
+
+def has_heads(problem: Problem) -> bool:
+    return problem.scenario.kind == "task" and problem.scenario.tasks > 1
+
+
+def _find_owners(problem: Problem) -> Owners:
+    weights = jax.eval_shape(lambda: problem.complete(problem.init(jax.random.key(0))))
+    inputs = jax.ShapeDtypeStruct((1, *problem.example.shape), jnp.float32)
+    jaxpr = jax.make_jaxpr(problem.predict)(weights, inputs).jaxpr
+    found = input_owners(jaxpr, [problem.scenario.owners[None]])
+    heads = {
+        path: owners
+        for (path, _), owners in zip(jax.tree.leaves_with_path(weights.params), found, strict=False)
+        if owners is not None and SHARED not in owners
+    }
+    if not heads:
+        warnings.warn(
+            "No parameter of this model was found to serve one head alone. So momentum and weight "
+            "decay also move the heads of other tasks, and optimizer.head_start has no effect. "
+            "End the model in a dense layer, or join one output array per head.",
+            stacklevel=1,
+        )
+    frozen = dict(jax.tree.leaves_with_path(problem.frozen))
+    return {path: owners for path, owners in heads.items() if path not in frozen}
+
+
+def head_owners(problem: Problem) -> Owners:
+    """The trainable parameters of which each entry serves one head alone. Nothing compiles."""
+    if problem not in _FOUND:
+        _FOUND[problem] = _find_owners(problem) if has_heads(problem) else {}
+    return _FOUND[problem]
+
+
+def _owners_in(tree: PyTree, params: PyTree, owners: Owners) -> Owners:
+    """Those of the leaves of `tree` that stand for a head's parameter, by their path and shape."""
+    shapes = {path: jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params)}
+    found = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        # The longest ending counts, since a generator beside the network has a "head" too.
+        own = next((path[n:] for n in range(len(path)) if path[n:] in shapes), ())
+        if own in owners and jnp.shape(leaf) == shapes[own]:
+            found[path] = owners[own]
+    return found
+
+
+def _fields(path: KeyPath) -> KeyPath:
+    """A path in an optimiser's state, up to the field that holds a tree like the parameters."""
+    ends = [n + 1 for n, key in enumerate(path) if isinstance(key, GetAttrKey)]
+    return path[: max(ends, default=0)]
+
+
+def _map_owned(function: Callable[..., Any], owners: Owners, tree: PyTree, other: PyTree) -> PyTree:
+    """`tree`, with `function(owners, leaf, other leaf)` in place of each leaf that has owners."""
+    others = dict(jax.tree.leaves_with_path(other))
+    return jax.tree.map_with_path(
+        lambda path, leaf: function(owners[path], leaf, others[path]) if path in owners else leaf,
+        tree,
+    )
+
+
+def _nonzero_heads(leaf: jax.Array, owners: np.ndarray, heads: int) -> jax.Array:
+    axes = tuple(axis for axis, size in enumerate(owners.shape) if size == 1)
+    nonzero = jnp.any(leaf != 0, axes).reshape(-1, 1)
+    return jnp.any(nonzero & (owners.reshape(-1, 1) == np.arange(heads)[None]), axis=0)
+
+
+def hold_idle_heads(
+    problem: Problem, optimizer: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    """In the task scenario, a head whose whole gradient is 0 keeps its weights and its moments.
+
+    Otherwise weight decay and momentum would move it while other tasks are learned.
+    """
+    if not has_heads(problem) or isinstance(optimizer, HoldsIdleHeads):
+        return optimizer
+    inner, scenario = with_extra_args(optimizer), problem.scenario
+
+    def update(
+        gradient: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        updates, stepped = inner.update(gradient, state, params, **extra)
+        if not (in_gradient := _owners_in(gradient, gradient, head_owners(problem))):
+            return updates, stepped
+        in_state = _owners_in(state, gradient, in_gradient)
+        pending = {path: own for path, own in in_state.items() if set(path) & set(_PENDING)}
+        active = jnp.zeros(scenario.tasks, bool)
+        for tree, owners in (gradient, in_gradient), (state, pending):
+            for path, leaf in jax.tree.leaves_with_path(tree):
+                if path in owners:
+                    active |= _nonzero_heads(leaf, owners[path], scenario.tasks)
+
+        def hold(owners: np.ndarray, new: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.where(active[owners], new, old)
+
+        def hold_count(path: KeyPath, new: jax.Array, old: jax.Array) -> jax.Array:
+            if path[-1:] != (_COUNT,) or jnp.shape(new) != (scenario.outputs,):
+                return new
+            # `with_late_heads` counts by output, and itself rules the steps before a head's task.
+            waiting = scenario.owners > extra["clock"].task
+            return jnp.where(active[scenario.owners] | waiting, new, old)
+
+        stepped = _map_owned(hold, in_state, stepped, state)
+        return (
+            _map_owned(hold, in_gradient, updates, optax.tree.zeros_like(updates)),
+            jax.tree.map_with_path(hold_count, stepped, state),
+        )
+
+    return HoldsIdleHeads(optimizer.init, update)
+
+
+def with_late_counts(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    starts: np.ndarray,
+    updates_before: Callable[[Clock], jax.Array],
+) -> optax.GradientTransformation:
+    """Counts each head's steps from its start, for any model and optimiser.
+
+    It does the job of `with_late_heads` with one count for all. Each head's update is the one that
+    the optimiser gives when the steps before the head's start are taken off that count.
+
+    Args:
+        problem: the network and its scenario.
+        optimizer: any optax optimiser. A schedule in it keeps counting all steps.
+        starts: for each head, the task at which it starts.
+        updates_before: the number of updates that precede a moment of the run.
+    """
+    inner = with_extra_args(optimizer)
+    tasks, start_of_head = np.unique(starts, return_inverse=True)
+
+    def counts_in(state: PyTree, params: PyTree) -> set[KeyPath]:
+        """The counts beside the heads' moments, such as that of Adam's bias correction."""
+        moments = _owners_in(state, params, head_owners(problem))
+        beside = {(*_fields(path)[:-1], _COUNT) for path in moments}
+        return beside & dict(jax.tree.leaves_with_path(state)).keys()
+
+    def init(params: PyTree) -> PyTree:
+        state = optimizer.init(params)
+        if any(GetAttrKey("inner_opt_state") in path for path in counts_in(state, params)):
+            raise UserError(
+                "Under optax.MultiSteps all heads share the optimiser's step count. "
+                "Set optimizer.head_start=first_task."
+            )
+        return state
+
+    def update(
+        gradient: PyTree, state: PyTree, params: PyTree = None, *, clock: Clock, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        def step(state: PyTree) -> tuple[PyTree, PyTree]:
+            return inner.update(gradient, state, params, clock=clock, **extra)
+
+        def step_from(task: jax.Array) -> tuple[PyTree, PyTree]:
+            missed = updates_before(clock._replace(task=task, step=jnp.zeros_like(task)))
+
+            def shift(path: KeyPath, leaf: jax.Array) -> jax.Array:
+                if path not in counts:
+                    return leaf
+                # A method that resets its optimiser has restarted the count itself.
+                running = (leaf >= updates_before(clock)) & (task <= clock.task)
+                return jnp.where(running, leaf - missed, leaf)
+
+            return step(jax.tree.map_with_path(shift, state))
+
+        def own(owners: np.ndarray, leaf: jax.Array, by_start: jax.Array) -> jax.Array:
+            return jnp.take_along_axis(by_start, start_of_head[owners[None]], axis=0)[0]
+
+        result = step(state)
+        if not (counts := counts_in(state, gradient)):
+            return result
+        # The compiler drops all that this computes for the shared layers.
+        by_start = jax.vmap(step_from)(jnp.asarray(tasks))
+        return _map_owned(own, _owners_in(result, gradient, head_owners(problem)), result, by_start)
+
+    return optax.GradientTransformationExtraArgs(init, update)
