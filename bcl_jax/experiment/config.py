@@ -170,17 +170,22 @@ def holder(config: ConfigDict, key: str, methods: Sequence[str]) -> ConfigDict:
     return scratch
 
 
+def _declared(config: ConfigDict) -> dict[str, Setting]:
+    """The keys that are arguments of the config's method or model."""
+    sections = {
+        "method": find_method(config.method.name).typed_settings(),
+        "model": model_settings(config.model.name),
+    }
+    return flatten_dict(sections, sep=".")
+
+
+def _type_of(section: ConfigDict, name: str) -> Setting:
+    return Setting(section[name], section.get_type(name), optional=section[name] is None)
+
+
 def key_type(config: ConfigDict, key: str) -> Setting:
     """The type of value that a dotted key takes."""
-    section, name = _locate(config, key)
-    declared = {}
-    if key.startswith("method.") and key != METHOD:
-        declared = find_method(config.method.name).typed_settings()
-    elif key.startswith("model.") and key != MODEL:
-        declared = model_settings(config.model.name)
-    return declared.get(name) or Setting(
-        section[name], section.get_type(name), optional=section[name] is None
-    )
+    return _declared(config).get(key) or _type_of(*_locate(config, key))
 
 
 def update(config: ConfigDict, settings: Settings) -> None:
@@ -191,9 +196,10 @@ def update(config: ConfigDict, settings: Settings) -> None:
     if isinstance(name := settings.get(MODEL), str) and name != config.model.name:
         with config.unlocked():
             config.model = _model_section(name)
+    declared = _declared(config)
     for key, value in settings.items():
         section, name = _locate(config, key)
-        value = typed(key, key_type(config, key), value)
+        value = typed(key, declared.get(key) or _type_of(section, name), value)
         with section.ignore_type():  # A key without an annotation may change its type.
             section[name] = value
 
