@@ -3,9 +3,12 @@
 import json
 import os
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, get_type_hints
+
+from flax.traverse_util import flatten_dict
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import write_json
@@ -98,11 +101,15 @@ def from_python(config: Mapping[str, Any]) -> bool:
     return "program" in config
 
 
+def _key(overrides: Mapping[str, Any]) -> str:
+    return json.dumps(overrides, sort_keys=True)
+
+
 def by_overrides(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:
     """The runs of each point of a sweep, which differ only in their seed."""
     points: dict[str, list[RunRecord]] = {}
     for run in runs:
-        points.setdefault(json.dumps(run["overrides"], sort_keys=True), []).append(run)
+        points.setdefault(_key(run["overrides"]), []).append(run)
     return list(points.values())
 
 
@@ -160,26 +167,112 @@ def _check_fields(record: dict[str, Any], kind: Any) -> None:
 _APART = (METHOD, "scenario", "stream.")
 
 
+def contest(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A point's method and benchmark. The points that share them compete for one winner."""
+    return {key: value for key, value in overrides.items() if key.startswith(_APART)}
+
+
+def tuned(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A point's other settings, which validation data chooses."""
+    return {key: value for key, value in overrides.items() if not key.startswith(_APART)}
+
+
+def by_contest(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:
+    """The runs of each method and benchmark."""
+    contests: dict[str, list[RunRecord]] = {}
+    for run in runs:
+        contests.setdefault(_key(contest(run["overrides"])), []).append(run)
+    return list(contests.values())
+
+
 def select(runs: Sequence[RunRecord], sweep: Mapping[str, Sequence[Any]]) -> list[Choice]:
     """Per method and benchmark, the point with the best mean validation score.
 
-    A tie goes to the first. A point at which any seed diverged cannot win.
+    Two points are compared on the seeds that they share, if any, so that a lucky seed which only
+    one of them has decides nothing. A tie goes to the one with more seeds, and then to the first.
+    A point at which any seed diverged cannot win.
     """
-    best: dict[tuple[Any, ...], Choice] = {}
-    for point in by_overrides(runs):
-        scores = [run["validation"] for run in point if run["validation"] is not None]
-        if len(scores) < len(point):
-            continue
-        overrides, score = point[0]["overrides"], statistics.fmean(scores)
-        contest = tuple(overrides.get(key) for key in sweep if key.startswith(_APART))
-        if contest not in best or score > best[contest]["validation"]:
-            tuned = [key for key in sweep if not key.startswith(_APART)]
-            edges = [key for key in tuned if _on_edge(overrides.get(key), sweep[key])]
-            best[contest] = Choice(overrides=overrides, validation=score, edges=edges)
-    return list(best.values())
+    choices = []
+    for rivals in by_contest(runs):
+        best: dict[int, float] = {}
+        for point in sorted(by_overrides(rivals), key=len, reverse=True):
+            scores = {r["seed"]: r["validation"] for r in point if r["validation"] is not None}
+            if len(scores) == len(point) and (not best or _beats(scores, best)):
+                best, overrides = scores, point[0]["overrides"]
+        if best:
+            edges = [
+                key
+                for key, value in tuned(overrides).items()
+                if len(sweep[key]) > 1 and _on_edge(value, [r["overrides"][key] for r in rivals])
+            ]
+            validation = statistics.fmean(best.values())
+            choices.append(Choice(overrides=overrides, validation=validation, edges=edges))
+    return choices
 
 
-def _on_edge(value: object, values: Sequence[Any]) -> bool:
+def _beats(ours: Mapping[int, float], theirs: Mapping[int, float]) -> bool:
+    shared = ours.keys() & theirs.keys()
+    one, other = (statistics.fmean(own[seed] for seed in shared or own) for own in (ours, theirs))
+    return one > other
+
+
+def _on_edge(value: object, tried: Sequence[Any]) -> bool:
     # No setting goes below 0, so there is nothing to try beyond that edge.
-    ordered = len(values) > 1 and all(type(v) in (int, float) for v in values)
-    return ordered and value != 0 and value in (min(values), max(values))
+    ordered = all(type(v) in (int, float) for v in tried)
+    return ordered and value != 0 and value in (min(tried), max(tried))
+
+
+def candidates(results: Results) -> list[RunRecord]:
+    """The runs at the points of a sweep: its trials, if it has that stage."""
+    return results["trials" if results["config"]["validation"]["first_tasks"] else "runs"]
+
+
+def is_validated(results: Results) -> bool:
+    """Whether these are a sweep's results, among which validation data chooses."""
+    config = results["config"]
+    scored = any(run["validation"] is not None for run in candidates(results))
+    return bool(config["sweep"]) and (config["validation"]["fraction"] > 0 or scored)
+
+
+def winners(results: Results) -> list[Choice]:
+    """Those of all the runs. A stored `selection` may be that of one command's runs alone."""
+    return select(candidates(results), results["config"]["sweep"]) if is_validated(results) else []
+
+
+def _points(results: Results, sweep: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
+    """The overrides that a sweep asks for. A swept method takes only the keys that it has."""
+    for method in sweep.get(METHOD, [None]):
+        own = dict(sweep)
+        if config := results["method_configs"].get(method):
+            keys = flatten_dict(config, sep=".")
+            own = {key: values for key, values in own.items() if key in keys} | {METHOD: [method]}
+        yield from (dict(zip(own, point, strict=True)) for point in product(*own.values()))
+
+
+def _seeds(config: Mapping[str, Any]) -> Sequence[int]:
+    """A config counts its seeds. A call from Python lists them, or once kept only the first."""
+    seeds, first = config.get("seeds", 1), config["first_seed"]
+    return range(first, first + seeds) if isinstance(seeds, int) else seeds
+
+
+def _holds(runs: Iterable[RunRecord], points: Iterable[Any], seeds: Sequence[int]) -> bool:
+    held = {(_key(run["overrides"]), run["seed"]) for run in runs}
+    return all((key, seed) in held for key in map(_key, points) for seed in seeds)
+
+
+def is_unfinished(results: Results) -> bool:
+    """Whether a sweep with validation lacks runs that its last command asked for."""
+    if not is_validated(results):
+        return False
+    tried, chosen = candidates(results), [choice["overrides"] for choice in winners(results)]
+    if "request" not in results and results["selection"]:
+        # Some command ended. Of the others, `config` keeps the values but not their combinations.
+        held = {item for run in tried for item in run["overrides"].items()}
+        asked = {(key, v) for key, values in results["config"]["sweep"].items() for v in values}
+        learned = [run["overrides"] for run in results["runs"]]
+        return not asked <= held or any(point not in learned for point in chosen)
+    request = results.get("request", results["config"])
+    points, seeds = list(_points(results, request["sweep"])), _seeds(request)
+    contests = [contest(point) for point in points]
+    own = [point for point in chosen if contest(point) in contests]
+    return not (_holds(tried, points, seeds) and _holds(results["runs"], own, seeds))

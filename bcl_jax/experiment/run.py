@@ -6,12 +6,21 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count, check_range
-from bcl_jax.common.results import METHOD, Results, RunRecord, empty_results, select
+from bcl_jax.common.results import (
+    METHOD,
+    Choice,
+    Results,
+    RunRecord,
+    contest,
+    empty_results,
+    winners,
+)
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment.build import Data, config_job, load_data, seed_groups
@@ -51,6 +60,13 @@ class Experiment:
         first_tasks = self.config.validation.first_tasks if stage == "trials" else None
         fields = {"overrides": group.overrides, "runs_at_once": self.config.runs_at_once}
         return config_job(group.config, self.data, seed, group.grid, first_tasks, **fields)
+
+    def group_at(self, overrides: Mapping[str, Any]) -> Group:
+        """The group of one point, which may be of an earlier command's sweep."""
+        config = checked(self.config)
+        config.sweep = {key: [value] for key, value in overrides.items()}
+        methods = {name: self.method_configs[name] for name in config.sweep.get(METHOD, ())}
+        return sweep_groups(config, methods)[0]
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -133,7 +149,8 @@ def run_experiment(
         callbacks: hear of training as it goes, and may stop it.
 
     Returns:
-        The folder's results, with those finished runs alone that this config asks for.
+        The folder's results, with those finished runs alone that this config asks for. Validation
+        data chooses among all the folder's runs, so a winner's are there too.
 
     Raises:
         UserError: for a mistake, before anything compiles.
@@ -155,20 +172,34 @@ def fill_workdir(experiment: Experiment, path: Path, callbacks: Sequence[Callbac
         open_workdir(path, fresh, functools.partial(check_results, path, fresh)) as workdir,
         jax.default_matmul_precision(config.matmul_precision),
     ):
-        trials = []
+        trials, contests = [], [contest(group.overrides) for group in groups]
+
+        def own_winners() -> list[Choice]:
+            return [c for c in winners(workdir.results) if contest(c["overrides"]) in contests]
+
         if "trials" in experiment.stages:
             trials = _complete(experiment, "trials", groups, workdir, callbacks)
-            groups = [
-                group.narrowed(choice["overrides"])
-                for choice in select(trials, config.sweep)
-                for group in groups
-                if group.overrides.items() <= choice["overrides"].items()
-            ]
+            groups = [experiment.group_at(choice["overrides"]) for choice in own_winners()]
         runs = _complete(experiment, "runs", groups, workdir, callbacks)
-        workdir.update(selection=select(trials or runs, config.sweep) if config.sweep else [])
+        workdir.update(selection=winners(workdir.results))
+        selection = own_winners()
     if config.figures and is_leader():
         write_main_figures(path)
-    return {**workdir.results, "config": config.to_dict(), "runs": runs, "trials": trials}
+    return {
+        **workdir.results,
+        "config": config.to_dict(),
+        "runs": _with_winners(runs, workdir.results["runs"], selection),
+        "trials": _with_winners(trials, workdir.results["trials"], selection),
+        "selection": selection,
+    }
+
+
+def _with_winners(
+    asked: list[RunRecord], held: Sequence[RunRecord], selection: Sequence[Choice]
+) -> list[RunRecord]:
+    """Adds the winners' runs that earlier commands made."""
+    points = [choice["overrides"] for choice in selection]
+    return asked + [run for run in held if run["overrides"] in points and run not in asked]
 
 
 def _complete(
@@ -189,7 +220,7 @@ def _complete(
     if done := total - sum(map(len, missing)):
         _log.info("%s already holds %d of %d %s.", workdir.path, done, total, stage)
     if done < total:
-        workdir.update(request=workdir.config)
+        workdir.update(request=workdir.config, selection=[])
     for group, specs in zip(groups, missing, strict=True):
         for seeds in map(set, seed_groups(group.config, sorted({spec.seed for spec in specs}))):
             together = [spec for spec in specs if spec.seed in seeds]

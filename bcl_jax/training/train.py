@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.common.results import select
+from bcl_jax.common.results import is_unfinished, winners
 from bcl_jax.data.streams import Stream
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
@@ -115,15 +115,18 @@ def train_job(
         if workdir is None
         else open_python_workdir(Path(workdir).expanduser(), job, method, seeds)
     ) as folder:
+        if folder and job.grid and not folder.records(job).keys() >= set(specs):
+            # A report tells by the request whether the sweep was stopped.
+            request = {**folder.config, "seeds": [int(seed) for seed in seeds]}
+            folder.update(request=request, selection=[])
         for cohort in run_job(job, specs, callbacks, folder):
             parts.append((cohort.state(), cohort.scores))
             recorded.append((cohort.recorded, np.full(cohort.scores.test.shape[:2], np.nan)))
             order += cohort.specs
             updates = max(updates, cohort.updates)
             timing.update(cohort.timing)
-        if folder and job.grid:
-            sweep = folder.results["config"]["sweep"]
-            folder.update(selection=select(folder.results["runs"], sweep))
+        if folder and job.grid and not is_unfinished(folder.results):
+            folder.update(selection=winners(folder.results))
     job.compiled.clear()  # The outcome keeps the job, but needs none of its device memory.
     places = {spec: row for row, spec in enumerate(order)}
     rows, names = [places[spec] for spec in specs], {name for own, _ in recorded for name in own}
