@@ -26,10 +26,12 @@ from bcl_jax.experiment.reproduction import reproduction_table
 from bcl_jax.experiment.run import Experiment, fill_workdir, make_experiment, stored_config
 from bcl_jax.experiment.sweep import sweep_values
 from bcl_jax.methods.table import METHODS
+from bcl_jax.report.arrangement import Arrangement, listed
 from bcl_jax.report.balance import balance_text, write_balance
 from bcl_jax.report.error_bars import ERRORS
 from bcl_jax.report.summary import summary, title
-from bcl_jax.report.writing import write_report
+from bcl_jax.report.terminal import paragraph, table_text
+from bcl_jax.report.writing import COLUMNS, make_report
 from bcl_jax.training.devices import is_leader
 
 VERSION = importlib.metadata.version("bcl-jax")
@@ -84,7 +86,10 @@ def _reproduce(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    print(write_report(args.runs, args.out, errors=args.errors, baseline=args.baseline))
+    arrangement = Arrangement(dict(args.label), args.order, args.baseline)
+    report = make_report(args.runs, args.out, args.errors, arrangement, args.columns)
+    for text in (*map(table_text, report.tables), *map(paragraph, report.notes)):
+        Console().print(text, end="\n\n", soft_wrap=True)
     print(f"Report: {args.out / 'report.html'}")
     return 0
 
@@ -196,6 +201,22 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--out", type=_path, default=Path("report"), help="%(default)s")
     report.add_argument("--errors", choices=ERRORS, default="std", help="the error bars")
     report.add_argument("--baseline", help="the method to pair the others with (default: bcl)")
+    report.add_argument(
+        "--label",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "TEXT"),
+        help="rename a method, row, scenario or benchmark; repeat it for more",
+    )
+    lists = {
+        "order": "the rows to put first, as in er,derpp",
+        "columns": f"of {', '.join(COLUMNS)}",
+    }
+    for name, text in lists.items():
+        report.add_argument(
+            f"--{name}", type=listed, action="extend", default=[], metavar="A,B", help=text
+        )
     report.set_defaults(command=_report)
 
     balance = commands.add_parser("balance", help="check whether a BCL run ended at a saddle point")

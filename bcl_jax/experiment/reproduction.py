@@ -22,7 +22,8 @@ from bcl_jax.experiment.identity import config_results
 from bcl_jax.experiment.run import run_experiment
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report.markup import markdown_grid
-from bcl_jax.report.summary import percent
+from bcl_jax.report.names import MNIST_SHA256
+from bcl_jax.report.rounding import mean_text, rounded
 from bcl_jax.training.callbacks import Callback
 
 SOURCES = {
@@ -30,8 +31,6 @@ SOURCES = {
     "hsu": "Hsu et al. 2018 (arXiv:1810.12488), Table 2",
     "van_de_ven": "van de Ven & Tolias 2018 (arXiv:1809.10635), Tables 3 and 4",
 }
-MNIST_SHA256 = "d196c623c750515bf73ed63c7cdc9d439ef5205e6e397fe3d5e701c9a178a50d"
-"""The `fingerprint` of the data that all the figures are for."""
 
 
 class Published(NamedTuple):
@@ -217,18 +216,18 @@ COLUMNS = (
 def _row(comparison: Comparison) -> tuple[str, ...]:
     cell, figure, seeds = comparison.cell, comparison.published, len(comparison.finals)
     train = cell.config.train
-    spread = f" ± {figure.std:.2f}" if figure and figure.std else ""
+    spread = f" ± {rounded(figure.std)}" if figure and figure.std else ""
     return (
         cell.config.name.partition("_")[2].upper(),
         cell.config.method.name,
         str(cell.memory or ""),
         f"{train.steps} steps" if train.steps else f"{train.epochs} epochs",
         str(seeds) if comparison.finished else f"{seeds} of {cell.config.seeds}",
-        percent([final / 100 for final in comparison.finals]) if seeds else "",
-        f"{figure.mean:.2f}{spread}" if figure else "",
+        mean_text(comparison.finals) if seeds else "",
+        f"{rounded(figure.mean)}{spread}" if figure else "",
         figure.source if figure else "",
-        "" if comparison.difference is None else f"{comparison.difference:+z.2f}",
-        "" if comparison.tolerance is None else f"{comparison.tolerance:.2f}",
+        "" if comparison.difference is None else rounded(comparison.difference, sign="+"),
+        "" if comparison.tolerance is None else rounded(comparison.tolerance),
         comparison.verdict,
     )
 

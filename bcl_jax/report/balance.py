@@ -7,7 +7,8 @@ import jax
 
 from bcl_jax.common.files import plain_numbers, write_json
 from bcl_jax.game.balance import Balance
-from bcl_jax.report.plotting import Figure, render, save, style
+from bcl_jax.report.plotting import Figure, render, save
+from bcl_jax.report.styles import style
 
 FORMAT = 1
 
@@ -38,7 +39,9 @@ def _draw(balance: Balance, figure: Figure) -> None:
     filled = plane.contourf(*balance.plane, levels=12)
     plane.plot(0, 0, "o", color="white", markeredgecolor="black", markersize=6)
     plane.set(xlabel="Player 1's move (radii)", ylabel="Player 2's move")
-    plane.set_title("A saddle point" if balance.is_saddle else "Not a saddle point")
+    verdict = "a saddle point" if balance.is_saddle else "not a saddle point"
+    box = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1.5}
+    plane.annotate(verdict, (0, 0), (0, 8), textcoords="offset points", ha="center", bbox=box)
     figure.colorbar(filled, ax=plane, label="H")
     for index, (name, play) in enumerate(
         [("pushed", balance.pushed), ("not pushed", balance.unpushed)]

@@ -1,6 +1,5 @@
 """Figures of what happens within tasks."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -9,17 +8,17 @@ import numpy as np
 from bcl_jax.common.curves import Curve, read_images
 from bcl_jax.report.comparisons import Entry
 from bcl_jax.report.markup import Picture
+from bcl_jax.report.panels import Panel
 from bcl_jax.report.plotting import (
     Axes,
     Figure,
     band,
     count_tasks,
     legend,
-    style,
     task_lines,
     wrapped,
 )
-from bcl_jax.report.score_figures import Panel
+from bcl_jax.report.styles import style
 
 TERMS = {
     "H": "H",
@@ -92,6 +91,7 @@ def switches(panel: Panel) -> Picture | None:
         return [c for c in _curves(entry) if len(set(c.task)) == len(entry.runs[0].metrics)]
 
     entries = [entry for entry in panel.entries if len(entry.tasks) > 1 and whole(entry)]
+    panel = panel.only(entries)
 
     def draw(figure: Figure) -> None:
         (old, new), lines = figure.subplots(2, sharex=True), []
@@ -99,7 +99,7 @@ def switches(panel: Panel) -> Picture | None:
             own = [c.step[c.task == task][:-1] for c in whole(entry) for task in set(c.task)]
             common = functools.reduce(np.intersect1d, own)
             x, *scores = np.stack([_around_switches(c, entry, common) for c in whole(entry)], 1)
-            look = style(panel.entries.index(entry), x.shape[1])
+            look = panel.style(entry, x.shape[1])
             band(old, x.mean(axis=0), scores[0], panel.errors, **look)
             lines.append(band(new, x.mean(axis=0), scores[1], panel.errors, **look))
         for axes, name in (old, "Earlier tasks"), (new, "New task"):
@@ -108,18 +108,15 @@ def switches(panel: Panel) -> Picture | None:
         new.set_xscale("symlog", linthresh=1, linscale=0.5)
         new.xaxis.set_major_formatter("{x:g}")
         new.set_xlabel("Batches since the switch")
-        legend(figure, lines, [entry.label for entry in entries])
+        panel.legend(figure, lines, "Bands")
 
     if not entries:
         return None
     text = (
-        f"the score on a sample of the {_data(entries[0])} data around a switch, over all switches."
+        f"the {panel.score} on a sample of the {_data(entries[0])} data around a switch of tasks, "
+        "averaged over all switches."
     )
     return panel.figure("switches", panel.caption(text), draw, 3.0)
-
-
-def _alone(panel: Panel, entry: Entry) -> Panel:
-    return dataclasses.replace(panel, heading=f"{panel.heading}, {entry.label}", entries=[entry])
 
 
 def _timeline(axes: Axes, curves: Sequence[Curve]) -> None:
@@ -138,7 +135,7 @@ def _logarithmic(axes: Axes, label: str) -> None:
 
 
 def training(panel: Panel, entry: Entry) -> Picture | None:
-    curves, panel = _curves(entry), _alone(panel, entry)
+    curves, panel = _curves(entry), panel.alone(entry)
 
     def draw(figure: Figure) -> None:
         loss, score = figure.subplots(2, sharex=True, height_ratios=[2, 3])
@@ -155,12 +152,12 @@ def training(panel: Panel, entry: Entry) -> Picture | None:
             score.set_ylabel("Task tested")
         _timeline(score, curves)
 
-    text = f"the loss, and the score on a sample of each task's {_data(entry)} data."
+    text = f"the loss, and the {panel.score} on a sample of each task's {_data(entry)} data."
     return panel.figure("training", panel.caption(text, None), draw, 3.0) if curves else None
 
 
 def game(panel: Panel, entry: Entry) -> Picture | None:
-    curves, panel = [c for c in _curves(entry) if plays(c)], _alone(panel, entry)
+    curves, panel = [c for c in _curves(entry) if plays(c)], panel.alone(entry)
 
     def draw(figure: Figure) -> None:
         (terms, norms), lines = figure.subplots(2, sharex=True), []
@@ -180,7 +177,7 @@ def game(panel: Panel, entry: Entry) -> Picture | None:
 
 
 def perturbed(panel: Panel, entry: Entry) -> Picture | None:
-    run, panel = entry.runs[0], _alone(panel, entry)
+    run, panel = entry.runs[0], panel.alone(entry)
     images = read_images(run.workdir.path, run.record["overrides"])
     if images is None:
         return None

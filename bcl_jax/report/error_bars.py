@@ -11,6 +11,7 @@ ERRORS = {
     "sem": "standard error of the mean",
     "ci95": "half-width of the 95% t-interval",
 }
+SHORT_ERRORS = {"std": "± standard deviation", "sem": "± standard error", "ci95": "95% t-interval"}
 
 
 def mean_and_error(values: ArrayLike, errors: str) -> tuple[np.ndarray, np.ndarray]:

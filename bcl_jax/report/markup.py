@@ -1,33 +1,90 @@
-"""Tables and figures as Markdown, LaTeX and HTML. All that they are given stays plain text."""
+"""Tables and figures as Markdown and HTML. All that they are given stays plain text."""
 
 import base64
 import html
+import itertools
 import re
-import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 
+class Cell(NamedTuple):
+    """Some text, and a note after it that is never bold."""
+
+    text: str
+    bold: bool = False
+    note: str = ""
+
+    def marked(self, escape: Callable[[str], str], bold: str = "{}") -> str:
+        """As markup, where `bold` is the format of bold text."""
+        text = escape(one_line(self.text))
+        text = bold.format(text) if self.bold else text
+        return f"{text} {escape(self.note)}" if self.note else text
+
+
+class Heading(NamedTuple):
+    """That of a column. Neighbours with the same `group` stand under one heading above theirs."""
+
+    text: str
+    group: str = ""
+
+    @property
+    def whole(self) -> str:
+        return ": ".join(filter(None, (self.group, self.text)))
+
+
 class Table(NamedTuple):
-    """Its first column holds names, and the others figures."""
+    """Its first `names` columns hold text, and the others numbers. LaTeX refers to its `label`."""
 
     caption: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    header: Sequence[Heading]
+    rows: Sequence[Sequence[Cell]]
+    names: int = 1
+    label: str = ""
 
-    def escaped(self, escape: Callable[[str], str]) -> "Table":
-        def line(text: str) -> str:
-            return escape(" ".join(text.split()))
+    def column(self, index: int) -> list[Cell]:
+        return [row[index] for row in self.rows]
 
-        header, *rows = ([line(cell) for cell in row] for row in (self.header, *self.rows))
-        return Table(line(self.caption), header, rows)
+    def groups(self) -> list[tuple[str, int]]:
+        """Each upper heading and its number of columns, if there is any."""
+        spans = itertools.groupby(heading.group for heading in self.header)
+        found = [(group, len(list(own))) for group, own in spans]
+        return found if any(group for group, _ in found) else []
+
+    def _only(self, numbers: Sequence[int]) -> "Table":
+        kept = [*range(self.names), *numbers]
+        rows = [[row[index] for index in kept] for row in self.rows]
+        return self._replace(header=[self.header[index] for index in kept], rows=rows)
+
+    def parts(self, fits: Callable[["Table"], bool]) -> Iterator["Table"]:
+        """As few tables as fit, each with the names and the next columns of numbers."""
+        taken: list[int] = []
+        for index in range(self.names, len(self.header)):
+            if taken and not fits(self._only([*taken, index])):
+                group = self.header[index].group
+                before = [i for i in taken if not group or self.header[i].group != group] or taken
+                yield self._only(before)
+                taken = taken[len(before) :]
+                if taken and not fits(self._only([*taken, index])):
+                    yield self._only(taken)
+                    taken = []
+            taken.append(index)
+        yield self._only(taken)
 
 
 class Picture(NamedTuple):
+    """A drawn figure. `missing` holds those of its characters that no installed font has."""
+
     name: str
     caption: str
     png: bytes
     pdf: bytes
+    missing: str = ""
+
+
+def one_line(text: str) -> str:
+    """Without line breaks, or control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", " ".join(text.split()))
 
 
 def markdown_grid(rows: Sequence[Sequence[str]]) -> str:
@@ -40,76 +97,34 @@ def markdown_grid(rows: Sequence[Sequence[str]]) -> str:
 def _markdown_text(text: str) -> str:
     # An underscore within a word, and a bracket that opens an interval, mean nothing to Markdown.
     special = r"[\\`*<>|&~$#]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])|^[-+](?= )|(?<=^\d)[.)](?= )"
-    return re.sub(special, r"\\\g<0>", text)
+    return re.sub(special, r"\\\g<0>", one_line(text))
 
 
-def markdown(table: Table) -> str:
-    caption, header, rows = table.escaped(_markdown_text)
-    return f"{caption}\n\n{markdown_grid([header, *rows])}\n"
+def _markdown_table(table: Table) -> str:
+    header = [_markdown_text(heading.whole) for heading in table.header]
+    rows = [[cell.marked(_markdown_text, "**{}**") for cell in row] for row in table.rows]
+    return f"{_markdown_text(table.caption)}\n\n{markdown_grid([header, *rows])}\n"
 
 
-_LATEX = {
-    **{character: f"\\{character}" for character in "#$%&_{}"},
-    # After a row's end these would be arguments, and the rest would join into ligatures.
-    **{character: f"{{{character}}}" for character in "[*"},
-    **{character: f"{character}{{}}" for character in "-`'"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
-    "±": r"$\pm$",
-    "–": "--",
-    "ß": r"\ss{}",
-    "ø": r"\o{}",
-}
-_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
-_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
-
-
-def _latex_character(character: str) -> str:
-    """pdflatex stops at a letter that its fonts lack, so any such is spelled by its code."""
-    if character in _LATEX or " " <= character <= "~":
-        return _LATEX.get(character, character)
-    if character in _GREEK:
-        name = unicodedata.name(character).split()[-1].replace("LAMDA", "LAMBDA")
-        return f"$\\{name.lower() if character.islower() else name.title()}$"
-    parts = unicodedata.normalize("NFD", character)
-    letter, marks = parts[0], parts[1:]
-    if letter.isascii() and letter.isalpha() and (accent := _ACCENTS.get(marks)):
-        return f"\\{accent}{{{letter}}}"
-    return f"{{[}}U+{ord(character):04X}]"
-
-
-def _latex_text(text: str) -> str:
-    escaped = "".join(map(_latex_character, unicodedata.normalize("NFC", text)))
-    return re.sub(r"(?<![^ \[}])-\{\}(?=\d)", "$-$", escaped)
-
-
-def latex(table: Table) -> str:
-    """A float that needs the package booktabs and no other."""
-    caption, header, rows = table.escaped(_latex_text)
-    head, *body = (" & ".join(row) + r" \\" for row in (header, *rows))
-    names = "l" if all(len(row[0]) <= 18 for row in table.rows) else "p{10em}"
-    lines = [
-        r"\begin{table}",
-        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
-        rf"\caption{{{caption}}}",
-        rf"\begin{{tabular}}{{{names}{'r' * (len(header) - 1)}}}",
-        *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
-        r"\end{tabular}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
+def markdown(notes: Iterable[str], tables: Iterable[Table]) -> str:
+    return "\n".join([*(f"{_markdown_text(n)}\n" for n in notes), *map(_markdown_table, tables)])
 
 
 def _html_table(table: Table) -> str:
-    caption, header, rows = table.escaped(html.escape)
-    head = "".join(f"<th>{cell}</th>" for cell in header)
-    body = "\n".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
-    return f"<p>{caption}</p>\n<div><table>\n<tr>{head}</tr>\n{body}\n</table></div>"
+    def row(tag: str, cells: Iterable[str]) -> str:
+        starts = itertools.chain([f'{tag} class="name"'] * table.names, itertools.repeat(tag))
+        own = (f"<{start}>{cell}</{tag}>" for start, cell in zip(starts, cells, strict=False))
+        return f"<tr>{''.join(own)}</tr>"
+
+    spans = "".join(f'<th colspan="{n}">{html.escape(text)}</th>' for text, n in table.groups())
+    rows = [
+        *([f"<tr>{spans}</tr>"] if spans else []),
+        row("th", (html.escape(heading.text) for heading in table.header)),
+        *(row("td", (c.marked(html.escape, "<b>{}</b>") for c in own)) for own in table.rows),
+    ]
+    return "\n".join(
+        [f"<p>{html.escape(table.caption)}</p>", "<div><table>", *rows, "</table></div>"]
+    )
 
 
 def _html_figure(picture: Picture) -> str:
@@ -128,7 +143,8 @@ div { overflow-x: auto; margin-bottom: 1.5rem }
 table { border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums }
 th { border-bottom: 1px solid }
 th, td { padding: .2rem .7rem; text-align: right; white-space: nowrap }
-tr > :first-child { text-align: left }
+th[colspan] { text-align: center }
+.name { text-align: left }
 figure { display: inline-block; vertical-align: top; width: 31rem; max-width: 100%;
   margin: 1rem 1rem 1rem 0 }
 img { width: 100% }
@@ -136,12 +152,15 @@ figcaption { font-size: 13px; color: #444 }
 """
 
 
-def page(sections: Iterable[tuple[str, Sequence[Table], Sequence[Picture]]]) -> str:
+def page(
+    notes: Iterable[str], sections: Iterable[tuple[str, Sequence[Table], Sequence[Picture]]]
+) -> str:
     """One file that needs no other, with a heading, tables and figures for each section."""
     parts = [
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>bcl_jax report</title>\n<style>{_STYLE}</style>\n<h1>bcl_jax report</h1>",
+        *(f"<p><b>{html.escape(note)}</b></p>" for note in notes),
     ]
     for title, tables, pictures in sections:
         parts += [f"<h2>{html.escape(title)}</h2>", *map(_html_table, tables)]

@@ -8,19 +8,18 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+from rich.cells import cell_len
 
 from bcl_jax.common.files import write_bytes
+from bcl_jax.report import fonts
 from bcl_jax.report.error_bars import mean_and_error
-from bcl_jax.report.markup import Picture
+from bcl_jax.report.markup import Picture, one_line
 
 # These stand for matplotlib's, which is imported only when a figure is drawn.
 Axes: TypeAlias = Any
 Figure: TypeAlias = Any
 
 COLUMN_INCHES = 3.4
-# Okabe & Ito's palette, without its pale yellow.
-COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-MARKERS, DASHES = "os^DvPX*", ("-", "--", ":", "-.")
 _SETTINGS: Any = {
     "font.size": 8,
     "axes.titlesize": 8,
@@ -32,25 +31,57 @@ _SETTINGS: Any = {
     "axes.spines.right": False,
     "lines.linewidth": 1.1,
     "lines.markersize": 3.5,
+    "savefig.dpi": 300,  # That of the images within a PDF.
     "image.cmap": "viridis",
     "text.parse_math": False,  # Labels hold users' names.
     "pdf.fonttype": 42,  # Publishers refuse the default Type 3 fonts.
 }
 
 
-def render(name: str, caption: str, draw: Callable[[Figure], None], height: float = 2.3) -> Picture:
-    """Draws on a fresh figure, whatever the user's own matplotlib settings are."""
+def _drawn(draw: Callable[[Figure], None], height: float, mark: str) -> Figure:
     import matplotlib.figure
+
+    figure: Figure = matplotlib.figure.Figure((COLUMN_INCHES, height), layout="constrained")
+    draw(figure)
+    if mark:
+        figure.get_layout_engine().set(rect=(0, 0, 0.97, 1))
+        figure.text(0.998, 0.5, mark, rotation=90, ha="right", va="center", size=6, color="0.4")
+    return figure
+
+
+def render(
+    name: str,
+    caption: str,
+    draw: Callable[[Figure], None],
+    height: float = 2.3,
+    *,
+    title: str = "",
+    mark: str = "",
+) -> Picture:
+    """Draws on a fresh figure, whatever the user's own matplotlib settings are.
+
+    A `title` stands above the PNG alone, since a paper gives the PDF a caption. A `mark` is a word
+    in the margin of both.
+    """
     import matplotlib.style
+    from matplotlib.text import Text
+    from matplotlib.transforms import Bbox
 
     with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = matplotlib.figure.Figure((COLUMN_INCHES, height), layout="constrained")
-        draw(figure)
-        figure.savefig(png := io.BytesIO(), format="png", dpi=220)
-        figure.set_layout_engine("none")  # Half of the time goes into the layout, which is done.
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The picture names them all at once.
+        figure, title = _drawn(draw, height, mark), wrapped(title, 56, 2)
+        texts = [title, *(text.get_text() for text in figure.findobj(Text))]
+        families, missing = fonts.fallbacks("".join(texts))
+        if families:
+            matplotlib.rcParams["font.family"] = [fonts.DEFAULT, *families]
+            figure = _drawn(draw, height, mark)
         figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
-    return Picture(name, caption, png.getvalue(), pdf.getvalue())
+        figure.set_layout_engine("none")  # Half of the time goes into the layout, which is done.
+        figure.text(0.5, 1, title, ha="center", va="bottom")
+        top = figure.get_figheight() + 0.16 * len(title.splitlines())
+        frame = Bbox.from_bounds(0, 0, COLUMN_INCHES, top) if title else None
+        figure.savefig(png := io.BytesIO(), format="png", dpi=220, bbox_inches=frame)
+    return Picture(name, caption, png.getvalue(), pdf.getvalue(), missing)
 
 
 def save(picture: Picture, folder: Path) -> None:
@@ -70,16 +101,6 @@ def replace_all(pictures: Sequence[Picture], folder: Path) -> None:
         save(picture, folder)
 
 
-def style(index: int, points: int = 1) -> dict[str, Any]:
-    """That of the `index`-th line: no two of the first 28 share both their colour and dashes."""
-    return {
-        "color": COLORS[index % len(COLORS)],
-        "linestyle": DASHES[index % len(DASHES)],
-        "marker": MARKERS[index % len(MARKERS)],
-        "markevery": max(points // 10, 1),
-    }
-
-
 def band(axes: Axes, x: Any, values: Any, errors: str, **look: Any) -> Any:
     """The mean of `values[seeds, points]` as a line, within its error band."""
     mean, error = mean_and_error(values, errors)
@@ -91,16 +112,27 @@ def band(axes: Axes, x: Any, values: Any, errors: str, **look: Any) -> Any:
 
 
 def wrapped(text: str, width: int, lines: int = 3) -> str:
-    return textwrap.fill(text, width, max_lines=lines, placeholder="…")
+    """A Chinese character counts twice. A cut spares the end, where names differ."""
+    text = one_line(text)
+    width = max(width * len(text) // max(cell_len(text), 1), 1)
+    own = textwrap.wrap(text, width, break_on_hyphens=False)
+    if len(own) > lines:
+        own = [*own[: lines - 1], f"…{text[1 - width :]}"]
+    return "\n".join(own)
 
 
-def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
-    """Puts it below the axes, and makes room for it."""
-    texts = [wrapped(label, 52) for label in labels]
-    columns = max(min(62 // (max(map(len, labels)) + 8), len(labels)), 1)
-    rows = np.ceil(sum(text.count("\n") + 1 for text in texts) / columns)
+def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str], note: str = "") -> None:
+    """Puts it below the axes, and makes room for it. The note says what bands or bars are."""
+    texts = [wrapped(label, 46) for label in labels]
+    columns = max(min(60 // (max(map(cell_len, labels)) + 8), len(labels)), 1)
+    rows = np.ceil(sum(text.count("\n") + 1 for text in texts) / columns) + bool(note)
     figure.set_figheight(figure.get_figheight() + 0.15 * rows)
-    figure.legend(handles, texts, loc="outside lower center", ncols=columns, columnspacing=1)
+    look = {"ncols": columns, "columnspacing": 1, "handlelength": 2.6, "title_fontsize": 7}
+    # matplotlib may pass over a label that starts with an underscore.
+    box = figure.legend(handles, [" "] * len(texts), loc="outside lower center", title=note, **look)
+    for shown, text in zip(box.get_texts(), texts, strict=True):
+        shown.set_text(text)
+    box.get_title().set_color("0.3")
 
 
 def count_tasks(axis: Any, ticks: int = 5) -> None:

@@ -1,74 +1,38 @@
 """Figures of the scores at the ends of tasks."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from bcl_jax.common.files import slug
-from bcl_jax.report.comparisons import Comparison, Entry, grouped
-from bcl_jax.report.error_bars import ERRORS, mean_and_error
+from bcl_jax.report import names
+from bcl_jax.report.comparisons import grouped
+from bcl_jax.report.error_bars import mean_and_error
 from bcl_jax.report.markup import Picture
-from bcl_jax.report.plotting import Figure, band, count_tasks, legend, render, style, wrapped
-
-
-@dataclasses.dataclass(frozen=True)
-class Panel:
-    """Entries of one column that are drawn together. Each has a run that did not diverge."""
-
-    comparison: Comparison
-    heading: str
-    entries: Sequence[Entry]
-    errors: str
-
-    @property
-    def title(self) -> str:
-        return f"{self.comparison.title}, {self.heading}"
-
-    @property
-    def score(self) -> str:
-        return self.comparison.score_name
-
-    @property
-    def labels(self) -> list[str]:
-        return [entry.label for entry in self.entries]
-
-    def caption(self, text: str, spread: str | None = "Bands") -> str:
-        counts = sorted({len({run.record["seed"] for run in e.runs}) for e in self.entries})
-        seeds = " to ".join(dict.fromkeys(map(str, (counts[0], counts[-1]))))
-        bars = f" {spread} show the {ERRORS[self.errors]}." if spread else ""
-        return f"{self.title}: {text} " + (
-            "One seed." if counts == [1] else f"Means of {seeds} seeds.{bars}"
-        )
-
-    def figure(
-        self, name: str, caption: str, draw: Callable[[Figure], None], height: float = 2.4
-    ) -> Picture:
-        def titled(figure: Figure) -> None:
-            figure.suptitle(wrapped(self.title, 56, 2), fontsize=8)
-            draw(figure)
-
-        return render(name, caption, titled, height)
+from bcl_jax.report.panels import Panel
+from bcl_jax.report.plotting import Figure, band, count_tasks, wrapped
+from bcl_jax.report.rounding import rounded
 
 
 def over_tasks(panel: Panel) -> Picture:
     def draw(figure: Figure) -> None:
         axes, lines = figure.subplots(), []
-        for index, entry in enumerate(panel.entries):
+        for entry in panel.entries:
             # A merged stream has one row, which follows all tasks.
             total = len(entry.runs[0].metrics)
             learned = np.arange(total)[total - entry.scores.shape[1] :]
             rows = learned >= entry.tasks[0]
             seen = entry.tasks[None] <= learned[rows, None]
             means = entry.scores[:, rows].mean(axis=2, where=seen[None])
-            lines.append(band(axes, learned[rows] + 1, means, panel.errors, **style(index, total)))
+            look = panel.style(entry, total)
+            lines.append(band(axes, learned[rows] + 1, means, panel.errors, **look))
         axes.set(xlabel="Tasks learned", ylabel=f"Average {panel.score}")
         count_tasks(axes.xaxis)
-        legend(figure, lines, panel.labels)
+        panel.legend(figure, lines, "Bands")
 
     return panel.figure(
-        "tasks", panel.caption("the test score over the tasks learned so far."), draw
+        "tasks",
+        panel.caption(f"the test {panel.score}, averaged over the tasks learned so far."),
+        draw,
     )
 
 
@@ -86,11 +50,14 @@ def matrices(panel: Panel) -> Picture:
             full[total - len(mean) :, entry.tasks] = mean
             edges = 0.5, total + 0.5, total + 0.5, 0.5
             image = axes.imshow(full, vmin=0, vmax=top, extent=edges, interpolation="nearest")
-            axes.set_title(wrapped(entry.label, 42 // columns + 1), fontsize=7)
+            if len(means) > 1:
+                axes.set_title(wrapped(entry.label, 42 // columns + 1), fontsize=7)
             for axis in axes.xaxis, axes.yaxis:
                 count_tasks(axis, 6 // columns)
             for (t, j), value in np.ndenumerate(full if total * columns <= 10 else ()):
-                text = "" if np.isnan(value) else f"{value:.0f}" if top == 100 else f"{value:.2g}"
+                if np.isnan(value):
+                    continue
+                text = rounded(value, places=0) if top == 100 else f"{value:.2g}"
                 color = "white" if value < 0.55 * top else "black"
                 axes.text(j + 1, t + 1, text, color=color, ha="center", va="center", fontsize=6)
         for axes in grid[len(means) :]:
@@ -99,37 +66,37 @@ def matrices(panel: Panel) -> Picture:
         figure.supylabel("After learning task", fontsize=8)
         figure.colorbar(image, ax=grid, label=f"Test {panel.score}", aspect=20 * rows, shrink=0.9)
 
-    caption = panel.caption("the test score on each task after learning each.", None)
+    panel = panel.alone(panel.entries[0]) if len(panel.entries) == 1 else panel
+    caption = panel.caption(f"the test {panel.score} on each task after learning each.", None)
     return panel.figure("matrix", caption, draw, 0.6 + rows * (2.0 / columns + 0.3))
 
 
 def trade_off(panel: Panel) -> Picture | None:
     """Forgetting against the score on each task as it ends."""
-    entries = [
-        entry
-        for entry in panel.entries
-        if entry.runs[0].record["forgetting"] is not None and len(set(entry.runs[0].metrics)) == 1
-    ]
+    panel = panel.only([entry for entry in panel.entries if entry.values("forgetting")])
 
     def draw(figure: Figure) -> None:
         axes, marks = figure.subplots(), []
-        for entry in entries:
+        for entry in panel.entries:
             x, dx = mean_and_error(entry.scores.diagonal(0, 1, 2).mean(axis=1), panel.errors)
-            forgetting = [entry.unit * (run.record["forgetting"] or 0) for run in entry.runs]
-            y, dy = mean_and_error(forgetting, panel.errors)
-            look = style(panel.entries.index(entry)) | {"linestyle": "", "markersize": 5}
+            y, dy = mean_and_error(entry.values("forgetting"), panel.errors)
+            look = panel.style(entry) | {"linestyle": "", "markersize": 5}
             marks.append(axes.errorbar(x, y, np.nan_to_num(dy), np.nan_to_num(dx), **look)[0])
         unit = " (points)" if panel.comparison.metric == "accuracy" else ""
         axes.set(xlabel=f"New-task {panel.score}", ylabel=f"Forgetting{unit}")
-        legend(figure, marks, [entry.label for entry in entries])
+        panel.legend(figure, marks, "Bars")
 
-    text = "forgetting against the test score on each task just after learning it."
-    return panel.figure("forgetting", panel.caption(text, "Bars"), draw) if entries else None
+    if not panel.entries:
+        return None
+    text = f"forgetting against the test {panel.score} on each task just after learning it."
+    return panel.figure("forgetting", panel.caption(text, "Bars"), draw)
 
 
-def across(panel: Panel, key: str) -> Picture:
-    """The final score against a setting. Where validation data chooses, its scores are shown."""
-    validated = panel.entries[0].settings["validation.fraction"] > 0
+def across(panel: Panel, file: str) -> Picture:
+    """The final score against `panel.across`: on validation data, if there is any."""
+    key = panel.across
+    runs, name = [run for entry in panel.entries for run in entry.runs], names.setting_name(key)
+    validated = any(run.record["validation"] is not None for run in runs)
     split = "validation" if validated else "test"
 
     def final(record: Any) -> float:
@@ -137,24 +104,28 @@ def across(panel: Panel, key: str) -> Picture:
 
     def draw(figure: Figure) -> None:
         axes, lines, ticks = figure.subplots(), [], set()
-        for index, entry in enumerate(panel.entries):
+        for entry in panel.entries:
             points = grouped(
                 sorted(entry.runs, key=lambda r: r.settings[key]), lambda r: r.settings[key]
             )
             values = [[entry.unit * final(run.record) for run in runs] for runs in points]
             mean, error = np.array([mean_and_error(own, panel.errors) for own in values]).T
             x = [runs[0].settings[key] for runs in points]
-            lines.append(axes.errorbar(x, mean, np.nan_to_num(error), **style(index))[0])
+            lines.append(axes.errorbar(x, mean, np.nan_to_num(error), **panel.style(entry))[0])
             ticks |= set(x)
         if min(ticks) > 0 and max(ticks) >= 10 * min(ticks):
             axes.set_xscale("log")
         shown = sorted(ticks)[:: -(-len(ticks) // 6)]
         axes.set_xticks(shown, [f"{tick:g}" for tick in shown])
         axes.minorticks_off()
-        axes.set(xlabel=key, ylabel=f"Final {split} {panel.score}")
-        legend(figure, lines, panel.labels)
+        axes.set(xlabel=name.capitalize(), ylabel=f"Final {split} {panel.score}")
+        panel.legend(figure, lines, "Bars")
 
     lost = {r.settings[key] for e in panel.entries for r in e.all_runs if r not in e.runs}
     note = f" Runs that diverged at {', '.join(map('{:g}'.format, sorted(lost)))} are left out."
-    text = f"the final {split} score against {key}.{note * bool(lost)}"
-    return panel.figure(slug(key), panel.caption(text, "Bars"), draw)
+    first = runs[0].settings["validation.first_tasks"]
+    when = f"after the first {first} tasks" if first else "after the last task"
+    text = f"the {split} {panel.score} {when}, against the {name}.{note * bool(lost)}"
+    if any(run.workdir.unfinished for run in runs):
+        text += " The sweep is unfinished."
+    return panel.figure(file, panel.caption(text, "Bars"), draw)

@@ -1,52 +1,33 @@
 """The table that closes a run."""
 
-import functools
-import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from rich import box
 from rich.console import Group
-from rich.table import Table
 from rich.text import Text
 
-from bcl_jax.common.results import Results, RunRecord, by_overrides
+from bcl_jax.common.results import Results, RunRecord, by_overrides, candidates, is_validated
+from bcl_jax.report import names
+from bcl_jax.report.folders import rules
+from bcl_jax.report.markup import Cell, Heading, Table
+from bcl_jax.report.rounding import ABSENT, mean_text
+from bcl_jax.report.terminal import paragraph, table_text
 
 END_TASKS = 10
 """How many tasks of a long stream are shown from each end."""
+_OVERALL = {"pooled": "Pooled", "average_incremental": "Average incremental", "anytime": "Anytime"}
+_TRANSFER = {
+    "forgetting": "Forgetting",
+    "backward_transfer": "Backward transfer",
+    "forward_transfer": "Forward transfer",
+}
+_UNITS = {"accuracy": "accuracy, %", "mse": "squared error", "mixed": "mixed scores"}
 
 
-def title(config: Mapping[str, Any]) -> str:
+def title(config: Mapping[str, Any], between: str = "/") -> str:
     """A config in a few words. A quick run always says that it is one."""
     methods = config.get("sweep", {}).get("method.name", [config["method"]["name"]])
-    return f"{config['name']}:{'/'.join(methods)}{',quick' if config['quick'] else ''}"
-
-
-def percent(values: Sequence[float | None], scale: float = 100, form: str = "z.2f") -> str:
-    """Fractions as mean ± population standard deviation, in percent.
-
-    >>> percent([0.9, 0.8]), percent([0.9]), percent([None])
-    ('85.00 ± 5.00', '90.00', 'undefined')
-    """
-    defined = [scale * value for value in values if value is not None]
-    if not defined:
-        return "undefined"
-    spread = f" ± {statistics.pstdev(defined):{form}}" if len(defined) > 1 else ""
-    return f"{statistics.fmean(defined):{form}}{spread}"
-
-
-class _Unit(NamedTuple):
-    """How the scores of some tasks are named and written."""
-
-    name: str
-    show: Callable[[Sequence[float | None]], str]
-
-
-def _unit(metrics: Sequence[str]) -> _Unit:
-    if set(metrics) == {"accuracy"}:
-        return _Unit("accuracy, %", percent)
-    name = "squared error" if set(metrics) == {"mse"} else "mixed scores"
-    return _Unit(name, functools.partial(percent, scale=1, form="z.4g"))
+    return f"{config['name']}:{between.join(methods)}{',quick' if config['quick'] else ''}"
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:
@@ -59,6 +40,26 @@ def settings_text(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={','.join(map(str, values))}" for key, values in lists.items())
 
 
+def _metric(results: Results) -> str:
+    return results["metrics"][0] if len(set(results["metrics"])) == 1 else "mixed"
+
+
+def _mean(values: Sequence[float | None], metric: str) -> str:
+    scaled = [v * (100 if metric == "accuracy" else 1) for v in values if v is not None]
+    if not scaled:
+        return "undefined"
+    return mean_text(scaled, metric) if len(scaled) == len(values) else ABSENT
+
+
+def _field(runs: Sequence[Any], field: str, metric: str) -> str:
+    """The mean of a field of the records. Those of older runs lack some."""
+    if not all(field in run for run in runs):
+        return ABSENT
+    # The records negate errors on validation data, so that more is better.
+    sign = -1 if (field, metric) == ("validation", "mse") else 1
+    return _mean([run[field] and sign * run[field] for run in runs], metric)
+
+
 def _ok(runs: Sequence[RunRecord]) -> list[RunRecord]:
     return [run for run in runs if run["status"] == "ok"]
 
@@ -67,87 +68,99 @@ def _swept(overrides: Mapping[str, Any], results: Results) -> dict[str, Any]:
     return {key: overrides[key] for key in results["config"]["sweep"] if key in overrides}
 
 
-def _task_table(runs: Sequence[RunRecord], metrics: Sequence[str]) -> Table:
-    table, tasks, unit = Table(box=box.SIMPLE), len(metrics), _unit(metrics)
-    mixed = len(set(metrics)) > 1
-    table.add_column("Test set" if mixed else f"Test {unit.name}")
-    table.add_column(
-        f"mean ± std of {len(runs)} seeds" if len(runs) > 1 else "1 seed", justify="right"
-    )
-    for task, metric in enumerate(metrics):
-        if tasks <= 2 * END_TASKS or min(task, tasks - 1 - task) < END_TASKS:
-            name, show = _unit([metric])
-            label = f"Task {task + 1}, {name}" if mixed else f"Task {task + 1}"
-            table.add_row(label, show([run["scores"][-1][task] for run in runs]))
+def _rules(run: RunRecord, results: Results) -> dict[str, str]:
+    return rules(run, run["overrides"].get("scenario", results["config"]["scenario"]))
+
+
+def _poolable(runs: Sequence[RunRecord], results: Results) -> dict[str, list[RunRecord]]:
+    """One point's runs, by those of their `rules` in which they differ."""
+    found, groups = [_rules(run, results) for run in runs], dict[str, list[RunRecord]]()
+    telling = {key for own in found for key in own if own[key] != found[0][key]}
+    for run, own in zip(runs, found, strict=True):
+        groups.setdefault(names.phrases({k: own[k] for k in own if k in telling}), []).append(run)
+    return groups
+
+
+def _overall(results: Results) -> dict[str, str]:
+    held_out = results["config"]["validation"]["fraction"] > 0
+    return _OVERALL | ({"anytime": "Anytime (validation)"} if held_out else {})
+
+
+def _task_table(results: Results) -> Table:
+    metrics, metric, rows = results["metrics"], _metric(results), []
+    groups = _poolable(_ok(results["runs"]), results)
+    header = [Heading("Test set" if metric == "mixed" else f"Test {_UNITS[metric]}")]
+    for rule, runs in groups.items():
+        header.append(
+            Heading(f"mean ± std, {len(runs)} seeds" if len(runs) > 1 else "1 seed", rule)
+        )
+    for task, own in enumerate(metrics):
+        if len(metrics) <= 2 * END_TASKS or min(task, len(metrics) - 1 - task) < END_TASKS:
+            label = f"Task {task + 1}, {_UNITS[own]}" if metric == "mixed" else f"Task {task + 1}"
+            scores = ([run["scores"][-1][task] for run in runs] for runs in groups.values())
+            rows.append([Cell(label), *(Cell(_mean(values, own)) for values in scores)])
         elif task == END_TASKS:
-            table.add_row("…", "…")
-    if mixed:  # A mean of accuracies and errors says nothing.
-        return table
-    table.add_section()
-    average = "Average accuracy" if metrics[0] == "accuracy" else "Average error"
-    table.add_row(average, unit.show([run["final"] for run in runs]), style="bold")
-    table.add_row("Forgetting", unit.show([run["forgetting"] for run in runs]))
-    table.add_row("Backward transfer", unit.show([run["backward_transfer"] for run in runs]))
-    table.add_row("Forward transfer", unit.show([run["forward_transfer"] for run in runs]))
-    if runs[0]["validation"] is not None:
-        table.add_section()
-        table.add_row("On validation data", unit.show(_validation(runs, metrics)))
-    return table
-
-
-def _validation(runs: Sequence[RunRecord], metrics: Sequence[str]) -> list[float | None]:
-    """The records negate errors, so that more is better. Errors alone are shown as errors."""
-    sign = -1 if set(metrics) == {"mse"} else 1
-    return [run["validation"] and sign * run["validation"] for run in runs]
+            rows.append([Cell("…")] * len(header))
+    if metric == "mixed":  # A mean of accuracies and errors says nothing.
+        return Table("", header, rows)
+    average = "Average accuracy" if metric == "accuracy" else "Average error"
+    fields = {"final": average} | _overall(results) | _TRANSFER
+    if any(run["validation"] is not None for run in results["runs"]):
+        fields["validation"] = "On validation data"
+    rows.append([Cell("")] * len(header))
+    for field, label in fields.items():
+        texts = label, *(_field(runs, field, metric) for runs in groups.values())
+        rows.append([Cell(text, bold=field == "final") for text in texts])
+    return Table("", header, rows)
 
 
 def _sweep_table(results: Results) -> Table:
     """One row per point. Where validation data chooses, test scores are for the winners alone."""
-    validated = results["config"]["validation"]["fraction"] > 0
-    keys = list(results["config"]["sweep"])
-    table = Table(box=box.SIMPLE, pad_edge=False)
-    for key in keys:
-        table.add_column(Text(key.replace(".", ".\n")), overflow="fold")
-    unit = _unit(results["metrics"])
-    scores = [f"Validation\n{unit.name}"] if validated else [f"Test\n{unit.name}", "Forgetting"]
-    for heading in ("Seeds", *scores):
-        table.add_column(heading, justify="right", overflow="fold")
-    for point in by_overrides(results["trials"] or results["runs"]):
-        ok = _ok(point)
-        columns = (
-            [_validation(ok, results["metrics"])]
-            if validated
-            else [[run["final"] for run in ok], [run["forgetting"] for run in ok]]
+    keys, metric = list(results["config"]["sweep"]), _metric(results)
+    fields = {"final": f"Test {_UNITS[metric]}"} | _OVERALL | {"forgetting": "Forgetting"}
+    if is_validated(results):
+        fields = {"validation": f"Validation {_UNITS[metric]}"}
+    points = [_poolable(point, results) for point in by_overrides(candidates(results))]
+    ruled, rows = any(len(groups) > 1 for groups in points), []
+    for rule, runs in (item for groups in points for item in groups.items()):
+        ok = _ok(runs)
+        texts = (
+            *(str(runs[0]["overrides"].get(key, "")) for key in keys),
+            *([rule] if ruled else []),
+            str(len(ok)) if ok == runs else f"{len(ok)} of {len(runs)}",
+            *(_field(ok, field, metric) if ok else "diverged" for field in fields),
         )
-        table.add_row(
-            *(Text(str(point[0]["overrides"].get(key, ""))) for key in keys),
-            str(len(ok)) if ok == point else f"{len(ok)} of {len(point)}",
-            *(unit.show(column) if ok else "diverged" for column in columns),
-        )
-    return table
+        rows.append([Cell(text) for text in texts])
+    named = [*keys, "Runs"] if ruled else keys
+    return Table("", [Heading(t) for t in (*named, "Seeds", *fields.values())], rows, len(named))
 
 
 def _selection_notes(results: Results) -> Iterator[str]:
-    validation, unit = results["config"]["validation"], _unit(results["metrics"])
-    if not validation["fraction"]:
+    first, metric = results["config"]["validation"]["first_tasks"], _metric(results)
+    if not is_validated(results):
         yield "Test scores choose nothing. To choose settings, set validation.fraction, as to 0.1."
+        return
+    tasks = f" of the first {first} tasks" if first else ""
     for choice in results["selection"]:
-        finals = [
-            run["final"] for run in _ok(results["runs"]) if run["overrides"] == choice["overrides"]
-        ]
-        tasks = (
-            f" of the first {validation['first_tasks']} tasks" if validation["first_tasks"] else ""
-        )
         settings = settings_text(_swept(choice["overrides"], results))
         yield f"Best on validation data{tasks}: {settings}"
-        yield f"  Its test {unit.name}: {unit.show(finals)}"
+        own = [run for run in _ok(results["runs"]) if run["overrides"] == choice["overrides"]]
+        for rule, runs in _poolable(own, results).items():
+            name = names.qualified(f"Its test {_UNITS[metric]}", rule)
+            yield f"  {name}: {_field(runs, 'final', metric)}"
+            yield from (f"  {n}: {_field(runs, f, metric)}" for f, n in _overall(results).items())
         for key in choice["edges"]:
             yield f"  Warning: its {key} lies on the grid's edge. Try values beyond it."
+    if results["selection"]:
+        yield "All of the workdir's points compete, each pair on the seeds that both have."
 
 
 def _notes(results: Results) -> Iterator[str]:
     if results["config"]["sweep"]:
         yield from _selection_notes(results)
+    used = (_rules(run, results).get("scoring") for run in results["runs"])
+    for rule in dict.fromkeys(filter(None, used)):
+        yield f"Scoring: Class-IL predicts {names.SCORING_RULES.get(rule, rule)}."
     if results["config"]["quick"]:
         yield "Quick run: a shrunk experiment, not comparable with published figures."
     for point in by_overrides(results["trials"]) + by_overrides(results["runs"]):
@@ -163,13 +176,14 @@ def _notes(results: Results) -> Iterator[str]:
 
 def summary(results: Results) -> Group:
     """What `run_experiment` gave, as means over the seeds that did not diverge."""
-    config, ok = results["config"], _ok(results["runs"])
-    heading = Text(f"{title(config)} on {config['data']['source']}", style="bold")
-    tables = (
-        [_sweep_table(results)]
-        if config["sweep"]
-        else [_task_table(ok, results["metrics"])]
-        if ok
-        else []
-    )
-    return Group(heading, *tables, *map(Text, _notes(results)))
+    config, tables = results["config"], []
+    # A long list of methods may wrap between two of them.
+    name = title(config)
+    if len(name) > 60:
+        name = title(config, ", ")
+    if config["sweep"] and candidates(results):
+        tables = [Text(), table_text(_sweep_table(results)), Text()]
+    elif _ok(results["runs"]):
+        tables = [Text(), table_text(_task_table(results)), Text()]
+    heading = paragraph(f"{name} on {config['data']['source']}", "bold")
+    return Group(heading, *tables, *map(paragraph, _notes(results)))

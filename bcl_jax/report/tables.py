@@ -1,152 +1,283 @@
 """What the tables of a report say."""
 
-import math
-import statistics
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from bcl_jax.report.comparisons import Comparison, Entry, grouped
-from bcl_jax.report.error_bars import ERRORS, mean_and_error
-from bcl_jax.report.markup import Table
+from bcl_jax.report import measures, names
+from bcl_jax.report.arrangement import Arrangement
+from bcl_jax.report.comparisons import Column, Comparison, Entry, grouped
+from bcl_jax.report.error_bars import ERRORS
+from bcl_jax.report.markup import Cell, Heading, Table
+from bcl_jax.report.measures import COSTS, METRICS
+from bcl_jax.report.rounding import ABSENT, bytes_text, rounded
 
-ABSENT = "–"
-
-
-class Cell(NamedTuple):
-    """One method in one column, as a row of the CSV file. None stands for undefined."""
-
-    benchmark: str
-    protocol: str
-    metric: str
-    scenario: str
-    method: str
-    n: int
-    diverged: int
-    mean: float | None
-    error: float | None
-    error_kind: str
-    stored_examples: int | str | None
-    updates: int | None
-    train_seconds: float | None
-    baseline: str
-    pairs: int
-    difference: float | None
-    difference_ci95: float | None
-    settings: str
+_FURTHER = ("pooled", "average_incremental", "anytime", "forgetting", "backward_transfer")
+_SIDE_BY_SIDE = 6
+"""The most columns of scores in one table. Beyond it, each scenario gets its own."""
 
 
-def _summary(values: Sequence[float], errors: str) -> tuple[float | None, float | None]:
-    if not values:
-        return None, None
-    mean, error = map(float, mean_and_error(values, errors))
-    return mean, None if math.isnan(error) else error
+def scoring_note(columns: Sequence[Column]) -> str:
+    """Which rule made the figures of the class scenario."""
+    rules = grouped((column for column in columns if column.scoring), lambda c: c.scoring)
+    return " ".join(
+        f"{' and '.join(column.label for column in own) if len(rules) > 1 else 'Class-IL'} "
+        f"predicts {names.SCORING_RULES.get(own[0].scoring or '', own[0].scoring)}."
+        for own in rules
+    )
 
 
-def _stored(entry: Entry) -> int | str | None:
-    method = entry.settings["method.name"]
-    # What a user's own method stores is unknown, unless it has the usual setting.
-    usual = "all" if method == "offline" else None if ":" in method else 0
-    return entry.settings.get("method.memory_size", usual)
+def _seeds(entry: Entry) -> str:
+    return f"{len(entry.runs)} of {len(entry.all_runs)}" if entry.diverged else str(len(entry.runs))
 
 
-def cells(comparison: Comparison, errors: str, baseline: str | None) -> Iterator[Cell]:
-    """A column's baseline is its first row with that label or method. Unnamed, bcl or the first."""
-    for heading, entries in comparison.columns.items():
-        named = [e for e in entries if (baseline or "bcl") in (e.label, e.settings["method.name"])]
-        base = next(iter(named if baseline else [*named, *entries]), None)
-        for entry in entries:
-            ours, theirs, runs = (
-                entry.finals,
-                base.finals if base and base is not entry else {},
-                entry.runs,
-            )
-            pairs = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
-            yield Cell(
-                *comparison[:3],
-                heading,
-                entry.label,
-                len(runs),
-                len(entry.all_runs) - len(runs),
-                *_summary(list(ours.values()), errors),
-                errors,
-                _stored(entry),
-                round(statistics.fmean(r.record["updates"] for r in runs)) if runs else None,
-                statistics.fmean(run.train_seconds for run in runs) if runs else None,
-                base.label if base else "",
-                len(pairs),
-                *_summary(pairs, "ci95"),
-                entry.own_settings,
-            )
+def _span(field: str, values: Sequence[Any]) -> str:
+    """A cost's least and greatest value, where the scenarios differ.
 
-
-def _number(cell: Cell, value: float, sign: str = "") -> str:
-    return f"{value:{sign}z{'.2f' if cell.metric == 'accuracy' else '.3g'}}"
-
-
-def _score(cell: Cell) -> str:
-    if cell.mean is None:
-        return "diverged"
-    error = "" if cell.error is None else f" ± {_number(cell, cell.error)}"
-    total = f" of {cell.n + cell.diverged}" if cell.diverged else ""
-    return f"{_number(cell, cell.mean)}{error} ({cell.n}{total})"
-
-
-def _difference(cell: Cell) -> str:
-    if cell.difference is None:
-        return "baseline" if cell.method == cell.baseline else ABSENT
-    signs = (-1, 1) if cell.difference_ci95 is not None else ()
-    ends = [_number(cell, cell.difference + s * (cell.difference_ci95 or 0), "+") for s in signs]
-    interval = f" [{', '.join(ends)}]" if ends else ""
-    return f"{_number(cell, cell.difference, '+')}{interval} ({cell.pairs})"
-
-
-def _span(values: Sequence[float | str | None]) -> str:
-    """The least and the greatest, where the scenarios differ.
-
-    >>> _span([940, 1880]), _span([2.04, 2.01]), _span([None]), _span(["all"])
-    ('940–1,880', '2', '?', 'all')
+    >>> _span("updates", [940, 1880]), _span("train_seconds", [2.04, 2.01])
+    ('940–1,880', '2')
     """
 
     def text(value: float | str) -> str:
         if isinstance(value, str):
             return value
+        if field == "stored_bytes":
+            return bytes_text(value)
         return f"{value:.2g}" if value < 10 else f"{value:,.0f}"
 
-    known = sorted(value for value in values if value is not None)
-    return "–".join(dict.fromkeys(map(text, known[:1] + known[-1:]))) or "?"
+    if not values or None in values:
+        return ABSENT
+    ends = sorted(values, key=lambda value: float("inf") if value == "all" else value)
+    return "–".join(dict.fromkeys(map(text, (ends[0], ends[-1]))))
 
 
-def _costs(own: Sequence[Cell]) -> list[str]:
-    costs = [(cell.stored_examples, cell.updates, cell.train_seconds) for cell in own]
-    return [_span(values) for values in zip(*costs, strict=True)]
+@dataclasses.dataclass(frozen=True)
+class _Sheet:
+    """Some columns of a comparison, from which tables are made."""
 
+    comparison: Comparison
+    columns: Sequence[Column]
+    arrangement: Arrangement
+    errors: str
 
-def tables(comparison: Comparison, own: Sequence[Cell]) -> Iterator[Table]:
-    """The final scores and, if any seeds pair up, the differences."""
-    rows = []
-    for row in grouped(own, lambda cell: cell.method):
-        scores = {cell.scenario: _score(cell) for cell in row}
-        shown = [scores.get(heading, ABSENT) for heading in comparison.columns]
-        rows.append([row[0].method, *shown, *_costs(row)])
-    runs = [run for column in comparison.columns.values() for e in column for run in e.all_runs]
-    chosen = any(run.workdir.results["selection"] for run in runs)
-    cost_names = ["Stored", "Updates", "Time (s)"]
-    selection = "Swept settings were chosen on validation data. " if chosen else ""
-    notes = (
-        "Stored is the memory's capacity in examples. Updates and training time are per run. "
-        f"{selection}Protocol: {comparison.protocol}."
-    )
-    yield Table(
-        f"{comparison.title}: final average test {comparison.score_name}. Mean ± "
-        f"{ERRORS[own[0].error_kind]} over (n) seeds, without those that diverged. {notes}",
-        ["Method", *comparison.columns, *cost_names],
-        rows,
-    )
-    # One row per cell, since intervals side by side are wider than a page.
-    if any(cell.pairs for cell in own):
-        yield Table(
-            f"{comparison.title}: {comparison.score_name} less that of the scenario's baseline, "
-            f"paired by seed. Mean [95% t-interval] over (n) pairs. {notes}",
-            ["Method", "Scenario", "Difference", *cost_names],
-            [[c.method, c.scenario, _difference(c), *_costs([c])] for c in own if c.baseline],
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        return [entry for column in self.columns for entry in column.entries]
+
+    @functools.cached_property
+    def rows(self) -> list[list[Entry]]:
+        """The entries of each label."""
+        return grouped(sorted(self.entries, key=self.arrangement.rank), lambda entry: entry.label)
+
+    @functools.cached_property
+    def seeds(self) -> int | None:
+        """The number that all entries have, so that the caption can give it."""
+        counts = {len(entry.all_runs) for entry in self.entries if entry.runs}
+        whole = not any(entry.diverged and entry.runs for entry in self.entries)
+        return counts.pop() if len(counts) == 1 and whole else None
+
+    def table(
+        self, label: str, sentences: Sequence[str], columns: Sequence[tuple[Heading, list[Cell]]]
+    ) -> Table:
+        scenario = f", {self.columns[0].label}" if len(self.columns) == 1 else ""
+        caption = f"{self.comparison.title}{scenario}: {' '.join(filter(None, sentences))}"
+        methods = [Cell(row[0].label) for row in self.rows]
+        header, cells = zip((Heading("Method"), methods), *columns, strict=True)
+        return Table(caption, header, list(zip(*cells, strict=True)), label=label)
+
+    def cells(self, column: Column, cell: Callable[[Entry], Cell]) -> list[Cell]:
+        own = {entry.label: cell(entry) for entry in column.entries}
+        return [own.get(row[0].label, Cell(ABSENT)) for row in self.rows]
+
+    def scores(self, column: Column, field: str, counted: bool) -> list[Cell]:
+        metric = self.comparison.metric
+        found = {e.label: measures.estimate(e.values(field), self.errors) for e in column.entries}
+        shown = [float(rounded(mean, metric)) for mean, _ in found.values() if mean is not None]
+        best = (max if measures.more_is_better(field, metric) else min)(shown, default=None)
+
+        def cell(entry: Entry) -> Cell:
+            mean, error = found[entry.label]
+            note = f"({_seeds(entry)})" if counted and not self.seeds else ""
+            if not entry.runs and counted:
+                return Cell(entry.withheld or "diverged")
+            if mean is None:
+                return Cell(ABSENT)
+            text, spread = rounded(mean, metric), "" if error is None else rounded(error, metric)
+            bold = len(shown) > 1 and float(text) == best
+            return Cell(f"{text} ± {spread}" if spread else text, bold, note)
+
+        return self.cells(column, cell)
+
+    def cost(self, field: str) -> list[Cell]:
+        values = ([measures.costs(e)[field] for e in row if e.runs] for row in self.rows)
+        return [Cell(_span(field, own)) for own in values]
+
+    def spread_note(self) -> str:
+        spread = ERRORS[self.errors]
+        if self.seeds:
+            return "One seed." if self.seeds == 1 else f"Mean ± {spread} over {self.seeds} seeds."
+        left_out = ", without those that diverged" * any(e.diverged for e in self.entries)
+        scored = any(entry.runs for entry in self.entries)
+        return f"Mean ± {spread} over (n) seeds{left_out}." if scored else ""
+
+    def protocol_notes(self) -> Iterator[str]:
+        yield scoring_note(self.columns)
+        if any(entry.chosen for entry in self.entries):
+            yield "Swept settings were chosen on validation data."
+        if any(entry.withheld for entry in self.entries):
+            yield "A sweep that is unfinished, or has no winner, shows no test score."
+        # Within a column, the rows' labels say so.
+        for row in (row for row in self.rows if len({e.settings["corrections"] for e in row}) > 1):
+            own = [(c, e) for c in self.columns for e in c.entries if e.label == row[0].label]
+            states = (
+                f"{c.label} {names.corrections_name(e.settings['corrections'])}" for c, e in own
+            )
+            yield f"{row[0].label}: {'; '.join(states)}."
+        yield f"Setup: {self.comparison.setup}."
+
+    def measured(self, label: str, fields: Sequence[str]) -> Table:
+        """Each of the metrics for each scenario, and then the costs."""
+        metrics, costs = ([f for f in fields if f in kind] for kind in (METRICS, COSTS))
+        score, cells = self.comparison.score_name, []
+        for column in self.columns:
+            for field in metrics:
+                heading = Heading(METRICS[field].heading, column.label * (len(self.columns) > 1))
+                if metrics == ["final"]:
+                    heading = Heading(heading.group or score.capitalize())
+                elif len(metrics) == 1:
+                    heading = Heading(heading.group or heading.text)
+                cells.append((heading, self.scores(column, field, field == metrics[0])))
+        cells += [(Heading(COSTS[field].heading), self.cost(field)) for field in costs]
+
+        opening = f"{score}." if metrics else "costs."
+        meanings = [METRICS[field].meaning.format(score.removesuffix(" (%)")) for field in metrics]
+        if metrics == ["final"]:
+            opening, meanings = f"final test {score}, averaged over tasks.", []
+        if "anytime" in metrics and self.entries[0].settings["validation.fraction"]:
+            meanings.insert(metrics.index("anytime") + 1, "It is measured on validation data.")
+        shown = [cell for _, own in cells for cell in own]
+        ranged = any(
+            ABSENT in c.text[1:] for _, own in cells[len(cells) - len(costs) :] for c in own
         )
+        sentences = [
+            opening,
+            self.spread_note() * bool(metrics),
+            "The best of each column is bold." * any(cell.bold for cell in shown),
+            *meanings,
+            *(COSTS[field].meaning for field in costs),
+            "A range spans the scenarios." * ranged,
+            "A dash is undefined or not recorded." * (Cell(ABSENT) in shown),
+            *(self.protocol_notes() if metrics else [f"Setup: {self.comparison.setup}."]),
+        ]
+        return self.table(label, sentences, cells)
+
+    def differences(self) -> Iterator[Table]:
+        """If any seeds pair up."""
+        metric, bases = self.comparison.metric, map(self.arrangement.baseline_of, self.columns)
+        paired = [
+            (column, base)
+            for column, base in zip(self.columns, bases, strict=True)
+            if any(measures.differences(entry, base) for entry in column.entries)
+        ]
+
+        def cell(base: Entry | None, entry: Entry) -> Cell:
+            pairs = measures.differences(entry, base)
+            mean, error = measures.estimate(pairs, "ci95")
+            if mean is None:
+                return Cell("baseline" if entry is base else ABSENT)
+            text = rounded(mean, metric, "+")
+            if error is not None:
+                text += f" [{', '.join(rounded(mean + e, metric, '+') for e in (-error, error))}]"
+            return Cell(text, note="" if len(counts) == 1 else f"({len(pairs)})")
+
+        if paired:
+            counts = {len(measures.differences(e, b)) for c, b in paired for e in c.entries} - {0}
+            over = names.count(min(counts), "pair") if len(counts) == 1 else "(n) pairs"
+            sentences = [
+                f"final test {self.comparison.score_name} less the baseline's, paired by seed.",
+                "One pair." if counts == {1} else f"Mean [95% t-interval] over {over}.",
+                *self.protocol_notes(),
+            ]
+            cells = [
+                (
+                    Heading(column.label if len(self.columns) > 1 else "Difference"),
+                    self.cells(column, functools.partial(cell, base)),
+                )
+                for column, base in paired
+            ]
+            yield self.table("differences", sentences, cells)
+
+    def chosen(self) -> Iterator[Table]:
+        """If validation data chose any settings."""
+        rows, edges = [], False
+        scenarios = {id(entry): column.label for column in self.columns for entry in column.entries}
+        for entry in (entry for row in self.rows for entry in row):
+            for key, value in entry.chosen.items():
+                runs = [run for run in entry.all_runs if key in run.tuned]
+                tried = list(dict.fromkeys(value for run in runs for value in run.tried(key)))
+                edge = any(key in run.edges for run in runs)
+                texts = (
+                    *(entry.label, scenarios[id(entry)], names.setting_name(key)),
+                    *(names.setting_value(value) + " †" * edge, _tried(tried)),
+                )
+                rows.append([Cell(text) for text in texts])
+                edges |= edge
+        if rows:
+            first = {
+                r.settings["validation.first_tasks"]
+                for e in self.entries
+                if e.chosen
+                for r in e.all_runs
+            }
+            tasks = " or ".join(f"the first {n} tasks" if n else "all tasks" for n in first)
+            caption = (
+                f"{self.comparison.title}: the settings with the best validation "
+                f"{self.comparison.score_name.removesuffix(' (%)')} after {tasks}."
+                f"{' † marks the least or greatest value tried.' * edges}"
+            )
+            header = [
+                Heading(text) for text in ("Method", "Scenario", "Setting", "Chosen", "Tried")
+            ]
+            yield Table(caption, header, rows, len(header), "settings")
+
+
+def _tried(values: Sequence[Any]) -> str:
+    """
+    >>> _tried([0.1, 0.01]), _tried(range(1000, 1009)), _tried(["sgd", "adam"])
+    ('0.01; 0.1', '9 from 1,000 to 1,008', 'sgd; adam')
+    """
+    ordered = all(type(value) in (int, float) for value in values)
+    texts = [names.setting_value(value) for value in (sorted(values) if ordered else values)]
+    if ordered and len(texts) > 6:
+        return f"{len(texts)} from {texts[0]} to {texts[-1]}"
+    return "; ".join(texts)
+
+
+def tables(
+    comparison: Comparison, arrangement: Arrangement, errors: str, fields: Sequence[str]
+) -> Iterator[Table]:
+    """The scores and costs that `fields` names, or else the usual ones; differences; settings."""
+    sheet, scenarios = (
+        _Sheet(comparison, comparison.columns, arrangement, errors),
+        comparison.columns,
+    )
+    if fields:
+        plans = {"scores": fields}
+    elif len(scenarios) < 3:
+        plans = {"final": ("final", *COSTS), "metrics": _FURTHER}
+    else:
+        stored, time = ("stored_examples", "stored_bytes"), ("updates", "train_seconds")
+        plans = {"final": ("final", *stored), "metrics": _FURTHER, "costs": time}
+    for index, (label, own) in enumerate(plans.items()):
+        metrics = sum(field in METRICS for field in own)
+        if len(scenarios) > 1 and metrics > 1 and metrics * len(scenarios) > _SIDE_BY_SIDE:
+            for column in scenarios:
+                if not fields and not any(entry.runs for entry in column.entries):
+                    continue
+                alone = dataclasses.replace(sheet, columns=[column])
+                yield alone.measured(f"{label}-{column.label}", own)
+        elif not index or any(entry.runs for entry in sheet.entries):
+            yield sheet.measured(label, own)
+    yield from sheet.differences()
+    yield from sheet.chosen()
