@@ -35,8 +35,8 @@ METHODS = {
 SCENARIOS = {"task": "Task-IL", "domain": "Domain-IL", "class": "Class-IL"}
 SCORING = {"seen": "seen classes", "all": "all outputs"}
 SCORING_RULES = {
-    "seen": "among the classes seen so far",
-    "all": "among all outputs, also those of classes yet to come",
+    "seen": "each learned task among the classes seen so far",
+    "all": "each task among all outputs, also those of classes yet to come",
 }
 MNIST_SHA256 = "d196c623c750515bf73ed63c7cdc9d439ef5205e6e397fe3d5e701c9a178a50d"
 """The `fingerprint` of MNIST."""

@@ -160,7 +160,7 @@ def _notes(results: Results) -> Iterator[str]:
         yield from _selection_notes(results)
     used = (_rules(run, results).get("scoring") for run in results["runs"])
     for rule in dict.fromkeys(filter(None, used)):
-        yield f"Scoring: Class-IL predicts {names.SCORING_RULES.get(rule, rule)}."
+        yield f"Class-IL scores {names.SCORING_RULES.get(rule, rule)}."
     if results["config"]["quick"]:
         yield "Quick run: a shrunk experiment, not comparable with published figures."
     for point in by_overrides(results["trials"]) + by_overrides(results["runs"]):

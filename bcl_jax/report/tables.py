@@ -23,7 +23,7 @@ def scoring_note(columns: Sequence[Column]) -> str:
     rules = grouped((column for column in columns if column.scoring), lambda c: c.scoring)
     return " ".join(
         f"{' and '.join(column.label for column in own) if len(rules) > 1 else 'Class-IL'} "
-        f"predicts {names.SCORING_RULES.get(own[0].scoring or '', own[0].scoring)}."
+        f"scores {names.SCORING_RULES.get(own[0].scoring or '', own[0].scoring)}."
         for own in rules
     )
 
