@@ -12,7 +12,7 @@ import textwrap
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
-from bcl_jax.report.markup import Cell, Picture, Table, one_line
+from bcl_jax.report.markup import Cell, Picture, Table, heading_words, one_line
 
 # In points: 5.5 inches, and the space between two columns.
 TEXT_WIDTH, _GAP = 397, 6
@@ -98,7 +98,7 @@ def _cell_width(cell: Cell) -> float:
 def _lines(text: str, room: float) -> list[str]:
     """Wrapped at spaces, and within those words that would take a third of the page."""
     lines = [""]
-    for word in one_line(text).split(" "):
+    for word in heading_words(text):
         if lines[-1] and _width(f"{lines[-1]} {word}") > room:
             lines.append("")
         for character in f" {word}" if lines[-1] else word:

@@ -87,6 +87,15 @@ def one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", " ".join(text.split()))
 
 
+def heading_words(text: str) -> list[str]:
+    """The parts between which a heading may wrap. A short bracket is one.
+
+    >>> heading_words("Class-IL (2 epochs)")
+    ['Class-IL', '(2 epochs)']
+    """
+    return re.findall(r"\([^()]{,12}\)(?!\S)|\S+", one_line(text))
+
+
 def markdown_grid(rows: Sequence[Sequence[str]]) -> str:
     """A header and its rows, aligned so that they also read well in a terminal."""
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]

@@ -57,6 +57,7 @@ _WORDS = {
     "data.sha256": "data hash",
     "data.normalize": "normalisation",
     "data.augment": "augmentation",
+    "stream.randomize": "randomisation by seed",
     "stream.order": "class order",
     "validation.fraction": "validation fraction",
     "validation.first_tasks": "tasks of a trial",

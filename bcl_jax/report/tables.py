@@ -150,7 +150,7 @@ class _Sheet:
                 cells.append((heading, self.scores(column, field, field == metrics[0])))
         cells += [(Heading(COSTS[field].heading), self.cost(field)) for field in costs]
 
-        opening = f"{score}." if metrics else "costs."
+        opening = f"metrics of {score}." if metrics else "costs."
         meanings = [METRICS[field].meaning.format(score.removesuffix(" (%)")) for field in metrics]
         if metrics == ["final"]:
             opening, meanings = f"final test {score}, averaged over tasks.", []

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from bcl_jax.report.markup import Cell, Table, one_line
+from bcl_jax.report.markup import Cell, Table, heading_words, one_line
 
 _GAP = "  "
 
@@ -44,7 +44,7 @@ def _headings(table: Table) -> list[list[str]]:
     headings = []
     for index, heading in enumerate(table.header):
         room = max(cell_len(_plain(cell)) for cell in table.column(index))
-        own = [one_line(text).split(" ") for text in (heading.group, heading.text) if text]
+        own = [heading_words(text) for text in (heading.group, heading.text) if text]
         room = max([room, *(cell_len(word) for words in own for word in words)])
         headings.append([line for words in own for line in _wrapped(words, room)])
     return headings
@@ -106,7 +106,8 @@ def table_text(table: Table) -> Text:
     """Its caption and rows. Columns that do not fit follow in a further block."""
     parts = list(table.parts(lambda part: _span(part) <= _room()))
     blocks = [list(_grid(part)) for part in parts]
-    if len(parts) > 2 or any(_span(part) > _room() for part in parts):
+    crowded = table.names > 1 and len(parts) > 2
+    if crowded or any(_span(part) > _room() for part in parts):
         blocks = list(_names_above(table))
     caption = [paragraph(table.caption)] if table.caption else []
     return Text("\n\n").join([*caption, *(Text("\n").join(block) for block in blocks)])
