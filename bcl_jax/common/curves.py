@@ -92,8 +92,9 @@ def _rows(workdir: Path, sweep: Sweep) -> Iterator[tuple[RunKey, list[str]]]:
                 raise ValueError(f"its first line must be {','.join(names)}")
             # A process that was killed may have torn the last row, which is an unfinished run's.
             for row in (row for row in rows if len(row) >= len(names)):
-                seed, *cells = row[len(sweep) :]
-                yield (*map(restored, sorted(sweep), row), seed), cells
+                # pandas saves whole numbers as 1.0 in a column with gaps.
+                seed, *cells = (cell.strip().removesuffix(".0") for cell in row[len(sweep) : -1])
+                yield (*map(restored, sorted(sweep), row), seed), [*cells, row[-1]]
     except (OSError, csv.Error, ValueError) as error:
         raise unreadable(workdir, error) from None
 

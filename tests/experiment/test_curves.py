@@ -124,6 +124,13 @@ def test_curves_survive_a_spreadsheet_or_are_left_alone(workdir, config, tmp_pat
     assert (tmp_path / "tables.md").exists()
 
 
+def test_whole_numbers_with_a_point_are_read(tmp_path):
+    lines = [",".join(curves.header([])), "0.0,1.0,2.0,2.0, accuracy ,1.0,1.0"]
+    (tmp_path / "curves.csv").write_text("\n".join(lines))
+    curve = curves.read_curves(tmp_path, {}, [("0",)])["0",]
+    assert (curve.total_step.tolist(), curve.scores.tolist()) == ([2], [[1.0]])
+
+
 @pytest.mark.parametrize(
     "shown", ["0.00316227766016838", "0.00316227766016837", "3.16E-03", "0.003"]
 )
