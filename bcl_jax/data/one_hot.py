@@ -124,21 +124,24 @@ def align_labels(
     return labels
 
 
+def _named_classes(head: Head, names: Names) -> list[tuple[Label, str]]:
+    """A task's classes with their names. A text label is its own, which a column may share."""
+    if is_numbered(names):
+        return [(label, label) for label in head.labels if isinstance(label, str)]
+    return [(label, name) for label, name in enumerate(names) if label in head.labels]
+
+
 def check_one_hot_tasks(scenario: str, heads: Sequence[Head], columns: Sequence[Columns]) -> None:
     """Refuses tasks that share outputs, but number the columns of their frames differently."""
     classes: dict[str, tuple[int, Label]] = {}
     names: dict[Label, tuple[int, str]] = {}
     for task, (head, own) in enumerate(zip(heads, columns, strict=True), 1):
-        if scenario == "task" or is_numbered(own.labels):
-            continue
-        for label, name in enumerate(own.labels):
-            if label not in head.labels:
-                continue
+        for label, name in [] if scenario == "task" else _named_classes(head, own.labels):
             earlier, number = classes.setdefault(name, (task, label))
             if number != label:
                 raise UserError(
-                    f"The one-hot column {name!r} is class {number} in task {earlier}, but class "
-                    f"{label} in task {task}. {_REMEDY}"
+                    f"The one-hot column {name!r} is class {number!r} in task {earlier}, but "
+                    f"class {label!r} in task {task}. {_REMEDY}"
                 )
             earlier, other = names.setdefault(label, (task, name))
             if scenario == "class" and other != name:

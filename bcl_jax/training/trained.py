@@ -16,9 +16,11 @@ from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import pack, unpack, write_bytes
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
-from bcl_jax.data.inputs import clean_inputs, conform, pad_images
-from bcl_jax.data.labels import Head, Label, clean_labels, places, sorted_labels
-from bcl_jax.data.streams import Past, Stream, following, task_stream
+from bcl_jax.data.columns import Columns
+from bcl_jax.data.inputs import align_inputs, conform, pad_images
+from bcl_jax.data.labels import Head, Label, places, sorted_labels
+from bcl_jax.data.one_hot import align_labels
+from bcl_jax.data.streams import Past, Stream, check_column_names, following, task_stream
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
@@ -112,6 +114,7 @@ class Trained:
         """
         callbacks = checked_callbacks(callbacks, on_progress, None)
         stream = following(as_stream(tasks), self._past, self._padding)
+        check_column_names(stream, self.learner.problem.scenario.kind)
         past: dict[str, Any] = {"padding": self._padding, "earlier": self.scores}
         job = make_job(lambda: self.learner, stream, {}, **self._protocol, **past)
         spec = RunSpec(self._seed, {})
@@ -145,13 +148,13 @@ class Trained:
 
         Args:
             x: inputs as they were given for training. No stream's permutation or rotation is
-                applied.
+                applied. A data frame's columns may come in any order.
 
         Returns:
             `[examples, outputs]`: logits, or a regression's values. See `output_labels`.
         """
         example = self.learner.problem.example
-        x = pad_images(clean_inputs(x, "inputs"), self._padding)
+        x = pad_images(align_inputs(x, "inputs", self._past.columns), self._padding)
         x = conform(x, "inputs", example.shape, example.dtype)
         starts = range(0, len(x), EVALUATION_BATCH)
         return np.concatenate([self._logits(x[i : i + EVALUATION_BATCH]) for i in starts])
@@ -214,7 +217,7 @@ class Trained:
 
         Args:
             x: inputs as they were given for training. No stream's permutation or rotation is
-                applied.
+                applied. A data frame's columns may come in any order.
             task: lets only that task's outputs compete, counted from 0. The task scenario needs it,
                 as does the domain scenario if tasks differ in their labels. In the class scenario
                 leave it out, or the result is task-incremental and hides forgetting.
@@ -250,14 +253,16 @@ class Trained:
 
         Args:
             x: as in `predict`.
-            y: their labels, all among `labels(task)`.
+            y: their labels, all among `labels(task)`. A one-hot frame is read by column name.
             task: as in `predict`.
 
         Returns:
             The accuracy, that on each class, and the confusion matrix.
         """
         units, classes, labels = self._classes(task)
-        y, predicted = clean_labels(y, "labels"), classes[self.outputs(x)[:, units].argmax(axis=1)]
+        own = slice(None) if task is None else slice(task, task + 1)
+        y = align_labels(y, "labels", self._past.heads[own], self._past.columns[own])
+        predicted = classes[self.outputs(x)[:, units].argmax(axis=1)]
         if len(y) != len(predicted):
             raise UserError(f"There are {len(predicted)} inputs, but {len(y)} labels.")
         # An array that mixes the text of one task with the numbers of another holds all as text.
@@ -287,6 +292,7 @@ class Trained:
             "padding": self._padding,
             "learned": self._past.heads,
             "sizes": self._past.sizes,
+            "columns": self._past.columns,
             "seed": self._seed,
         }
         fields = {
@@ -333,11 +339,16 @@ def trained_run(job: Job, spec: RunSpec, states: State, run: int, scores: np.nda
     heads = stream.heads[: stream.heads_after(len(scores))]
     whole = np.pad(scores[:, : len(heads)], ((rows, 0), (columns, 0)), constant_values=np.nan)
     whole[:rows, :columns] = job.earlier
+    past = Past(
+        stream.past.heads + heads,
+        stream.past.sizes + stream.sizes[: len(scores)],
+        stream.past.columns + stream.columns[: len(heads)],
+    )
     return Trained(
         job.make_learner(**spec.settings) if spec.settings else job.learner,
         _of_run(states, run),
         whole,
-        Past(stream.past.heads + heads, stream.past.sizes + stream.sizes[: len(scores)]),
+        past,
         spec.seed,
         job.schedule.arguments | {"scoring": job.scoring},
         job.padding,
@@ -346,6 +357,14 @@ def trained_run(job: Job, spec: RunSpec, states: State, run: int, scores: np.nda
 
 def _heads(rows: list[list]) -> tuple[Head, ...]:
     return tuple(Head(size, regression, tuple(labels)) for size, regression, labels in rows)
+
+
+def _saved_past(about: Mapping[str, Any]) -> Past:
+    heads = _heads(about["learned"])
+    # Earlier versions saved no names, so their learners take columns by position.
+    names = about.get("columns", [Columns()] * len(heads))
+    columns = tuple(Columns(tuple(inputs), tuple(labels)) for inputs, labels in names)
+    return Past(heads, tuple(about["sizes"]), columns)
 
 
 def load_trained(
@@ -370,7 +389,7 @@ def load_trained(
     if "weights" in fields:
         whole = restored(dataclasses.replace(problem, trainable=None).init, fields["weights"])
         problem = dataclasses.replace(problem, initial=_of_run(whole, 0))
-    learner, past = make_learner(problem), Past(_heads(about["learned"]), tuple(about["sizes"]))
+    learner, past = make_learner(problem), _saved_past(about)
     state = _of_run(restored(learner.init, fields["leaves"]), 0)
     return Trained(
         learner, state, fields["scores"], past, about["seed"], protocol, about["padding"]
