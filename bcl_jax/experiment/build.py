@@ -54,8 +54,17 @@ def load_data(config: ConfigDict) -> Data:
     try:
         return streams.as_tasks(data) if given else (as_dataset(data),)
     except UserError as error:
-        hint = "" if given else " If it is a list of tasks, set stream.kind=given."
-        raise UserError(f"{source}: {error}{hint}") from None
+        if not given and _starts_with_task(data):
+            raise UserError(f"{source} is a list of tasks, so set stream.kind=given.") from None
+        raise UserError(f"{source}: {error}") from None
+
+
+def _starts_with_task(data: Any) -> bool:
+    try:
+        as_dataset(next(iter(data)))
+    except (UserError, TypeError, StopIteration):
+        return False
+    return True
 
 
 def seed_groups(config: ConfigDict, seeds: Sequence[int]) -> list[Sequence[int]]:

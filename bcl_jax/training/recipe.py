@@ -138,7 +138,11 @@ class Recipe:
         scenario = Scenario(self.scenario, (*stream.heads, *reserve))
         check_column_names(stream, self.scenario)
         moments = normalization(stream, self.normalize, self.per_channel, self.normalize_by)
-        return self._problem(scenario, stream.example, *moments, initial)
+        problem = self._problem(scenario, stream.example, *moments, initial)
+        # An augmentation checks its inputs as it is traced, which a dry run would never do.
+        batch = jax.ShapeDtypeStruct((2, *stream.example.shape), stream.example.dtype)
+        jax.eval_shape(lambda x: problem.augmented(x, jax.random.key(0)), batch)
+        return problem
 
     def _learner(self, problem: Problem, **settings: Any) -> Learner:
         """The method, with the settings of one point of a grid."""

@@ -125,6 +125,7 @@ def test_every_method_scores_alike_on_any_form(name):
         # The forms share the clean run's programs. The test above compares their moments.
         problem = toys.problem_for(stream, width=4)
         learner = functools.partial(method.build, problem, optax.sgd(0.2), settings)
+        stream = stream.merged() if method.merged else stream
         job = make_job(learner, stream, {}, epochs=2, batch_size=8, steps=None, compiled=compiled)
         return next(run_job(job, run_specs([0], {}), [])).scores
 

@@ -1,0 +1,22 @@
+"""pyproject.toml admits no version of a library that is known to fail."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))
+ADMITTED = {r.name: r.specifier for r in map(Requirement, PROJECT["project"]["dependencies"])}
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        ("flax", "0.12.0"),  # Cannot import NNX beside jax 0.10.
+        ("jax", "0.10.0"),  # `wrap_key_data` has no `dtype`.
+        ("tensorflow-datasets", "4.9.8"),  # Contacts Cloud Storage unasked.
+    ],
+)
+def test_a_version_that_fails_is_ruled_out(name, version):
+    assert version not in ADMITTED[name]
