@@ -7,6 +7,7 @@ from pathlib import Path
 import chex
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 import toys
 
@@ -103,6 +104,8 @@ def test_a_learner_of_format_1_opens_whole():
     recipe = bj.Recipe(model, scenario="task", method=functools.partial(bj.er, memory_size=8))
     trained = recipe.load(SAVED)
     assert trained.predict([-1, 1], task=0).tolist() == ["down", "up"]
+    frames = pd.DataFrame({"any name": [-1, 1]}), pd.get_dummies(["down", "up"])[["up", "down"]]
+    assert trained.evaluate(*frames, task=0).accuracy == 1
     np.testing.assert_allclose(trained.predict([-1, 1], task=1), [0, 2], atol=0.1)
     assert (trained.scores.shape, trained.state.memory.size) == ((2, 2), 8)
     assert trained.learn([([-1, 1], [5, 6]) * 2]).metrics == ("accuracy", "mse", "accuracy")
