@@ -16,6 +16,7 @@ ADMITTED = {r.name: r.specifier for r in map(Requirement, PROJECT["project"]["de
         ("flax", "0.12.0"),  # Cannot import NNX beside jax 0.10.
         ("jax", "0.10.0"),  # `wrap_key_data` has no `dtype`.
         ("tensorflow-datasets", "4.9.8"),  # Contacts Cloud Storage unasked.
+        ("tensorflow-datasets", "4.9.9"),  # Needs `FieldDescriptor.label`, which protobuf dropped.
     ],
 )
 def test_a_version_that_fails_is_ruled_out(name, version):
