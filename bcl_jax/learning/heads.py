@@ -16,9 +16,10 @@ import optax
 from jax.tree_util import GetAttrKey, KeyPath
 
 from bcl_jax.common.errors import UserError
+from bcl_jax.common.marks import corrected
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.learning.learner import Clock
-from bcl_jax.learning.optimizers import with_extra_args
+from bcl_jax.learning.optimizers import depends_on_first, with_extra_args
 from bcl_jax.learning.problem import Problem
 from bcl_jax.models.ownership import SHARED, input_owners
 
@@ -28,6 +29,8 @@ Owners = dict[KeyPath, np.ndarray]
 _COUNT = GetAttrKey("count")
 # Where `optax.MultiSteps` and `optax.apply_every` keep gradients that are yet to be applied.
 _PENDING = GetAttrKey("acc_grads"), GetAttrKey("grad_acc")
+# A gradient of 0 leaves these as they are, and so it does Adagrad's sum.
+_SUMS = *_PENDING, GetAttrKey("sum_of_squares")
 _FOUND: weakref.WeakKeyDictionary[Problem, Owners] = weakref.WeakKeyDictionary()
 
 
@@ -135,11 +138,14 @@ def hold_idle_heads(
             waiting = scenario.owners > extra["clock"].task
             return jnp.where(active[scenario.owners] | waiting, new, old)
 
-        stepped = _map_owned(hold, in_state, stepped, state)
-        return (
-            _map_owned(hold, in_gradient, updates, optax.tree.zeros_like(updates)),
-            jax.tree.map_with_path(hold_count, stepped, state),
+        # Without moments or weight decay, an idle head would stay as it is anyway.
+        drifts = any(set(path).isdisjoint(_SUMS) for path in in_state) or any(
+            depends_on_first(lambda own: inner.update(gradient, state, own, **extra)[0], params)
         )
+        with corrected("idle_heads", drifts):
+            updates = _map_owned(hold, in_gradient, updates, optax.tree.zeros_like(updates))
+        stepped = _map_owned(hold, in_state, stepped, state)
+        return updates, jax.tree.map_with_path(hold_count, stepped, state)
 
     return HoldsIdleHeads(optimizer.init, update)
 
@@ -204,7 +210,8 @@ def with_late_counts(
         if not (counts := counts_in(state, gradient)):
             return result
         # The compiler drops all that this computes for the shared layers.
-        by_start = jax.vmap(step_from)(jnp.asarray(tasks))
+        with corrected("head_start"):
+            by_start = jax.vmap(step_from)(jnp.asarray(tasks))
         return _map_owned(own, _owners_in(result, gradient, head_owners(problem)), result, by_start)
 
     return optax.GradientTransformationExtraArgs(init, update)

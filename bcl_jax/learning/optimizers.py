@@ -164,6 +164,16 @@ def with_clock(
     return optax.GradientTransformation(optimizer.init, update)
 
 
+def depends_on_first(function: Callable[..., PyTree], first: PyTree, *rest: PyTree) -> list[bool]:
+    """For each leaf of the result, whether operations lead to it from the first argument."""
+    jaxpr = jax.make_jaxpr(function)(first, *rest).jaxpr
+    reached = set(map(id, jaxpr.invars[: len(jax.tree.leaves(first))]))
+    for equation in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return [id(result) in reached for result in jaxpr.outvars]
+
+
 def unmoved_parameters(optimizer: optax.GradientTransformation, params: PyTree) -> list[str]:
     """The paths of those whose update depends on no gradient, as under `optax.set_to_zero`."""
 
@@ -172,15 +182,11 @@ def unmoved_parameters(optimizer: optax.GradientTransformation, params: PyTree) 
         return bound.update(gradient, optimizer.init(params), params)[0]
 
     paths = [path for path, _ in jax.tree.leaves_with_path(params)]
-    jaxpr = jax.make_jaxpr(updates)(params, params, np.int32(1)).jaxpr
-    reached = set(map(id, jaxpr.invars[: len(paths)]))
-    for equation in jaxpr.eqns:
-        if not reached.isdisjoint(map(id, equation.invars)):
-            reached.update(map(id, equation.outvars))
+    reached = depends_on_first(updates, params, params, np.int32(1))
     return [
         jax.tree_util.keystr(path, simple=True, separator="/")
-        for path, update in zip(paths, jaxpr.outvars, strict=True)
-        if id(update) not in reached
+        for path, moves in zip(paths, reached, strict=True)
+        if not moves
     ]
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from bcl_jax.common.errors import check_count, check_range
+from bcl_jax.common.marks import corrected
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
 from bcl_jax.learning.heads import hold_idle_heads
@@ -217,7 +218,8 @@ def er_ace(
         plain = (clock.task == 0) & (not task_free)
         replay = replay._replace(weight=jnp.where(plain, 0, replay.weight))
         present = jnp.zeros(scenario.outputs, bool).at[scenario.units(batch)].max(batch.weight > 0)
-        allowed = present[None] | plain
+        with corrected("asymmetric_loss", scenario.kind != "class" and scenario.tasks > 1):
+            allowed = present[None] | plain
 
         def loss(z: jax.Array, replay_z: jax.Array) -> jax.Array:
             current = scenario.loss(masked(z, allowed), batch, clock.task)

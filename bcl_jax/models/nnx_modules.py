@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from bcl_jax.common.marks import corrected
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.models.network import (
     Network,
@@ -24,7 +25,10 @@ class _BatchNorm(nnx.BatchNorm):
 
     def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
         y = super().__call__(x, *args, **kwargs)
-        return y.astype(x.dtype) if self.dtype is None and x.dtype == jnp.bfloat16 else y
+        if self.dtype is not None or x.dtype != jnp.bfloat16 or y.dtype == x.dtype:
+            return y
+        with corrected("batch_norm_precision"):
+            return y.astype(x.dtype)
 
 
 class _FrozenBatchNorm(_BatchNorm):
@@ -34,8 +38,11 @@ class _FrozenBatchNorm(_BatchNorm):
         return super().__call__(x, True, **kwargs)
 
 
-def _set_mode(module: nnx.Module, train: bool, frozen: set[tuple[Any, ...]]) -> None:
-    """Switches a module, except for the layers in it that are `frozen` or in inference mode."""
+def _set_mode(module: nnx.Module, train: bool, frozen: set[tuple[Any, ...]]) -> bool:
+    """Switches a module, except for the layers in it that are `frozen` or in inference mode.
+
+    Returns whether any of those would compute something else in training mode.
+    """
     layers = [(path, layer) for path, layer in nnx.iter_modules(module) if path]
     held = [
         (layer, mode)
@@ -51,6 +58,7 @@ def _set_mode(module: nnx.Module, train: bool, frozen: set[tuple[Any, ...]]) -> 
         if type(layer) is nnx.BatchNorm:  # NNX has no way to intercept a call.
             own = _FrozenBatchNorm if path in frozen else _BatchNorm
             object.__setattr__(layer, "__class__", own)
+    return any(getattr(layer, "rate", getattr(layer, "dropout_rate", 1)) != 0 for layer, _ in held)
 
 
 def _weights(module: nnx.Module) -> Weights:
@@ -82,11 +90,12 @@ def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
             nnx.replace_by_pure_dict(state, part)
         module = nnx.merge(graph, state)
         layers = frozen_layers(batch_stats, weights.params, frozen)
-        _set_mode(module, train, layers)
+        holds = _set_mode(module, train, layers)
         arguments = arguments_of(module.__call__)
         extra = {"rngs": rngs} if "rngs" in arguments else {}
         call = nnx.capture(module, nnx.Intermediate)
-        outputs, sown = call(inputs, **mode_arguments(arguments, train), **extra)
+        with corrected("frozen_layers", train and (holds or bool(layers))):
+            outputs, sown = call(inputs, **mode_arguments(arguments, train), **extra)
         stats = _weights(module).stats if train else weights.stats
         stats = keep_statistics(layers, weights.stats, stats)
         return outputs, stats, sown_features(nnx.to_pure_dict(sown)) if features else ()

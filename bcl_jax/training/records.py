@@ -1,6 +1,6 @@
 """What a workdir keeps of finished runs: their records and their confusion matrices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,16 +9,9 @@ from bcl_jax.common.files import plain_numbers
 from bcl_jax.common.results import RunRecord
 from bcl_jax.training import metrics
 from bcl_jax.training.cohort import Cohort
+from bcl_jax.training.corrections import corrections
 from bcl_jax.training.job import Job, RunSpec
 from bcl_jax.training.memory_estimate import stored_bytes
-
-
-def corrections(job: Job) -> list[str]:
-    """The corrections since version 0.1 that can change this job's scores. See docs/results.md."""
-    bears = {
-        "first_task_normalization": job.normalized_by_first,
-    }
-    return sorted(name for name, does in bears.items() if does)
 
 
 def _anytime(cohort: Cohort) -> np.ndarray:
@@ -32,10 +25,12 @@ def _anytime(cohort: Cohort) -> np.ndarray:
     return metrics.anytime_accuracy(scores, stream.test_sizes, steps=steps, tasks=latest)
 
 
-def run_records(cohort: Cohort, rows: Sequence[int], environment: int) -> list[RunRecord]:
-    """Those of some runs of a finished cohort."""
+def run_records(
+    cohort: Cohort, rows: Sequence[int], environment: int, earlier: Mapping[RunSpec, int]
+) -> list[RunRecord]:
+    """Those of some runs of a finished cohort. `earlier` has the runs' `earlier_tasks`, if any."""
     job, names, sizes = cohort.job, cohort.job.stream.metrics, cohort.job.stream.test_sizes
-    corrected, stored, anytime = corrections(job), stored_bytes(job), _anytime(cohort)
+    stored, anytime = stored_bytes(job), _anytime(cohort)
 
     def record(row: int) -> RunRecord:
         initial, scores, validation, healthy = (column[row] for column in cohort.scores)
@@ -50,7 +45,7 @@ def run_records(cohort: Cohort, rows: Sequence[int], environment: int) -> list[R
             status="ok" if healthy else "diverged",
             updates=cohort.updates,
             scoring=job.scoring,
-            corrections=corrected,
+            corrections=corrections(job, earlier.get(cohort.specs[row])),
             scores=plain_numbers(scores),
             initial_scores=plain_numbers(initial),
             test_sizes=list(sizes),

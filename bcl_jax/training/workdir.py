@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import logging
 import os
 import platform
 import signal
@@ -28,6 +29,7 @@ from bcl_jax.common.results import (
 )
 from bcl_jax.training.checkpoints import Series, find_series
 from bcl_jax.training.cohort import Cohort
+from bcl_jax.training.corrections import Earlier, earlier_checkpoints
 from bcl_jax.training.devices import largest, on_leader
 from bcl_jax.training.job import Job, RunSpec
 from bcl_jax.training.records import confusions, run_records
@@ -35,6 +37,8 @@ from bcl_jax.training.records import confusions, run_records
 CHECKPOINTS = "checkpoints"
 REMEDY = "Choose another workdir; this one is left as it is."
 SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")]
+
+_log = logging.getLogger(__name__)
 
 
 def checkpoint_folder(workdir: Path, stage: str, overrides: Mapping[str, Any]) -> Path:
@@ -62,12 +66,14 @@ class Workdir:
     Attributes:
         config: that of the current call or command, as in results.json.
         stop: set by a signal that asks for a checkpoint and an exit.
+        earlier: the runs that go on from the checkpoint of an earlier version.
     """
 
     path: Path
     config: Mapping[str, Any]
     results: Results
     stop: threading.Event
+    earlier: Earlier
 
     def update(self, **fields: Any) -> None:
         """Replaces some fields of results.json."""
@@ -96,7 +102,10 @@ class Workdir:
         if (here := environment()) not in environments:
             environments.append(here)
         rows = [row for row, spec in enumerate(cohort.specs) if spec not in held]
-        runs = run_records(cohort, rows, environments.index(here))
+        group = self.checkpoints(job).name
+        earlier = {spec: tasks for (name, spec), tasks in self.earlier.items() if name == group}
+        runs = run_records(cohort, rows, environments.index(here), earlier)
+        _warn_of_mixed_rules(self.path, list(held.values()), runs)
         timing = {k: results["timing"].get(k, 0.0) + v for k, v in cohort.timing.items()}
         matrices = confusions(cohort, rows) if job.stage == "runs" else {}
         on_leader(lambda: self._keep_arrays(cohort, matrices))
@@ -124,6 +133,19 @@ class Workdir:
             final = series.positions()[-1:] == [(len(job.stream), 0)]
             if finished.keys() >= set(series.specs) and not (keep_final and final):
                 series.remove()
+
+
+def _warn_of_mixed_rules(path: Path, held: Sequence[RunRecord], new: Sequence[RunRecord]) -> None:
+    before, after = (
+        {"+".join(run.get("corrections", ())) or "none" for run in runs}
+        for runs in (held, [*held, *new])
+    )
+    if after != before and (len(after) > 1 or any("partial_" in names for names in after)):
+        _log.warning(
+            "Warning: %s began under an earlier version, and its runs now have these corrections: "
+            "%s. Reports keep such runs apart. For today's rules alone, choose another workdir.",
+            *(path, ", ".join(sorted(after))),
+        )
 
 
 def _with_time(times: Sequence[GroupTime], cohort: Cohort) -> Sequence[GroupTime]:
@@ -232,7 +254,11 @@ def open_workdir(path: Path, fresh: Results, check: Callable[[Results], None]) -
 
         on_leader(lock)
         results = on_leader(lambda: _results_so_far(path, fresh, check))
-        workdir = Workdir(path, fresh["config"], results, stack.enter_context(_stop_requests()))
+        earlier: Earlier = {}
+        if "scoring" not in results["config"]:  # That key came with the corrections.
+            earlier = on_leader(lambda: earlier_checkpoints(path, path / CHECKPOINTS))
+        stop = stack.enter_context(_stop_requests())
+        workdir = Workdir(path, fresh["config"], results, stop, earlier)
         workdir.update()  # At once, since it says which experiment the checkpoints belong to.
         # Checkpoints hold an unfinished run's points, so the file can drop them and start over.
         on_leader(lambda: curves.keep_runs(path, results["config"]["sweep"], results["runs"]))

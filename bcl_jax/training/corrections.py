@@ -1,0 +1,101 @@
+"""Which corrections since version 0.1 bear on a run. docs/results.md describes them."""
+
+import json
+import weakref
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.files import write_json
+from bcl_jax.common.marks import marks_in
+from bcl_jax.data.tasks import Task
+from bcl_jax.learning.learner import Clock, State
+from bcl_jax.learning.memory import TaskMemory
+from bcl_jax.training.checkpoints import find_series
+from bcl_jax.training.job import Job, RunSpec
+
+EARLIER_FILE = "earlier_checkpoints.json"
+Earlier = dict[tuple[str, RunSpec], int]
+"""The tasks that a run had finished under an earlier version, by its group's folder and itself."""
+
+_FOUND: weakref.WeakKeyDictionary[Job, frozenset[str]] = weakref.WeakKeyDictionary()
+
+
+def _shares_differ(job: Job, state: State, reads_last: bool) -> bool:
+    """Whether a `TaskMemory` in use holds more than with min(size, ⌊M/t⌋) examples of each task."""
+    sizes = job.stream.past.sizes + job.stream.sizes
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TaskMemory))
+    capacities = {node.capacity for node in nodes if isinstance(node, TaskMemory)}
+    return any(
+        TaskMemory.size_after(capacity, sizes[:t]) > sum(min(n, capacity // t) for n in sizes[:t])
+        for capacity in capacities
+        for t in range(2, len(sizes) + reads_last)
+    )
+
+
+def _find_in_training(job: Job) -> frozenset[str]:
+    learner, found = job.learner, set()
+
+    def trace(task: Task, key: jax.Array) -> None:
+        state = learner.init(key)
+        batch = learner.epoch.take(state, task, jnp.arange(job.schedule.batch_size))
+        learner.update(state, batch, Clock(task.index, task.index, task.size), key)
+        ended = learner.ready(learner.end_task(state, task, key), task.index, key)
+        # The last task's share counts only if something uses the memory once that task has ended.
+        before, after = (list(map(id, jax.tree.leaves(learner.weights(s)))) for s in (state, ended))
+        if _shares_differ(job, state, reads_last=before != after or learner.predict is not None):
+            found.add("memory_shares")
+
+    task = next(job.stream.train_tasks(put=lambda arrays: arrays))
+    traced = jax.make_jaxpr(trace)(task, jax.eval_shape(lambda: jax.random.key(0)))
+    return frozenset((*found, *marks_in(traced)))
+
+
+def corrections(job: Job, earlier_tasks: int | None = None) -> list[str]:
+    """Those that can change the scores of this job's runs. Nothing compiles.
+
+    `earlier_tasks` is for a run that an earlier version began: the tasks that it finished there.
+    """
+    if job not in _FOUND:
+        _FOUND[job] = _find_in_training(job)
+    names = set(_FOUND[job])
+    if earlier_tasks is not None:
+        names = {f"partial_{name}" for name in names if earlier_tasks < len(job.stream)}
+    # A workdir keeps its normalisation, so that holds for the whole of any run.
+    return sorted(names | {"first_task_normalization"} if job.normalized_by_first else names)
+
+
+def earlier_checkpoints(workdir: Path, checkpoints: Path) -> Earlier:
+    """The runs that an earlier version left with a checkpoint, in a workdir that it began.
+
+    The first call notes them in a file, since their next checkpoints look like any others.
+    """
+    path = workdir / EARLIER_FILE
+    saved = {
+        (group.name, spec): series.positions()[-1][0]
+        for group in sorted(checkpoints.glob("*-*"))
+        for series in reversed(find_series(group))  # A run goes on from the furthest.
+        if series.positions()
+        for spec in series.specs
+    }
+    noted = _read(path) if path.exists() else saved
+    # A run whose checkpoints were deleted starts again, under today's rules.
+    earlier = {run: tasks for run, tasks in noted.items() if run in saved}
+    if earlier != noted or not path.exists():
+        rows = [{"group": g, **spec._asdict(), "tasks": n} for (g, spec), n in earlier.items()]
+        write_json(path, rows)
+    return earlier
+
+
+def _read(path: Path) -> Earlier:
+    try:
+        rows: Any = json.loads(path.read_bytes())
+        return {(r["group"], RunSpec(r["seed"], dict(r["settings"]))): r["tasks"] for r in rows}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"Cannot read {path}: {error}. Restore it, or delete it to count all unfinished runs "
+            "as begun under an earlier version."
+        ) from None
