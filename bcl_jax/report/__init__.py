@@ -1,1 +1,1 @@
-"""Results as tables. Nothing here trains."""
+"""Results as tables and figures. Nothing here trains."""

@@ -7,8 +7,7 @@ import jax
 
 from bcl_jax.common.files import plain_numbers, write_json
 from bcl_jax.game.balance import Balance
-from bcl_jax.report.plotting import Figure, render, save
-from bcl_jax.report.styles import style
+from bcl_jax.report.plotting import Figure, render, save, style
 
 FORMAT = 1
 

@@ -11,7 +11,7 @@ import numpy as np
 from bcl_jax.common.errors import UserError
 from bcl_jax.report import names
 from bcl_jax.report.folders import Run
-from bcl_jax.report.summary import settings_text
+from bcl_jax.report.names import settings_text
 
 T = TypeVar("T")
 _SCENARIO_KEYS = {"task": "ITL", "domain": "IDL", "class": "ICL"}
@@ -176,6 +176,16 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
+def scoring_note(columns: Sequence[Column]) -> str:
+    """Which rule made the figures of the class scenario."""
+    rules = grouped((column for column in columns if column.scoring), lambda c: c.scoring)
+    return " ".join(
+        f"{' and '.join(column.label for column in own) if len(rules) > 1 else 'Class-IL'} "
+        f"scores {names.SCORING_RULES.get(own[0].scoring or '', own[0].scoring)}."
+        for own in rules
+    )
+
+
 def _differing(values: Sequence[Mapping[str, Any]]) -> set[str]:
     return {k for own in values for k in own if any(o.get(k, own[k]) != own[k] for o in values)}
 
@@ -314,7 +324,7 @@ def _setup(shown: Mapping[str, Any]) -> str:
 
 def compare(runs: Sequence[Run], across: str | None = None) -> list[Comparison]:
     """Sorts runs into tables. With `across`, an entry holds the runs at all values of that key."""
-    prefixes = _TABLE + ("validation.first_tasks",) * bool(across)
+    prefixes = (*_TABLE, "validation.first_tasks") if across else _TABLE
     table, column = _Level(prefixes, (*_PLACES, across or "")), _Level(("train.",), (across or "",))
     parts, comparisons = table.split(runs), []
     for part in parts:

@@ -94,8 +94,10 @@ def _draw(matrix: Matrix, figure: Figure) -> None:
     from matplotlib.colors import PowerNorm
 
     # Where all tasks share their classes, there is no task to favour.
-    rows = [["shares", "."], ["matrix", "colors"]][len(matrix.starts) == 2 :]
-    grid = figure.subplot_mosaic(rows, height_ratios=[1, 4][-len(rows) :], width_ratios=[22, 1])
+    rows, heights = [["matrix", "colors"]], [4]
+    if len(matrix.starts) > 2:
+        rows, heights = [["shares", "."], *rows], [1, *heights]
+    grid = figure.subplot_mosaic(rows, height_ratios=heights, width_ratios=[22, 1])
     axes, bar = grid["matrix"], grid["colors"]
     edges, starts = matrix.edges + 0.5, matrix.starts + 0.5
     # Mistakes spread over many cells, where a linear scale would hide them.
@@ -141,10 +143,14 @@ def confusion(panel: Panel, entry: Entry) -> Picture | None:
     text = (
         "the final predictions on the test data, with each row normalised and colours on a "
         "square-root scale."
-        + f" A cell joins up to {widest} classes." * bool(widest > 1)
-        + " Lines separate the tasks." * (1 < tasks <= MAX_NAMED)
-        + " Each seed has its own class order." * (matrix.labels is None)
-        + " Bars show how many predictions fall on each task's classes." * (tasks > 1)
     )
+    if widest > 1:
+        text += f" A cell joins up to {widest} classes."
+    if 1 < tasks <= MAX_NAMED:
+        text += " Lines separate the tasks."
+    if matrix.labels is None:
+        text += " Each seed has its own class order."
+    if tasks > 1:
+        text += " Bars show how many predictions fall on each task's classes."
     draw, height = functools.partial(_draw, matrix), 3.4 if tasks > 1 else 2.7
     return panel.figure("confusion", panel.caption(text, None), draw, height)

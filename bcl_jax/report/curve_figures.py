@@ -15,10 +15,10 @@ from bcl_jax.report.plotting import (
     band,
     count_tasks,
     legend,
+    style,
     task_lines,
     wrapped,
 )
-from bcl_jax.report.styles import style
 
 TERMS = {
     "H": "H",

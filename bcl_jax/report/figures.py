@@ -13,8 +13,7 @@ from bcl_jax.report.comparisons import Column, Comparison, Entry, compare
 from bcl_jax.report.confusion_figure import confusion
 from bcl_jax.report.folders import RunFolder
 from bcl_jax.report.markup import Picture
-from bcl_jax.report.panels import Look, Panel
-from bcl_jax.report.styles import Styles
+from bcl_jax.report.panels import Look, Panel, Styles
 
 MAX_LINES = 12
 """The most entries in one figure."""

@@ -234,6 +234,6 @@ def figures_file(pictures: Iterable[Picture]) -> str:
         for name, caption, *_ in pictures
     ]
     # LaTeX holds only so many floats that wait for a page.
-    return _file(
-        "graphicx", [], [f + "\\clearpage\n" * (n % 12 == 0) for n, f in enumerate(floats, 1)]
-    )
+    for index in range(11, len(floats), 12):
+        floats[index] += "\\clearpage\n"
+    return _file("graphicx", [], floats)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bcl_jax.report.comparisons import Column, Comparison, Entry
 from bcl_jax.report.error_bars import mean_and_error
-from bcl_jax.report.summary import settings_text
+from bcl_jax.report.names import settings_text
 
 
 class Metric(NamedTuple):

@@ -1,4 +1,4 @@
-"""Methods, scenarios, benchmarks and settings as a paper names them."""
+"""Methods, scenarios, benchmarks and settings as a paper names them, or as flags spell them."""
 
 import re
 from collections.abc import Mapping
@@ -108,6 +108,16 @@ def setting_value(value: object) -> str:
     if isinstance(value, int | float):
         return f"{value:,}" if isinstance(value, int) else f"{value:g}"
     return "none" if value is None else str(value)
+
+
+def settings_text(settings: Mapping[str, Any]) -> str:
+    """Settings as `--sweep` spells them.
+
+    >>> settings_text({"a": 1, "b": [0.1, 0.2]})
+    'a=1 b=0.1,0.2'
+    """
+    lists = {key: value if isinstance(value, list) else [value] for key, value in settings.items()}
+    return " ".join(f"{key}={','.join(map(str, values))}" for key, values in lists.items())
 
 
 def corrections_name(corrections: str) -> str:

@@ -1,16 +1,62 @@
-"""What one figure shows, and its caption and legend."""
+"""What one figure shows, with its lines' colours, its caption and its legend."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from bcl_jax.report import plotting
-from bcl_jax.report.comparisons import Column, Comparison, Entry, grouped
+from bcl_jax.report import names, plotting
+from bcl_jax.report.comparisons import Column, Comparison, Entry, grouped, scoring_note
 from bcl_jax.report.error_bars import ERRORS, SHORT_ERRORS
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.plotting import Figure
-from bcl_jax.report.styles import Styles
-from bcl_jax.report.tables import scoring_note
+
+
+def _row(entry: Entry) -> tuple[str, str]:
+    return entry.method, entry.detail
+
+
+class Styles:
+    """Those of all the lines in a report.
+
+    A built-in method has its own colour, unless a line beside it has taken that. Other lines get
+    the colours that are used least.
+
+    Args:
+        figures: the entries that are drawn together.
+    """
+
+    def __init__(self, figures: Iterable[Sequence[Entry]]) -> None:
+        beside: dict[tuple[str, str], set[tuple[str, str]]] = collections.defaultdict(set)
+        for entries in figures:
+            for entry in entries:
+                beside[_row(entry)] |= set(map(_row, entries))
+        # A method's rows that never meet, as in a table and in a sweep, share a line.
+        self._lines: dict[tuple[str, str], tuple[str, int]] = {}
+        for row, others in beside.items():
+            taken = {self._lines.get(other) for other in others}
+            free = ((row[0], n) for n in itertools.count() if (row[0], n) not in taken)
+            self._lines[row] = next(free)
+        neighbours: dict[tuple[str, int], set[tuple[str, int]]] = collections.defaultdict(set)
+        for row, others in beside.items():
+            neighbours[self._lines[row]] |= {self._lines[other] for other in others}
+
+        places = {(method, 0): place for place, method in enumerate(names.METHODS)}
+        colors: dict[tuple[str, int], int] = {}
+        self._styles = {}
+        for line in sorted(neighbours, key=lambda line: places.get(line, len(places))):
+            near = [colors[other] for other in neighbours[line] if other in colors]
+            used = list(colors.values())
+            own = places[line] % len(plotting.COLORS) if line in places else None
+            colors[line] = min(
+                range(len(plotting.COLORS)), key=lambda c: (near.count(c), c != own, used.count(c))
+            )
+            self._styles[line] = plotting.style(colors[line], used.count(colors[line]))
+
+    def of(self, entry: Entry, points: int = 1) -> dict[str, Any]:
+        """As keywords of matplotlib's `plot`, for a line of that many points."""
+        return self._styles[self._lines[_row(entry)]] | {"markevery": max(points // 10, 1)}
 
 
 class Look(NamedTuple):

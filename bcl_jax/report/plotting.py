@@ -1,9 +1,11 @@
-"""The look of every figure: one column wide, and readable without colour."""
+"""The look of every figure: one column wide, readable without colour, and in any script."""
 
+import contextlib
+import functools
 import io
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,7 +13,6 @@ import numpy as np
 from rich.cells import cell_len
 
 from bcl_jax.common.files import write_bytes
-from bcl_jax.report import fonts
 from bcl_jax.report.error_bars import mean_and_error
 from bcl_jax.report.markup import Picture, one_line
 
@@ -20,6 +21,15 @@ Axes: TypeAlias = Any
 Figure: TypeAlias = Any
 
 COLUMN_INCHES = 3.4
+COLORS = (
+    # Okabe & Ito's palette, without its pale yellow.
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
+    # Darker ones, for figures of more lines.
+    *("#882255", "#999933", "#332288", "#888888", "#8C510A"),
+)
+MARKERS = "os^DvPX*"
+DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
+_FONT = "DejaVu Sans"
 _SETTINGS: Any = {
     "font.size": 8,
     "axes.titlesize": 8,
@@ -36,6 +46,61 @@ _SETTINGS: Any = {
     "text.parse_math": False,  # Labels hold users' names.
     "pdf.fonttype": 42,  # Publishers refuse the default Type 3 fonts.
 }
+
+
+def style(index: int, sharers: int = 0) -> dict[str, Any]:
+    """That of the `index`-th colour, after `sharers` other lines have taken it."""
+    return {
+        "color": COLORS[index % len(COLORS)],
+        "linestyle": DASHES[(index + sharers) % len(DASHES)],
+        "marker": MARKERS[(index + sharers) % len(MARKERS)],
+    }
+
+
+@functools.cache
+def _characters(path: str) -> frozenset[str]:
+    from matplotlib.ft2font import FT2Font
+
+    with contextlib.suppress(OSError, RuntimeError):
+        if (font := FT2Font(path)).scalable:
+            return frozenset(map(chr, font.get_charmap()))
+    return frozenset()
+
+
+def _installed_fonts() -> Iterator[Any]:
+    """Upright fonts, the regular sans-serif ones first."""
+    from matplotlib.font_manager import findSystemFonts, fontManager
+
+    # matplotlib lists the fonts once, and misses any that were installed since.
+    for path in set(findSystemFonts()) - {font.fname for font in fontManager.ttflist}:
+        with contextlib.suppress(OSError, RuntimeError, ValueError):
+            fontManager.addfont(path)
+    for font in sorted(
+        fontManager.ttflist, key=lambda f: (f.weight != 400, "Sans" not in f.name, f.name, f.fname)
+    ):
+        # Last Resort has a placeholder for every character.
+        if font.style == "normal" and "lastresort" not in font.name.replace(" ", "").lower():
+            yield font
+
+
+@functools.cache
+def _fallbacks(lacking: frozenset[str]) -> tuple[list[str], str]:
+    families = []
+    fonts = list(_installed_fonts()) if lacking else []
+    while lacking:
+        best = max(fonts, key=lambda font: len(lacking & _characters(font.fname)), default=None)
+        if not best or lacking.isdisjoint(_characters(best.fname)):
+            break
+        families.append(best.name)
+        lacking -= _characters(best.fname)
+    return families, "".join(sorted(lacking))
+
+
+def _fonts_for(text: str) -> tuple[list[str], str]:
+    """The families that `text` needs beside the default, and the characters that none has."""
+    from matplotlib.font_manager import findfont
+
+    return _fallbacks(frozenset(text) - _characters(findfont(_FONT)) - {"\n"})
 
 
 def _drawn(draw: Callable[[Figure], None], height: float, mark: str) -> Figure:
@@ -71,9 +136,9 @@ def render(
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The picture names them all at once.
         figure, title = _drawn(draw, height, mark), wrapped(title, 56, 2)
         texts = [title, *(text.get_text() for text in figure.findobj(Text))]
-        families, missing = fonts.fallbacks("".join(texts))
+        families, missing = _fonts_for("".join(texts))
         if families:
-            matplotlib.rcParams["font.family"] = [fonts.DEFAULT, *families]
+            matplotlib.rcParams["font.family"] = [_FONT, *families]
             figure = _drawn(draw, height, mark)
         figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
         figure.set_layout_engine("none")  # Half of the time goes into the layout, which is done.

@@ -122,10 +122,11 @@ def across(panel: Panel, file: str) -> Picture:
         panel.legend(figure, lines, "Bars")
 
     lost = {r.settings[key] for e in panel.entries for r in e.all_runs if r not in e.runs}
-    note = f" Runs that diverged at {', '.join(map('{:g}'.format, sorted(lost)))} are left out."
     first = runs[0].settings["validation.first_tasks"]
     when = f"after the first {first} tasks" if first else "after the last task"
-    text = f"the {split} {panel.score} {when}, against the {name}.{note * bool(lost)}"
+    text = f"the {split} {panel.score} {when}, against the {name}."
+    if lost:
+        text += f" Runs that diverged at {', '.join(f'{x:g}' for x in sorted(lost))} are left out."
     if any(run.workdir.unfinished for run in runs):
         text += " The sweep is unfinished."
     return panel.figure(file, panel.caption(text, "Bars"), draw)

@@ -10,17 +10,15 @@ from bcl_jax.common.results import Results, RunRecord, by_overrides, candidates,
 from bcl_jax.report import names
 from bcl_jax.report.folders import rules
 from bcl_jax.report.markup import Cell, Heading, Table
+from bcl_jax.report.measures import METRICS
+from bcl_jax.report.names import settings_text
 from bcl_jax.report.rounding import ABSENT, mean_text
 from bcl_jax.report.terminal import paragraph, table_text
 
 END_TASKS = 10
 """How many tasks of a long stream are shown from each end."""
-_OVERALL = {"pooled": "Pooled", "average_incremental": "Average incremental", "anytime": "Anytime"}
-_TRANSFER = {
-    "forgetting": "Forgetting",
-    "backward_transfer": "Backward transfer",
-    "forward_transfer": "Forward transfer",
-}
+_OVERALL = "pooled", "average_incremental", "anytime"
+_TRANSFER = "forgetting", "backward_transfer", "forward_transfer"
 _UNITS = {"accuracy": "accuracy, %", "mse": "squared error", "mixed": "mixed scores"}
 
 
@@ -28,16 +26,6 @@ def title(config: Mapping[str, Any], between: str = "/") -> str:
     """A config in a few words. A quick run always says that it is one."""
     methods = config.get("sweep", {}).get("method.name", [config["method"]["name"]])
     return f"{config['name']}:{between.join(methods)}{',quick' if config['quick'] else ''}"
-
-
-def settings_text(settings: Mapping[str, Any]) -> str:
-    """Settings as `--sweep` spells them.
-
-    >>> settings_text({"a": 1, "b": [0.1, 0.2]})
-    'a=1 b=0.1,0.2'
-    """
-    lists = {key: value if isinstance(value, list) else [value] for key, value in settings.items()}
-    return " ".join(f"{key}={','.join(map(str, values))}" for key, values in lists.items())
 
 
 def _metric(results: Results) -> str:
@@ -81,9 +69,11 @@ def _poolable(runs: Sequence[RunRecord], results: Results) -> dict[str, list[Run
     return groups
 
 
-def _overall(results: Results) -> dict[str, str]:
-    held_out = results["config"]["validation"]["fraction"] > 0
-    return _OVERALL | ({"anytime": "Anytime (validation)"} if held_out else {})
+def _headings(results: Results, *fields: str) -> dict[str, str]:
+    headings = {field: METRICS[field].heading for field in fields}
+    if results["config"]["validation"]["fraction"] > 0:
+        headings["anytime"] += " (validation)"
+    return headings
 
 
 def _task_table(results: Results) -> Table:
@@ -104,7 +94,7 @@ def _task_table(results: Results) -> Table:
     if metric == "mixed":  # A mean of accuracies and errors says nothing.
         return Table("", header, rows)
     average = "Average accuracy" if metric == "accuracy" else "Average error"
-    fields = {"final": average} | _overall(results) | _TRANSFER
+    fields = {"final": average} | _headings(results, *_OVERALL, *_TRANSFER)
     if any(run["validation"] is not None for run in results["runs"]):
         fields["validation"] = "On validation data"
     rows.append([Cell("")] * len(header))
@@ -117,7 +107,7 @@ def _task_table(results: Results) -> Table:
 def _sweep_table(results: Results) -> Table:
     """One row per point. Where validation data chooses, test scores are for the winners alone."""
     keys, metric = list(results["config"]["sweep"]), _metric(results)
-    fields = {"final": f"Test {_UNITS[metric]}"} | _OVERALL | {"forgetting": "Forgetting"}
+    fields = {"final": f"Test {_UNITS[metric]}"} | _headings(results, *_OVERALL, "forgetting")
     if is_validated(results):
         fields = {"validation": f"Validation {_UNITS[metric]}"}
     points = [_poolable(point, results) for point in by_overrides(candidates(results))]
@@ -148,7 +138,8 @@ def _selection_notes(results: Results) -> Iterator[str]:
         for rule, runs in _poolable(own, results).items():
             name = names.qualified(f"Its test {_UNITS[metric]}", rule)
             yield f"  {name}: {_field(runs, 'final', metric)}"
-            yield from (f"  {n}: {_field(runs, f, metric)}" for f, n in _overall(results).items())
+            for field, heading in _headings(results, *_OVERALL).items():
+                yield f"  {heading}: {_field(runs, field, metric)}"
         for key in choice["edges"]:
             yield f"  Warning: its {key} lies on the grid's edge. Try values beyond it."
     if results["selection"]:

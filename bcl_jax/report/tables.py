@@ -7,7 +7,7 @@ from typing import Any
 
 from bcl_jax.report import measures, names
 from bcl_jax.report.arrangement import Arrangement
-from bcl_jax.report.comparisons import Column, Comparison, Entry, grouped
+from bcl_jax.report.comparisons import Column, Comparison, Entry, grouped, scoring_note
 from bcl_jax.report.error_bars import ERRORS
 from bcl_jax.report.markup import Cell, Heading, Table
 from bcl_jax.report.measures import COSTS, METRICS
@@ -16,16 +16,6 @@ from bcl_jax.report.rounding import ABSENT, bytes_text, rounded
 _FURTHER = ("pooled", "average_incremental", "anytime", "forgetting", "backward_transfer")
 _SIDE_BY_SIDE = 6
 """The most columns of scores in one table. Beyond it, each scenario gets its own."""
-
-
-def scoring_note(columns: Sequence[Column]) -> str:
-    """Which rule made the figures of the class scenario."""
-    rules = grouped((column for column in columns if column.scoring), lambda c: c.scoring)
-    return " ".join(
-        f"{' and '.join(column.label for column in own) if len(rules) > 1 else 'Class-IL'} "
-        f"scores {names.SCORING_RULES.get(own[0].scoring or '', own[0].scoring)}."
-        for own in rules
-    )
 
 
 def _seeds(entry: Entry) -> str:
@@ -117,7 +107,7 @@ class _Sheet:
         spread = ERRORS[self.errors]
         if self.seeds:
             return "One seed." if self.seeds == 1 else f"Mean ± {spread} over {self.seeds} seeds."
-        left_out = ", without those that diverged" * any(e.diverged for e in self.entries)
+        left_out = ", without those that diverged" if any(e.diverged for e in self.entries) else ""
         scored = any(entry.runs for entry in self.entries)
         return f"Mean ± {spread} over (n) seeds{left_out}." if scored else ""
 
@@ -136,41 +126,48 @@ class _Sheet:
             yield f"{row[0].label}: {'; '.join(states)}."
         yield f"Setup: {self.comparison.setup}."
 
+    def heading(self, column: Column, field: str, metrics: Sequence[str]) -> Heading:
+        """It leaves to the caption what all columns of scores share."""
+        scenario = column.label if len(self.columns) > 1 else ""
+        if len(metrics) > 1:
+            return Heading(METRICS[field].heading, scenario)
+        own = self.comparison.score_name.capitalize() if field == "final" else None
+        return Heading(scenario or own or METRICS[field].heading)
+
+    def meanings(self, metrics: Sequence[str]) -> Iterator[str]:
+        score = self.comparison.score_name
+        if metrics == ["final"]:
+            yield f"final test {score}, averaged over tasks."
+            return
+        yield f"metrics of {score}." if metrics else "costs."
+        for field in metrics:
+            yield METRICS[field].meaning.format(score.removesuffix(" (%)"))
+            if field == "anytime" and self.entries[0].settings["validation.fraction"]:
+                yield "It is measured on validation data."
+
     def measured(self, label: str, fields: Sequence[str]) -> Table:
         """Each of the metrics for each scenario, and then the costs."""
         metrics, costs = ([f for f in fields if f in kind] for kind in (METRICS, COSTS))
-        score, cells = self.comparison.score_name, []
-        for column in self.columns:
-            for field in metrics:
-                heading = Heading(METRICS[field].heading, column.label * (len(self.columns) > 1))
-                if metrics == ["final"]:
-                    heading = Heading(heading.group or score.capitalize())
-                elif len(metrics) == 1:
-                    heading = Heading(heading.group or heading.text)
-                cells.append((heading, self.scores(column, field, field == metrics[0])))
-        cells += [(Heading(COSTS[field].heading), self.cost(field)) for field in costs]
-
-        opening = f"metrics of {score}." if metrics else "costs."
-        meanings = [METRICS[field].meaning.format(score.removesuffix(" (%)")) for field in metrics]
-        if metrics == ["final"]:
-            opening, meanings = f"final test {score}, averaged over tasks.", []
-        if "anytime" in metrics and self.entries[0].settings["validation.fraction"]:
-            meanings.insert(metrics.index("anytime") + 1, "It is measured on validation data.")
-        shown = [cell for _, own in cells for cell in own]
-        ranged = any(
-            ABSENT in c.text[1:] for _, own in cells[len(cells) - len(costs) :] for c in own
-        )
-        sentences = [
-            opening,
-            self.spread_note() * bool(metrics),
-            "The best of each column is bold." * any(cell.bold for cell in shown),
-            *meanings,
-            *(COSTS[field].meaning for field in costs),
-            "A range spans the scenarios." * ranged,
-            "A dash is undefined or not recorded." * (Cell(ABSENT) in shown),
-            *(self.protocol_notes() if metrics else [f"Setup: {self.comparison.setup}."]),
+        scores = [
+            (self.heading(column, field, metrics), self.scores(column, field, field == metrics[0]))
+            for column in self.columns
+            for field in metrics
         ]
-        return self.table(label, sentences, cells)
+        spent = [(Heading(COSTS[field].heading), self.cost(field)) for field in costs]
+        shown = [cell for _, own in scores + spent for cell in own]
+
+        sentences = list(self.meanings(metrics))
+        if metrics:
+            sentences.append(self.spread_note())
+        if any(cell.bold for cell in shown):
+            sentences.append("The best of each column is bold.")
+        sentences += (COSTS[field].meaning for field in costs)
+        if any("–" in cell.text[1:] for _, own in spent for cell in own):
+            sentences.append("A range spans the scenarios.")
+        if Cell(ABSENT) in shown:
+            sentences.append("A dash is undefined or not recorded.")
+        sentences += self.protocol_notes() if metrics else [f"Setup: {self.comparison.setup}."]
+        return self.table(label, sentences, scores + spent)
 
     def differences(self) -> Iterator[Table]:
         """If any seeds pair up."""
@@ -219,7 +216,7 @@ class _Sheet:
                 edge = any(key in run.edges for run in runs)
                 texts = (
                     *(entry.label, scenarios[id(entry)], names.setting_name(key)),
-                    *(names.setting_value(value) + " †" * edge, _tried(tried)),
+                    *(names.setting_value(value) + (" †" if edge else ""), _tried(tried)),
                 )
                 rows.append([Cell(text) for text in texts])
                 edges |= edge
@@ -234,7 +231,7 @@ class _Sheet:
             caption = (
                 f"{self.comparison.title}: the settings with the best validation "
                 f"{self.comparison.score_name.removesuffix(' (%)')} after {tasks}."
-                f"{' † marks the least or greatest value tried.' * edges}"
+                f"{' † marks the least or greatest value tried.' if edges else ''}"
             )
             header = [
                 Heading(text) for text in ("Method", "Scenario", "Setting", "Chosen", "Tried")
@@ -258,10 +255,8 @@ def tables(
     comparison: Comparison, arrangement: Arrangement, errors: str, fields: Sequence[str]
 ) -> Iterator[Table]:
     """The scores and costs that `fields` names, or else the usual ones; differences; settings."""
-    sheet, scenarios = (
-        _Sheet(comparison, comparison.columns, arrangement, errors),
-        comparison.columns,
-    )
+    scenarios = comparison.columns
+    sheet = _Sheet(comparison, scenarios, arrangement, errors)
     if fields:
         plans = {"scores": fields}
     elif len(scenarios) < 3:

@@ -69,7 +69,8 @@ def _grid(table: Table, above: Sequence[Sequence[str]] = ()) -> Iterator[Text]:
     def line(cells: Iterable[Cell]) -> Text:
         texts = []
         for index, (cell, width) in enumerate(zip(cells, widths, strict=True)):
-            text, pad = (_plain(cell), "bold" * cell.bold), " " * (width - cell_len(_plain(cell)))
+            text = Text(_plain(cell), "bold" if cell.bold else "")
+            pad = " " * (width - text.cell_len)
             texts.append(Text.assemble(*((text, pad) if index < table.names else (pad, text))))
         (joined := Text(_GAP).join(texts)).rstrip()
         return joined

@@ -79,7 +79,8 @@ def test_the_figures_of_a_run_and_of_its_report(workdir, tmp_path):
     bj.write_report(workdir, tmp_path)
     for folder, more in (workdir, set()), (tmp_path, {"forgetting", "switches"}):
         kinds = {path.stem.rpartition("-")[2] for path in folder.glob("figures/*.png")}
-        assert kinds == {"tasks", "matrix", "training", "game", "perturbed", "method_beta"} | more
+        main = {"tasks", "matrix", "confusion", "training", "game", "perturbed", "method_beta"}
+        assert kinds == main | more
 
 
 def test_the_balance_command(workdir, tmp_path, capsys):

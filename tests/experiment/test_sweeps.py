@@ -1,12 +1,17 @@
+import csv
+import re
+import signal
+
 import numpy as np
 import pytest
 import toys
 
 import bcl_jax as bj
 from bcl_jax.cli.flags import apply_flags
-from bcl_jax.common.results import select
-from bcl_jax.experiment.config import flatten
+from bcl_jax.common.results import select, write_results
+from bcl_jax.experiment.config import flatten, update
 from bcl_jax.experiment.sweep import method_configs, sweep_groups
+from bcl_jax.report import writing
 
 RATE = "optimizer.learning_rate"
 SMALL = "--config.model.width=8", "--config.stream.tasks=2", "--config.checkpoint.keep_final=false"
@@ -134,7 +139,7 @@ def get_config(variant=""):
 
 
 def test_each_benchmark_has_its_own_winner():
-    runs = [{"overrides": {"stream.tasks": n}, "validation": 1 / n} for n in (2, 5)]
+    runs = [{"overrides": {"stream.tasks": n}, "validation": 1 / n, "seed": 0} for n in (2, 5)]
     assert [choice["edges"] for choice in select(runs, {"stream.tasks": [2, 5]})] == [[], []]
 
 
@@ -166,7 +171,7 @@ def test_scrambled_test_labels_choose_the_same_winner_on_the_first_task(tmp_path
 def test_selection_is_per_method_by_the_mean_and_passes_over_divergence():
     def runs(method, rate, *scores):
         overrides = {"method.name": method, RATE: rate}
-        return [{"overrides": overrides, "validation": score} for score in scores]
+        return [{"overrides": overrides, "validation": v, "seed": n} for n, v in enumerate(scores)]
 
     records = [
         *runs("a", 0.0, 0.9, 0.1), *runs("a", 1.0, 0.6, 0.6), *runs("a", 2.0, 1.0, None),
@@ -178,3 +183,86 @@ def test_selection_is_per_method_by_the_mean_and_passes_over_divergence():
         (0.0, 0.3, []),
         (2.0, 0.1, [RATE]),
     ]
+
+
+def test_points_are_compared_on_the_seeds_that_both_have():
+    scores = {(0.1, 0): 0.5, (0.1, 1): 0.9, (0.2, 0): 0.6}
+    runs = [{"overrides": {RATE: r}, "seed": s, "validation": v} for (r, s), v in scores.items()]
+    assert [choice["overrides"] for choice in select(runs, {RATE: [0.1, 0.2]})] == [{RATE: 0.2}]
+
+
+@pytest.fixture
+def tuning():
+    """A sweep with validation, whose best rate is plainly 0.1."""
+    config = bj.load_config("smnist_itl:sgd,quick")
+    small = {"model.width": 8, "stream.tasks": 2, "curves.every": 0, "checkpoint.keep_final": False}
+    update(config, small | {"figures": False, "validation.fraction": 0.1})
+    config.sweep = {RATE: [1e-5, 0.1]}
+    return config
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch):
+    """The Markdown of a report without figures, and the rows of its CSV."""
+    monkeypatch.setattr(writing, "column_figures", lambda *args: ())
+    monkeypatch.setattr(writing, "sweep_figures", lambda *args: ())
+
+    def report():
+        text = bj.write_report(tmp_path / "run", tmp_path / "out")
+        lines = (tmp_path / "out/tables.csv").read_text("utf-8").splitlines()
+        return text, list(csv.DictReader(lines))
+
+    return report
+
+
+@pytest.mark.parametrize("first_tasks", [None, 1])
+def test_the_winner_is_that_of_all_the_workdirs_runs(tuning, report, first_tasks, tmp_path):
+    tuning.validation.first_tasks = first_tasks
+    (best,) = bj.run_experiment(tuning, tmp_path / "run")["selection"]
+    tuning.sweep = {RATE: [1e-7, 1e-6]}
+    results = bj.run_experiment(tuning, tmp_path / "run")
+    assert results["selection"] == bj.read_results(tmp_path / "run")["selection"] == [best]
+    (winner,) = (run for run in results["runs"] if run["overrides"] == {RATE: 0.1})
+    text, (row,) = report()
+    assert (row["label"], row["chosen"]) == ("SGD", f"{RATE}=0.1")
+    assert float(row["mean"]) == pytest.approx(100 * winner["final"])
+    assert re.search(
+        r"SGD +\| Task-IL +\| learning rate \| 0\.1 † +\| 1e-07; 1e-06; 1e-05; 0\.1", text
+    )
+
+    # Version 0.1 stored the last command's winner, and no request.
+    released = bj.read_results(tmp_path / "run")
+    del released["request"]
+    write_results(tmp_path / "run", released | {"selection": [best | {"overrides": {RATE: 1e-6}}]})
+    assert report()[0] == text
+
+
+def test_a_stopped_sweep_shows_no_test_score(tuning, report, tmp_path):
+    def stop(progress):
+        if bj.read_results(tmp_path / "run")["runs"]:
+            signal.raise_signal(signal.SIGTERM)
+
+    tuning.sweep, tuning.runs_at_once = {RATE: [1e-5, 0.1, 1e-6]}, 1
+    with pytest.raises(bj.Stopped):
+        bj.run_experiment(tuning, tmp_path / "run", on_progress=stop)
+    assert len(bj.read_results(tmp_path / "run")["runs"]) == 1
+    text, (row,) = report()
+    assert ("is unfinished" in text, re.findall(r"\d\.\d\d", text)) == (True, [])
+    assert [row[key] for key in ("withheld", "mean", "pooled", "chosen")] == [
+        "unfinished",
+        *[""] * 3,
+    ]
+
+    bj.run_experiment(tuning, tmp_path / "run")
+    text, (row,) = report()
+    assert ("is unfinished" in text, row["chosen"]) == (False, f"{RATE}=0.1")
+
+
+def test_unequal_tasks_show_both_the_mean_over_tasks_and_over_examples(run, report, tmp_path):
+    _, output = run("--config.stream.first_classes=6", "--config.stream.tasks=3", *SMALL[:1])
+    (record,) = bj.read_results(tmp_path / "run")["runs"]
+    last = 100 * np.array(record["scores"][-1])
+    over_tasks, over_examples = f"{last.mean():.2f}", f"{np.average(last, weights=[6, 2, 2]):.2f}"
+    assert over_tasks != over_examples
+    assert re.search(rf"Average accuracy +{over_tasks}\nPooled +{over_examples}\n", output)
+    assert re.findall(r"\| SGD +\| (\S+)", report()[0]) == [over_tasks, over_examples]

@@ -1,75 +1,68 @@
 """Reports from folders whose scores the tests choose."""
 
-import csv
 import html.parser
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.stats
+import toys
+from rich.cells import cell_len
+from rich.console import Console
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.common.results import FORMAT, write_results
-from bcl_jax.experiment.config import update
-from bcl_jax.report import writing
+from bcl_jax.common.results import write_results
+from bcl_jax.methods.table import METHODS
+from bcl_jax.report import names, writing
 from bcl_jax.report.markup import Picture
+from bcl_jax.report.summary import summary
 
 NAME = "=1+1 <b>a_b</b> & 5% {$x$} \\input|é λ 中"
+RELEASED = Path(toys.__file__).with_name("format_1") / "workdir"
+RECORDED = Path(toys.__file__).parents[1] / "benchmarks/reproduction"
+MEASURED = {
+    "scoring": "seen",
+    "corrections": [],
+    "pooled": 0.61,
+    "average_incremental": 0.72,
+    "anytime": 0.53,
+    "backward_transfer": -0.14,
+    "stored_bytes": 4_505_600,
+}
 
 
 @pytest.fixture
-def folder(tmp_path):
-    """Writes a workdir of two tasks, with each seed's final accuracy. None has diverged."""
+def report(cells, tmp_path, capsys, monkeypatch):
+    """The command's output at 80 columns, without figures."""
+    monkeypatch.setenv("COLUMNS", "80")
 
-    def folder(variant, finals, settings=(), data="a" * 64):
-        config = bj.load_config(variant)
-        update(config, {"stream.tasks": 2, **dict(settings)})
-        runs = [
-            {
-                "seed": seed,
-                "overrides": {},
-                "status": "ok" if final else "diverged",
-                "updates": 1200,
-                "scores": [[0.99, 0.0], [final, final]],
-                "initial_scores": [0.1, 0.1],
-                "final": final,
-                "forgetting": final and 0.99 - final,
-                **dict.fromkeys(["backward_transfer", "forward_transfer", "validation"]),
-                "environment": 0,
-            }
-            for seed, final in finals.items()
-        ]
-        results = {
-            "format": FORMAT,
-            "config": config.to_dict(),
-            "metrics": ["accuracy"] * 2,
-            "runs": runs,
-            "groups": [{"overrides": {}, "runs": len(runs), "train_seconds": 30.0 * len(runs)}],
-            "data_sha256": data,
-            **{key: [] for key in ("trials", "selection", "environments")},
-            **{key: {} for key in ("method_configs", "timing", "code_sha256")},
-        }
-        write_results(path := tmp_path / f"runs/{len(list(tmp_path.glob('runs/*')))}", results)
-        return path
+    def report(*flags, code=0):
+        assert cli.main(["report", str(tmp_path / "runs"), f"--out={tmp_path}/out", *flags]) == code
+        return "".join(capsys.readouterr())
 
-    return folder
+    return report
 
 
-@pytest.fixture
-def cells(tmp_path, monkeypatch):
-    """The rows of tables.csv, from a report without figures."""
-    monkeypatch.setattr(writing, "column_figures", lambda *args, **kwargs: ())
-    monkeypatch.setattr(writing, "sweep_figures", lambda *args: ())
+def written(tmp_path, kind="md"):
+    return (tmp_path / f"out/tables.{kind}").read_text(encoding="utf-8")
 
-    def cells(**options):
-        bj.write_report(tmp_path / "runs", tmp_path / "out", **options)
-        with (tmp_path / "out/tables.csv").open(encoding="utf-8", newline="") as file:
-            return list(csv.DictReader(file))
 
-    return cells
+def grids(tmp_path):
+    """The header and rows of each table in tables.md."""
+    blocks = [block for block in written(tmp_path).split("\n\n") if block.startswith("|")]
+    lines = ([line for line in block.splitlines() if "| ---" not in line] for block in blocks)
+    return [[[cell.strip() for cell in line[1:-1].split(" | ")] for line in own] for own in lines]
+
+
+def closing_table(workdir):
+    console = Console(width=80, color_system=None)
+    with console.capture() as captured:
+        console.print(summary(bj.read_results(workdir)), soft_wrap=True)
+    return captured.get()
 
 
 @pytest.mark.parametrize("errors", ["std", "sem", "ci95"])
@@ -88,8 +81,9 @@ def test_means_errors_and_differences_paired_by_seed(folder, cells, errors, tmp_
         (-5, (high - low) / 2)
     )
     text = (tmp_path / "out/tables.md").read_text(encoding="utf-8")
-    assert re.search(r"\| er +\| 72.50 ± [\d.]+ \(4 of 5\) +\| 4,400 +\| 1,200 +\| 30 ", text)
-    assert f"| -5.00 [{low:+.2f}, {high:+.2f}] (3) " in text
+    assert re.search(r"\| ER +\| 72.50 ± [\d.]+ \(4 of 5\) +\| 4,400 +\| – +\| 1,200 +\| 30 ", text)
+    assert f"| -5.00 [{low:+.2f}, {high:+.2f}] |" in text
+    assert "over 3 pairs" in text
 
 
 @pytest.mark.parametrize(
@@ -108,7 +102,7 @@ def test_means_errors_and_differences_paired_by_seed(folder, cells, errors, tmp_
     ],
 )
 def test_other_protocols_are_never_pooled(folder, cells, variant, settings, data, differs):
-    folder("smnist_icl:er", {0: 0.8})
+    folder("smnist_icl:er", {0: 0.8}, data="a" * 64)
     folder(variant, {1: 0.6}, settings, data * 64)
     first, second = cells()
     assert (first["n"], second["n"], first["error"]) == ("1", "1", "")
@@ -142,16 +136,30 @@ def test_a_users_name_stays_text_in_every_format(folder, tmp_path):
     assert (out / "figures/tasks.pdf").read_bytes().startswith(b"%PDF")
 
 
+def test_a_users_name_stays_text_in_a_terminal(folder, report):
+    name = "[red]x[/red] :smile: \x1b[2J"
+    workdir = folder("smnist_icl:er", {0: 0.8}, {"name": name})
+    for output in report("--label", "er", name), closing_table(workdir):
+        assert "[red]x[/red] :smile: \ufffd[2J" in output
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="It needs pdflatex.")
-def test_the_latex_compiles(folder, cells, tmp_path):
-    for name in NAME, "[*]", "".join(map(chr, range(32, 400))):
-        folder("smnist_icl:er", {0: 0.8, 1: 0.9}, {"name": name})
+def test_the_latex_compiles_and_fits_five_and_a_half_inches(folder, cells, tmp_path):
+    characters = "".join(map(chr, range(32, 400)))
+    for name in NAME, "[*]", *(characters[start : start + 16] for start in range(0, 368, 16)):
+        folder("smnist_icl:er", {0: 0.8, 1: 0.9}, {"name": name}, **MEASURED)
+    for scenario in "itl", "idl":
+        folder(f"smnist_{scenario}:bcl_released", {0: 0.5, 1: 0.99, 2: 0.7}, **MEASURED)
+        folder(f"smnist_{scenario}:er", {0: 0.2, 1: 0.99, 2: None}, **MEASURED)
     cells()
-    source = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}"
-    (tmp_path / "out/paper.tex").write_text(source + r"\end{document}")
+    (tmp_path / "out/usual.tex").write_text(written(tmp_path, "tex"))
+    cells(columns=writing.COLUMNS)
+    source = r"\documentclass{article}\usepackage{booktabs}\textwidth=5.5in\begin{document}"
+    (tmp_path / "out/paper.tex").write_text(source + r"\input{usual}\input{tables}\end{document}")
     command = "pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper"
     done = subprocess.run(command, cwd=tmp_path / "out", capture_output=True)
     assert done.returncode == 0, done.stdout
+    assert re.findall(rb"Overfull.*|Float too large.*", done.stdout) == []
 
 
 def test_a_named_baseline_has_no_stand_in(folder, cells):
@@ -187,3 +195,189 @@ def test_mistakes_are_named(folder, cells, tmp_path):
     folder("smnist_icl:er", {0: 0.5})
     with pytest.raises(bj.UserError, match="both hold seed 0"):
         cells()
+
+
+def test_methods_and_scenarios_have_their_papers_names(folder, cells, tmp_path):
+    for variant in "icl:derpp", "icl:er_ace", "idl:bcl", "itl:agem":
+        folder(f"smnist_{variant}", {0: 0.8})
+    folder("smnist_icl:er", {0: 0.8}, {"method.name": "/home/a/mine.py:clser"})
+    cells()
+    header, *rows = grids(tmp_path)[0]
+    assert header[:4] == ["Method", "Task-IL", "Domain-IL", "Class-IL"]
+    assert [row[0] for row in rows] == ["A-GEM", "BCL", "DER++", "ER-ACE", "clser"]
+    assert written(tmp_path).startswith("Split-MNIST (2 tasks): ")
+
+
+def test_every_built_in_method_has_a_papers_name():
+    assert sorted(names.METHODS) == sorted(METHODS)
+
+
+def test_the_usual_tables_hold_the_metrics_and_the_bytes(folder, cells, tmp_path):
+    folder("smnist_icl:er", {0: 0.8}, **MEASURED)
+    cells()
+    final, further = (dict(zip(*grid, strict=True)) for grid in grids(tmp_path))
+    assert (final["Accuracy (%)"], final["Stored bytes"]) == ("80.00", "4.51 MB")
+    assert further == {
+        "Method": "ER",
+        "Pooled": "61.00",
+        "Average incremental": "72.00",
+        "Anytime": "53.00",
+        "Forgetting": "19.00",
+        "Backward transfer": "-14.00",
+    }
+
+
+def test_labels_order_and_columns_by_flag_and_in_python(folder, cells, report, tmp_path):
+    folder("smnist_icl:bcl", {0: 0.9})
+    folder("smnist_icl:er", {0: 0.8})
+    folder("smnist_icl:er", {0: 0.7}, {"method.memory_size": 200})
+    report(
+        *("--label", "er", "Replay", "--label", "bcl", "Ours", "--label", "Class-IL", "CIL"),
+        *("--order", "ER (memory 4,400),er", "--columns", "forgetting,final,updates"),
+    )
+    assert grids(tmp_path)[0] == [
+        ["Method", "Forgetting", "Final", "Updates"],
+        ["Replay (memory 4,400)", "19.00", "80.00", "1,200"],
+        ["Replay (memory 200)", "29.00", "70.00", "1,200"],
+        ["Ours", "**9.00**", "**90.00**", "1,200"],
+    ]
+    by_flag = written(tmp_path, "tex")
+    assert "(2 tasks), CIL: " in by_flag
+    cells(
+        labels={"er": "Replay", "bcl": "Ours", "Class-IL": "CIL"},
+        order=["ER (memory 4,400)", "er"],
+        columns=["forgetting", "final", "updates"],
+    )
+    assert written(tmp_path, "tex") == by_flag
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--label", "derp", "X"], "Did you mean derpp"),
+        (["--label", "er", " "], "must be some text"),
+        (["--label", "er", "DER++"], "would both read 'DER++'"),
+        (["--order", "er,ewc"], "Unknown row to order 'ewc'"),
+        (["--columns", "forgeting"], "Did you mean forgetting"),
+    ],
+)
+def test_a_wrong_arrangement_is_refused(folder, report, flags, message, tmp_path):
+    folder("smnist_icl:er", {0: 0.8})
+    folder("smnist_icl:derpp", {0: 0.8})
+    assert message in report(*flags, code=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_best_as_shown_is_bold_and_each_table_has_a_label(folder, cells, tmp_path):
+    for method, final in ("bcl", 0.9), ("er", 0.90001), ("ewc", 0.2):
+        folder(f"smnist_icl:{method}", {0: final})
+    folder("smnist_icl:er", {0: 0.5}, {"model.width": 100})
+    cells()
+    tex = written(tmp_path, "tex")
+    assert re.findall(r"\\textbf\{(.*?)\}", tex) == ["90.00", "90.00", "9.00", "9.00"]
+    assert re.findall(r"\\label\{tab:split-mnist-(.*?)\}", tex) == [
+        *("final", "metrics", "differences"),
+        *("final:2", "metrics:2"),
+    ]
+    assert tex.count(r"\begin{table}") == 5
+
+
+def test_the_least_error_is_bold(folder, cells, tmp_path):
+    for method, error in ("bcl", 0.012345), ("er", 0.5):
+        results = bj.read_results(workdir := folder(f"smnist_icl:{method}", {0: error}))
+        write_results(workdir, results | {"metrics": ["mse"] * 2})
+    cells()
+    assert [row[1] for row in grids(tmp_path)[0]] == ["Squared error", "**0.01235**", "0.5"]
+
+
+def test_a_run_and_its_report_round_alike(folder, report, tmp_path):
+    # Their mean is 77.825, which no float is.
+    workdir = folder("smnist_icl:er", {0: float(np.float32(0.7781)), 1: float(np.float32(0.7784))})
+    for text in closing_table(workdir), report(), written(tmp_path), written(tmp_path, "tex"):
+        assert set(re.findall(r"77\.8\d", text)) == {"77.83"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "differs", "said"),
+    [
+        ({"scoring": "all"}, "scoring", "all outputs"),
+        ({"corrections": ["first_task_normalization"]}, "corrections", "uncorrected"),
+    ],
+)
+def test_runs_under_other_rules_are_never_pooled(folder, cells, fields, differs, said, tmp_path):
+    ours = folder("smnist_icl:er", {0: 0.8}, **MEASURED)
+    theirs = folder("smnist_icl:er", {1: 0.6}, **MEASURED | fields)
+    apart = cells()
+    assert [(row["n"], float(row["mean"])) for row in apart] == [("1", 80), ("1", 60)]
+    assert apart[0][differs] != apart[1][differs]
+    assert said in written(tmp_path)
+
+    results = bj.read_results(ours)
+    write_results(ours, results | {"runs": results["runs"] + bj.read_results(theirs)["runs"]})
+    shutil.rmtree(theirs)
+    assert [row["n"] for row in cells()] == ["1", "1"]
+    assert re.search(r"Average accuracy +80\.00 +60\.00\n", closing_table(ours))
+
+
+def test_a_run_without_a_rule_scored_all_outputs_which_only_class_il_minds(folder, cells):
+    for scenario in "icl", "itl":
+        folder(f"smnist_{scenario}:er", {0: 0.8})
+        folder(f"smnist_{scenario}:er", {1: 0.8}, scoring="all")
+        folder(f"smnist_{scenario}:er", {2: 0.8}, scoring="seen")
+    assert [(row["scoring"], row["n"]) for row in cells()] == [
+        ("", "3"),
+        ("all", "2"),
+        ("seen", "1"),
+    ]
+
+
+def test_a_released_workdir_reports_once_it_has_finished(cells, tmp_path):
+    workdir = shutil.copytree(RELEASED, tmp_path / "runs/stopped")
+    with pytest.raises(bj.UserError, match="has finished yet"):
+        cells()
+    assert cli.main(["resume", str(workdir)]) == 0
+    (row,) = cells()
+    finals = [100 * run["final"] for run in bj.read_results(workdir)["runs"]]
+    assert (row["label"], row["n"], row["scoring"]) == ("ER", "2", "all")
+    assert float(row["mean"]) == pytest.approx(np.mean(finals))
+
+
+def test_released_results_keep_the_released_columns_of_the_csv(cells, tmp_path):
+    workdir = shutil.copytree(RECORDED / "smnist_icl-adam", tmp_path / "runs/adam")
+    (row,) = cells()
+    released = (
+        "benchmark protocol metric scenario method n diverged mean error error_kind "
+        "stored_examples updates train_seconds baseline pairs difference difference_ci95 settings"
+    )
+    assert " ".join(list(row)[:18]) == released
+    assert [row[key] for key in ("benchmark", "scenario", "method", "pooled", "stored_bytes")] == [
+        *("mnist, 5 split tasks", "ICL", "adam"),
+        *("", ""),
+    ]
+    finals = [100 * run["final"] for run in bj.read_results(workdir)["runs"]]
+    assert float(row["mean"]) == pytest.approx(np.mean(finals))
+    assert grids(tmp_path)[1][1][:4] == ["Adam", "–", "–", "–"]
+
+
+@pytest.mark.parametrize("label", ["BCL (released code)", "经验回放" * 4, "a_long_name_" * 6])
+def test_a_terminal_of_80_columns_breaks_no_name_or_number(folder, report, label, tmp_path):
+    for scenario in "itl", "idl", "icl":
+        for method, final in ("bcl", 0.9), ("er", 0.4):
+            folder(f"smnist_{scenario}:{method}", {0: final, 1: 0.6, 2: 0.3}, **MEASURED)
+    output = report("--label", "er", label).partition("Report: ")[0]
+    assert max(map(cell_len, output.splitlines())) <= 80
+    shown = {cell.strip("*") for _, *rows in grids(tmp_path) for row in rows for cell in row[1:]}
+    assert [text for text in (label, *shown) if text not in output] == []
+
+
+def test_the_closing_table_of_a_wide_sweep_breaks_no_name_or_number(folder, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    point = {"optimizer.learning_rate": 0.0031622776601683794, "method.memory_size": 4400}
+    sweep = {key: [value] for key, value in point.items()}
+    workdir = folder(
+        "smnist_icl:er", {0: 0.8, 1: 0.5}, {"sweep": sweep}, overrides=point, **MEASURED
+    )
+    output = closing_table(workdir)
+    assert max(map(len, output.splitlines())) <= 80
+    texts = *point, "0.0031622776601683794", "65.00 ± 15.00", "72.00 ± 0.00", "34.00 ± 15.00"
+    assert [text for text in texts if text not in output] == []
