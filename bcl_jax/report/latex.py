@@ -19,6 +19,7 @@ TEXT_WIDTH, _GAP = 397, 6
 _LEAST_NAME_WIDTH = 62
 """Names wrap to this width before a table is split."""
 _MOST_LINES = 48
+"""Those of the rows and the caption that fit on a page, beside the header."""
 
 _ESCAPES = {
     **{character: f"\\{character}" for character in "#$%&_{}"},
@@ -95,14 +96,14 @@ def _cell_width(cell: Cell) -> float:
     return _width(cell.text.replace(" ± ", " ±")) * (1.15 if cell.bold else 1) + note
 
 
-def _lines(text: str, room: float) -> list[str]:
-    """Wrapped at spaces, and within those words that would take a third of the page."""
+def _lines(text: str, room: float, longest: float = TEXT_WIDTH / 3) -> list[str]:
+    """Wrapped at spaces, and within those words that are also wider than `longest`."""
     lines = [""]
     for word in heading_words(text):
         if lines[-1] and _width(f"{lines[-1]} {word}") > room:
             lines.append("")
         for character in f" {word}" if lines[-1] else word:
-            if _width(lines[-1] + character) > max(room, TEXT_WIDTH / 3):
+            if _width(lines[-1] + character) > max(room, longest):
                 lines.append("")
             lines[-1] += character
     return lines
@@ -145,13 +146,18 @@ def _name_width(table: Table) -> float:
 
 
 def _pages(table: Table) -> Iterator[Table]:
-    """As few tables of like length as fit on a page each."""
+    """As few tables as fit on a page each."""
     room = _name_width(table)
-    heights = [max(_width(c.text) // room + 1 for c in row[: table.names]) for row in table.rows]
-    each = sum(heights) / -(-sum(heights) // _MOST_LINES)
-    numbered = zip(itertools.accumulate(heights, initial=0), table.rows, strict=False)
-    for _, own in itertools.groupby(numbered, lambda pair: pair[0] // each):
-        yield table._replace(rows=[row for _, row in own])
+    # A caption's type is a quarter larger.
+    free = _MOST_LINES - 1.25 * len(_lines(table.caption, TEXT_WIDTH / 1.25))
+    rows, used = list[Sequence[Cell]](), 0
+    for row in table.rows:
+        height = max(len(_lines(cell.text, room, 0)) for cell in row[: table.names])
+        if rows and used + height > free:
+            yield table._replace(rows=rows)
+            rows, used = [], 0
+        rows, used = [*rows, row], used + height
+    yield table._replace(rows=rows)
 
 
 def _float(kind: str, label: str, above: Sequence[str], caption: str, below: Sequence[str]) -> str:
@@ -168,10 +174,10 @@ def _table(table: Table) -> str:
     def cell(index: int, own: Cell) -> str:
         if index >= names:
             return own.marked(_number, r"\textbf{{{}}}")
-        # The braces give \\ its meaning in a table back.
-        return (
-            rf"{{\raggedright {_text(own.text, room)}\par}}" if wrapping[index] else _text(own.text)
-        )
+        if not wrapping[index]:
+            return _text(own.text)
+        # \raggedright would take the meaning that \\ has in a table.
+        return rf"\rightskip=0pt plus 1fil\relax {_text(own.text, room)}"
 
     def line(cells: Iterable[str]) -> str:
         return " & ".join(cells) + r" \\"
