@@ -104,6 +104,11 @@ class Entry:
         return np.flatnonzero(np.array(self.all_runs[0].metrics) == self.metric)
 
     @property
+    def curve_data(self) -> str:
+        """The split on which its training curves were measured."""
+        return "validation" if self.settings["validation.fraction"] else "test"
+
+    @property
     def unit(self) -> int:
         """Accuracies are shown in percent."""
         return 100 if self.metric == "accuracy" else 1

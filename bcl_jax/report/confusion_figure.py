@@ -108,7 +108,7 @@ def _draw(matrix: Matrix, figure: Figure) -> None:
         for line in axes.axhline, axes.axvline:
             line(start, color="0.35", linewidth=0.4)
     axes.set(xlim=edges[[0, -1]], ylim=edges[[-1, 0]], ylabel="True class")
-    axes.set_xlabel("Predicted class, in order of arrival")
+    axes.set_xlabel("Predicted class, in order of arrival" if len(rows) > 1 else "Predicted class")
     axes.spines[:].set_visible(True)
     _ticks(axes, matrix)
     if "shares" in grid:
@@ -153,4 +153,4 @@ def confusion(panel: Panel, entry: Entry) -> Picture | None:
     if tasks > 1:
         text += " Bars show how many predictions fall on each task's classes."
     draw, height = functools.partial(_draw, matrix), 3.4 if tasks > 1 else 2.7
-    return panel.figure("confusion", panel.caption(text, None), draw, height)
+    return panel.figure("confusion", panel.caption(text, None, scored=False), draw, height)

@@ -64,10 +64,6 @@ def _mean_line(
     return tasks, np.bincount(places, batches * means) / np.bincount(places, batches)
 
 
-def _data(entry: Entry) -> str:
-    return "validation" if entry.settings["validation.fraction"] else "test"
-
-
 def _around_switches(curve: Curve, entry: Entry, steps: np.ndarray) -> np.ndarray:
     """`[3, points]`: batches since a switch, and the mean scores on the old tasks and the new."""
     switches = []
@@ -113,8 +109,8 @@ def switches(panel: Panel) -> Picture | None:
     if not entries:
         return None
     text = (
-        f"the {panel.score} on a sample of the {_data(entries[0])} data around a switch of tasks, "
-        "averaged over all switches."
+        f"the {panel.score} on a sample of the {entries[0].curve_data} data around a switch of "
+        "tasks, averaged over all switches."
     )
     return panel.figure("switches", panel.caption(text), draw, 3.0)
 
@@ -152,7 +148,7 @@ def training(panel: Panel, entry: Entry) -> Picture | None:
             score.set_ylabel("Task tested")
         _timeline(score, curves)
 
-    text = f"the loss, and the {panel.score} on a sample of each task's {_data(entry)} data."
+    text = f"the loss, and the {panel.score} on a sample of each task's {entry.curve_data} data."
     return panel.figure("training", panel.caption(text, None), draw, 3.0) if curves else None
 
 
@@ -173,7 +169,8 @@ def game(panel: Panel, entry: Entry) -> Picture | None:
     text = (
         "H and its terms after player 1's move on a batch, and the norms of Δx and H's gradients."
     )
-    return panel.figure("game", panel.caption(text, None), draw, 3.0) if curves else None
+    caption = panel.caption(text, None, scored=False)
+    return panel.figure("game", caption, draw, 3.0) if curves else None
 
 
 def perturbed(panel: Panel, entry: Entry) -> Picture | None:

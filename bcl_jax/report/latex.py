@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from bcl_jax.report.markup import Cell, Picture, Table, heading_words, one_line
 
-# In points: 5.5 inches, and the space between two columns.
+# In points: 5.5 inches, and the least space between two columns.
 TEXT_WIDTH, _GAP = 397, 6
 _LEAST_NAME_WIDTH = 62
 """Names wrap to this width before a table is split."""
@@ -188,8 +188,9 @@ def _table(table: Table) -> str:
         upper.append(rf"\multicolumn{{{end - start}}}{{c}}{{{_stacked(text, span, 'c')}}}")
         rules += rf"\cmidrule(lr){{{start + 1}-{end}}}" if text else ""
     kinds = (f"p{{{room:.0f}pt}}" if wraps else s for wraps, s in zip(wrapping, sides, strict=True))
+    gap = min(max((TEXT_WIDTH - sum(widths)) // len(widths), _GAP), 2 * _GAP)
     body = [
-        r"\fontsize{8}{10}\selectfont\setlength{\tabcolsep}{3pt}",
+        rf"\fontsize{{8}}{{10}}\selectfont\setlength{{\tabcolsep}}{{{gap / 2:g}pt}}",
         rf"\begin{{tabular}}{{{''.join(kinds)}}}",
         r"\toprule",
         *([line(upper), rules] if upper else []),

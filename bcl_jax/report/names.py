@@ -132,6 +132,8 @@ def _phrase(key: str, value: Any) -> str:
             return SCORING.get(value, value)
         case "corrections":
             return corrections_name(value)
+        case "validation.fraction" if not value:
+            return "no validation split"
         case "train.epochs":
             return count(value, "epoch")
         case "train.steps":

@@ -13,6 +13,9 @@ from bcl_jax.report.markup import Picture
 from bcl_jax.report.plotting import Figure
 
 
+_FIRST_DARK = plotting.COLORS.index("#000000")
+
+
 def _row(entry: Entry) -> tuple[str, str]:
     return entry.method, entry.detail
 
@@ -21,7 +24,7 @@ class Styles:
     """Those of all the lines in a report.
 
     A built-in method has its own colour, unless a line beside it has taken that. Other lines get
-    the colours that are used least.
+    the colours that are used least, dark ones first, which stand out from the usual methods'.
 
     Args:
         figures: the entries that are drawn together.
@@ -50,7 +53,8 @@ class Styles:
             used = list(colors.values())
             own = places[line] % len(plotting.COLORS) if line in places else None
             colors[line] = min(
-                range(len(plotting.COLORS)), key=lambda c: (near.count(c), c != own, used.count(c))
+                range(len(plotting.COLORS)),
+                key=lambda c: (near.count(c), c != own, used.count(c), c < _FIRST_DARK),
             )
             self._styles[line] = plotting.style(colors[line], used.count(colors[line]))
 
@@ -117,10 +121,12 @@ class Panel:
         labels = [entry.label for entry in self.entries]
         plotting.legend(figure, handles, labels, "" if self.seeds == "1" else note)
 
-    def caption(self, text: str, spread: str | None = "Bands") -> str:
+    def caption(self, text: str, spread: str | None = "Bands", scored: bool = True) -> str:
+        """It names the scoring rule if the figure is `scored`, and so may depend on it."""
+        rule = scoring_note([self.column]) if scored else ""
         bars = f" {spread} show the {ERRORS[self.errors]}." if spread else ""
         seeds = "One seed." if self.seeds == "1" else f"Means of {self.seeds} seeds.{bars}"
-        return f"{self.title}: {text} {seeds} {scoring_note([self.column])}".strip()
+        return f"{self.title}: {text} {seeds} {rule}".strip()
 
     def figure(
         self, name: str, caption: str, draw: Callable[[Figure], None], height: float = 2.2

@@ -53,7 +53,10 @@ def matrices(panel: Panel) -> Picture:
             if len(means) > 1:
                 axes.set_title(wrapped(entry.label, 42 // columns + 1), fontsize=7)
             for axis in axes.xaxis, axes.yaxis:
-                count_tasks(axis, 6 // columns)
+                if total <= 5 or columns > 2:
+                    axis.set_ticks(range(1, total + 1) if total <= 5 else [1, total])
+                else:
+                    count_tasks(axis, 6 // columns)
             for (t, j), value in np.ndenumerate(full if total * columns <= 10 else ()):
                 if np.isnan(value):
                     continue

@@ -82,7 +82,7 @@ def _task_table(results: Results) -> Table:
     header = [Heading("Test set" if metric == "mixed" else f"Test {_UNITS[metric]}")]
     for rule, runs in groups.items():
         header.append(
-            Heading(f"mean ± std, {len(runs)} seeds" if len(runs) > 1 else "1 seed", rule)
+            Heading(f"mean ± std ({len(runs)} seeds)" if len(runs) > 1 else "1 seed", rule)
         )
     for task, own in enumerate(metrics):
         if len(metrics) <= 2 * END_TASKS or min(task, len(metrics) - 1 - task) < END_TASKS:

@@ -26,7 +26,9 @@ def _span(field: str, values: Sequence[Any]) -> str:
     """A cost's least and greatest value, where the scenarios differ.
 
     >>> _span("updates", [940, 1880]), _span("train_seconds", [2.04, 2.01])
-    ('940–1,880', '2')
+    ('940–1,880', '2.0')
+    >>> _span("stored_bytes", [1_180_000, 1_190_000]), _span("stored_bytes", [900, 2000])
+    ('1.18–1.19 MB', '900 B–2 kB')
     """
 
     def text(value: float | str) -> str:
@@ -34,12 +36,16 @@ def _span(field: str, values: Sequence[Any]) -> str:
             return value
         if field == "stored_bytes":
             return bytes_text(value)
-        return f"{value:.2g}" if value < 10 else f"{value:,.0f}"
+        if field == "train_seconds" and value < 10:
+            return f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+        return f"{value:,.0f}"
 
     if not values or None in values:
         return ABSENT
     ends = sorted(values, key=lambda value: float("inf") if value == "all" else value)
-    return "–".join(dict.fromkeys(map(text, (ends[0], ends[-1]))))
+    low, high = text(ends[0]), text(ends[-1])
+    unit = high.partition(" ")[2]
+    return high if low == high else f"{low.removesuffix(f' {unit}')}–{high}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +63,13 @@ class _Sheet:
 
     @functools.cached_property
     def rows(self) -> list[list[Entry]]:
-        """The entries of each label."""
-        return grouped(sorted(self.entries, key=self.arrangement.rank), lambda entry: entry.label)
+        """The entries of each label, in one order for all of the comparison's tables."""
+        fullest = sorted(self.comparison.columns, key=lambda column: -len(column.entries))
+        labels = [entry.label for column in fullest for entry in column.entries]
+        entries = sorted(
+            self.entries, key=lambda e: (self.arrangement.rank(e), labels.index(e.label))
+        )
+        return grouped(entries, lambda entry: entry.label)
 
     @functools.cached_property
     def seeds(self) -> int | None:
@@ -142,8 +153,8 @@ class _Sheet:
         yield f"metrics of {score}." if metrics else "costs."
         for field in metrics:
             yield METRICS[field].meaning.format(score.removesuffix(" (%)"))
-            if field == "anytime" and self.entries[0].settings["validation.fraction"]:
-                yield "It is measured on validation data."
+            if field == "anytime":
+                yield f"It is measured on a sample of the {self.entries[0].curve_data} data."
 
     def measured(self, label: str, fields: Sequence[str]) -> Table:
         """Each of the metrics for each scenario, and then the costs."""

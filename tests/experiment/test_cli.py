@@ -135,7 +135,7 @@ def test_divergence_exits_with_1_and_leaves_strict_json(run, tmp_path):
         ("smnist_icl", "--config.data.bounds=0,1", "in the inputs' stored units"),
         ("smnist_icl", "--config.optimizer.trainable=heads", "Did you mean head"),
         ("smnist_icl", "--config.scenario=klass", "Did you mean class"),
-        ("smnist_icl", "--config.stream.tasks=3", "do not divide"),
+        ("smnist_icl", "--config.stream.tasks=11", "cannot be split into 11 tasks"),
         ("smnist_icl", "--config.data.source=minst", "Did you mean mnist"),
         ("smnist_icl", "--config.data.dir=nowhere", "nowhere is not a folder"),
         ("smnist_icl", "--config.model.width=3000000", "needs about"),

@@ -204,8 +204,16 @@ def test_methods_and_scenarios_have_their_papers_names(folder, cells, tmp_path):
     cells()
     header, *rows = grids(tmp_path)[0]
     assert header[:4] == ["Method", "Task-IL", "Domain-IL", "Class-IL"]
-    assert [row[0] for row in rows] == ["A-GEM", "BCL", "DER++", "ER-ACE", "clser"]
+    assert [row[0] for row in rows] == ["DER++", "ER-ACE", "clser", "A-GEM", "BCL"]
     assert written(tmp_path).startswith("Split-MNIST (2 tasks): ")
+
+
+def test_all_tables_of_a_benchmark_have_one_order_of_rows(folder, cells, tmp_path):
+    for variant in "itl:ewc", "itl:er", "icl:derpp", "icl:er", "icl:ewc":
+        folder(f"smnist_{variant}", {0: 0.8})
+    cells()
+    orders = {tuple(row[0] for row in rows) for _, *rows in grids(tmp_path)}
+    assert orders == {("DER++", "ER", "EWC"), ("ER", "EWC")}
 
 
 def test_every_built_in_method_has_a_papers_name():
