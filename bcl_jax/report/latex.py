@@ -37,8 +37,8 @@ _ESCAPES = {
     "±": r"$\pm$",
     "×": r"$\times$",
     "†": r"$\dagger$",
-    "–": "{--}",
-    "—": "{---}",
+    "–": r"\textendash{}",
+    "—": r"\textemdash{}",
     "ß": r"\ss{}",
     "ø": r"\o{}",
 }

@@ -12,7 +12,6 @@ from bcl_jax.report.error_bars import ERRORS, SHORT_ERRORS
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.plotting import Figure
 
-
 _FIRST_DARK = plotting.COLORS.index("#000000")
 
 

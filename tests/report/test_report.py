@@ -206,6 +206,7 @@ def test_methods_and_scenarios_have_their_papers_names(folder, cells, tmp_path):
     assert header[:4] == ["Method", "Task-IL", "Domain-IL", "Class-IL"]
     assert [row[0] for row in rows] == ["DER++", "ER-ACE", "clser", "A-GEM", "BCL"]
     assert written(tmp_path).startswith("Split-MNIST (2 tasks): ")
+    assert r"DER++ & \textendash{} & \textendash{} & " in written(tmp_path, "tex")
 
 
 def test_all_tables_of_a_benchmark_have_one_order_of_rows(folder, cells, tmp_path):
