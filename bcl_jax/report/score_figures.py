@@ -51,7 +51,7 @@ def matrices(panel: Panel) -> Picture:
             edges = 0.5, total + 0.5, total + 0.5, 0.5
             image = axes.imshow(full, vmin=0, vmax=top, extent=edges, interpolation="nearest")
             if len(means) > 1:
-                axes.set_title(wrapped(entry.label, 13 if columns > 2 else 22), fontsize=7)
+                axes.set_title(wrapped(entry.label, 13 if columns > 2 else 22, 4), fontsize=7)
             for axis in axes.xaxis, axes.yaxis:
                 if total <= 5 or columns > 2:
                     axis.set_ticks(range(1, total + 1) if total <= 5 else [1, total])

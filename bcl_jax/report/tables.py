@@ -137,6 +137,16 @@ class _Sheet:
             yield f"{row[0].label}: {'; '.join(states)}."
         yield f"Setup: {self.comparison.setup}."
 
+    def known(self, fields: Sequence[str]) -> list[str]:
+        """Those that any entry has a value of, and "final", whose cells say why one has none."""
+
+        def has(entry: Entry, field: str) -> bool:
+            if field in COSTS:
+                return measures.costs(entry)[field] is not None
+            return field == "final" or bool(entry.values(field))
+
+        return [field for field in fields if any(has(entry, field) for entry in self.entries)]
+
     def heading(self, column: Column, field: str, metrics: Sequence[str]) -> Heading:
         """It leaves to the caption what all columns of scores share."""
         scenario = column.label if len(self.columns) > 1 else ""
@@ -159,8 +169,9 @@ class _Sheet:
     def measured(self, label: str, fields: Sequence[str]) -> Table:
         """Each of the metrics for each scenario, and then the costs."""
         metrics, costs = ([f for f in fields if f in kind] for kind in (METRICS, COSTS))
+        counted = (self.known(metrics) or metrics)[:1]
         scores = [
-            (self.heading(column, field, metrics), self.scores(column, field, field == metrics[0]))
+            (self.heading(column, field, metrics), self.scores(column, field, field in counted))
             for column in self.columns
             for field in metrics
         ]
@@ -275,15 +286,15 @@ def tables(
     else:
         stored, time = ("stored_examples", "stored_bytes"), ("updates", "train_seconds")
         plans = {"final": ("final", *stored), "metrics": _FURTHER, "costs": time}
-    for index, (label, own) in enumerate(plans.items()):
-        metrics = sum(field in METRICS for field in own)
+    for label, own in plans.items():
+        metrics = sum(field in METRICS for field in fields or sheet.known(own))
+        parts = {label: sheet}
         if len(scenarios) > 1 and metrics > 1 and metrics * len(scenarios) > _SIDE_BY_SIDE:
-            for column in scenarios:
-                if not fields and not any(entry.runs for entry in column.entries):
-                    continue
-                alone = dataclasses.replace(sheet, columns=[column])
-                yield alone.measured(f"{label}-{column.label}", own)
-        elif not index or any(entry.runs for entry in sheet.entries):
-            yield sheet.measured(label, own)
+            parts = {
+                f"{label}-{c.label}": dataclasses.replace(sheet, columns=[c]) for c in scenarios
+            }
+        for name, part in parts.items():
+            if shown := fields or part.known(own):
+                yield part.measured(name, shown)
     yield from sheet.differences()
     yield from sheet.chosen()

@@ -81,7 +81,7 @@ def test_means_errors_and_differences_paired_by_seed(folder, cells, errors, tmp_
         (-5, (high - low) / 2)
     )
     text = (tmp_path / "out/tables.md").read_text(encoding="utf-8")
-    assert re.search(r"\| ER +\| 72.50 ± [\d.]+ \(4 of 5\) +\| 4,400 +\| – +\| 1,200 +\| 30 ", text)
+    assert re.search(r"\| ER +\| 72.50 ± [\d.]+ \(4 of 5\) +\| 4,400 +\| 1,200 +\| 30 ", text)
     assert f"| -5.00 [{low:+.2f}, {high:+.2f}] |" in text
     assert "over 3 pairs" in text
 
@@ -211,7 +211,7 @@ def test_methods_and_scenarios_have_their_papers_names(folder, cells, tmp_path):
 
 def test_all_tables_of_a_benchmark_have_one_order_of_rows(folder, cells, tmp_path):
     for variant in "itl:ewc", "itl:er", "icl:derpp", "icl:er", "icl:ewc":
-        folder(f"smnist_{variant}", {0: 0.8})
+        folder(f"smnist_{variant}", {0: 0.8}, **MEASURED)
     cells()
     orders = {tuple(row[0] for row in rows) for _, *rows in grids(tmp_path)}
     assert orders == {("DER++", "ER", "EWC"), ("ER", "EWC")}
@@ -365,7 +365,13 @@ def test_released_results_keep_the_released_columns_of_the_csv(cells, tmp_path):
     ]
     finals = [100 * run["final"] for run in bj.read_results(workdir)["runs"]]
     assert float(row["mean"]) == pytest.approx(np.mean(finals))
-    assert grids(tmp_path)[1][1][:4] == ["Adam", "–", "–", "–"]
+    assert grids(tmp_path)[1][0] == ["Method", "Forgetting", "Backward transfer"]
+
+
+def test_seeds_are_counted_in_the_first_column_that_has_values(folder, cells, tmp_path):
+    folder("smnist_icl:er", {0: 0.8, 1: 0.8, 2: None})
+    cells(columns=["pooled", "forgetting"])
+    assert grids(tmp_path)[0][1] == ["ER", "–", "19.00 ± 0.00 (2 of 3)"]
 
 
 @pytest.mark.parametrize("label", ["BCL (released code)", "经验回放" * 4, "a_long_name_" * 6])
