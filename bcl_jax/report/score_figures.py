@@ -51,9 +51,12 @@ def matrices(panel: Panel) -> Picture:
             edges = 0.5, total + 0.5, total + 0.5, 0.5
             image = axes.imshow(full, vmin=0, vmax=top, extent=edges, interpolation="nearest")
             if len(means) > 1:
-                axes.set_title(wrapped(entry.label, 42 // columns + 1), fontsize=7)
+                axes.set_title(wrapped(entry.label, 13 if columns > 2 else 22, 4), fontsize=7)
             for axis in axes.xaxis, axes.yaxis:
-                count_tasks(axis, 6 // columns)
+                if total <= 5 or columns > 2:
+                    axis.set_ticks(range(1, total + 1) if total <= 5 else [1, total])
+                else:
+                    count_tasks(axis, 6 // columns)
             for (t, j), value in np.ndenumerate(full if total * columns <= 10 else ()):
                 if np.isnan(value):
                     continue
@@ -122,10 +125,11 @@ def across(panel: Panel, file: str) -> Picture:
         panel.legend(figure, lines, "Bars")
 
     lost = {r.settings[key] for e in panel.entries for r in e.all_runs if r not in e.runs}
-    note = f" Runs that diverged at {', '.join(map('{:g}'.format, sorted(lost)))} are left out."
     first = runs[0].settings["validation.first_tasks"]
     when = f"after the first {first} tasks" if first else "after the last task"
-    text = f"the {split} {panel.score} {when}, against the {name}.{note * bool(lost)}"
+    text = f"the {split} {panel.score} {when}, against the {name}."
+    if lost:
+        text += f" Runs that diverged at {', '.join(f'{x:g}' for x in sorted(lost))} are left out."
     if any(run.workdir.unfinished for run in runs):
         text += " The sweep is unfinished."
     return panel.figure(file, panel.caption(text, "Bars"), draw)

@@ -7,7 +7,7 @@ from typing import Any
 
 from bcl_jax.report import measures, names
 from bcl_jax.report.arrangement import Arrangement
-from bcl_jax.report.comparisons import Column, Comparison, Entry, grouped
+from bcl_jax.report.comparisons import Column, Comparison, Entry, grouped, scoring_note
 from bcl_jax.report.error_bars import ERRORS
 from bcl_jax.report.markup import Cell, Heading, Table
 from bcl_jax.report.measures import COSTS, METRICS
@@ -18,16 +18,6 @@ _SIDE_BY_SIDE = 6
 """The most columns of scores in one table. Beyond it, each scenario gets its own."""
 
 
-def scoring_note(columns: Sequence[Column]) -> str:
-    """Which rule made the figures of the class scenario."""
-    rules = grouped((column for column in columns if column.scoring), lambda c: c.scoring)
-    return " ".join(
-        f"{' and '.join(column.label for column in own) if len(rules) > 1 else 'Class-IL'} "
-        f"scores {names.SCORING_RULES.get(own[0].scoring or '', own[0].scoring)}."
-        for own in rules
-    )
-
-
 def _seeds(entry: Entry) -> str:
     return f"{len(entry.runs)} of {len(entry.all_runs)}" if entry.diverged else str(len(entry.runs))
 
@@ -36,7 +26,9 @@ def _span(field: str, values: Sequence[Any]) -> str:
     """A cost's least and greatest value, where the scenarios differ.
 
     >>> _span("updates", [940, 1880]), _span("train_seconds", [2.04, 2.01])
-    ('940–1,880', '2')
+    ('940–1,880', '2.0')
+    >>> _span("stored_bytes", [1_180_000, 1_190_000]), _span("stored_bytes", [900, 2000])
+    ('1.18–1.19 MB', '900 B–2 kB')
     """
 
     def text(value: float | str) -> str:
@@ -44,12 +36,16 @@ def _span(field: str, values: Sequence[Any]) -> str:
             return value
         if field == "stored_bytes":
             return bytes_text(value)
-        return f"{value:.2g}" if value < 10 else f"{value:,.0f}"
+        if field == "train_seconds" and value < 10:
+            return f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+        return f"{value:,.0f}"
 
     if not values or None in values:
         return ABSENT
     ends = sorted(values, key=lambda value: float("inf") if value == "all" else value)
-    return "–".join(dict.fromkeys(map(text, (ends[0], ends[-1]))))
+    low, high = text(ends[0]), text(ends[-1])
+    unit = high.partition(" ")[2]
+    return high if low == high else f"{low.removesuffix(f' {unit}')}–{high}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +63,13 @@ class _Sheet:
 
     @functools.cached_property
     def rows(self) -> list[list[Entry]]:
-        """The entries of each label."""
-        return grouped(sorted(self.entries, key=self.arrangement.rank), lambda entry: entry.label)
+        """The entries of each label, in one order for all of the comparison's tables."""
+        fullest = sorted(self.comparison.columns, key=lambda column: -len(column.entries))
+        labels = [entry.label for column in fullest for entry in column.entries]
+        entries = sorted(
+            self.entries, key=lambda e: (self.arrangement.rank(e), labels.index(e.label))
+        )
+        return grouped(entries, lambda entry: entry.label)
 
     @functools.cached_property
     def seeds(self) -> int | None:
@@ -117,7 +118,7 @@ class _Sheet:
         spread = ERRORS[self.errors]
         if self.seeds:
             return "One seed." if self.seeds == 1 else f"Mean ± {spread} over {self.seeds} seeds."
-        left_out = ", without those that diverged" * any(e.diverged for e in self.entries)
+        left_out = ", without those that diverged" if any(e.diverged for e in self.entries) else ""
         scored = any(entry.runs for entry in self.entries)
         return f"Mean ± {spread} over (n) seeds{left_out}." if scored else ""
 
@@ -136,41 +137,59 @@ class _Sheet:
             yield f"{row[0].label}: {'; '.join(states)}."
         yield f"Setup: {self.comparison.setup}."
 
+    def known(self, fields: Sequence[str]) -> list[str]:
+        """Those that any entry has a value of, and "final", whose cells say why one has none."""
+
+        def has(entry: Entry, field: str) -> bool:
+            if field in COSTS:
+                return measures.costs(entry)[field] is not None
+            return field == "final" or bool(entry.values(field))
+
+        return [field for field in fields if any(has(entry, field) for entry in self.entries)]
+
+    def heading(self, column: Column, field: str, metrics: Sequence[str]) -> Heading:
+        """It leaves to the caption what all columns of scores share."""
+        scenario = column.label if len(self.columns) > 1 else ""
+        if len(metrics) > 1:
+            return Heading(METRICS[field].heading, scenario)
+        own = self.comparison.score_name.capitalize() if field == "final" else None
+        return Heading(scenario or own or METRICS[field].heading)
+
+    def meanings(self, metrics: Sequence[str]) -> Iterator[str]:
+        score = self.comparison.score_name
+        if metrics == ["final"]:
+            yield f"final test {score}, averaged over tasks."
+            return
+        yield f"metrics of {score}." if metrics else "costs."
+        for field in metrics:
+            yield METRICS[field].meaning.format(score.removesuffix(" (%)"))
+            if field == "anytime":
+                yield f"It is measured on a sample of the {self.entries[0].curve_data} data."
+
     def measured(self, label: str, fields: Sequence[str]) -> Table:
         """Each of the metrics for each scenario, and then the costs."""
         metrics, costs = ([f for f in fields if f in kind] for kind in (METRICS, COSTS))
-        score, cells = self.comparison.score_name, []
-        for column in self.columns:
-            for field in metrics:
-                heading = Heading(METRICS[field].heading, column.label * (len(self.columns) > 1))
-                if metrics == ["final"]:
-                    heading = Heading(heading.group or score.capitalize())
-                elif len(metrics) == 1:
-                    heading = Heading(heading.group or heading.text)
-                cells.append((heading, self.scores(column, field, field == metrics[0])))
-        cells += [(Heading(COSTS[field].heading), self.cost(field)) for field in costs]
-
-        opening = f"metrics of {score}." if metrics else "costs."
-        meanings = [METRICS[field].meaning.format(score.removesuffix(" (%)")) for field in metrics]
-        if metrics == ["final"]:
-            opening, meanings = f"final test {score}, averaged over tasks.", []
-        if "anytime" in metrics and self.entries[0].settings["validation.fraction"]:
-            meanings.insert(metrics.index("anytime") + 1, "It is measured on validation data.")
-        shown = [cell for _, own in cells for cell in own]
-        ranged = any(
-            ABSENT in c.text[1:] for _, own in cells[len(cells) - len(costs) :] for c in own
-        )
-        sentences = [
-            opening,
-            self.spread_note() * bool(metrics),
-            "The best of each column is bold." * any(cell.bold for cell in shown),
-            *meanings,
-            *(COSTS[field].meaning for field in costs),
-            "A range spans the scenarios." * ranged,
-            "A dash is undefined or not recorded." * (Cell(ABSENT) in shown),
-            *(self.protocol_notes() if metrics else [f"Setup: {self.comparison.setup}."]),
+        counted = (self.known(metrics) or metrics)[:1]
+        scores = [
+            (self.heading(column, field, metrics), self.scores(column, field, field in counted))
+            for column in self.columns
+            for field in metrics
         ]
-        return self.table(label, sentences, cells)
+        spent = [(Heading(COSTS[field].heading), self.cost(field)) for field in costs]
+        shown = [cell for _, own in scores + spent for cell in own]
+
+        sentences = list(self.meanings(metrics))
+        if metrics:
+            sentences.append(self.spread_note())
+        if any(cell.bold for cell in shown):
+            sentences.append("The best of each column is bold.")
+        sentences += (COSTS[field].meaning for field in costs)
+        if any("–" in cell.text[1:] for _, own in spent for cell in own):
+            sentences.append("A range spans the scenarios.")
+        if Cell(ABSENT) in shown:
+            sentences.append("A dash is undefined or not recorded.")
+        sentences += self.protocol_notes() if metrics else [f"Setup: {self.comparison.setup}."]
+        return self.table(label, sentences, scores + spent)
 
     def differences(self) -> Iterator[Table]:
         """If any seeds pair up."""
@@ -219,7 +238,7 @@ class _Sheet:
                 edge = any(key in run.edges for run in runs)
                 texts = (
                     *(entry.label, scenarios[id(entry)], names.setting_name(key)),
-                    *(names.setting_value(value) + " †" * edge, _tried(tried)),
+                    *(names.setting_value(value) + (" †" if edge else ""), _tried(tried)),
                 )
                 rows.append([Cell(text) for text in texts])
                 edges |= edge
@@ -234,7 +253,7 @@ class _Sheet:
             caption = (
                 f"{self.comparison.title}: the settings with the best validation "
                 f"{self.comparison.score_name.removesuffix(' (%)')} after {tasks}."
-                f"{' † marks the least or greatest value tried.' * edges}"
+                f"{' † marks the least or greatest value tried.' if edges else ''}"
             )
             header = [
                 Heading(text) for text in ("Method", "Scenario", "Setting", "Chosen", "Tried")
@@ -258,10 +277,8 @@ def tables(
     comparison: Comparison, arrangement: Arrangement, errors: str, fields: Sequence[str]
 ) -> Iterator[Table]:
     """The scores and costs that `fields` names, or else the usual ones; differences; settings."""
-    sheet, scenarios = (
-        _Sheet(comparison, comparison.columns, arrangement, errors),
-        comparison.columns,
-    )
+    scenarios = comparison.columns
+    sheet = _Sheet(comparison, scenarios, arrangement, errors)
     if fields:
         plans = {"scores": fields}
     elif len(scenarios) < 3:
@@ -269,15 +286,15 @@ def tables(
     else:
         stored, time = ("stored_examples", "stored_bytes"), ("updates", "train_seconds")
         plans = {"final": ("final", *stored), "metrics": _FURTHER, "costs": time}
-    for index, (label, own) in enumerate(plans.items()):
-        metrics = sum(field in METRICS for field in own)
+    for label, own in plans.items():
+        metrics = sum(field in METRICS for field in fields or sheet.known(own))
+        parts = {label: sheet}
         if len(scenarios) > 1 and metrics > 1 and metrics * len(scenarios) > _SIDE_BY_SIDE:
-            for column in scenarios:
-                if not fields and not any(entry.runs for entry in column.entries):
-                    continue
-                alone = dataclasses.replace(sheet, columns=[column])
-                yield alone.measured(f"{label}-{column.label}", own)
-        elif not index or any(entry.runs for entry in sheet.entries):
-            yield sheet.measured(label, own)
+            parts = {
+                f"{label}-{c.label}": dataclasses.replace(sheet, columns=[c]) for c in scenarios
+            }
+        for name, part in parts.items():
+            if shown := fields or part.known(own):
+                yield part.measured(name, shown)
     yield from sheet.differences()
     yield from sheet.chosen()
