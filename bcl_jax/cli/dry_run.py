@@ -7,7 +7,8 @@ import jax
 
 from bcl_jax.experiment.build import seed_groups
 from bcl_jax.experiment.run import Experiment
-from bcl_jax.report.summary import settings_text, title
+from bcl_jax.report.names import settings_text
+from bcl_jax.report.summary import title
 from bcl_jax.training.memory_estimate import device_bytes, estimate_footprint
 
 

@@ -1,5 +1,6 @@
 """The keys of a config and their defaults, and configs from files and names."""
 
+import contextlib
 import copy
 import importlib.resources
 import os
@@ -200,7 +201,9 @@ def update(config: ConfigDict, settings: Settings) -> None:
     for key, value in settings.items():
         section, name = _locate(config, key)
         value = typed(key, declared.get(key) or _type_of(section, name), value)
-        with section.ignore_type():  # A key without an annotation may change its type.
+        # A key without an annotation may change its type. `ignore_type` is slow, so only then.
+        same = type(value) is type(section[name])
+        with contextlib.nullcontext() if same else section.ignore_type():
             section[name] = value
 
 

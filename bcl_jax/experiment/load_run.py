@@ -21,7 +21,7 @@ from bcl_jax.experiment.identity import read_config_results, restored_config
 from bcl_jax.experiment.sweep import is_traced
 from bcl_jax.game.balance import Balance, check_balance
 from bcl_jax.learning.learner import Clock
-from bcl_jax.report.summary import settings_text
+from bcl_jax.report.names import settings_text
 from bcl_jax.training.checkpoints import find_series
 from bcl_jax.training.job import RunSpec
 from bcl_jax.training.trained import Trained, restored, trained_run

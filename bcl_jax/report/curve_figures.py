@@ -26,7 +26,11 @@ TERMS = {
     "H_forgetting": "forgetting",
     "H_generalization": "generalization",
 }
-NORMS = {"delta_x_norm": "‖Δx‖", "delta_x_gradient_norm": "‖∇ₓH‖", "params_gradient_norm": "‖∇θH‖"}
+NORMS = {
+    "delta_x_norm": "‖Δx‖",
+    "delta_x_gradient_norm": "‖∂H/∂x‖",
+    "params_gradient_norm": "‖∂H/∂θ‖",
+}
 MANY_TASKS = 20
 """Beyond this, a column is too narrow for what happens within a task, or for a line per task."""
 

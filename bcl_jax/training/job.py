@@ -12,7 +12,13 @@ import numpy as np
 from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.common.results import RunRecord
 from bcl_jax.common.seeds import MAX_SEED
-from bcl_jax.data.streams import Stream, check_new_classes, check_value_range, fitted
+from bcl_jax.data.streams import (
+    Stream,
+    check_column_names,
+    check_new_classes,
+    check_value_range,
+    fitted,
+)
 from bcl_jax.learning.learner import Learner
 
 MAX_RUNS = 100_000
@@ -177,6 +183,7 @@ def make_job(
             make_learner(**first | {name: value})
     problem = learner.problem
     problem.scenario.check(stream.past.heads + stream.heads)
+    check_column_names(stream, problem.scenario.kind)
     if problem.scenario.kind == "class":
         check_new_classes(stream)
     stream = fitted(stream, problem.scenario.heads, problem.example)

@@ -16,7 +16,7 @@ from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import user_path
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.labels import Head
-from bcl_jax.data.streams import by_first_task, check_column_names, normalization
+from bcl_jax.data.streams import by_first_task, normalization
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Learner, check_learner
 from bcl_jax.learning.optimizers import is_optimizer
@@ -136,7 +136,6 @@ class Recipe:
             raise UserError("reserve must list the later tasks' numbers of classes, as in [2, 2].")
         stream = as_stream(tasks)
         scenario = Scenario(self.scenario, (*stream.heads, *reserve))
-        check_column_names(stream, self.scenario)
         moments = normalization(stream, self.normalize, self.per_channel, self.normalize_by)
         problem = self._problem(scenario, stream.example, *moments, initial)
         # An augmentation checks its inputs as it is traced, which a dry run would never do.

@@ -20,7 +20,7 @@ from bcl_jax.data.columns import Columns
 from bcl_jax.data.inputs import align_inputs, conform, pad_images
 from bcl_jax.data.labels import Head, Label, places, sorted_labels
 from bcl_jax.data.one_hot import align_labels
-from bcl_jax.data.streams import Past, Stream, check_column_names, following, task_stream
+from bcl_jax.data.streams import Past, Stream, following, task_stream
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
@@ -114,7 +114,6 @@ class Trained:
         """
         callbacks = checked_callbacks(callbacks, on_progress, None)
         stream = following(as_stream(tasks), self._past, self._padding)
-        check_column_names(stream, self.learner.problem.scenario.kind)
         past: dict[str, Any] = {"padding": self._padding, "earlier": self.scores}
         job = make_job(lambda: self.learner, stream, {}, **self._protocol, **past)
         spec = RunSpec(self._seed, {})

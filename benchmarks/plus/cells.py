@@ -11,6 +11,7 @@ from bcl_jax.common.results import Results
 from bcl_jax.experiment.config import Settings, update
 from bcl_jax.experiment.identity import config_results
 from bcl_jax.report.error_bars import Errors, mean_and_error
+from bcl_jax.report.rounding import rounded
 
 NOT_RUN = "not run"
 # The test figures come from seeds that no search has used.
@@ -51,14 +52,14 @@ def seconds(results: Results) -> float:
 
 def format_accuracy(results: Results) -> str:
     """The mean ± population standard deviation over seeds."""
-    return _mean_and_error(accuracies(results), "std", ".2f")
+    return _mean_and_error(accuracies(results), "std")
 
 
 def format_difference(one: Results, other: Results) -> str:
     """The mean difference in accuracy, paired by seed, ± half of its 95% t-interval."""
-    return _mean_and_error(accuracies(one) - accuracies(other), "ci95", "+.2f")
+    return _mean_and_error(accuracies(one) - accuracies(other), "ci95", sign="+")
 
 
-def _mean_and_error(values: ArrayLike, errors: Errors, form: str) -> str:
-    mean, error = mean_and_error(values, errors)
-    return f"{mean:{form}}" + ("" if np.isnan(error) else f" ± {error:.2f}")
+def _mean_and_error(values: ArrayLike, errors: Errors, sign: str = "") -> str:
+    mean, error = map(float, mean_and_error(values, errors))
+    return rounded(mean, sign=sign) + ("" if np.isnan(error) else f" ± {rounded(error)}")

@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from bcl_jax.common.results import Choice, Results
 from bcl_jax.experiment.config import Settings
 from bcl_jax.report.markup import markdown_grid
+from bcl_jax.report.rounding import rounded
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import TRIAL
 
@@ -157,7 +158,7 @@ def _best_trial(workdir: Path, name: str, retuned: bool) -> list[str]:
     if not (choice := _choice(workdir, name, retuned)):
         return [cells.NOT_RUN, "", ""]
     keys = [*METHODS[name].tuned, "optimizer.learning_rate"]
-    return [*(str(choice["overrides"][key]) for key in keys), f"{100 * choice['validation']:.2f}"]
+    return [*(str(choice["overrides"][key]) for key in keys), rounded(100 * choice["validation"])]
 
 
 def _chosen(workdir: Path) -> str:

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from bcl_jax.common.results import Results
 from bcl_jax.report.markup import markdown_grid
+from bcl_jax.report.rounding import rounded
 from benchmarks.plus import cells, sweeps
 
 
@@ -20,7 +21,7 @@ def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
 def _scores(results: Results) -> str:
     return "; ".join(
         f"{', '.join(map(str, run['overrides'].values()))}: "
-        + ("diverged" if run["validation"] is None else f"{100 * run['validation']:.2f}")
+        + ("diverged" if run["validation"] is None else rounded(100 * run["validation"]))
         for run in results["runs"]
     )
 
