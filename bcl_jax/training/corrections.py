@@ -3,16 +3,18 @@
 import json
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import write_json
 from bcl_jax.common.marks import marks_in
+from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import Task
-from bcl_jax.learning.learner import Clock, State
+from bcl_jax.learning.learner import Clock
 from bcl_jax.learning.memory import TaskMemory
 from bcl_jax.training.checkpoints import find_series
 from bcl_jax.training.job import Job, RunSpec
@@ -21,47 +23,72 @@ EARLIER_FILE = "earlier_checkpoints.json"
 Earlier = dict[tuple[str, RunSpec], int]
 """The tasks that a run had finished under an earlier version, by its group's folder and itself."""
 
-_FOUND: weakref.WeakKeyDictionary[Job, frozenset[str]] = weakref.WeakKeyDictionary()
+
+class _Traced(NamedTuple):
+    """A learner's marks, the capacity of each `TaskMemory`, and whether the last share is used."""
+
+    marks: set[str]
+    capacities: set[int]
+    reads_last: bool
 
 
-def _shares_differ(job: Job, state: State, reads_last: bool) -> bool:
-    """Whether a `TaskMemory` in use holds more than with min(size, ⌊M/t⌋) examples of each task."""
-    sizes = job.stream.past.sizes + job.stream.sizes
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TaskMemory))
-    capacities = {node.capacity for node in nodes if isinstance(node, TaskMemory)}
-    return any(
-        TaskMemory.size_after(capacity, sizes[:t]) > sum(min(n, capacity // t) for n in sizes[:t])
-        for capacity in capacities
-        for t in range(2, len(sizes) + reads_last)
-    )
+_TRACED: weakref.WeakKeyDictionary[Job, _Traced] = weakref.WeakKeyDictionary()
 
 
-def _find_in_training(job: Job) -> frozenset[str]:
-    learner, found = job.learner, set()
+def _trace(job: Job) -> _Traced:
+    learner, capacities, reads_last = job.learner, set[int](), False
 
-    def trace(task: Task, key: jax.Array) -> None:
+    def program(task: Task, key: jax.Array) -> None:
+        nonlocal reads_last
         state = learner.init(key)
+        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TaskMemory))
+        capacities.update(node.capacity for node in nodes if isinstance(node, TaskMemory))
         batch = learner.epoch.take(state, task, jnp.arange(job.schedule.batch_size))
         learner.update(state, batch, Clock(task.index, task.index, task.size), key)
         ended = learner.ready(learner.end_task(state, task, key), task.index, key)
         # The last task's share counts only if something uses the memory once that task has ended.
         before, after = (list(map(id, jax.tree.leaves(learner.weights(s)))) for s in (state, ended))
-        if _shares_differ(job, state, reads_last=before != after or learner.predict is not None):
-            found.add("memory_shares")
+        reads_last = before != after or learner.predict is not None
 
     task = next(job.stream.train_tasks(put=lambda arrays: arrays))
-    traced = jax.make_jaxpr(trace)(task, jax.eval_shape(lambda: jax.random.key(0)))
-    return frozenset((*found, *marks_in(traced)))
+    jaxpr = jax.make_jaxpr(program)(task, jax.eval_shape(lambda: jax.random.key(0)))
+    return _Traced(set(marks_in(jaxpr)), capacities, reads_last)
 
 
-def corrections(job: Job, earlier_tasks: int | None = None) -> list[str]:
+def _extreme_sizes(stream: Stream) -> tuple[int, int]:
+    """The least and the greatest size that a task of a split can have under any class order."""
+    tasks = stream.train_tasks(put=lambda arrays: arrays)
+    counts = np.sort(np.hstack([np.bincount(t.labels[: int(t.size)]) for t in tasks]))
+    classes = [head.size for head in stream.heads]
+    return int(counts[: min(classes)].sum()), int(counts[-max(classes) :].sum())
+
+
+def _shares_differ(stream: Stream, capacity: int, reads_last: bool, any_order: bool) -> bool:
+    """Whether a `TaskMemory` in use holds more than with min(size, ⌊M/t⌋) examples of each task."""
+    sizes = stream.past.sizes + stream.sizes
+    stages = range(2, len(sizes) + reads_last)
+    if any_order:
+        least, greatest = _extreme_sizes(stream)
+        return any(least < capacity // t < greatest for t in stages)
+    return any(
+        TaskMemory.size_after(capacity, sizes[:t]) > sum(min(n, capacity // t) for n in sizes[:t])
+        for t in stages
+    )
+
+
+def corrections(job: Job, earlier_tasks: int | None = None, any_order: bool = False) -> list[str]:
     """Those that can change the scores of this job's runs. Nothing compiles.
 
-    `earlier_tasks` is for a run that an earlier version began: the tasks that it finished there.
+    Args:
+        job: what the runs train.
+        earlier_tasks: for a run that an earlier version began, the tasks that it finished there.
+        any_order: whether each seed draws a class order. All then get one list, and stay pooled.
     """
-    if job not in _FOUND:
-        _FOUND[job] = _find_in_training(job)
-    names = set(_FOUND[job])
+    if job not in _TRACED:
+        _TRACED[job] = _trace(job)
+    names, capacities, reads_last = _TRACED[job]
+    if any(_shares_differ(job.stream, size, reads_last, any_order) for size in capacities):
+        names = names | {"memory_shares"}
     if earlier_tasks is not None:
         names = {f"partial_{name}" for name in names if earlier_tasks < len(job.stream)}
     # A workdir keeps its normalisation, so that holds for the whole of any run.

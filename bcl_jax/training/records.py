@@ -1,6 +1,6 @@
 """What a workdir keeps of finished runs: their records and their confusion matrices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from bcl_jax.common.files import plain_numbers
 from bcl_jax.common.results import RunRecord
 from bcl_jax.training import metrics
 from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.corrections import corrections
 from bcl_jax.training.job import Job, RunSpec
 from bcl_jax.training.memory_estimate import stored_bytes
 
@@ -26,9 +25,9 @@ def _anytime(cohort: Cohort) -> np.ndarray:
 
 
 def run_records(
-    cohort: Cohort, rows: Sequence[int], environment: int, earlier: Mapping[RunSpec, int]
+    cohort: Cohort, rows: Sequence[int], environment: int, corrected: Callable[[RunSpec], list[str]]
 ) -> list[RunRecord]:
-    """Those of some runs of a finished cohort. `earlier` has the runs' `earlier_tasks`, if any."""
+    """Those of some runs of a finished cohort. `corrected` gives a run's corrections."""
     job, names, sizes = cohort.job, cohort.job.stream.metrics, cohort.job.stream.test_sizes
     stored, anytime = stored_bytes(job), _anytime(cohort)
 
@@ -45,7 +44,7 @@ def run_records(
             status="ok" if healthy else "diverged",
             updates=cohort.updates,
             scoring=job.scoring,
-            corrections=corrections(job, earlier.get(cohort.specs[row])),
+            corrections=corrected(cohort.specs[row]),
             scores=plain_numbers(scores),
             initial_scores=plain_numbers(initial),
             test_sizes=list(sizes),

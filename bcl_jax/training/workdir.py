@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import logging
 import os
@@ -21,6 +22,7 @@ from bcl_jax.common.errors import Stopped, UserError
 from bcl_jax.common.files import digest
 from bcl_jax.common.results import (
     FILENAME,
+    METHOD,
     GroupTime,
     Results,
     RunRecord,
@@ -29,7 +31,7 @@ from bcl_jax.common.results import (
 )
 from bcl_jax.training.checkpoints import Series, find_series
 from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.corrections import Earlier, earlier_checkpoints
+from bcl_jax.training.corrections import Earlier, corrections, earlier_checkpoints
 from bcl_jax.training.devices import largest, on_leader
 from bcl_jax.training.job import Job, RunSpec
 from bcl_jax.training.records import confusions, run_records
@@ -102,9 +104,8 @@ class Workdir:
         if (here := environment()) not in environments:
             environments.append(here)
         rows = [row for row, spec in enumerate(cohort.specs) if spec not in held]
-        group = self.checkpoints(job).name
-        earlier = {spec: tasks for (name, spec), tasks in self.earlier.items() if name == group}
-        runs = run_records(cohort, rows, environments.index(here), earlier)
+        corrected = functools.partial(self._corrections, job)
+        runs = run_records(cohort, rows, environments.index(here), corrected)
         _warn_of_mixed_rules(self.path, list(held.values()), runs)
         timing = {k: results["timing"].get(k, 0.0) + v for k, v in cohort.timing.items()}
         matrices = confusions(cohort, rows) if job.stage == "runs" else {}
@@ -116,6 +117,12 @@ class Workdir:
             environments=environments,
         )
         on_leader(lambda: self._tidy(job))
+
+    def _corrections(self, job: Job, spec: RunSpec) -> list[str]:
+        config = self.results["method_configs"].get(job.overrides.get(METHOD, ""), self.config)
+        drawn = job.overrides.get("stream.randomize", config["stream"].get("randomize", False))
+        earlier_tasks = self.earlier.get((self.checkpoints(job).name, spec))
+        return corrections(job, earlier_tasks, any_order=drawn and job.stream.kind == "split")
 
     def _keep_arrays(self, cohort: Cohort, matrices: Mapping[RunSpec, Confusion]) -> None:
         """Keeps the confusion matrices, and the images of each point's first seed."""

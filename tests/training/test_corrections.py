@@ -6,6 +6,7 @@ import json
 import shutil
 
 import jax
+import numpy as np
 import optax
 import pytest
 import toys
@@ -118,6 +119,21 @@ FIXED_DROPOUT = functools.partial(nnx.Dropout, deterministic=True)
 )
 def test_a_model_lists_its_corrections(model, fields, expected):
     assert listed(model=model, **fields) == expected
+
+
+@pytest.mark.parametrize(("memory_size", "expected"), [(12, ["memory_shares"]), (4, [])])
+def test_seeds_with_their_own_class_orders_list_the_same(memory_size, expected, tmp_path, caplog):
+    y = np.repeat([0, 1, 2], [2, 20, 20])
+    np.savez(tmp_path / "data.npz", x_train=y[:, None], y_train=y, x_test=y[:, None], y_test=y)
+    config = bj.load_config("smnist_icl:naive_rehearsal")
+    stream = {"stream.tasks": 3, "stream.randomize": True, "seeds": 2}
+    small = {"model.depth": 0, "method.memory_size": memory_size, "curves.every": 0}
+    update(config, {"data.source": str(tmp_path / "data.npz"), "figures": False} | stream | small)
+    runs = bj.run_experiment(config, tmp_path / "run")["runs"]
+    # The small class comes last for seed 0, where its share is never replayed.
+    assert [run["test_sizes"] for run in runs] == [[20, 20, 2], [2, 20, 20]]
+    assert [run["corrections"] for run in runs] == [expected] * 2
+    assert "earlier version" not in caplog.text
 
 
 class Stop(bj.Callback):
