@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
+from bcl_jax.common.results import RunRecord
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.sources import load_dataset
 from bcl_jax.experiment.config import load_config
@@ -104,11 +105,12 @@ class Comparison(NamedTuple):
     finals: Sequence[float]
     diverged: int
     published: Published | None
+    corrections: Sequence[str] = ()
+    """Those of these runs, if the cell has others too."""
 
     @property
-    def finished(self) -> bool:
-        """Whether the cell has as many runs as it asks for."""
-        return len(self.finals) + self.diverged >= self.cell.config.seeds
+    def seeds(self) -> int:
+        return len(self.finals) + self.diverged
 
     @property
     def difference(self) -> float | None:
@@ -172,23 +174,39 @@ def _check_data(sha256: str, folder: object) -> None:
         raise UserError(f"The published figures are for MNIST, but {folder} has other data.")
 
 
+def _runs(cell: Cell, workdir: Path) -> list[RunRecord]:
+    """Those of a cell's seeds that `workdir` holds."""
+    if not (results := config_results(workdir / cell.folder, cell.config)):
+        return []
+    _check_data(results["data_sha256"], workdir / cell.folder)
+    return [run for run in results["runs"] if run["seed"] < cell.config.seeds]
+
+
 def compare(cell: Cell, workdir: Path) -> list[Comparison]:
-    """Those of a cell's seeds that `workdir` holds, beside each of its published figures."""
-    runs = []
-    if results := config_results(workdir / cell.folder, cell.config):
-        _check_data(results["data_sha256"], workdir / cell.folder)
-        runs = [run for run in results["runs"] if run["seed"] < cell.config.seeds]
-    finals = [100 * run["final"] for run in runs if run["final"] is not None]
+    """A cell's runs beside each of its published figures. Other corrections make another row."""
+    groups: dict[tuple[str, ...], list[float | None]] = {}
+    for run in _runs(cell, workdir):
+        groups.setdefault(tuple(run.get("corrections", ())), []).append(run["final"])
     figures: Sequence[Published | None] = cell.figures or [None]
-    return [Comparison(cell, finals, len(runs) - len(finals), figure) for figure in figures]
+    return [
+        Comparison(
+            cell,
+            [100 * final for final in finals if final is not None],
+            finals.count(None),
+            figure,
+            corrections if len(groups) > 1 else (),
+        )
+        for corrections, finals in (groups or {(): []}).items()
+        for figure in figures
+    ]
 
 
 def run_cells(
     chosen: Sequence[Cell], workdir: Path, data_dir: str | None, progress: Callable[[str], Callback]
 ) -> None:
     """Trains the seeds that `workdir` lacks, and logs each cell's verdict as it ends."""
-    # Comparing all cells first refuses a folder of other runs now, rather than hours from now.
-    unfinished = [cell for cell in chosen if not compare(cell, workdir)[0].finished]
+    # Reading all cells first refuses a folder of other runs now, rather than hours from now.
+    unfinished = [cell for cell in chosen if len(_runs(cell, workdir)) < cell.config.seeds]
     if unfinished:
         _check_data(fingerprint(load_dataset("mnist", data_dir)), data_dir or "the data folder")
         _log.info("%d of %d cells are still to run.", len(unfinished), len(chosen))
@@ -219,10 +237,10 @@ def _row(comparison: Comparison) -> tuple[str, ...]:
     spread = f" ± {rounded(figure.std)}" if figure and figure.std else ""
     return (
         cell.config.name.partition("_")[2].upper(),
-        cell.config.method.name,
+        " with ".join((cell.config.method.name, *comparison.corrections)),
         str(cell.memory or ""),
         f"{train.steps} steps" if train.steps else f"{train.epochs} epochs",
-        str(seeds) if comparison.finished else f"{seeds} of {cell.config.seeds}",
+        str(seeds) if comparison.seeds == cell.config.seeds else f"{seeds} of {cell.config.seeds}",
         mean_text(comparison.finals) if seeds else "",
         f"{rounded(figure.mean)}{spread}" if figure else "",
         figure.source if figure else "",

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax import cli
+from bcl_jax.common.results import write_results
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.reproduction import SOURCES, published_figures
@@ -87,6 +89,17 @@ def test_reproduce_runs_a_cell_once_and_fails_on_a_miss(tmp_path, capsys, monkey
     monkeypatch.undo()
     with pytest.raises(bj.UserError, match="has other data"):
         reproduction.compare(cell, tmp_path)
+
+
+def test_seeds_with_other_corrections_get_their_own_row(tmp_path):
+    (cell,) = reproduction.cells("smnist", ["sgd"], ["itl"])
+    results = bj.read_results(ROOT / "benchmarks/reproduction" / cell.folder)
+    results["runs"][-1]["corrections"] = ["idle_heads"]
+    (tmp_path / cell.folder).mkdir()
+    write_results(tmp_path / cell.folder, results)
+    earlier, later = reproduction.compare(cell, tmp_path)
+    assert earlier.finals + later.finals == [100 * run["final"] for run in results["runs"]]
+    assert re.search(r"sgd with idle_heads .* 1 of 5", reproduction.reproduction_table([later]))
 
 
 @pytest.mark.parametrize("benchmark", reproduction.BENCHMARKS)
