@@ -44,9 +44,13 @@ def is_numbered(names: Names) -> bool:
     return set(names) == set(numbers(len(names)))
 
 
+def _all_digits(names: Names) -> bool:
+    return bool(names) and all(map(str.isdigit, names))
+
+
 def first_names(candidates: Iterable[Names]) -> Names:
     """The first names that somebody chose, else the first numbers, else ()."""
-    return min(filter(None, candidates), key=is_numbered, default=())
+    return min(filter(None, candidates), key=_all_digits, default=())
 
 
 def listing(values: Sequence[object]) -> str:
@@ -76,7 +80,9 @@ def in_order(rows: np.ndarray, what: str, names: Names, wanted: Names) -> np.nda
     """
     if is_reordering(names, wanted):
         return rows.take(positions(names, wanted), axis=1)
-    if names == wanted or is_numbered(names) or is_numbered(wanted):
+    # Columns 3, 1 and 0 of a numbered frame are not its first three.
+    picked = _all_digits(names) and _all_digits(wanted)
+    if names == wanted or is_numbered(names) or (is_numbered(wanted) and not picked):
         return rows
     faults = [
         f"{verb} {listing(sorted(odd))}"

@@ -1,6 +1,7 @@
 """Inputs as people have them, brought into one of the stored types: bool, uint8 or float32."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,7 @@ def number_rows(values: ArrayLike, what: str, keep: Sequence[type] = ()) -> np.n
             array = np.array(array.tolist())
         if array.dtype.kind in "cmM":
             raise TypeError(f"they are {array.dtype}")
+        given = array
         with np.errstate(over="ignore"):  # What overflows is refused below.
             array = array if array.dtype in keep else array.astype(np.float32, copy=False)
     except (ValueError, TypeError) as error:
@@ -64,7 +66,23 @@ def number_rows(values: ArrayLike, what: str, keep: Sequence[type] = ()) -> np.n
     if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
         row = finite.argmin() // array[0].size
         raise UserError(f"Row {row} of the {what} holds NaN or infinity, as float32. Fix it.")
+    if array.ndim <= 2 and given.dtype.kind in "fiu" and given.dtype != array.dtype:
+        _warn_of_rounding(given[:1000], what)
     return array[:, None] if array.ndim == 1 else array
+
+
+def _warn_of_rounding(rows: np.ndarray, what: str) -> None:
+    """float32 has seven digits, which a timestamp spends on what all rows share."""
+    error = np.abs(rows - rows.astype(np.float32).astype(np.float64)).max(axis=0)
+    spread = np.ptp(rows.astype(np.float64), axis=0)
+    # A smaller spread is the noise of a constant column.
+    varies = spread > 1e-12 * np.abs(rows).max(axis=0)
+    if (lost := np.flatnonzero(varies & (error > 0.1 * spread))).size:
+        warnings.warn(
+            f"Column {lost[0]} of the {what} varies too little for its size to be stored as "
+            "float32. Subtract its mean first.",
+            stacklevel=1,
+        )
 
 
 def clean_inputs(x: ArrayLike, what: str) -> np.ndarray:

@@ -43,6 +43,17 @@ class Head(NamedTuple):
         return f"{self.size} {'values to predict' if self.regression else 'classes'}"
 
 
+def _check_class_names(frame: ArrayLike, labels: np.ndarray, what: str) -> None:
+    """`get_dummies` gives missing labels a column of their own."""
+    # As text, since comparing pandas' NA raises an error.
+    for place, name in enumerate(getattr(frame, "columns", ())):
+        absent = () if isinstance(name, str) else ("nan", "None", "<NA>")
+        if str(name).strip() in ("", *absent) and (own := labels == place).any():
+            raise UserError(
+                f"Row {own.argmax()} of the {what} is in the column {name!r}: missing. {_MISSING}"
+            )
+
+
 def clean_labels(y: ArrayLike, what: str) -> np.ndarray:
     """One whole number, bool or string per example.
 
@@ -67,6 +78,7 @@ def clean_labels(y: ArrayLike, what: str) -> np.ndarray:
         if not hot.all():
             raise UserError(f"Row {hot.argmin()} of the {what} is not one-hot. {_REGRESSION}")
         labels = labels.argmax(axis=1)
+        _check_class_names(y, labels, what)
     if labels.ndim != 1 or labels.dtype.kind not in "biufSU":
         raise UserError(
             f"The {what} must be one number or string per example, or one-hot rows, "

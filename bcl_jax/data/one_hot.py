@@ -106,6 +106,9 @@ def align_labels(
             return np.full(len(labels), meanings[frame[0]])
     if names and frame:
         texts = any(isinstance(label, str) for label in classes)
+        bare = tuple(name.rpartition("_")[2] for name in names)  # As `get_dummies` prefixes them.
+        if not meanings.keys() & names and len(meanings.keys() & bare) == len(names):
+            names = bare
         if meanings.keys() & names or (not is_numbered(names) and (named or texts)):
             return _by_name(np.array(names)[labels], what, meanings)
     if names:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from bcl_jax.data.one_hot import check_one_hot_tasks
 from bcl_jax.data.tasks import Task, Transform
 
 MAX_TASKS = 1000
+UNLIKE_SCALES = 10
+"""The ratio of standard deviations beyond which normalising needs the user's choice."""
 
 Put = Callable[[Any], Any]
 """Takes a pytree of arrays to the device."""
@@ -214,13 +217,32 @@ def normalization(
     stream: Stream, normalize: bool, per_channel: bool, by: str
 ) -> tuple[ArrayLike, ArrayLike]:
     """What to subtract from inputs and divide them by. At the least, uint8 is scaled to [0, 1]."""
-    if normalize:
-        return stream.moments(per_channel=per_channel, by=by)
-    return 0.0, WHITE if stream.example.dtype == np.uint8 else 1.0
+    if not normalize:
+        return 0.0, WHITE if stream.example.dtype == np.uint8 else 1.0
+    if by == "protocol":
+        _warn_of_unlike_tasks(stream, per_channel)
+    return stream.moments(per_channel=per_channel, by=by)
+
+
+def _warn_of_unlike_tasks(stream: Stream, per_channel: bool) -> None:
+    """Where tasks differ widely in scale, either choice of statistics can ruin some of them."""
+    first, whole = (
+        stream.moments(per_channel=per_channel, by=by)[1] for by in ("first_task", "all_tasks")
+    )
+    if (ratio := np.maximum(first / whole, whole / first).max()) > UNLIKE_SCALES:
+        effect = "The first task normalises the inputs, so later ones are far from unit scale"
+        if not by_first_task(stream, "protocol"):
+            effect = "All tasks normalise the inputs, so later ones change what the first scores"
+        warnings.warn(
+            f"The inputs' standard deviation differs {ratio:,.0f}-fold between the first task and "
+            f"all tasks. {effect}. Rescale the data, or set normalize_by to first_task or "
+            "all_tasks.",
+            stacklevel=1,
+        )
 
 
 def sampled_task(stream: Stream, examples: int) -> Task:
-    """An equal share of `examples` from each task, evenly spaced, as one task on the host.
+    """An equal share of `examples` from each task, by class, as one task on the host.
 
     They are validation examples if there are any, and else test examples.
     """
@@ -228,7 +250,11 @@ def sampled_task(stream: Stream, examples: int) -> Task:
     tasks, pieces = len(stream.heads), []
     for task, (rows, targets) in enumerate(part.tasks[:tasks]):
         count = min(max(examples // tasks, 1), len(rows))
-        chosen = np.arange(count) * len(rows) // count
+        # Shuffled, since a stride can fall in step with the order of the examples.
+        order = np.random.default_rng(task).permutation(len(rows))
+        if not stream.heads[task].regression:
+            order = order[np.argsort(targets[order], kind="stable")]
+        chosen = np.sort(order[np.arange(count) * len(rows) // count])
         pieces.append(_columns(Selection(rows[chosen], targets[chosen]), task, stream._columns))
     rows, labels, origins = map(np.concatenate, zip(*pieces, strict=True))
     index, size, places = np.int32(0), np.int32(len(rows)), np.arange(len(rows), dtype=np.int32)

@@ -189,6 +189,18 @@ def key_type(config: ConfigDict, key: str) -> Setting:
     return _declared(config).get(key) or _type_of(*_locate(config, key))
 
 
+def recorded_values(config: ConfigDict) -> dict[str, Any]:
+    """Its values by dotted key, as they name runs and folders.
+
+    Version 0.1 took `a: float = 1` for an integer, and its workdirs know a run by that spelling.
+    """
+    values = flatten(config)
+    for key, setting in _declared(config).items():
+        if setting.written_whole and values[key] is not None and values[key].is_integer():
+            values[key] = int(values[key])
+    return values
+
+
 def update(config: ConfigDict, settings: Settings) -> None:
     """Sets dotted keys in place. Unknown keys and values of the wrong type are refused.
 

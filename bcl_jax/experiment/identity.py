@@ -11,7 +11,15 @@ from ml_collections import ConfigDict
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import digest, slug
 from bcl_jax.common.results import FILENAME, Results, from_python, read_results
-from bcl_jax.experiment.config import METHOD, MODEL, checked, default_config, flatten, update
+from bcl_jax.experiment.config import (
+    METHOD,
+    MODEL,
+    checked,
+    default_config,
+    flatten,
+    recorded_values,
+    update,
+)
 from bcl_jax.experiment.registry import is_reference
 from bcl_jax.training.rules import inherited_rules, workdir_rules
 from bcl_jax.training.workdir import REMEDY, check_same, stored_results
@@ -36,7 +44,7 @@ _log = logging.getLogger(__name__)
 
 def identity(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     """The settings that decide a result. Keys that a stored config lacks have their default."""
-    values = {k: v for k, v in flatten(checked(config)).items() if k not in _FREE_KEYS}
+    values = {k: v for k, v in recorded_values(checked(config)).items() if k not in _FREE_KEYS}
     # Code and data files may move.
     for key, value in values.items():
         if is_reference(value) or key == "data.source":

@@ -9,7 +9,15 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.experiment.config import METHOD, checked, flatten, for_method, holder, update
+from bcl_jax.experiment.config import (
+    METHOD,
+    checked,
+    flatten,
+    for_method,
+    holder,
+    recorded_values,
+    update,
+)
 from bcl_jax.experiment.ignored import ignored_keys
 from bcl_jax.experiment.values import swept
 from bcl_jax.training.job import MAX_RUNS, RunSpec, combinations, run_specs
@@ -86,7 +94,7 @@ def sweep_values(config: ConfigDict) -> dict[str, list[Any]]:
         typed = []
         for value in values:
             update(scratch, {key: value})
-            typed.append(swept(scratch[key]))
+            typed.append(swept(recorded_values(scratch)[key]))
         listed[key] = list(dict.fromkeys(typed))
     return listed
 

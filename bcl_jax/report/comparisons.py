@@ -288,17 +288,21 @@ def _entries(parts: Sequence[Sequence[Run]], metric: str, across: str | None) ->
             in_label[method] |= _differing([described(runs[0]) for runs in rows]) - {_PROGRAM}
     method_names = _method_names([run for part in parts for run in part])
 
-    def entry(runs: Sequence[Run]) -> Entry:
+    def entry(runs: Sequence[Run], column: Sequence[Run]) -> Entry:
         method = runs[0].settings["method.name"]
         shown = {k: v for k, v in row.of(runs[0]).items() if k in in_key[method]}
         values = {k if k.endswith(".name") else k.split(".")[-1]: v for k, v in shown.items()}
         key = f"{method} {settings_text(values)}".strip()
         detail = {k: v for k, v in described(runs[0]).items() if k in in_label[method]}
+        # Each scenario has corrections of its own, so they tell rows apart only within a column.
+        namesakes = (run.settings for run in column if run.settings["method.name"] == method)
+        if len({settings["corrections"] for settings in namesakes}) == 1:
+            detail.pop("corrections", None)
         return Entry(
             key, method_names[method], names.phrases(detail), _distinct(runs, across), metric
         )
 
-    return [_told_apart([entry(own) for own in split(part)]) for part in parts]
+    return [_told_apart([entry(own, part) for own in split(part)]) for part in parts]
 
 
 def _columns(runs: Sequence[Run], metric: str, across: str | None) -> list[Column]:

@@ -128,13 +128,14 @@ class _Sheet:
             yield "Swept settings were chosen on validation data."
         if any(entry.withheld for entry in self.entries):
             yield "A sweep that is unfinished, or has no winner, shows no test score."
-        # Within a column, the rows' labels say so.
-        for row in (row for row in self.rows if len({e.settings["corrections"] for e in row}) > 1):
-            own = [(c, e) for c in self.columns for e in c.entries if e.label == row[0].label]
-            states = (
-                f"{c.label} {names.corrections_name(e.settings['corrections'])}" for c, e in own
-            )
-            yield f"{row[0].label}: {'; '.join(states)}."
+        earlier = [
+            f"{entry.label} in {column.label}"
+            for column in self.columns
+            for entry in column.entries
+            if any("corrections" not in run.record for run in entry.runs)
+        ]
+        if earlier and any(run.record.get("corrections") for e in self.entries for run in e.runs):
+            yield f"From version 0.1, without later corrections: {'; '.join(earlier)}."
         yield f"Setup: {self.comparison.setup}."
 
     def known(self, fields: Sequence[str]) -> list[str]:
@@ -189,7 +190,8 @@ class _Sheet:
         if Cell(ABSENT) in shown:
             sentences.append("A dash is undefined or not recorded.")
         sentences += self.protocol_notes() if metrics else [f"Setup: {self.comparison.setup}."]
-        return self.table(label, sentences, scores + spent)
+        leading = fields.index(metrics[0]) if metrics else 0  # Costs that are named first.
+        return self.table(label, sentences, spent[:leading] + scores + spent[leading:])
 
     def differences(self) -> Iterator[Table]:
         """If any seeds pair up."""

@@ -48,7 +48,9 @@ def test_classes_are_column_numbers_unless_labels_lists_the_names():
     ("train", "test", "message"),
     [
         (HOT, pd.get_dummies(["ant", "eel"]), "Class 'eel' is in the test labels"),
-        (HOT, HOT.add_prefix("is_"), "Class 'is_ant' is in the test labels"),
+        (HOT, HOT.add_suffix("s"), "Class 'ants' is in the test labels"),
+        (HOT, pd.get_dummies(["ant", " "]), "1 of the test labels is in the column ' ': missing"),
+        (HOT, pd.get_dummies(["ant", None], dummy_na=True), "column nan: missing"),
         (HOT, ["ant", "eel"], "Class 'eel' is in the test labels"),
         (HOT, np.eye(3), "3 columns, but the training labels have 4"),
         (HOT, HOT.set_axis(list("aabc"), axis=1), "need a name each"),
@@ -80,6 +82,28 @@ def test_labels_that_cannot_be_read(train, test, message):
 def test_inputs_that_cannot_be_read(x, message):
     with pytest.raises(bj.UserError, match=message):
         bj.Dataset((X, Y), (x, Y))
+
+
+@pytest.mark.parametrize("names", [WORDS, np.arange(4), np.arange(1, 5)], ids=str)
+def test_dummies_with_a_prefix_are_read_by_the_rest_of_their_names(names):
+    test = pd.get_dummies(names[[3, 0, 2]], prefix="y").iloc[:, ::-1]
+    assert held_out_labels(names[Y], test) == names[[3, 0, 2]].tolist()
+
+
+def test_an_empty_column_for_missing_labels_is_harmless():
+    assert held_out_labels(HOT, pd.get_dummies(["cat", "ant"], dummy_na=True)) == [2, 0]
+
+
+def test_other_columns_of_a_numbered_frame_are_refused():
+    wide = pd.DataFrame(np.arange(24.0).reshape(6, 4))
+    with pytest.raises(bj.UserError, match="they lack '2' and have '3'"):
+        bj.Dataset((wide[[0, 1, 2]], Y), (wide[[3, 1, 0]], Y))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float64])
+def test_a_column_that_float32_would_flatten_is_named(dtype):
+    with pytest.warns(UserWarning, match="Column 1 of the (training|test) inputs varies too"):
+        bj.Dataset(*[(X.assign(mass=(1_700_000_000 + Y).astype(dtype)), Y)] * 2)
 
 
 def test_columns_without_names_are_taken_by_position():

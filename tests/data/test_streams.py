@@ -8,7 +8,7 @@ import toys
 from toys import everything
 
 import bcl_jax as bj
-from bcl_jax.data.streams import fingerprint
+from bcl_jax.data.streams import fingerprint, sampled_task
 from bcl_jax.data.tasks import shuffled
 from bcl_jax.experiment.build import _listed, make_stream
 
@@ -223,3 +223,13 @@ def test_augmentation_draws_every_crop_and_flip_and_nothing_else():
     drawn = bj.crop_and_flip(jax.random.key(0), np.tile(image, (300, 1, 1, 1)), border=1)
     expected = {view.tobytes() for crop in crops for view in (crop, crop[:, ::-1])}
     assert {one.tobytes() for one in np.asarray(drawn)} == expected
+
+
+@pytest.mark.parametrize("period", [2, 4, 10])
+def test_the_curves_sample_ignores_the_order_of_the_test_examples(period):
+    x = np.arange(1000.0)
+    y = np.arange(1000) % period
+    sample = sampled_task(bj.task_stream([(x, y, x, y)]), 100)
+    rows = sample.take(jnp.arange(100)).x.ravel().astype(int)
+    assert np.bincount(rows % period).tolist() == [100 // period] * period
+    assert len(set(rows.tolist())) == 100 and len(set((rows % 20).tolist())) > 10

@@ -328,6 +328,21 @@ def test_runs_under_other_rules_are_never_pooled(folder, cells, fields, differs,
     assert re.search(r"Average accuracy +80\.00 +60\.00\n", closing_table(ours))
 
 
+def test_corrections_are_named_only_where_versions_meet(folder, cells, report, tmp_path):
+    folder("smnist_icl:er", {0: 0.8}, **MEASURED)
+    folder("smnist_itl:er", {0: 0.9}, **MEASURED | {"corrections": ["idle_heads"]})
+    assert "correct" not in report().replace(str(tmp_path), "")
+    folder("smnist_itl:er", {1: 0.7})
+    report("--columns", "updates,final")
+    assert [row[:2] for row in grids(tmp_path)[0]] == [
+        ["Method", "Updates"],
+        ["ER (corrected: idle_heads)", "1,200"],
+        ["ER (uncorrected)", "1,200"],
+        ["ER", "1,200"],
+    ]
+    assert "without later corrections: ER (uncorrected) in Task-IL." in written(tmp_path)
+
+
 def test_a_run_without_a_rule_scored_all_outputs_which_only_class_il_minds(folder, cells):
     for scenario in "icl", "itl":
         folder(f"smnist_{scenario}:er", {0: 0.8})

@@ -122,3 +122,14 @@ def test_which_tasks_give_the_normalisation(by, given_rows, split_rows):
         problem = bj.Recipe(normalize_by=by).problem(stream)
         x = joined[0][:rows]
         assert (problem.mean, problem.std) == pytest.approx((x.mean(), x.std()))
+
+
+def test_tasks_of_unlike_scales_get_a_warning_until_the_user_chooses(recwarn):
+    tasks = [task(0), task(1, scale=20)]
+    joined = [np.concatenate(parts) for parts in zip(*tasks, strict=True)]
+    for stream, effect in (tasks, "far from unit"), (bj.split_stream(joined, 2), "change what"):
+        with pytest.warns(UserWarning, match=f"differs 1\\d-fold .*{effect}"):
+            bj.Recipe().problem(stream)
+        bj.Recipe(normalize_by="first_task").problem(stream)
+    bj.Recipe().problem([task(0), task(1, scale=2)])
+    assert not recwarn.list
