@@ -31,8 +31,9 @@ from bcl_jax.experiment.load_run import check_run_balance
 from bcl_jax.experiment.reproduction import reproduction_table
 from bcl_jax.experiment.run import Experiment, fill_workdir, make_experiment, stored_config
 from bcl_jax.experiment.sweep import sweep_values
+from bcl_jax.experiment.values import split_list
 from bcl_jax.methods.table import METHODS
-from bcl_jax.report.arrangement import Arrangement, listed
+from bcl_jax.report.arrangement import Arrangement
 from bcl_jax.report.balance import balance_text, write_balance
 from bcl_jax.report.error_bars import ERRORS
 from bcl_jax.report.summary import summary, title
@@ -225,7 +226,7 @@ def _parser() -> argparse.ArgumentParser:
     }
     for name, text in lists.items():
         report.add_argument(
-            f"--{name}", type=listed, action="extend", default=[], metavar="A,B", help=text
+            f"--{name}", type=split_list, action="extend", default=[], metavar="A,B", help=text
         )
     report.set_defaults(command=_report)
 

@@ -3,16 +3,17 @@
 import json
 import os
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, get_type_hints
+from typing import Any, NotRequired, TypedDict, TypeVar, get_type_hints
 
 from flax.traverse_util import flatten_dict
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import write_json
 
+T = TypeVar("T")
 FORMAT = 1
 FILENAME = "results.json"
 METHOD = "method.name"
@@ -105,12 +106,16 @@ def _key(overrides: Mapping[str, Any]) -> str:
     return json.dumps(overrides, sort_keys=True)
 
 
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
 def by_overrides(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:
     """The runs of each point of a sweep, which differ only in their seed."""
-    points: dict[str, list[RunRecord]] = {}
-    for run in runs:
-        points.setdefault(_key(run["overrides"]), []).append(run)
-    return list(points.values())
+    return grouped(runs, lambda run: _key(run["overrides"]))
 
 
 def write_results(workdir: Path, results: Results) -> None:
@@ -179,10 +184,7 @@ def tuned(overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 def by_contest(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:
     """The runs of each method and benchmark."""
-    contests: dict[str, list[RunRecord]] = {}
-    for run in runs:
-        contests.setdefault(_key(contest(run["overrides"])), []).append(run)
-    return list(contests.values())
+    return grouped(runs, lambda run: _key(contest(run["overrides"])))
 
 
 def select(runs: Sequence[RunRecord], sweep: Mapping[str, Sequence[Any]]) -> list[Choice]:

@@ -57,11 +57,6 @@ class Group(NamedTuple):
     def specs(self, seeds: Sequence[int]) -> list[RunSpec]:
         return run_specs(seeds, self.grid) if all(self.grid.values()) else []
 
-    def narrowed(self, overrides: Mapping[str, Any]) -> "Group":
-        """The one point of the grid that has these settings. One such as None is in no grid."""
-        point = {key: overrides[key] for key in self.grid}
-        return self._replace(grid={k: [v] if is_traced(k, v) else [] for k, v in point.items()})
-
 
 def can_sweep(key: str) -> bool:
     return key.startswith(_SWEEPABLE)

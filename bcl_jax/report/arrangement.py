@@ -1,21 +1,12 @@
 """The labels and the order that a user gives to a report's rows."""
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 
 from bcl_jax.common.errors import UserError, check_choice
-from bcl_jax.report.comparisons import Column, Comparison, Entry, grouped
+from bcl_jax.common.results import grouped
+from bcl_jax.report.comparisons import Column, Comparison, Entry
 from bcl_jax.report.names import qualified
-
-
-def listed(text: str) -> list[str]:
-    """The names in a flag's value.
-
-    >>> listed("bcl, ER (memory 4,400)")
-    ['bcl', 'ER (memory 4,400)']
-    """
-    return [name.strip() for name in re.split(r",(?![^(]*\))", text) if name.strip()]
 
 
 def _row_names(comparisons: Sequence[Comparison]) -> set[str]:

@@ -3,17 +3,17 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bcl_jax.common.errors import UserError
+from bcl_jax.common.results import grouped
 from bcl_jax.report import names
 from bcl_jax.report.folders import Run
 from bcl_jax.report.names import settings_text
 
-T = TypeVar("T")
 _SCENARIO_KEYS = {"task": "ITL", "domain": "IDL", "class": "ICL"}
 # The settings that make a table, a column in it, and a row. The hash stands for the data's place.
 _TABLE = (
@@ -172,13 +172,6 @@ class Comparison(NamedTuple):
     @property
     def score_name(self) -> str:
         return "accuracy (%)" if self.metric == "accuracy" else "squared error"
-
-
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups: dict[Hashable, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
 
 
 def scoring_note(columns: Sequence[Column]) -> str:

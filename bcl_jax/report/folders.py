@@ -37,6 +37,10 @@ _ABSENT = {
     "stream.classes_per_task": None,
 }
 """What a stored config means by lacking a key."""
+_ABSENT_BY_METHOD = {
+    "derpp": {"method.separate_passes": False},
+    "er_ace": {"method.separate_passes": False, "method.task_free": False},
+}
 _ASKED = ("scoring", "data.normalize_by")
 """These say what a command asked for. A run's record says what was done."""
 _FILE = re.compile(r".+\.(npz|py:\w+)")
@@ -128,7 +132,8 @@ class Run:
         results, overrides = self.workdir.results, self.record["overrides"]
         config = results["method_configs"].get(overrides.get("method.name", ""), results["config"])
         sections = {key: value for key, value in config.items() if key != "sweep"}
-        values = _ABSENT | flatten_dict(sections, sep=".") | overrides
+        absent = _ABSENT | _ABSENT_BY_METHOD.get(config["method"]["name"], {})
+        values = absent | flatten_dict(sections, sep=".") | overrides
         # Code and data files may have moved.
         values |= {k: Path(v).name for k, v in values.items() if _FILE.fullmatch(str(v))}
         undecided = [k for k in self.tuned if k.startswith(("method.", "optimizer."))]

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from bcl_jax.common.results import grouped
 from bcl_jax.report import names
-from bcl_jax.report.comparisons import grouped
 from bcl_jax.report.error_bars import mean_and_error
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.panels import Panel

@@ -5,9 +5,10 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from bcl_jax.common.results import grouped
 from bcl_jax.report import measures, names
 from bcl_jax.report.arrangement import Arrangement
-from bcl_jax.report.comparisons import Column, Comparison, Entry, grouped, scoring_note
+from bcl_jax.report.comparisons import Column, Comparison, Entry, scoring_note
 from bcl_jax.report.error_bars import ERRORS
 from bcl_jax.report.markup import Cell, Heading, Table
 from bcl_jax.report.measures import COSTS, METRICS
@@ -166,6 +167,9 @@ class _Sheet:
             yield METRICS[field].meaning.format(score.removesuffix(" (%)"))
             if field == "anytime":
                 yield f"It is measured on a sample of the {self.entries[0].curve_data} data."
+                runs = [run for e in self.entries if e.values(field) for run in e.runs]
+                if len({run.settings.get("curves.every") for run in runs} - {None}) > 1:
+                    yield "Runs differ in how often it was measured, which can shift it."
 
     def measured(self, label: str, fields: Sequence[str]) -> Table:
         """Each of the metrics for each scenario, and then the costs."""

@@ -181,8 +181,10 @@ class Recipe:
         built_in = any(call.func is method.factory for method in METHODS.values())
         # What a method stores is unknown, unless it has the usual setting.
         known = built_in and not call.args and "base" not in call.keywords
+        # A report must not take the user's function for the built-in method of that name.
+        prefix = "own:" if name in METHODS and not built_in else ""
         return (
-            ({"name": name} if name.isidentifier() else {})
+            ({"name": prefix + name} if name.isidentifier() else {})
             | ({} if known else {"memory_size": None})
             | plain_settings(Method(self.method).settings())
         )

@@ -16,8 +16,11 @@ from rich.console import Console
 import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.common.results import write_results
+from bcl_jax.experiment.config import flatten
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report import names, writing
+from bcl_jax.report.comparisons import _ROW, _TABLE
+from bcl_jax.report.folders import open_workdirs
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.summary import summary
 
@@ -341,6 +344,34 @@ def test_corrections_are_named_only_where_versions_meet(folder, cells, report, t
         ["ER", "1,200"],
     ]
     assert "without later corrections: ER (uncorrected) in Task-IL." in written(tmp_path)
+
+
+def test_a_run_from_before_one_of_its_methods_keys_pools_with_later_ones(folder, cells):
+    results = bj.read_results(earlier := folder("smnist_idl:derpp", {0: 0.8}))
+    del results["config"]["method"]["separate_passes"]
+    write_results(earlier, results)
+    folder("smnist_idl:derpp", {1: 0.6})
+    assert [row["n"] for row in cells()] == ["2"]
+
+
+def test_every_key_added_since_the_recorded_runs_has_its_default_in_them():
+    recorded = (RELEASED.parents[2] / "benchmarks/reproduction").glob("smnist_icl-*")
+    for workdir in open_workdirs(recorded):
+        settings = workdir.reported[0].settings
+        today = flatten(bj.load_config(f"smnist_icl:{settings['method.name']}"))
+        added = today.keys() - flatten(workdir.results["config"]).keys()
+        compared = {key for key in added if key.startswith(_TABLE + _ROW)} - {"data.normalize_by"}
+        assert {key: settings[key] for key in compared} == {key: today[key] for key in compared}
+
+
+def test_a_caption_says_when_anytime_was_measured_unalike(folder, report, tmp_path):
+    folder("smnist_icl:er", {0: 0.8}, **MEASURED)
+    folder("smnist_icl:bcl", {0: 0.8}, **MEASURED)
+    report()
+    assert "how often" not in written(tmp_path)
+    folder("smnist_icl:derpp", {0: 0.8}, {"curves.every": 5}, **MEASURED)
+    report()
+    assert "how often" in written(tmp_path)
 
 
 def test_a_run_without_a_rule_scored_all_outputs_which_only_class_il_minds(folder, cells):

@@ -153,3 +153,13 @@ def test_the_hash_sees_weights_inside_a_jit_and_not_the_type_of_a_count():
         return description._program_hash(job)
 
     assert digest(1, 16) == digest(1, np.int64(16)) != digest(2, 16)
+
+
+def test_a_users_function_is_not_reported_as_its_built_in_namesake(tmp_path):
+    def ewc(problem, optimizer):
+        return bj.finetune(problem, optimizer)
+
+    task = ([0.0, 1.0], [0, 1]) * 2
+    bj.Recipe(bj.MLP(2, depth=0), method=ewc).fit([task], workdir=tmp_path / "run")
+    tables = bj.write_report(tmp_path / "run", tmp_path / "report")
+    assert "| ewc " in tables and "EWC" not in tables
