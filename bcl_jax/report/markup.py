@@ -88,12 +88,12 @@ def one_line(text: str) -> str:
 
 
 def heading_words(text: str) -> list[str]:
-    """The parts between which a heading may wrap. A short bracket is one.
+    """The parts between which a heading may wrap. A short bracket is one, and so is a count.
 
-    >>> heading_words("Class-IL (2 epochs)")
-    ['Class-IL', '(2 epochs)']
+    >>> heading_words("Class-IL (2 epochs)"), heading_words("1 seed")
+    (['Class-IL', '(2 epochs)'], ['1 seed'])
     """
-    return re.findall(r"\([^()]{,12}\)(?!\S)|\S+", one_line(text))
+    return re.findall(r"\([^()]{,12}\)(?!\S)|(?:\d+ )?\S+", one_line(text))
 
 
 def markdown_grid(rows: Sequence[Sequence[str]]) -> str:
