@@ -30,10 +30,8 @@ def use_compilation_cache() -> None:
     A full disk leaves entries empty or cut short, and JAX never replaces one.
     """
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder, show = (
-            str(platformdirs.user_cache_path("bcl_jax") / "compiled"),
-            warnings.showwarning,
-        )
+        folder = str(platformdirs.user_cache_path("bcl_jax") / "compiled")
+        show = warnings.showwarning
         jax.config.update("jax_compilation_cache_dir", folder)
         # A run compiles several programs of under a second, which JAX would not keep.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -113,6 +113,11 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
+def corrections_of(run: RunRecord) -> str:
+    """As one word. Runs that differ in it are never pooled."""
+    return "+".join(run.get("corrections", ())) or "none"
+
+
 def by_overrides(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:
     """The runs of each point of a sweep, which differ only in their seed."""
     return grouped(runs, lambda run: _key(run["overrides"]))

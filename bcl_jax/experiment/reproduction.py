@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
-from bcl_jax.common.results import RunRecord
+from bcl_jax.common.results import RunRecord, corrections_of, grouped
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.sources import load_dataset
 from bcl_jax.experiment.config import load_config
@@ -184,21 +184,15 @@ def _runs(cell: Cell, workdir: Path) -> list[RunRecord]:
 
 def compare(cell: Cell, workdir: Path) -> list[Comparison]:
     """A cell's runs beside each of its published figures. Other corrections make another row."""
-    groups: dict[tuple[str, ...], list[float | None]] = {}
-    for run in _runs(cell, workdir):
-        groups.setdefault(tuple(run.get("corrections", ())), []).append(run["final"])
+    groups = grouped(_runs(cell, workdir), corrections_of)
     figures: Sequence[Published | None] = cell.figures or [None]
-    return [
-        Comparison(
-            cell,
-            [100 * final for final in finals if final is not None],
-            finals.count(None),
-            figure,
-            corrections if len(groups) > 1 else (),
-        )
-        for corrections, finals in (groups or {(): []}).items()
-        for figure in figures
-    ]
+    comparisons = []
+    for runs in groups or [[]]:
+        finals = [100 * run["final"] for run in runs if run["final"] is not None]
+        diverged = len(runs) - len(finals)
+        telling = runs[0].get("corrections", ()) if len(groups) > 1 else ()
+        comparisons += [Comparison(cell, finals, diverged, figure, telling) for figure in figures]
+    return comparisons
 
 
 def run_cells(

@@ -55,7 +55,7 @@ class Group(NamedTuple):
     grid: dict[str, list[float]]
 
     def specs(self, seeds: Sequence[int]) -> list[RunSpec]:
-        return run_specs(seeds, self.grid) if all(self.grid.values()) else []
+        return run_specs(seeds, self.grid)
 
 
 def can_sweep(key: str) -> bool:

@@ -37,9 +37,8 @@ def is_optimizer(value: object) -> bool:
 
 def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     """An optimiser that takes extra arguments, and passes them on if it can."""
-    if isinstance(
-        optimizer, optax.MultiSteps
-    ):  # It does so, though it lacks the type that says so.
+    if isinstance(optimizer, optax.MultiSteps):
+        # It does so, though it lacks the type that says so.
         multi_steps: Any = optimizer
         return optax.GradientTransformationExtraArgs(multi_steps.init, multi_steps.update)
     return optax.with_extra_args_support(optimizer)

@@ -20,6 +20,7 @@ from bcl_jax.common.results import (
     by_contest,
     candidates,
     contest,
+    corrections_of,
     from_python,
     is_unfinished,
     is_validated,
@@ -49,7 +50,7 @@ _FILE = re.compile(r".+\.(npz|py:\w+)")
 def rules(record: RunRecord, scenario: str) -> dict[str, str]:
     """What made a run's scores besides its config. Runs that differ in it are never pooled."""
     scoring = {"scoring": record.get("scoring", "all")} if scenario == "class" else {}
-    return scoring | {"corrections": "+".join(record.get("corrections", ())) or "none"}
+    return scoring | {"corrections": corrections_of(record)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -26,6 +26,7 @@ from bcl_jax.common.results import (
     GroupTime,
     Results,
     RunRecord,
+    corrections_of,
     read_results,
     write_results,
 )
@@ -104,8 +105,7 @@ class Workdir:
         if (here := environment()) not in environments:
             environments.append(here)
         rows = [row for row, spec in enumerate(cohort.specs) if spec not in held]
-        corrected = functools.partial(self._corrections, job)
-        runs = run_records(cohort, rows, environments.index(here), corrected)
+        runs = run_records(cohort, rows, environments.index(here), self._corrections(job))
         _warn_of_mixed_rules(self.path, list(held.values()), runs)
         timing = {k: results["timing"].get(k, 0.0) + v for k, v in cohort.timing.items()}
         matrices = confusions(cohort, rows) if job.stage == "runs" else {}
@@ -118,11 +118,13 @@ class Workdir:
         )
         on_leader(lambda: self._tidy(job))
 
-    def _corrections(self, job: Job, spec: RunSpec) -> list[str]:
+    def _corrections(self, job: Job) -> Callable[[RunSpec], list[str]]:
+        """Gives those of each run. Runs differ only in what an earlier version trained."""
         config = self.results["method_configs"].get(job.overrides.get(METHOD, ""), self.config)
         drawn = job.overrides.get("stream.randomize", config["stream"].get("randomize", False))
-        earlier_tasks = self.earlier.get((self.checkpoints(job).name, spec))
-        return corrections(job, earlier_tasks, any_order=drawn and job.stream.kind == "split")
+        any_order, group = drawn and job.stream.kind == "split", self.checkpoints(job).name
+        listed = functools.cache(functools.partial(corrections, job, any_order=any_order))
+        return lambda spec: list(listed(self.earlier.get((group, spec))))
 
     def _keep_arrays(self, cohort: Cohort, matrices: Mapping[RunSpec, Confusion]) -> None:
         """Keeps the confusion matrices, and the images of each point's first seed."""
@@ -143,10 +145,7 @@ class Workdir:
 
 
 def _warn_of_mixed_rules(path: Path, held: Sequence[RunRecord], new: Sequence[RunRecord]) -> None:
-    before, after = (
-        {"+".join(run.get("corrections", ())) or "none" for run in runs}
-        for runs in (held, [*held, *new])
-    )
+    before, after = (set(map(corrections_of, runs)) for runs in (held, [*held, *new]))
     if after != before and (len(after) > 1 or any("partial_" in names for names in after)):
         _log.warning(
             "Warning: %s began under an earlier version, and its runs now have these corrections: "
