@@ -28,7 +28,7 @@ from bcl_jax.game.cost import (
 from bcl_jax.game.players import player1_step, player2_step, project
 from bcl_jax.game.saddle import Game, Position, SaddleInfo, SaddleState, saddle_init, saddle_step
 from bcl_jax.learning.learner import Clock, Epoch, Learner, check_learner
-from bcl_jax.learning.losses import distillation, logit_distance
+from bcl_jax.learning.losses import distillation, feature_distillation, logit_distance
 from bcl_jax.learning.memory import Reservoir, TaskMemory
 from bcl_jax.learning.optimizers import (
     TrainState,
@@ -137,6 +137,7 @@ __all__ = [
     "er",
     "er_ace",
     "ewc",
+    "feature_distillation",
     "finetune",
     "fisher",
     "forgetting",

@@ -50,6 +50,11 @@ def _known(value: object) -> np.ndarray:
     return np.asarray(() if unknown else value, float)
 
 
+def is_zero(value: object) -> bool:
+    """Whether a hyper-parameter is known to be 0, so that its term need not be computed."""
+    return _known(value).tolist() == 0
+
+
 def check_range(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
     """Refuses numbers that are not finite or lie outside [low, high]."""
     known = _known(value)

@@ -78,6 +78,8 @@ def default_config(method: str = "bcl") -> ConfigDict:
             "name": found.optimizer,
             "learning_rate": 0.001,
             "schedule": "constant",
+            "warmup": 0.0,
+            "weight_decay": 0.0,
             "head_start": "own_task",
             "trainable": config_dict.placeholder(str),
         },

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bcl_jax.common.errors import UserError, check_choice, check_positive, unknown
+from bcl_jax.common.errors import UserError, check_choice, check_positive, check_range, unknown
 from bcl_jax.data.streams import MAX_TASKS, Stream
 from bcl_jax.learning.heads import has_heads, head_owners, hold_idle_heads, with_late_counts
 from bcl_jax.learning.learner import Clock, Learner
@@ -29,6 +29,7 @@ from bcl_jax.learning.optimizers import (
     scale_by_task_progress,
     with_extra_args,
     with_late_heads,
+    with_weight_decay,
 )
 from bcl_jax.learning.problem import Problem
 from bcl_jax.methods.settings import Setting, settings_of
@@ -179,7 +180,9 @@ def make_optimizer(
     config, scenario = types.SimpleNamespace(**settings), problem.scenario
     check_choice("optimizer.head_start", config.head_start, HEAD_STARTS)
     check_positive("optimizer.learning_rate", config.learning_rate)
+    check_range("optimizer.weight_decay", config.weight_decay)
     optimizer = _base_optimizer(config.name, config.learning_rate)
+    optimizer = with_weight_decay(optimizer, config.learning_rate * config.weight_decay)
     schedule = look_up("optimizer.schedule", config.schedule, SCHEDULES)
     starts = np.minimum(np.arange(scenario.tasks), HEAD_STARTS[config.head_start])
     if has_heads(problem) and starts.any():
@@ -189,7 +192,8 @@ def make_optimizer(
                 optimizer = with_late_heads(optimizer, starts[scenario.owners])
         elif updates_before:
             optimizer = with_late_counts(problem, optimizer, starts, updates_before)
-    return hold_idle_heads(problem, optax.chain(optimizer, scale_by_task_progress(schedule)))
+    scheduled = scale_by_task_progress(schedule, warmup=config.warmup)
+    return hold_idle_heads(problem, optax.chain(optimizer, scheduled))
 
 
 def configured_learner(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.common.errors import check_choice, check_positive, check_range
+from bcl_jax.common.errors import check_choice, check_range
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.game.perturbation import add, as_numbers, floats, keep_half_precision, with_zeros
 
@@ -76,14 +76,14 @@ def project(delta_x: PyTree, radius: chex.Numeric) -> PyTree:
         The projected Δx. A leaf that is not a float has zeros of its own dtype.
 
     Raises:
-        UserError: if the radius is not positive.
+        UserError: if the radius is negative.
 
     Examples:
         >>> import bcl_jax, jax.numpy as jnp
         >>> bcl_jax.project(jnp.array([[0.0, 4.0], [0.5, 0.0]]), radius=2.0).tolist()
         [[0.0, 2.0], [0.5, 0.0]]
     """
-    check_positive("radius", radius)
+    check_range("radius", radius)
     delta_x = as_numbers(delta_x)
     values = floats(delta_x)
     norms = _norms(values)

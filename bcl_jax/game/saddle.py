@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.common.errors import check_choice, check_count, check_positive, check_range
+from bcl_jax.common.errors import check_choice, check_count, check_range
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.game.cost import (
     Cost,
@@ -51,7 +51,7 @@ class Game:
         ascent_rate: α, player 1's step size, or an optax schedule of the number of steps played.
             A schedule is static under `jit`, so each new one compiles anew.
         radius: r, the largest L2 norm of one example's Δx, or None for no limit. An array gives
-            each example its own.
+            each example its own. 0 has the effect of `ascent_steps=0`, but saves no time.
         rule: player 1's rule, as in `player1_step`.
         lookahead_steps: ζ_θ, as in `hamiltonian`. 0 drops the forgetting term.
         lookahead_rate: the look-ahead's learning rate, as in `hamiltonian`. Keep it small.
@@ -78,7 +78,7 @@ class Game:
         check_settings(self.beta, self.lookahead_steps, self.lookahead_rate)
         check_count("ascent_steps", self.ascent_steps, 0)
         check_range("ascent_rate", self.ascent_rate)
-        check_positive("radius", self.radius)
+        check_range("radius", self.radius)
         check_choice("rule", self.rule, RULES)
         check_bounds(self.bounds)
 

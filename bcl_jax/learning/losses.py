@@ -1,9 +1,11 @@
-"""Distillation losses against a frozen teacher's outputs."""
+"""Distillation losses against a frozen teacher's outputs and hidden features."""
 
 import chex
 import jax
 import jax.numpy as jnp
 
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.pytrees import PyTree
 from bcl_jax.learning.scenario import masked
 
 
@@ -69,6 +71,56 @@ def logit_distance(student: jax.Array, stored: jax.Array, mask: jax.Array) -> ja
     """
     chex.assert_equal_shape([student, stored, mask])
     return jnp.mean((student - jax.lax.stop_gradient(stored)) ** 2, axis=1, where=mask)
+
+
+def feature_distillation(
+    student: PyTree, teacher: PyTree, *, weight: jax.Array | None = None
+) -> jax.Array:
+    """The squared distance from a teacher's hidden features, relative to their size.
+
+        Σ over layers of  ‖h − h_teacher‖² / (the batch's mean of ‖h_teacher‖²)
+
+    The distance is that of FitNets (Romero et al. 2015, arXiv:1412.6550). Dividing by the size lets
+    one coefficient suit layers of any width and scale. A layer that is all 0 in the teacher has no
+    size, and counts for nothing.
+
+    Args:
+        student: one layer's features, or a pytree of layers as from `Problem.features`. Each has a
+            leading example axis.
+        teacher: the teacher's features at the same inputs, shaped alike. No gradient reaches them.
+        weight: each example's weight in the batch's mean, such as `Batch.weight`, which leaves
+            padding out.
+
+    Returns:
+        Each example's loss.
+
+    Raises:
+        UserError: if there are no features.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np
+        >>> teacher = np.array([[2.0, 0.0], [0.0, 2.0]])
+        >>> student = np.array([[2.0, 1.0], [0.0, 2.0]])
+        >>> jax.jit(bcl_jax.feature_distillation)(student, teacher).tolist()
+        [0.25, 0.0]
+    """
+    if not (layers := jax.tree.leaves(student)):
+        raise UserError("feature_distillation needs the features of at least one layer.")
+    chex.assert_trees_all_equal_shapes(student, teacher)
+    chex.assert_equal_shape_prefix(layers, 1)
+    weight = jnp.ones(len(layers[0])) if weight is None else jnp.asarray(weight, float)
+    chex.assert_shape(weight, (len(layers[0]),))
+
+    def squared_norms(h: jax.Array) -> jax.Array:
+        return jnp.square(jnp.asarray(h, float)).reshape(len(h), -1).sum(axis=1)
+
+    def distance(h: jax.Array, target: jax.Array) -> jax.Array:
+        total = jnp.sum(weight * squared_norms(target))
+        scale = jnp.where(total > 0, weight.sum() / jnp.where(total > 0, total, 1), 0)
+        return scale * squared_norms(h - target)
+
+    distances = jax.tree.map(distance, student, jax.lax.stop_gradient(teacher))
+    return jax.tree.reduce(jnp.add, distances)
 
 
 def blend(task: jax.Array, current: jax.Array, replay: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bcl_jax.common.errors import UserError, check_choice
+from bcl_jax.common.errors import UserError, check_choice, check_range, is_zero
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.game.players import player2_step
 from bcl_jax.learning.learner import Clock
@@ -189,8 +189,36 @@ def unmoved_parameters(optimizer: optax.GradientTransformation, params: PyTree) 
     ]
 
 
+def with_weight_decay(
+    optimizer: optax.GradientTransformationExtraArgs, rate: chex.Numeric
+) -> optax.GradientTransformationExtraArgs:
+    """Decoupled weight decay (Loshchilov & Hutter 2019): update ← update − rate·θ.
+
+    What the optimiser freezes does not decay. The state stays the optimiser's own, unlike that of
+    an `optax.chain`, so a checkpoint has one form for every rate.
+    """
+    if is_zero(rate):
+        return optimizer
+
+    def update(
+        gradient: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        def step(gradient: PyTree) -> tuple[PyTree, PyTree]:
+            return optimizer.update(gradient, state, params, **extra)
+
+        def decay(moves: bool, update: jax.Array, weight: jax.Array) -> jax.Array:
+            return update - rate * weight if moves else update
+
+        updates, stepped = step(gradient)
+        moving = depends_on_first(lambda gradient: step(gradient)[0], gradient)
+        moving = jax.tree.unflatten(jax.tree.structure(updates), moving)
+        return jax.tree.map(decay, moving, updates, params), stepped
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
+
+
 def scale_by_task_progress(
-    schedule: Callable[[jax.Array], chex.Numeric],
+    schedule: Callable[[jax.Array], chex.Numeric], *, warmup: chex.Numeric = 0.0
 ) -> optax.GradientTransformationExtraArgs:
     """A learning-rate schedule that restarts with each task.
 
@@ -201,6 +229,8 @@ def scale_by_task_progress(
     Args:
         schedule: a JAX function of p, which runs from 0 towards 1 within each task. A schedule that
             counts steps sees only p, so write `optax.cosine_decay_schedule(1.0, 1)`.
+        warmup: the share of each task, below 1, over which the factor first rises linearly to
+            schedule(0). The schedule then runs over the rest. No step of the warm-up is 0.
 
     Returns:
         A transformation to chain after an optimiser.
@@ -214,6 +244,9 @@ def scale_by_task_progress(
         >>> float(optimizer.update(1.0, optimizer.init(0.0), clock=clock)[0])
         -0.125
     """
+    check_range("warmup", warmup, 0, 1)
+    if is_zero(1 - warmup):
+        raise UserError("warmup is a share of each task, and must be below 1. A usual one is 0.1.")
     try:
         chex.assert_rank(jax.eval_shape(lambda p: jnp.asarray(schedule(p)), jnp.float32(0)), 0)
     except (TypeError, AssertionError) as error:
@@ -225,8 +258,12 @@ def scale_by_task_progress(
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, *, clock: Clock, **_: Any
     ) -> tuple[PyTree, PyTree]:
-        progress = clock.step.astype(jnp.float32) / clock.steps.astype(jnp.float32)
-        return optax.tree.scale(schedule(progress), updates), state
+        step, steps = clock.step.astype(jnp.float32), clock.steps.astype(jnp.float32)
+        rising = warmup * steps
+        factor = schedule(jnp.maximum(step - rising, 0) / (steps - rising))
+        if not is_zero(warmup):
+            factor *= jnp.minimum((step + 1) / (rising + 1), 1)
+        return optax.tree.scale(factor, updates), state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 

@@ -226,6 +226,16 @@ class Problem:
             )
         return logits, stats, features
 
+    @functools.cached_property
+    def has_features(self) -> bool:
+        """Whether the model sows any, so that `features` can be called."""
+
+        def sown(key: jax.Array) -> tuple[jax.Array, ...]:
+            inputs = jnp.zeros((1, *self.example.shape), jnp.float32)
+            return self._network.apply(self._whole_init(key), inputs, None, True)[2]
+
+        return bool(jax.eval_shape(sown, jax.random.key(0)))
+
     def loss(
         self, params: PyTree, stats: PyTree, batch: Batch, task: chex.Numeric, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:

@@ -64,17 +64,16 @@ def position_on(
     problem: Problem,
     weights: Weights,
     batch: Batch,
-    losses: Callable[[jax.Array, jax.Array], jax.Array],
+    losses: Callable[[Weights, jax.Array], jax.Array],
     game: Game,
     clock: Clock,
     key: jax.Array,
 ) -> Position:
-    """The game over J = Σ weight·losses(logits, inputs) on a `weighted_batch`."""
+    """The game over J = Σ weight·losses(weights, inputs) on a `weighted_batch`."""
 
     @functools.partial(jax.jit, inline=True)  # So that the game's passes share one trace.
     def cost(params: PyTree, x: jax.Array) -> jax.Array:
-        logits, _ = problem.forward(Weights(params, weights.stats), x, key)
-        return jnp.sum(batch.weight * losses(logits, x))
+        return jnp.sum(batch.weight * losses(Weights(params, weights.stats), x))
 
     beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
     own = dataclasses.replace(game, beta=beta, bounds=problem.input_bounds)
@@ -200,7 +199,8 @@ def bcl(
         gammas = task_weights(gamma, clock.task, scenario.tasks, discount=discount)
         batch = weighted_batch(batch, memory, gammas, clock.task, memory_key)
 
-        def losses(logits: jax.Array, inputs: jax.Array) -> jax.Array:
+        def losses(weights: Weights, inputs: jax.Array) -> jax.Array:
+            logits, _ = problem.forward(weights, inputs, key)
             return scenario.losses(logits, batch, clock.task)
 
         return position_on(problem, weights, batch, losses, game, clock, key)

@@ -1,6 +1,7 @@
 """The paper's game, with the recipe that scored best on validation data."""
 
 import dataclasses
+import warnings
 from typing import NamedTuple
 
 import chex
@@ -8,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.common.errors import check_count, check_positive, check_range
+from bcl_jax.common.errors import check_count, check_positive, check_range, is_zero
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.game.cost import Gamma, task_weights
 from bcl_jax.game.saddle import Game, Position
 from bcl_jax.learning.learner import Clock, Learner
-from bcl_jax.learning.losses import distillation, logit_distance
+from bcl_jax.learning.losses import distillation, feature_distillation, logit_distance
 from bcl_jax.learning.memory import TaskMemory, rows
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.replay import MemoryPolicy, ReplayState
@@ -40,10 +41,20 @@ class TeacherMemory(NamedTuple):
         return jnp.where(batch.task < task, (sizes / counts)[batch.task], 1)
 
 
-def _remember(state: ReplayState, task: Task, key: jax.Array) -> TeacherMemory:
-    store, sizes, _ = state.memory
-    sizes = sizes.at[task.index].set(task.size)
-    return TeacherMemory(store.add(task, key), sizes, state.train.weights)
+def teacher_policy(problem: Problem, memory_size: int) -> MemoryPolicy:
+    """Keeps a `TeacherMemory`."""
+    check_count("memory_size", memory_size, problem.scenario.tasks)
+
+    def empty(weights: Weights) -> TeacherMemory:
+        store = TaskMemory.empty(problem, memory_size)
+        return TeacherMemory(store, jnp.zeros_like(store.counts), weights)
+
+    def remember(state: ReplayState, task: Task, key: jax.Array) -> TeacherMemory:
+        store, sizes, _ = state.memory
+        sizes = sizes.at[task.index].set(task.size)
+        return TeacherMemory(store.add(task, key), sizes, state.train.weights)
+
+    return MemoryPolicy(empty, after_task=remember)
 
 
 def smoothed_losses(
@@ -85,6 +96,7 @@ def bcl_plus(
     teaching: chex.Numeric = 0.35,
     temperature: chex.Numeric = 2.0,
     smoothing: chex.Numeric = 0.1,
+    features: chex.Numeric = 0.0,
     game: Game = PLUS_GAME,
 ) -> Learner:
     """`bcl` with three changes to J and the radius, and other defaults. See docs/bcl_plus.md.
@@ -133,11 +145,20 @@ def bcl_plus(
     """
     scenario = problem.scenario
     check_game(scenario.tasks, gamma, discount, game)
-    check_count("memory_size", memory_size, scenario.tasks)
+    policy = teacher_policy(problem, memory_size)
     check_range("growth", growth, 0, 1)
     check_range("teaching", teaching)
     check_positive("temperature", temperature)
     check_range("smoothing", smoothing, 0, 1)
+    check_range("features", features)
+    matches_features = not is_zero(features) and problem.has_features
+    if not (matches_features or is_zero(features)):
+        # Not an error, since the shipped configs set it for any model that they are given.
+        warnings.warn(
+            "features has no effect, since the model exposes no hidden features. docs/models.md "
+            "says how to sow them. Or set features=0.",
+            stacklevel=1,
+        )
 
     def position(
         problem: Problem,
@@ -154,26 +175,31 @@ def bcl_plus(
 
         thinning = memory.thinning(batch, clock.task) if memory else jnp.ones(len(batch.y))
 
-        def losses(logits: jax.Array, inputs: jax.Array) -> jax.Array:
-            labelled = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
+        def losses(weights: Weights, inputs: jax.Array) -> jax.Array:
             if memory is None:
-                return labelled
-            targets = problem.predict(memory.teacher, inputs[stored])
+                logits, _ = problem.forward(weights, inputs, key)
+                return smoothed_losses(scenario, logits, batch, clock.task, smoothing)
+            if matches_features:
+                logits, _, hidden = problem.features(weights, inputs, key)
+                targets, _, taught = problem.features(memory.teacher, inputs[stored])
+            else:
+                logits, _ = problem.forward(weights, inputs, key)
+                targets = problem.predict(memory.teacher, inputs[stored])
+            replay, trust = rows(batch, stored), thinning[stored] ** -teaching
+            labelled = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
             distilled = teacher_losses(
-                scenario, logits[stored], targets, rows(batch, stored), clock.task, temperature
+                scenario, logits[stored], targets, replay, clock.task, temperature
             )
-            trust = thinning[stored] ** -teaching
-            return labelled.at[stored].set(trust * labelled[stored] + (1 - trust) * distilled)
+            replayed = trust * labelled[stored] + (1 - trust) * distilled
+            if matches_features:
+                own = tuple(layer[stored] for layer in hidden)
+                replayed += features * feature_distillation(own, taught, weight=replay.weight)
+            return labelled.at[stored].set(replayed)
 
         radius = None if game.radius is None else game.radius * thinning**growth
         widened = dataclasses.replace(game, radius=radius)
         return position_on(problem, weights, batch, losses, widened, clock, key)
 
-    def empty(weights: Weights) -> TeacherMemory:
-        store = TaskMemory.empty(problem, memory_size)
-        return TeacherMemory(store, jnp.zeros_like(store.counts), weights)
-
-    policy = MemoryPolicy(empty, after_task=_remember)
     return game_learner(
         problem, optimizer, position, policy, updates_per_batch, game.lookahead_steps > 0
     )

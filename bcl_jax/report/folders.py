@@ -35,10 +35,13 @@ _ABSENT = {
     "compute_dtype": "float32",
     "data.bounds": "none",
     "optimizer.trainable": None,
+    "optimizer.warmup": 0.0,
+    "optimizer.weight_decay": 0.0,
     "stream.classes_per_task": None,
 }
 """What a stored config means by lacking a key."""
-_ABSENT_BY_METHOD = {
+_ABSENT_BY_METHOD: dict[str, dict[str, Any]] = {
+    "bcl_plus": {"method.features": 0.0},
     "derpp": {"method.separate_passes": False},
     "er_ace": {"method.separate_passes": False, "method.task_free": False},
 }

@@ -19,13 +19,17 @@ END_TASKS = 10
 """How many tasks of a long stream are shown from each end."""
 _OVERALL = "pooled", "average_incremental", "anytime"
 _TRANSFER = "forgetting", "backward_transfer", "forward_transfer"
+_TUNED_FOR_PLUS = "smnist_icl", "smnist_idl", "smnist_itl", "pmnist_icl", "pmnist_idl"
 _UNITS = {"accuracy": "accuracy, %", "mse": "squared error", "mixed": "mixed scores"}
+
+
+def _methods(config: Mapping[str, Any]) -> list[str]:
+    return config.get("sweep", {}).get("method.name", [config["method"]["name"]])
 
 
 def title(config: Mapping[str, Any], between: str = "/") -> str:
     """A config in a few words. A quick run always says that it is one."""
-    methods = config.get("sweep", {}).get("method.name", [config["method"]["name"]])
-    return f"{config['name']}:{between.join(methods)}{',quick' if config['quick'] else ''}"
+    return f"{config['name']}:{between.join(_methods(config))}{',quick' if config['quick'] else ''}"
 
 
 def _metric(results: Results) -> str:
@@ -163,6 +167,10 @@ def _notes(results: Results) -> Iterator[str]:
         yield f"{updates.pop():,} updates per run."
     times = (f"{k.removesuffix('_seconds')} {v:.1f} s" for k, v in results["timing"].items())
     yield f"Workdir's total time: {', '.join(times)}."
+    if _methods(results["config"]) == ["bcl"]:
+        name = results["config"]["name"]
+        example = f"{name if name in _TUNED_FOR_PLUS else 'pmnist_icl'}:bcl_plus"
+        yield f"bcl follows the paper. bcl_plus scores higher on MNIST: try --config {example}"
 
 
 def summary(results: Results) -> Group:

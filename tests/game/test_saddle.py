@@ -176,7 +176,7 @@ def test_a_default_step_takes_three_passes_and_one_input_gradient():
     [
         {"beta": 1.5},
         {"beta": np.array([0.5, -3])},
-        {"radius": 0},
+        {"radius": -1},
         {"ascent_rate": float("nan")},
         {"lookahead_steps": 0.5},
         {"rule": "x"},

@@ -10,6 +10,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.experiment.registry import make_optimizer
+from bcl_jax.learning.optimizers import with_weight_decay
 
 
 def configured(spec, tasks=2, **settings):
@@ -55,6 +56,67 @@ def test_the_linear_schedule_restarts_with_each_task():
             )
             steps.append(update)
     np.testing.assert_allclose(steps, [2, 1.5, 1, 0.5] * 2)
+
+
+def steps_of(optimizer, steps, task=0):
+    clocks = (toys.clock(task, step, steps) for step in range(steps))
+    one = jnp.float32(1)
+    return [optimizer.update(-one, optimizer.init(one), one, clock=clock)[0] for clock in clocks]
+
+
+@pytest.mark.parametrize("task", [0, 1])
+def test_the_rate_warms_up_in_each_task_and_the_schedule_takes_the_rest(task):
+    optimizer = configured("smnist_icl:sgd", schedule="linear", learning_rate=12.0, warmup=1 / 3)
+    np.testing.assert_allclose(steps_of(optimizer, 6, task), [4, 8, 12, 9, 6, 3], rtol=1e-6)
+
+
+def test_a_task_of_one_step_learns_despite_the_warm_up():
+    optimizer = bj.scale_by_task_progress(lambda p: 1 - p, warmup=0.25)
+    np.testing.assert_allclose(steps_of(optimizer, 1), [-0.8])
+
+
+def test_weight_decay_is_that_of_adamw_and_follows_the_schedule():
+    ours = configured("smnist_icl:adam", schedule="linear", learning_rate=0.1, weight_decay=0.5)
+    theirs = optax.adamw(optax.linear_schedule(0.1, 0, 4), weight_decay=0.5)
+
+    def trained(optimizer):
+        params = jnp.array([1.0, -2.0])
+        state = optimizer.init(params)
+        for step in range(4):
+            bound = bj.with_clock(optimizer, toys.clock(0, step, 4))
+            params, state = bj.player2_step(params, params - 3, bound, state)
+        return params
+
+    np.testing.assert_allclose(trained(ours), trained(theirs), rtol=1e-6)
+
+
+def test_a_checkpoint_has_one_form_for_any_weight_decay_and_warm_up():
+    plain, both = (
+        configured("smnist_icl:er"),
+        configured("smnist_icl:er", warmup=0.1, weight_decay=1.0),
+    )
+    chex.assert_trees_all_equal(plain.init(jnp.ones(2)), both.init(jnp.ones(2)))
+
+
+def test_weight_decay_spares_idle_heads():
+    optimizer = configured("smnist_itl:sgd", learning_rate=0.5, weight_decay=1.0)
+    params, gradient = ({"head": {"bias": jnp.array(v)}} for v in ([4.0, 4.0], [0.0, 2.0]))
+    updates, _ = optimizer.update(gradient, optimizer.init(params), params, clock=toys.clock(1))
+    assert updates["head"]["bias"].tolist() == [0, -3]
+
+
+def test_weight_decay_spares_what_the_optimiser_freezes():
+    freezing = optax.selective_transform(optax.sgd(1.0), freeze_mask={"a": True, "b": False})
+    optimizer, ones = with_weight_decay(freezing, 0.25), {"a": jnp.ones(()), "b": jnp.ones(())}
+    assert optimizer.update(ones, optimizer.init(ones), ones)[0] == {"a": 0, "b": -1.25}
+
+
+@pytest.mark.parametrize(
+    "setting", [{"warmup": 1.0}, {"warmup": 100.0}, {"warmup": -0.1}, {"weight_decay": -0.1}]
+)
+def test_a_warm_up_or_weight_decay_out_of_range_is_refused(setting):
+    with pytest.raises(bj.UserError, match=next(iter(setting))):
+        configured("smnist_icl:er", **setting)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """One update of bcl_plus, worked in NumPy."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +56,46 @@ def test_an_update(task, thinning):
     )
 
 
+def test_the_feature_term_holds_each_hidden_layer_on_the_stored_examples():
+    problem = dataclasses.replace(TOY.problem, model=bj.MLP(6, width=5, depth=2))
+    plain, holding = (bj.bcl_plus(problem, SGD, memory_size=3, features=f) for f in (0.0, 7.0))
+    state = moved(plain, TOY.after(plain, 1))
+    without, (cost, params, x, *_) = (
+        learner.position(state, TOY.batch(1), toys.clock(1), jax.random.key(0))
+        for learner in (plain, holding)
+    )
+    x = np.asarray(x) + 0.1  # Both networks see the inputs as player 1 has moved them.
+    expected, student, teacher = 0, x[4:7], x[4:7]  # The last row pads the three stored ones.
+    for name in "hidden_0", "hidden_1":
+        student, teacher = (
+            np.maximum(h @ np.array(own[name]["kernel"]).T + np.array(own[name]["bias"]), 0)
+            for h, own in [(student, params), (teacher, state.memory.teacher.params)]
+        )
+        expected += ((student - teacher) ** 2).sum() / (teacher**2).sum()
+    gamma = 1 / 2
+    assert cost(params, x) - without.cost(params, x) == pytest.approx(
+        7 * gamma * expected, rel=1e-5
+    )
+
+
+def test_a_model_without_features_learns_without_that_term_and_is_told():
+    with pytest.warns(UserWarning, match="features has no effect"):
+        asking = bj.bcl_plus(TOY.problem, SGD, memory_size=3, features=5.0)
+    plain = bj.bcl_plus(TOY.problem, SGD, memory_size=3)
+    thetas = [TOY.theta(one, TOY.update(one, TOY.after(one, 2), 2)) for one in (asking, plain)]
+    np.testing.assert_array_equal(*thetas)
+
+
+@pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus])
+def test_a_radius_of_0_switches_player_1_off(method):
+    learners = (
+        method(TOY.problem, SGD, memory_size=3, game=dataclasses.replace(GAME, **off))
+        for off in ({"radius": 0.0}, {"ascent_steps": 0})
+    )
+    thetas = [TOY.theta(one, TOY.update(one, TOY.after(one, 2), 2)) for one in learners]
+    np.testing.assert_allclose(*thetas, atol=1e-6, equal_nan=False)
+
+
 def test_with_its_ingredients_off_it_is_bcl():
     shared = {"memory_size": 3, "updates_per_batch": 2, "game": bj.Game(radius=0.2)}
     plus = bj.bcl_plus(TOY.problem, SGD, growth=0.0, teaching=0.0, smoothing=0.0, **shared)
@@ -105,7 +147,14 @@ def test_the_balance_check_takes_a_radius_for_each_example():
 
 
 @pytest.mark.parametrize(
-    "setting", [{"growth": 1.5}, {"teaching": -1.0}, {"temperature": 0.0}, {"smoothing": 2.0}]
+    "setting",
+    [
+        {"growth": 1.5},
+        {"teaching": -1.0},
+        {"temperature": 0.0},
+        {"smoothing": 2.0},
+        {"features": -1.0},
+    ],
 )
 def test_settings_out_of_range_are_refused(setting):
     with pytest.raises(bj.UserError, match=next(iter(setting))):

@@ -68,6 +68,16 @@ def closing_table(workdir):
     return captured.get()
 
 
+@pytest.mark.parametrize(
+    ("spec", "points"),
+    [("smnist_idl", True), ("smnist_idl:bcl_plus", False), ("smnist_idl:er", False)],
+)
+def test_the_closing_table_of_bcl_points_to_bcl_plus(folder, spec, points):
+    assert (
+        "--config smnist_idl:bcl_plus" in " ".join(closing_table(folder(spec, {0: 0.5})).split())
+    ) == points
+
+
 @pytest.mark.parametrize("errors", ["std", "sem", "ci95"])
 def test_means_errors_and_differences_paired_by_seed(folder, cells, errors, tmp_path):
     folder("smnist_icl:er", {1: 0.70, 2: 0.82, 3: 0.88, 4: None, 9: 0.5})
