@@ -1,7 +1,11 @@
-"""The sweeps on validation data that choose the hyper-parameters of bcl_plus, as a config.
+"""The sweeps on validation data that choose the shipped hyper-parameters, as a config.
 
-python launch/main.py --config benchmarks/plus/sweeps.py:split_radius
+python launch/main.py --config benchmarks/plus/sweeps.py:standin_rate
 """
+
+import os
+from pathlib import Path
+from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -10,47 +14,133 @@ from bcl_jax.common.errors import check_choice
 from bcl_jax.experiment.config import Settings, update
 
 TRIAL = {"first_seed": 100, "validation.fraction": 0.1}
-# Each sweep states all of the recipe, so that a new default changes none of them.
-START = {
-    "optimizer.schedule": "linear",
-    "optimizer.learning_rate": 0.0015,
-    "method.gamma": "equal",
-    "method.updates_per_batch": 3,
-    "method.radius": 2.0,
-    "method.growth": 0.35,
-    "method.teaching": 0.35,
-    "method.temperature": 2.0,
-    "method.smoothing": 0.1,
-}
-SMALL_RADIUS = {"method.radius": 1.5}
-SMALL_BUFFER = {"method.memory_size": 500}
-# Three tasks with a tenth of the full replay buffer each, and a third of the updates.
-SHORT = {
-    "stream.tasks": 3,
-    "method.memory_size": 3200,
-    "method.updates_per_batch": 1,
-    "optimizer.learning_rate": 0.001,
-}
+LEADS = f"{os.path.relpath(Path(__file__).with_name('leads.py'))}:leads"
 
-SWEEPS: dict[str, tuple[str, Settings, Settings]] = {
-    "split_radius": ("smnist_icl", {}, {"method.radius": [1.5, 2.0, 2.5]}),
-    "split_smoothing": ("smnist_icl", {}, {"method.smoothing": [0.0]}),
-    "split_repeats": ("smnist_icl", {}, {"method.updates_per_batch": [1]}),
-    "split_schedule": ("smnist_icl", {}, {"optimizer.schedule": ["constant"]}),
-    "small_growth": ("smnist_icl", SMALL_BUFFER, {"method.growth": [0.0, 0.35]}),
-    "small_teaching": ("smnist_icl", SMALL_BUFFER, {"method.teaching": [0.0]}),
-    "domain_radius": ("smnist_idl", {}, {"method.radius": [1.0, 1.5]}),
-    "domain_smoothing": ("smnist_idl", SMALL_RADIUS, {"method.smoothing": [0.0]}),
-    "domain_rate": ("smnist_idl", SMALL_RADIUS, {"optimizer.learning_rate": [0.0007, 0.003]}),
-    "task_radius": ("smnist_itl", {}, {"method.radius": [1.0, 2.0]}),
-    "permuted_radius": ("pmnist_icl", SHORT, {"method.radius": [1.0, 1.5]}),
-    "permuted_teaching": ("pmnist_icl", SHORT | SMALL_RADIUS, {"method.teaching": [0.0]}),
+
+class Start(NamedTuple):
+    """A point that sweeps start from. It states all of its recipe, so no new default moves it."""
+
+    config: str
+    settings: Settings
+
+    def but(self, changes: Settings, config: str = "") -> "Start":
+        return Start(config or self.config, {**self.settings, **changes})
+
+
+NO_PLAYER_1 = {"method.ascent_steps": 0}
+PLAYER_1 = {"method.ascent_steps": 1, "method.radius": 1.0}
+
+# All ten tasks of Permuted-MNIST, in a sixth of the time.
+STANDIN = Start(
+    "pmnist_icl:bcl_plus",
+    {
+        "model.width": 400,
+        "optimizer.learning_rate": 0.002,
+        "optimizer.schedule": "linear",
+        "optimizer.warmup": 0.1,
+        "optimizer.weight_decay": 0.05,
+        "method.memory_size": 4000,
+        "method.gamma": "half",
+        "method.updates_per_batch": 1,
+        "method.ascent_steps": 0,
+        "method.radius": 2.0,
+        "method.growth": 0.0,
+        "method.teaching": 0.35,
+        "method.temperature": 2.0,
+        "method.smoothing": 0.1,
+        "method.features": 10.0,
+    },
+)
+STANDIN_LEADS = STANDIN.but({}, f"pmnist_icl:{LEADS}")
+LEAN = STANDIN.but({"optimizer.weight_decay": 0.0, "method.smoothing": 0.0, "method.teaching": 1.0})
+LEAN_LEADS = LEAN.but({}, f"pmnist_icl:{LEADS}")
+FULL = LEAN.but(
+    {
+        "model.width": 1000,
+        "optimizer.learning_rate": 0.001,
+        "method.memory_size": 16_000,
+        "method.updates_per_batch": 2,
+    }
+)
+SPLIT = LEAN.but(
+    {
+        "seeds": 2,
+        "optimizer.learning_rate": 0.0015,
+        "method.memory_size": 16_000,
+        "method.gamma": "equal",
+        "method.updates_per_batch": 4,
+        "method.ascent_steps": 1,
+        "method.features": 1.0,
+    },
+    "smnist_icl:bcl_plus",
+)
+SPLIT2 = SPLIT.but({"method.teaching": 0.35})
+SMALL = SPLIT2.but(
+    {
+        "optimizer.learning_rate": 0.001,
+        "method.memory_size": 500,
+        "method.updates_per_batch": 1,
+        "method.radius": 1.0,
+        "method.growth": 0.35,
+    }
+)
+SPLIT_LEADS = SPLIT2.but({}, f"smnist_icl:{LEADS}")
+SMALL2 = SMALL.but({"method.smoothing": 0.1})
+SMALL_LEADS = SMALL2.but({}, f"smnist_icl:{LEADS}")
+ONCE = FULL.but({"optimizer.learning_rate": 0.0015, "method.updates_per_batch": 1})
+
+SWEEPS: dict[str, tuple[Start, Settings]] = {
+    "standin_rate": (STANDIN, {"optimizer.learning_rate": [0.002, 0.004]}),
+    "standin_low_rate": (STANDIN, {"optimizer.learning_rate": [0.001]}),
+    "standin_centred": (STANDIN_LEADS, {"method.centred": [True]}),
+    "standin_averaging": (STANDIN_LEADS, {"method.averaging": [0.99]}),
+    "standin_moves": (STANDIN_LEADS.but(PLAYER_1), {"method.moves": ["all", "new", "stored"]}),
+    "standin_decay": (STANDIN, {"optimizer.weight_decay": [0.0, 0.2]}),
+    "standin_features": (STANDIN, {"method.features": [0.0, 3.0]}),
+    "standin_first_layer": (STANDIN_LEADS, {"method.first_layer": [0.0]}),
+    "standin_last_layer": (STANDIN_LEADS, {"method.last_layer": [0.0]}),
+    "standin_fall": (STANDIN_LEADS, {"method.fall": [-0.8, 0.8]}),
+    "standin_smoothing": (STANDIN, {"method.smoothing": [0.0, 0.3]}),
+    "standin_teaching": (STANDIN, {"method.teaching": [0.0, 1.0]}),
+    "lean_warmup": (LEAN, {"optimizer.warmup": [0.1, 0.3]}),
+    "full_rate": (FULL, {"optimizer.learning_rate": [0.001]}),
+    "lean_new": (LEAN_LEADS.but(PLAYER_1 | {"method.moves": "new"}), {"method.radius": [0.5]}),
+    "lean_through": (
+        LEAN_LEADS.but(PLAYER_1 | {"method.moves": "stored"}),
+        {"method.through_teacher": [True]},
+    ),
+    "split_features": (SPLIT, {"method.features": [0.0, 1.0]}),
+    "split_smoothing": (SPLIT, {"method.smoothing": [0.1]}),
+    "split_teaching": (SPLIT, {"method.teaching": [0.35]}),
+    "split_gamma": (SPLIT, {"method.gamma": ["half"]}),
+    "split_rate": (SPLIT, {"optimizer.learning_rate": [0.003]}),
+    "split_off": (SPLIT, {"method.ascent_steps": [0]}),
+    "split_bounds": (SPLIT2.but({"data.bounds": "0,255"}), {"method.radius": [2.0, 3.5]}),
+    "split_decay": (SPLIT2, {"optimizer.weight_decay": [0.3]}),
+    "split_growth": (SPLIT2.but({"method.growth": 0.35}), {"method.radius": [1.5]}),
+    "small_features": (SMALL, {"method.features": [0.0, 1.0, 10.0]}),
+    "small_smoothing": (SMALL, {"method.smoothing": [0.1]}),
+    "small_growth": (SMALL.but({"method.growth": 0.0}), {"method.radius": [2.0]}),
+    "small_repeats": (SMALL, {"method.updates_per_batch": [4]}),
+    "small_teaching": (SMALL, {"method.teaching": [1.0]}),
+    "split_shrink": (SPLIT_LEADS, {"method.shrink": [-0.7, 0.7]}),
+    "split_radius": (SPLIT2, {"method.radius": [2.7]}),
+    "split_spacing": (SPLIT_LEADS, {"method.by_spacing": [True]}),
+    "small_through": (SMALL_LEADS, {"method.through_teacher": [True]}),
+    "small_rate": (SMALL2, {"optimizer.learning_rate": [0.0005, 0.002]}),
+    "small_radius": (SMALL2, {"method.radius": [0.0, 0.7, 1.4]}),
+    "small_temperature": (SMALL2, {"method.temperature": [1.0, 4.0]}),
+    "small_label": (SMALL2, {"method.teaching": [0.2, 0.6]}),
+    "small_bounds": (SMALL2.but({"data.bounds": "0,255"}), {"method.radius": [1.5]}),
+    "lean_radius": (LEAN.but(PLAYER_1), {"method.radius": [0.5]}),
+    "once_off": (ONCE, {"method.ascent_steps": [0]}),
+    "once_radius": (ONCE.but(PLAYER_1), {"method.radius": [0.5]}),
 }
 
 
 def get_config(variant: str = "") -> ConfigDict:
     check_choice("sweep", variant, SWEEPS)
-    benchmark, settings, sweep = SWEEPS[variant]
-    config = bcl_jax.load_config(f"{benchmark}:bcl_plus")
-    update(config, {**TRIAL, **START, **settings, "sweep": sweep})
+    start, sweep = SWEEPS[variant]
+    config = bcl_jax.load_config(start.config)
+    update(config, {**TRIAL, **start.settings, "sweep": sweep})
     return config
