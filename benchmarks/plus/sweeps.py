@@ -88,6 +88,25 @@ SPLIT_LEADS = SPLIT2.but({}, f"smnist_icl:{LEADS}")
 SMALL2 = SMALL.but({"method.smoothing": 0.1})
 SMALL_LEADS = SMALL2.but({}, f"smnist_icl:{LEADS}")
 ONCE = FULL.but({"optimizer.learning_rate": 0.0015, "method.updates_per_batch": 1})
+# The paper's equations have no teacher, so their stand-in keeps the whole replay buffer.
+PAPER = Start(
+    "pmnist_icl:bcl",
+    {
+        "model.width": 400,
+        "optimizer.learning_rate": 0.0007,
+        "optimizer.schedule": "linear",
+        "optimizer.warmup": 0.1,
+        "optimizer.weight_decay": 0.0,
+        "method.memory_size": 16_000,
+        "method.gamma": "half",
+        "method.updates_per_batch": 1,
+        "method.ascent_rate": 0.1,
+        "method.radius": 2.0,
+    },
+)
+SMALL3 = SMALL.but({"method.teaching": 1.0})
+MEDIUM = SPLIT.but({"method.memory_size": 4400})
+DOMAIN = SPLIT.but({}, "smnist_idl:bcl_plus")
 
 SWEEPS: dict[str, tuple[Start, Settings]] = {
     "standin_rate": (STANDIN, {"optimizer.learning_rate": [0.002, 0.004]}),
@@ -135,6 +154,24 @@ SWEEPS: dict[str, tuple[Start, Settings]] = {
     "lean_radius": (LEAN.but(PLAYER_1), {"method.radius": [0.5]}),
     "once_off": (ONCE, {"method.ascent_steps": [0]}),
     "once_radius": (ONCE.but(PLAYER_1), {"method.radius": [0.5]}),
+    "paper_radius": (PAPER, {"method.radius": [0.0, 2.0, 5.0]}),
+    "paper_gamma": (PAPER, {"method.gamma": ["equal"]}),
+    "paper_rate": (PAPER, {"optimizer.learning_rate": [0.0003]}),
+    "paper_ascent": (PAPER, {"method.ascent_rate": [1.0]}),
+    "small_gamma": (SMALL3, {"method.gamma": ["half"]}),
+    "small_steep": (SMALL3.but({"method.growth": 0.5}), {"method.radius": [0.6]}),
+    "small_decay": (SMALL3, {"optimizer.weight_decay": [0.5]}),
+    "small_warmup": (SMALL3, {"optimizer.warmup": [0.0, 0.4]}),
+    "small_twice": (
+        SMALL3.but({"optimizer.learning_rate": 0.0005}),
+        {"method.updates_per_batch": [2]},
+    ),
+    "small_more_features": (SMALL3, {"method.features": [0.3, 3.0]}),
+    "medium_radius": (MEDIUM, {"method.radius": [2.7]}),
+    "medium_growth": (MEDIUM.but({"method.growth": 0.35}), {"method.radius": [1.5]}),
+    "medium_features": (MEDIUM.but({"method.radius": 2.7}), {"method.features": [4.0]}),
+    "domain_radius": (DOMAIN, {"method.radius": [0.0, 1.5, 2.7]}),
+    "split_wide": (SPLIT, {"method.radius": [2.7]}),
 }
 
 
