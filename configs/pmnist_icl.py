@@ -5,6 +5,7 @@ python launch/main.py --config configs/pmnist_icl.py
 Expect about 97.0% from BCL (Raghavan & Balaprakash 2021), in 16 minutes on two CPU cores.
 """
 
+from bcl_jax.configs.smnist_icl import PLUS
 from ml_collections import ConfigDict
 
 from bcl_jax import make_config
@@ -32,9 +33,11 @@ METHODS: dict[str, dict[str, object]] = {
         "method.radius": 5.0,
     },
     "bcl_plus": {
-        "optimizer.learning_rate": 0.001,
-        "optimizer.schedule": "linear",
-        "method.radius": 1.0,
+        **PLUS,
+        "method.gamma": "half",
+        "method.updates_per_batch": 1,
+        "method.radius": 0.5,
+        "method.features": 10.0,
     },
     "bcl_released": {"optimizer.learning_rate": 0.1},
     "dpmcl": {"optimizer.learning_rate": 0.1},

@@ -22,9 +22,25 @@ SETTINGS = {
     "optimizer.learning_rate": 0.001,
 }
 
+# The recipe of bcl_plus on MNIST. It and each benchmark's additions are chosen on validation data,
+# by benchmarks/plus/sweeps.py.
+PLUS: dict[str, object] = {
+    "optimizer.learning_rate": 0.0015,
+    "optimizer.schedule": "linear",
+    "optimizer.warmup": 0.1,
+    "method.growth": 0.0,
+    "method.teaching": 1.0,
+    "method.smoothing": 0.0,
+}
+
 # The methods' settings are those of Hsu et al. 2018 and of the BCL authors' logs, where they exist.
 METHODS: dict[str, dict[str, object]] = {
-    "bcl_plus": {"optimizer.learning_rate": 0.0015, "optimizer.schedule": "linear"},
+    "bcl_plus": {
+        **PLUS,
+        "method.updates_per_batch": 4,
+        "method.radius": 2.7,
+        "method.features": 1.0,
+    },
     "bcl_released": {"optimizer.learning_rate": 0.01},
     "dpmcl": {"optimizer.learning_rate": 0.01},
     "naive_rehearsal": {"method.memory_size": 4400},
@@ -60,6 +76,16 @@ OPTIONS: dict[str, dict[str, object]] = {
     },
     "gem,quick": {"method.memory_size": 200},  # Each of its steps passes over the whole memory.
     "van_de_ven,quick": {"train.steps": 200},
+    # The buffer sizes of GDumb and CLS-ER. Player 1 moves examples further where few are stored.
+    "memory_4400": {"method.memory_size": 4400},
+    "memory_500": {"method.memory_size": 500},
+    "bcl_plus,memory_4400": {"method.radius": 1.5, "method.growth": 0.35},
+    "bcl_plus,memory_500": {
+        "optimizer.learning_rate": 0.0005,
+        "method.updates_per_batch": 2,
+        "method.radius": 1.4,
+        "method.growth": 0.35,
+    },
 }
 
 

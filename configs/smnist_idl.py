@@ -13,7 +13,7 @@ SETTINGS = base.SETTINGS | {"name": "smnist_idl", "scenario": "domain", "train.e
 METHODS = base.METHODS | {
     # In the authors' logs the baselines get 4 epochs here, and BCL gets 2.
     "bcl": {"train.epochs": 2},
-    "bcl_plus": base.METHODS["bcl_plus"] | {"train.epochs": 2, "method.radius": 1.5},
+    "bcl_plus": base.METHODS["bcl_plus"] | {"train.epochs": 2},
     "bcl_released": {"train.epochs": 2, "optimizer.learning_rate": 0.01},
     "l2": {"method.strength": 0.5},
     "ewc": {"method.strength": 100.0},

@@ -14,7 +14,6 @@ SETTINGS = base.SETTINGS | {"name": "smnist_itl", "scenario": "task"}
 ALL_HEADS = {"optimizer.head_start": "second_task"}
 
 METHODS = base.METHODS | {
-    "bcl_plus": base.METHODS["bcl_plus"] | {"method.radius": 1.0},
     "l2": {"method.strength": 0.01, **ALL_HEADS},
     "ewc": {"method.strength": 100.0, **ALL_HEADS},
     "online_ewc": {"method.strength": 400.0, **ALL_HEADS},

@@ -99,7 +99,7 @@ def bcl_plus(
     features: chex.Numeric = 0.0,
     game: Game = PLUS_GAME,
 ) -> Learner:
-    """`bcl` with three changes to J and the radius, and other defaults. See docs/bcl_plus.md.
+    """`bcl` with a teacher, a radius for each example, and other defaults. See docs/bcl_plus.md.
 
     A stored example stands for ρ = (its task's size)/(the number stored) examples, and a new one
     for ρ = 1. The sparser the replay buffer, the further player 1 may move it, and the less its
@@ -107,9 +107,11 @@ def bcl_plus(
     task left it, supplies the target:
 
         radius = r·ρ^growth
-        loss   = w·CE(label) + (1 − w)·KD(teacher at the same perturbed input),  w = ρ^(−teaching)
+        loss   = w·CE(label) + (1 − w)·KD + features·FD,  w = ρ^(−teaching)
 
-    The teacher's logits are a fixed target: neither player's gradient passes through them.
+    KD compares the logits with the teacher's, and FD the hidden features, both on stored examples
+    alone and at the same perturbed input. The teacher's outputs are a fixed target: neither
+    player's gradient passes through them. The shipped configs score higher than these defaults.
 
     Args:
         problem: the network and its scenario, as from `Recipe.problem`.
@@ -123,6 +125,8 @@ def bcl_plus(
         teaching: how fast w falls with ρ. 0 learns from the labels alone.
         temperature: that of KD, which is `distillation`. A regression has `logit_distance`.
         smoothing: label smoothing, the share of each label that is spread over the classes in use.
+        features: the coefficient of FD, which is `feature_distillation`. Try 1 to 10. It needs a
+            model that exposes features, as for `Problem.features`.
         game: as in `bcl`. Change one setting with `dataclasses.replace(PLUS_GAME, radius=…)`.
             The default r suits 1,024 normalised inputs, and is far too large for a few.
 

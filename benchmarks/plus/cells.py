@@ -14,8 +14,6 @@ from bcl_jax.report.error_bars import Errors, mean_and_error
 from bcl_jax.report.rounding import rounded
 
 NOT_RUN = "not run"
-# The test figures come from seeds that no search has used.
-TEST = {"first_seed": 200, "seeds": 5}
 # Curves would add to the times. One run at a time gives the same digits for any number of seeds.
 _BARE = {"figures": False, "curves.every": 0, "checkpoint.keep_final": False, "runs_at_once": 1}
 
@@ -50,13 +48,15 @@ def seconds(results: Results) -> float:
     return results["timing"]["train_seconds"] / len(results["runs"])
 
 
-def format_accuracy(results: Results) -> str:
+def format_accuracy(results: Results | None) -> str:
     """The mean ± population standard deviation over seeds."""
-    return _mean_and_error(accuracies(results), "std")
+    return _mean_and_error(accuracies(results), "std") if results else NOT_RUN
 
 
-def format_difference(one: Results, other: Results) -> str:
+def format_difference(one: Results | None, other: Results | None) -> str:
     """The mean difference in accuracy, paired by seed, ± half of its 95% t-interval."""
+    if not (one and other):
+        return NOT_RUN
     return _mean_and_error(accuracies(one) - accuracies(other), "ci95", sign="+")
 
 

@@ -13,13 +13,24 @@ from bcl_jax.report.rounding import rounded
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import TRIAL
 
+# The test figures come from seeds that no search has used.
+TEST = {"first_seed": 200, "seeds": 5}
 BUFFER_SIZES = (200, 500, 4400, 16_000)
 TUNING_BUFFER_SIZE = 500
 # Learning rates that suit a small replay buffer are too low for a large one, so both are tuned.
 RETUNING_BUFFER_SIZE = 16_000
 LEARNING_RATES = (0.0003, 0.001, 0.003)
 
-_ONCE = {"method.updates_per_batch": 1}
+# The defaults of the function `bcl_plus`. The shipped recipe is tuned for four times the updates.
+_PLAIN_PLUS = {
+    "method.updates_per_batch": 1,
+    "optimizer.warmup": 0.0,
+    "method.radius": 2.0,
+    "method.growth": 0.35,
+    "method.teaching": 0.35,
+    "method.smoothing": 0.1,
+    "method.features": 0.0,
+}
 _SCHEDULES = {"optimizer.schedule": ["constant", "linear"]}
 _NO_PLAYER_1 = {"method.ascent_steps": 0}
 _NO_LOOKAHEAD = {"method.lookahead_steps": 0}
@@ -42,8 +53,10 @@ class Variant(NamedTuple):
 
 
 METHODS = {
-    "bcl_plus": Method("bcl_plus", _ONCE, {"method.radius": [1.0, 2.0]}),
-    "bcl_plus, no game": Method("bcl_plus", _ONCE | _NO_PLAYER_1, {"method.teaching": [0.35, 0.7]}),
+    "bcl_plus": Method("bcl_plus", _PLAIN_PLUS, {"method.radius": [1.0, 2.0]}),
+    "bcl_plus, no game": Method(
+        "bcl_plus", _PLAIN_PLUS | _NO_PLAYER_1, {"method.teaching": [0.35, 0.7]}
+    ),
     "bcl": Method("bcl", {}, {"method.radius": [3.0, 6.0]}),
     # Its epochs grow with the buffer. Two epochs of a task alone average 188.4 batches.
     "naive_rehearsal": Method("naive_rehearsal", {"train.steps": 188}, _SCHEDULES),
@@ -99,7 +112,7 @@ def _tests(
 ) -> tuple[Path, ConfigDict] | None:
     if not (choice := _choice(workdir, name, retuned)):
         return None
-    config = _config(name, cells.TEST | choice["overrides"] | {"method.memory_size": size})
+    config = _config(name, TEST | choice["overrides"] | {"method.memory_size": size})
     return _folder(workdir, name, size, retuned), config
 
 
@@ -126,7 +139,7 @@ def _accuracy(workdir: Path, names: Sequence[str], sizes: Sequence[int]) -> str:
     rows = [[*_header("Method", sizes), "Updates", "Seconds"]]
     for name in names:
         found = [_results(workdir, name, size) for size in sizes]
-        row = [_score(results) for results in found]
+        row = [cells.format_accuracy(results) for results in found]
         largest = found[-1]
         updates = f"{largest['runs'][0]['updates']:,}" if largest else ""
         seconds = f"{cells.seconds(largest):.0f}" if largest else ""
@@ -134,19 +147,11 @@ def _accuracy(workdir: Path, names: Sequence[str], sizes: Sequence[int]) -> str:
     return markdown_grid(rows)
 
 
-def _score(results: Results | None) -> str:
-    return cells.format_accuracy(results) if results else cells.NOT_RUN
-
-
-def _difference(one: Results | None, other: Results | None) -> str:
-    return cells.format_difference(one, other) if one and other else cells.NOT_RUN
-
-
 def _differences(workdir: Path, pairs: Sequence[tuple[str, str]], sizes: Sequence[int]) -> str:
     rows = [
         [
             " − ".join(f"({n})" if "," in n else n for n in pair),
-            *(_difference(*(_results(workdir, n, m) for n in pair)) for m in sizes),
+            *(cells.format_difference(*(_results(workdir, n, m) for n in pair)) for m in sizes),
         ]
         for pair in pairs
     ]
@@ -174,8 +179,10 @@ def _retuned(workdir: Path) -> str:
     rows = [["Method", "Chosen", "Learning rate", "Validation", "Test", "bcl_plus − method"]]
     found = {name: _results(workdir, name, RETUNING_BUFFER_SIZE, retuned=True) for name in METHODS}
     for name, results in found.items():
-        lead = "" if name == "bcl_plus" else _difference(found["bcl_plus"], results)
-        rows.append([name, *_best_trial(workdir, name, retuned=True), _score(results), lead])
+        lead = "" if name == "bcl_plus" else cells.format_difference(found["bcl_plus"], results)
+        rows.append(
+            [name, *_best_trial(workdir, name, retuned=True), cells.format_accuracy(results), lead]
+        )
     return markdown_grid(rows)
 
 

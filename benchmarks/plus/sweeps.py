@@ -107,6 +107,9 @@ PAPER = Start(
 SMALL3 = SMALL.but({"method.teaching": 1.0})
 MEDIUM = SPLIT.but({"method.memory_size": 4400})
 DOMAIN = SPLIT.but({}, "smnist_idl:bcl_plus")
+SMALL4 = SMALL3.but({"optimizer.learning_rate": 0.0005, "method.updates_per_batch": 2})
+PAPER2 = PAPER.but({"method.ascent_rate": 1.0})
+GENTLE = {"method.growth": 0.15, "method.radius": 2.2}
 
 SWEEPS: dict[str, tuple[Start, Settings]] = {
     "standin_rate": (STANDIN, {"optimizer.learning_rate": [0.002, 0.004]}),
@@ -172,6 +175,22 @@ SWEEPS: dict[str, tuple[Start, Settings]] = {
     "medium_features": (MEDIUM.but({"method.radius": 2.7}), {"method.features": [4.0]}),
     "domain_radius": (DOMAIN, {"method.radius": [0.0, 1.5, 2.7]}),
     "split_wide": (SPLIT, {"method.radius": [2.7]}),
+    "twice_smoothing": (SMALL4, {"method.smoothing": [0.1]}),
+    "twice_radius": (SMALL4, {"method.radius": [0.0, 1.4]}),
+    "small_often": (
+        SMALL3.but({"optimizer.learning_rate": 0.00025}),
+        {"method.updates_per_batch": [4]},
+    ),
+    "paper_high_rate": (PAPER2, {"optimizer.learning_rate": [0.0015]}),
+    "split_gentle": (SPLIT.but(GENTLE), {"method.radius": [2.2]}),
+    "medium_gentle": (MEDIUM.but(GENTLE), {"method.features": [0.0, 1.0]}),
+    "task_radius": (
+        SPLIT.but({"seeds": 1}, "smnist_itl:bcl_plus"),
+        {"method.radius": [0.0, 1.5, 2.7]},
+    ),
+    "paper_far": (PAPER2, {"method.radius": [1.0, 4.0]}),
+    "paper_decay": (PAPER2, {"optimizer.weight_decay": [0.2]}),
+    "paper_full": (PAPER2.but({"model.width": 1000}), {"optimizer.learning_rate": [0.0007]}),
 }
 
 

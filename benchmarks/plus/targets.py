@@ -1,4 +1,4 @@
-"""The test accuracy of bcl_plus, as the shipped configs set it, beside published figures."""
+"""The test accuracy of the shipped configs, with player 1 and without, beside published figures."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,42 +9,61 @@ from ml_collections import ConfigDict
 from bcl_jax.report.markup import markdown_grid
 from benchmarks.plus import cells
 
+# No search and no other study uses the seeds from here on.
+FIRST_SEED = 300
+
 
 class Target(NamedTuple):
     config: str
     buffer_size: int
-    published: float
-    source: str
+    seeds: int
+    published: str
     aim: float
     """This project's own goal, which is independent of the results."""
 
 
 TARGETS = (
-    Target("smnist_icl", 16_000, 97.33, "BCL's log", 98.3),
-    Target("smnist_icl", 4400, 97.8, "GDumb", 97.9),
-    Target("smnist_icl", 500, 92.05, "CLS-ER", 93.0),
-    Target("smnist_idl", 16_000, 98.71, "BCL's paper", 99.0),
-    Target("smnist_itl", 16_000, 99.66, "RtF", 99.7),
-    Target("pmnist_icl", 16_000, 97.40, "BCL's log", 97.7),
-    Target("pmnist_idl", 16_000, 97.52, "BCL's log", 97.7),
+    Target("pmnist_icl:bcl_plus", 16_000, 3, "97.40, BCL's log", 98.2),
+    Target("pmnist_icl:bcl_plus", 4000, 1, "", 97.8),
+    Target("pmnist_idl:bcl_plus", 16_000, 3, "97.52, BCL's log", 98.2),
+    Target("pmnist_icl:bcl", 16_000, 1, "97.40, BCL's log", 97.4),
+    Target("smnist_icl:bcl_plus", 16_000, 5, "97.33, BCL's log", 98.4),
+    Target("smnist_icl:bcl_plus,memory_4400", 4400, 5, "97.8, GDumb", 98.0),
+    Target("smnist_icl:bcl_plus,memory_500", 500, 5, "92.05, CLS-ER", 95.5),
+    Target("smnist_idl:bcl_plus", 16_000, 5, "98.71, BCL's paper", 99.0),
+    Target("smnist_itl:bcl_plus", 16_000, 5, "99.66, RtF", 99.7),
 )
 
 
+def _cells(workdir: Path, target: Target) -> Iterator[tuple[Path, ConfigDict]]:
+    """The config as shipped and, for bcl_plus, the same without player 1."""
+    size = target.buffer_size
+    settings = {"first_seed": FIRST_SEED, "seeds": target.seeds, "method.memory_size": size}
+    config = cells.configured(target.config, settings)
+    name = f"target-{config.name}-{config.method.name}-{size}"
+    yield workdir / name, config
+    if config.method.name == "bcl_plus":
+        without = cells.configured(target.config, settings | {"method.ascent_steps": 0})
+        yield workdir / f"{name}-no_player_1", without
+
+
 def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
-    for name, size, *_ in TARGETS:
-        settings = cells.TEST | {"method.memory_size": size}
-        settings |= {"seeds": 1} if name.startswith("pmnist") else {}
-        yield workdir / f"target-{name}-{size}", cells.configured(f"{name}:bcl_plus", settings)
+    for target in TARGETS:
+        yield from _cells(workdir, target)
 
 
 def tables(workdir: Path) -> dict[str, str]:
-    rows = [["Config", "M", "Seeds", "bcl_plus", "Published", "Aim", "Reached", "Updates"]]
-    for target, (folder, config) in zip(TARGETS, plan(workdir), strict=True):
-        ours, reached, updates = cells.NOT_RUN, "", ""
-        if results := cells.finished(folder, config):
-            ours, updates = cells.format_accuracy(results), f"{results['runs'][0]['updates']:,}"
-            reached = "yes" if cells.accuracies(results).mean() >= target.aim else "no"
-        cell = [target.config, f"{target.buffer_size:,}", str(config.seeds)]
-        published = f"{target.published:.2f}, {target.source}"
-        rows.append([*cell, ours, published, str(target.aim), reached, updates])
+    header = ["Config", "M", "Seeds", "Accuracy", "Without player 1", "Player 1 adds"]
+    rows = [[*header, "Published", "Aim", "Updates", "Seconds"]]
+    for target in TARGETS:
+        found = [cells.finished(*cell) for cell in _cells(workdir, target)]
+        scores = [cells.format_accuracy(results) for results in found]
+        scores += [cells.format_difference(*found)] if len(found) == 2 else ["", ""]
+        aim, updates = str(target.aim), ""
+        if shipped := found[0]:
+            aim += "" if cells.accuracies(shipped).mean() >= target.aim else ", missed"
+            updates = f"{shipped['runs'][0]['updates']:,}"
+        seconds = " / ".join(f"{cells.seconds(results):.0f}" for results in found if results)
+        cell = [target.config, f"{target.buffer_size:,}", str(target.seeds)]
+        rows.append([*cell, *scores, target.published, aim, updates, seconds])
     return {"targets": markdown_grid(rows)}
