@@ -1,12 +1,15 @@
-"""The hyper-parameter search for bcl_plus, on validation data alone."""
+"""The hyper-parameter search for bcl_plus and bcl, on validation data alone."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from bcl_jax.common.results import Results
+from bcl_jax.experiment.config import METHOD
 from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.rounding import rounded
 from benchmarks.plus import cells, sweeps
@@ -18,18 +21,30 @@ def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
         yield workdir / f"search-{name}", config
 
 
+def _short(key: str) -> str:
+    return key.partition(".")[2]
+
+
 def _scores(results: Results) -> str:
+    """Each trial's validation accuracy, as the mean over its seeds."""
+    trials = defaultdict(list)
+    for run in results["runs"]:
+        trials[", ".join(map(str, run["overrides"].values()))].append(run["validation"])
     return "; ".join(
-        f"{', '.join(map(str, run['overrides'].values()))}: "
-        + ("diverged" if run["validation"] is None else rounded(100 * run["validation"]))
-        for run in results["runs"]
+        f"{value}: {'diverged' if None in scores else rounded(100 * np.mean(scores))}"
+        for value, scores in trials.items()
     )
 
 
 def tables(workdir: Path) -> dict[str, str]:
-    rows = [["Sweep", "Hyper-parameter", "Value: validation accuracy"]]
-    for name, (folder, config) in zip(sweeps.SWEEPS, plan(workdir), strict=True):
-        results = cells.finished(folder, config)
-        keys = ", ".join(key.partition(".")[2] for key in sorted(config.sweep))
-        rows.append([name, keys, _scores(results) if results else cells.NOT_RUN])
+    rows = [["Sweep", "Set", "Swept", "Value: validation accuracy"]]
+    for (name, sweep), cell in zip(sweeps.SWEEPS.items(), plan(workdir), strict=True):
+        results = cells.finished(*cell)
+        changes = [
+            f"{_short(key)} {value}"
+            for key, value in sweep.changes.items()
+            if key not in (METHOD, sweep.key)
+        ]
+        scores = _scores(results) if results else cells.NOT_RUN
+        rows.append([name, ", ".join(changes), _short(sweep.key), scores])
     return {"search": markdown_grid(rows)}
