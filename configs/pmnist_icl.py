@@ -25,12 +25,15 @@ SETTINGS = {
 
 # The methods' settings are those of Hsu et al. 2018 and of the BCL authors' logs, where they exist.
 METHODS: dict[str, dict[str, object]] = {
-    # These depart from the supplement, whose constant rate of 0.001 falls short on this benchmark.
+    # The supplement's constant rate of 0.001 falls short on this benchmark. These, and those of
+    # bcl_plus, are chosen on validation data by benchmarks/plus/sweeps.py.
     "bcl": {
-        "optimizer.learning_rate": 0.0003,
+        "optimizer.learning_rate": 0.0007,
         "optimizer.schedule": "linear",
+        "optimizer.warmup": 0.1,
         "method.gamma": "half",
-        "method.radius": 5.0,
+        "method.ascent_rate": 1.0,
+        "method.radius": 2.0,
     },
     "bcl_plus": {
         **PLUS,
