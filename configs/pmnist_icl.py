@@ -81,7 +81,9 @@ OPTIONS: dict[str, dict[str, object]] = {
         "method.generator_width": 128,
     },
     "gem,quick": {"method.memory_size": 500},  # Each of its steps passes over the whole memory.
-    "bcl_plus,quick": {"optimizer.learning_rate": 0.0003},  # Ten times its full rate is unstable.
+    # Ten times their full rates would be too high.
+    "bcl,quick": {"optimizer.learning_rate": 0.0003},
+    "bcl_plus,quick": {"optimizer.learning_rate": 0.0003},
     "van_de_ven,quick": {"train.steps": 100},
 }
 

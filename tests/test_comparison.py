@@ -7,6 +7,7 @@ import pytest
 import scipy.stats
 
 import bcl_jax as bj
+from bcl_jax.experiment.config import flatten
 from benchmarks.plus import cells, fair, search, targets
 from benchmarks.plus.__main__ import main
 
@@ -102,30 +103,40 @@ def test_the_readme_shows_the_recorded_gain_of_the_game(study, size, words):
 
 
 def test_bcl_plus_has_one_recipe_and_a_fifth_of_the_released_codes_updates():
+    tuned = "memory_size", "radius", "growth", "features", "gamma", "updates_per_batch"
     recipes = []
-    for results in recorded("target-*"):
+    for results in recorded("target-*-bcl_plus-*0"):
         config = results["config"]
         released = BENCHMARKS / f"reproduction/{config['name'][:6]}_icl-bcl_released-16000"
         limit = bj.read_results(released)["runs"][0]["updates"] / 5
         assert all(run["updates"] <= limit for run in results["runs"])
         assert (config["train"]["epochs"], config["data"]["augment"]) == (2, "none")
-        recipes.append(config["method"] | {"radius": None, "memory_size": None})
+        recipes.append(config["method"] | dict.fromkeys(tuned))
     assert recipes == recipes[:1] * len(recipes)
 
 
+def trials_of(config):
+    """The mean validation accuracy of each trial with this benchmark, method, network and buffer."""
+    same = "name", "method.name", "model.width", "method.memory_size"
+    shipped = flatten(config)
+    for results in recorded("search-*"):
+        start = flatten(results["config"])
+        if all(start[key] == shipped[key] for key in same):
+            ((key, values),) = start["sweep"].items()
+            for value in values:
+                runs = [run for run in results["runs"] if run["overrides"] == {key: value}]
+                yield start | {key: value}, statistics.mean(100 * run["validation"] for run in runs)
+
+
 @pytest.mark.parametrize(
-    ("config", "sweep"),
-    [
-        ("smnist_icl", "split"),
-        ("smnist_idl", "domain"),
-        ("smnist_itl", "task"),
-        ("pmnist_icl", "permuted"),
-    ],
+    "spec", [target.config for target in targets.TARGETS if "pmnist_idl" not in target.config]
 )
-def test_a_config_has_the_radius_that_validation_chose(config, sweep):
-    (choice,) = recorded(f"search-{sweep}_radius")[0]["selection"]
-    radius = bj.load_config(f"{config}:bcl_plus").method.radius
-    assert choice["overrides"] == {"method.radius": radius}
+def test_a_shipped_config_is_a_trial_within_noise_of_the_best_on_validation_data(spec):
+    config = bj.load_config(spec)
+    recipe = {k: v for k, v in flatten(config).items() if k.startswith(("method.", "optimizer."))}
+    trials = list(trials_of(config))
+    (own,) = [score for settings, score in trials if recipe.items() <= settings.items()]
+    assert own > max(score for _, score in trials) - 0.05
 
 
 @pytest.mark.parametrize("study", [search, targets, fair])

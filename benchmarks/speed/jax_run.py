@@ -19,6 +19,7 @@ from benchmarks.speed.cases import BATCH, CONFIGS, EPOCHS, STEPS, TASKS, Case
 def shortened(case: Case) -> ConfigDict:
     config = bcl_jax.load_config(f"{CONFIGS[case.network]}:{case.method}")
     config.data.source, config.stream.tasks = "mnist_sample", TASKS
+    config.optimizer.warmup = 0.0  # The PyTorch baseline has none.
     return config
 
 

@@ -109,10 +109,17 @@ def test_a_typo_in_a_configs_tables_is_not_passed_over(methods, options, message
 
 
 @pytest.mark.parametrize("name", ["pmnist_icl", "pmnist_idl", "pmnist_itl"])
-def test_a_quick_run_of_bcl_plus_has_a_stable_rate(name):
-    """At ten times its full rate, 0.01, validation accuracy falls from 92% to 42%."""
-    rates = [bj.load_config(f"{name}:bcl_plus{o}").optimizer.learning_rate for o in ("", ",quick")]
-    assert rates == pytest.approx([0.001, 0.003])
+@pytest.mark.parametrize("method", ["bcl", "bcl_plus"])
+def test_a_quick_run_of_the_game_has_a_stable_rate(name, method):
+    """Ten times the full rate takes validation accuracy from 89% to 85%, and bcl_plus's to 55%."""
+    config = bj.load_config(f"{name}:{method},quick")
+    assert config.optimizer.learning_rate == pytest.approx(0.003)
+
+
+@pytest.mark.parametrize("spec", ["er", "bcl_plus", "bcl_plus,quick"])
+@pytest.mark.parametrize("size", [500, 4400])
+def test_a_memory_option_sets_any_methods_buffer(spec, size):
+    assert bj.load_config(f"smnist_icl:{spec},memory_{size}").method.memory_size == size
 
 
 @pytest.mark.parametrize(
