@@ -24,6 +24,7 @@ nav:
       - methods.md
       - choosing.md
       - bcl_plus.md
+      - search.md
       - game.md
       - balance.md
   - Background:

@@ -71,9 +71,9 @@ def test_an_accuracy_has_the_population_standard_deviation():
 
 
 def test_a_difference_is_paired_by_seed():
-    expected = paired(RECORDED / "fair-bcl_plus-500", RECORDED / "fair-er-500")
-    rows = fair.tables(RECORDED)["differences"].splitlines()
-    (row,) = [row for row in rows if "bcl_plus − er " in row]
+    expected = paired(RECORDED / "fair-bcl_plus-500", RECORDED / "fair-bcl_plus_no_game-500")
+    rows = fair.tables(RECORDED)["game"].splitlines()
+    (row,) = [row for row in rows if "(bcl_plus, no game)" in row]
     assert row.split("|")[3].strip() == f"+{expected}"
 
 
@@ -116,7 +116,7 @@ def test_bcl_plus_has_one_recipe_and_a_fifth_of_the_released_codes_updates():
 
 
 def trials_of(config):
-    """The mean validation accuracy of each trial with this benchmark, method, network and buffer."""
+    """Each trial with this benchmark, method, network and buffer, and its validation accuracy."""
     same = "name", "method.name", "model.width", "method.memory_size"
     shipped = flatten(config)
     for results in recorded("search-*"):

@@ -1,6 +1,6 @@
 """Split-MNIST ICL at equal buffer size, equal updates and equal tuning effort."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ from ml_collections import ConfigDict
 from bcl_jax.common.results import Choice, Results
 from bcl_jax.experiment.config import Settings
 from bcl_jax.report.markup import markdown_grid
-from bcl_jax.report.rounding import rounded
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import TRIAL
 
@@ -131,70 +130,57 @@ def _results(workdir: Path, name: str, size: int, retuned: bool = False) -> Resu
     return cell and cells.finished(*cell)
 
 
-def _header(first: str, sizes: Sequence[int]) -> list[str]:
-    return [first, *(f"M = {size:,}" for size in sizes)]
+def _sizes() -> list[str]:
+    return [f"M = {size:,}" for size in BUFFER_SIZES]
 
 
-def _accuracy(workdir: Path, names: Sequence[str], sizes: Sequence[int]) -> str:
-    rows = [[*_header("Method", sizes), "Updates", "Seconds"]]
-    for name in names:
-        found = [_results(workdir, name, size) for size in sizes]
-        row = [cells.format_accuracy(results) for results in found]
-        largest = found[-1]
-        updates = f"{largest['runs'][0]['updates']:,}" if largest else ""
-        seconds = f"{cells.seconds(largest):.0f}" if largest else ""
-        rows.append([name, *row, updates, seconds])
-    return markdown_grid(rows)
+def _seconds(workdir: Path, name: str) -> str:
+    results = _results(workdir, name, BUFFER_SIZES[-1])
+    return f"{cells.seconds(results):.0f}" if results else ""
 
 
-def _differences(workdir: Path, pairs: Sequence[tuple[str, str]], sizes: Sequence[int]) -> str:
-    rows = [
-        [
-            " − ".join(f"({n})" if "," in n else n for n in pair),
-            *(cells.format_difference(*(_results(workdir, n, m) for n in pair)) for m in sizes),
-        ]
-        for pair in pairs
-    ]
-    return markdown_grid([_header("Paired difference", sizes), *rows])
-
-
-def _best_trial(workdir: Path, name: str, retuned: bool) -> list[str]:
-    """The hyper-parameter, learning rate and validation accuracy of a method's best trial."""
+def _chosen(workdir: Path, name: str, retuned: bool = False) -> str:
+    """The learning rate and the other hyper-parameter of a method's best trial."""
     if not (choice := _choice(workdir, name, retuned)):
-        return [cells.NOT_RUN, "", ""]
-    keys = [*METHODS[name].tuned, "optimizer.learning_rate"]
-    return [*(str(choice["overrides"][key]) for key in keys), rounded(100 * choice["validation"])]
+        return cells.NOT_RUN
+    (key,), values = METHODS[name].tuned, choice["overrides"]
+    return f"{values['optimizer.learning_rate']}, {key.partition('.')[2]} {values[key]}"
 
 
-def _chosen(workdir: Path) -> str:
-    rows = [["Method", "Hyper-parameter", "Tried", "Chosen", "Learning rate", "Validation"]]
-    for name, method in METHODS.items():
-        ((key, values),) = method.tuned.items()
-        tried = [key.partition(".")[2], ", ".join(map(str, values))]
-        rows.append([name, *tried, *_best_trial(workdir, name, retuned=False)])
+def _accuracy(workdir: Path) -> str:
+    rows = [["Method", *_sizes(), "Seconds", "Chosen"]]
+    for name in METHODS:
+        scores = [cells.format_accuracy(_results(workdir, name, size)) for size in BUFFER_SIZES]
+        rows.append([name, *scores, _seconds(workdir, name), _chosen(workdir, name)])
     return markdown_grid(rows)
 
 
 def _retuned(workdir: Path) -> str:
-    rows = [["Method", "Chosen", "Learning rate", "Validation", "Test", "bcl_plus − method"]]
+    rows = [["Method", "M = 16,000", "bcl_plus − method", "Chosen"]]
     found = {name: _results(workdir, name, RETUNING_BUFFER_SIZE, retuned=True) for name in METHODS}
     for name, results in found.items():
         lead = "" if name == "bcl_plus" else cells.format_difference(found["bcl_plus"], results)
-        rows.append(
-            [name, *_best_trial(workdir, name, retuned=True), cells.format_accuracy(results), lead]
-        )
+        chosen = _chosen(workdir, name, retuned=True)
+        rows.append([name, cells.format_accuracy(results), lead, chosen])
+    return markdown_grid(rows)
+
+
+def _game(workdir: Path) -> str:
+    pairs = [("bcl", name) for name in ABLATIONS]
+    pairs += [("bcl_plus", name) for name in ("bcl_plus, no game", *LONGER)]
+    rows = [["Paired difference", *_sizes(), "Seconds"]]
+    for pair in pairs:
+        sizes = VARIANT_BUFFER_SIZES if pair[1] in VARIANTS else BUFFER_SIZES
+        differences = [
+            cells.format_difference(*(_results(workdir, name, size) for name in pair))
+            if size in sizes
+            else ""
+            for size in BUFFER_SIZES
+        ]
+        seconds = " / ".join(_seconds(workdir, name) for name in pair)
+        rows.append([f"{pair[0]} − ({pair[1]})", *differences, seconds])
     return markdown_grid(rows)
 
 
 def tables(workdir: Path) -> dict[str, str]:
-    pairs = [("bcl_plus", other) for other in list(METHODS)[1:]]
-    pairs += [("bcl", "er"), ("bcl", "derpp")]
-    variants = [("bcl", name) for name in ABLATIONS] + [("bcl_plus", name) for name in LONGER]
-    return {
-        "accuracy": _accuracy(workdir, list(METHODS), BUFFER_SIZES),
-        "differences": _differences(workdir, pairs, BUFFER_SIZES),
-        "variants": _accuracy(workdir, list(VARIANTS), VARIANT_BUFFER_SIZES),
-        "variant_differences": _differences(workdir, variants, VARIANT_BUFFER_SIZES),
-        "chosen": _chosen(workdir),
-        "retuned": _retuned(workdir),
-    }
+    return {"accuracy": _accuracy(workdir), "retuned": _retuned(workdir), "game": _game(workdir)}
