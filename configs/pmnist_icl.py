@@ -2,7 +2,8 @@
 
 python launch/main.py --config configs/pmnist_icl.py
 
-Expect about 97.0% from BCL (Raghavan & Balaprakash 2021), in 16 minutes on two CPU cores.
+Expect about 97.5% from BCL (Raghavan & Balaprakash 2021), in 10 minutes on two CPU cores, and 98.2%
+in 6 minutes with `:bcl_plus` after the file's name.
 """
 
 from bcl_jax.configs.smnist_icl import PLUS

@@ -78,17 +78,16 @@ def test_a_difference_is_paired_by_seed():
 
 
 @pytest.mark.parametrize(
-    ("benchmark", "title", "released_seeds"),
-    [("smnist", "Split-MNIST", 2), ("pmnist", "Permuted-MNIST", 1)],
+    ("benchmark", "title", "bcl", "released_seeds"),
+    [
+        ("smnist", "Split-MNIST", BENCHMARKS / "reproduction/smnist_icl-bcl-16000", 2),
+        ("pmnist", "Permuted-MNIST", RECORDED / "target-pmnist_icl-bcl-16000", 1),
+    ],
 )
-def test_the_readme_shows_the_recorded_accuracies(benchmark, title, released_seeds):
-    plus = finals(RECORDED / f"target-{benchmark}_icl-16000")
-    bcl, released = (
-        finals(BENCHMARKS / f"reproduction/{benchmark}_icl-{method}-16000")
-        for method in ("bcl", "bcl_released")
-    )
-    assert len(plus) == len(bcl)
-    assert f"| {len(plus)} | {mean_and_std(plus)} | {mean_and_std(bcl)} |" in readme()
+def test_the_readme_shows_the_recorded_accuracies(benchmark, title, bcl, released_seeds):
+    for scores in finals(RECORDED / f"target-{benchmark}_icl-bcl_plus-16000"), finals(bcl):
+        assert f"| {mean_and_std(scores)} ({len(scores)} seed" in readme()
+    released = finals(BENCHMARKS / f"reproduction/{benchmark}_icl-bcl_released-16000")
     figure = mean_and_std(released[:released_seeds])
     assert f"{figure} on {title} ({released_seeds} seed" in readme()
 
@@ -100,6 +99,11 @@ def test_the_readme_shows_the_recorded_accuracies(benchmark, title, released_see
 def test_the_readme_shows_the_recorded_gain_of_the_game(study, size, words):
     folders = (RECORDED / f"{study}-{name}-{size}" for name in ("bcl_plus", "bcl_plus_no_game"))
     assert f"{paired(*folders)} {words}" in readme()
+
+
+def test_the_readme_shows_the_recorded_accuracy_without_player_1():
+    scores = finals(RECORDED / "target-pmnist_icl-bcl_plus-16000-no_player_1")
+    assert f"{mean_and_std(scores)} without player 1" in readme()
 
 
 def test_bcl_plus_has_one_recipe_and_a_fifth_of_the_released_codes_updates():
