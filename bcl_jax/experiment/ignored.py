@@ -26,6 +26,8 @@ def _reasons(values: Settings) -> dict[str, str]:
     ]
     if method in ("bcl", "bcl_plus"):
         ascent = ["method.ascent_rate", "method.radius", "method.rule"]
+        if method == "bcl_plus":
+            ascent.append("method.growth")
         look_ahead = ["method.lookahead_rate", "method.exact"]
         rules += [
             ("method.gamma", values["method.gamma"] != "discount", ["method.discount"]),

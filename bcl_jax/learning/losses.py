@@ -82,7 +82,7 @@ def feature_distillation(
 
     The distance is that of FitNets (Romero et al. 2015, arXiv:1412.6550). Dividing by the size lets
     one coefficient suit layers of any width and scale. A layer that is all 0 in the teacher has no
-    size, and counts for nothing.
+    size, and counts for nothing. One that is nearly 0 counts for much.
 
     Args:
         student: one layer's features, or a pytree of layers as from `Problem.features`. Each has a

@@ -224,6 +224,11 @@ class Problem:
                 'The model exposes no hidden features. Call self.sow("intermediates", "features", '
                 'h) in a Linen module, or self.sow(nnx.Intermediate, "features", h) in an NNX one.'
             )
+        if wrong := [h.shape for h in features if h.shape[:1] != inputs.shape[:1]]:
+            raise UserError(
+                f"Each sown feature needs a leading example axis, but for {len(inputs)} inputs "
+                f"the model sows the shape {wrong[0]}."
+            )
         return logits, stats, features
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""The paper's game, with the recipe that scored best on validation data."""
+"""The paper's game beside a teacher: the network as the last task left it."""
 
 import dataclasses
 import warnings

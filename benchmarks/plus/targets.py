@@ -1,4 +1,4 @@
-"""The test accuracy of the shipped configs, with player 1 and without, beside published figures."""
+"""The test accuracy of the shipped configs, beside published figures."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,13 +36,13 @@ TARGETS = (
 
 
 def _cells(workdir: Path, target: Target) -> Iterator[tuple[Path, ConfigDict]]:
-    """The config as shipped and, for bcl_plus, the same without player 1."""
+    """The config as shipped and, for bcl_plus on Permuted-MNIST, the same without player 1."""
     size = target.buffer_size
     settings = {"first_seed": FIRST_SEED, "seeds": target.seeds, "method.memory_size": size}
     config = cells.configured(target.config, settings)
     name = f"target-{config.name}-{config.method.name}-{size}"
     yield workdir / name, config
-    if config.method.name == "bcl_plus":
+    if config.method.name == "bcl_plus" and config.stream.kind == "permuted":
         without = cells.configured(target.config, settings | {"method.ascent_steps": 0})
         yield workdir / f"{name}-no_player_1", without
 

@@ -154,6 +154,12 @@ def test_another_spelling_of_a_name_gets_the_right_one(spec, sweep, message):
         ("er", "", "optimizer.head_start=own_task,first_task", ["optimizer.head_start"]),
         ("bcl", "method.discount=0.5", "", ["method.discount"]),
         ("bcl_plus", "", "method.lookahead_rate=0.1,0.01", ["method.lookahead_rate"]),
+        (
+            "bcl_plus",
+            "method.ascent_steps=0 method.radius=2",
+            "method.growth=0,1",
+            ["method.growth"],
+        ),
     ],
 )
 def test_a_key_without_effect_gets_a_warning(variant, flags, sweeps, keys, caplog):

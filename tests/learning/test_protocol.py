@@ -219,3 +219,15 @@ def test_the_top_modules_features_come_last():
     problem = bj.Recipe(Outer).problem(STREAM)
     *_, features = jax.eval_shape(lambda: problem.features(problem.init(KEY), jnp.zeros((2, 12))))
     assert [h.shape for h in features] == [(2, 4), (2, 3)]
+
+
+def test_a_feature_without_an_example_axis_is_named():
+    class Pooling(Sowing):
+        def __call__(self, x):
+            hidden = self.body(x)
+            self.sow(nnx.Intermediate, "features", hidden.mean(axis=0))
+            return self.head(hidden)
+
+    problem = bj.Recipe(Pooling).problem(STREAM)
+    with pytest.raises(bj.UserError, match=r"leading example axis.*\(4,\)"):
+        jax.eval_shape(lambda: problem.features(problem.init(KEY), jnp.zeros((2, 12))))
