@@ -28,7 +28,8 @@ def finals(folder):
 
 def mean_and_std(values):
     spread = f" ± {statistics.pstdev(values):.2f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.2f}{spread}"
+    # A mean can be an exact half, as 98.235 is. Tables round it up, whatever its float's last bit.
+    return f"{statistics.mean(values) + 1e-9:.2f}{spread}"
 
 
 def paired(ours, theirs):
