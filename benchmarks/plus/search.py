@@ -30,9 +30,10 @@ def _scores(results: Results) -> str:
     trials = defaultdict(list)
     for run in results["runs"]:
         trials[", ".join(map(str, run["overrides"].values()))].append(run["validation"])
+    means = {value: 100 * np.array(scores, float).mean() for value, scores in trials.items()}
     return "; ".join(
-        f"{value}: {'diverged' if None in scores else rounded(100 * np.mean(scores))}"
-        for value, scores in trials.items()
+        f"{value}: {'diverged' if np.isnan(mean) else rounded(mean)}"
+        for value, mean in means.items()
     )
 
 
