@@ -86,8 +86,9 @@ def test_a_difference_is_paired_by_seed():
     ],
 )
 def test_the_readme_shows_the_recorded_accuracies(benchmark, title, bcl, released_seeds):
-    for scores in finals(RECORDED / f"target-{benchmark}_icl-bcl_plus-16000"), finals(bcl):
-        assert f"| {mean_and_std(scores)} ({len(scores)} seed" in readme()
+    both = finals(RECORDED / f"target-{benchmark}_icl-bcl_plus-16000"), finals(bcl)
+    row = [f"{mean_and_std(s)} ({len(s)} seed{'s' if len(s) > 1 else ''})" for s in both]
+    assert f"| {' | '.join(row)} |" in readme()
     released = finals(BENCHMARKS / f"reproduction/{benchmark}_icl-bcl_released-16000")
     figure = mean_and_std(released[:released_seeds])
     assert f"{figure} on {title} ({released_seeds} seed" in readme()
@@ -110,13 +111,14 @@ def test_the_readme_shows_the_recorded_accuracy_without_player_1():
 def test_bcl_plus_has_one_recipe_and_a_fifth_of_the_released_codes_updates():
     tuned = "memory_size", "radius", "growth", "features", "gamma", "updates_per_batch"
     recipes = []
-    for results in recorded("target-*-bcl_plus-*0"):
+    for results in recorded("target-*"):
         config = results["config"]
         released = BENCHMARKS / f"reproduction/{config['name'][:6]}_icl-bcl_released-16000"
         limit = bj.read_results(released)["runs"][0]["updates"] / 5
         assert all(run["updates"] <= limit for run in results["runs"])
         assert (config["train"]["epochs"], config["data"]["augment"]) == (2, "none")
-        recipes.append(config["method"] | dict.fromkeys(tuned))
+    for results in recorded("target-*-bcl_plus-*0"):
+        recipes.append(results["config"]["method"] | dict.fromkeys(tuned))
     assert recipes == recipes[:1] * len(recipes)
 
 

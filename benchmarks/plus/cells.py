@@ -48,6 +48,11 @@ def seconds(results: Results) -> float:
     return results["timing"]["train_seconds"] / len(results["runs"])
 
 
+def format_key(key: str) -> str:
+    """A config key without its section."""
+    return key.partition(".")[2]
+
+
 def format_accuracy(results: Results | None) -> str:
     """The mean ± population standard deviation over seeds."""
     return _mean_and_error(accuracies(results), "std") if results else NOT_RUN

@@ -144,7 +144,7 @@ def _chosen(workdir: Path, name: str, retuned: bool = False) -> str:
     if not (choice := _choice(workdir, name, retuned)):
         return cells.NOT_RUN
     (key,), values = METHODS[name].tuned, choice["overrides"]
-    return f"{values['optimizer.learning_rate']}, {key.partition('.')[2]} {values[key]}"
+    return f"{values['optimizer.learning_rate']}, {cells.format_key(key)} {values[key]}"
 
 
 def _accuracy(workdir: Path) -> str:

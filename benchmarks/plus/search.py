@@ -21,10 +21,6 @@ def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
         yield workdir / f"search-{name}", config
 
 
-def _short(key: str) -> str:
-    return key.partition(".")[2]
-
-
 def _scores(results: Results) -> str:
     """Each trial's validation accuracy, as the mean over its seeds."""
     trials = defaultdict(list)
@@ -42,10 +38,10 @@ def tables(workdir: Path) -> dict[str, str]:
     for (name, sweep), cell in zip(sweeps.SWEEPS.items(), plan(workdir), strict=True):
         results = cells.finished(*cell)
         changes = [
-            f"{_short(key)} {value}"
+            f"{cells.format_key(key)} {value}"
             for key, value in sweep.changes.items()
             if key not in (METHOD, sweep.key)
         ]
         scores = _scores(results) if results else cells.NOT_RUN
-        rows.append([name, ", ".join(changes), _short(sweep.key), scores])
+        rows.append([name, ", ".join(changes), cells.format_key(sweep.key), scores])
     return {"search": markdown_grid(rows)}
