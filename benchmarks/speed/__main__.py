@@ -1,6 +1,10 @@
-"""python -m benchmarks.speed [--networks MLP400] [--methods bcl gem] [--no-full-run]"""
+"""python -m benchmarks.speed [--networks MLP400] [--methods bcl gem] [--no-full-run]
+
+python -m benchmarks.speed --avalanche PATH/TO/python
+"""
 
 import argparse
+import shutil
 
 from benchmarks.speed.cases import CONFIGS, METHODS
 
@@ -9,8 +13,20 @@ if __name__ == "__main__":
     parser.add_argument("--networks", nargs="+", choices=CONFIGS, default=list(CONFIGS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--no-full-run", action="store_true", help="which needs all of MNIST")
+    parser.add_argument(
+        "--avalanche",
+        metavar="PYTHON",
+        help="only compare er with Avalanche's Replay, run by this interpreter with avalanche-lib",
+    )
     arguments = parser.parse_args()
-    # Only now, so that --help needs no PyTorch.
-    from benchmarks.speed.measure import measure
+    # The imports come only now, so that --help and --avalanche need no PyTorch.
+    if arguments.avalanche is None:
+        from benchmarks.speed.measure import measure
 
-    measure(arguments.networks, arguments.methods, full_run=not arguments.no_full_run)
+        measure(arguments.networks, arguments.methods, full_run=not arguments.no_full_run)
+    elif shutil.which(arguments.avalanche):
+        from benchmarks.speed.versus_avalanche import avalanche_table
+
+        print(avalanche_table(arguments.avalanche))
+    else:
+        parser.error(f"--avalanche takes a Python interpreter, not {arguments.avalanche!r}")
