@@ -20,7 +20,7 @@ from bcl_jax.experiment.build import config_job
 from bcl_jax.experiment.config import update
 from bcl_jax.methods.table import METHODS
 from bcl_jax.training import cohort
-from bcl_jax.training.checkpoints import named_leaves
+from bcl_jax.training.snapshots import named_leaves
 
 SETTINGS = {
     "seeds": 2,

@@ -12,16 +12,17 @@ import signal
 import sys
 
 from bcl_jax import Callback, cli
-from bcl_jax.training import cohort
+from bcl_jax.training import cohort, saving
 
 
 def before_renaming(event, arguments):
-    if event == "os.rename" and str(arguments[1]).endswith(f"task-{moment}-step-0"):
+    if event == "os.rename" and str(arguments[1]).endswith(f"task-{moment}-step-0/runs-0-6"):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Fate(Callback):
     def on_progress(self, event):
+        saving._WRITER.submit(int).result()  # So that the moment fixes what has been saved.
         if str(event.progress.step) == moment and fate == "full":
             resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
         elif str(event.progress.step) == moment and fate.startswith("SIG"):

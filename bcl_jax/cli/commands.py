@@ -39,7 +39,7 @@ from bcl_jax.report.error_bars import ERRORS
 from bcl_jax.report.summary import summary, title
 from bcl_jax.report.terminal import paragraph, table_text
 from bcl_jax.report.writing import COLUMNS, make_report
-from bcl_jax.training.devices import is_leader
+from bcl_jax.training.hosts import is_leader
 
 VERSION = importlib.metadata.version("bcl-jax")
 FAILED, MISTAKE, STOPPED, INTERRUPTED = 1, 2, 75, 130
@@ -69,8 +69,9 @@ def _run(args: argparse.Namespace) -> int:
     if not args.dry_run:
         return _train(make_experiment(config), workdir, console)
     config_results(workdir, config)
-    lines = preview(make_experiment(config))
-    console.print(*lines, f"\nWorkdir: {workdir}", sep="\n", soft_wrap=True)
+    for line in preview(make_experiment(config)):
+        console.print(line, soft_wrap=True)
+    console.print(f"\nWorkdir: {workdir}", soft_wrap=True)
     return 0
 
 
@@ -170,7 +171,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--dry-run",
         action="store_true",
-        help="show the tasks, groups and memory, and train nothing",
+        help="compile, show the tasks, groups and memory, and train nothing",
     )
     run.set_defaults(command=_run)
 
@@ -266,7 +267,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.flags = flags
     logging.basicConfig(format="%(message)s")
     logging.getLogger("bcl_jax").setLevel(logging.INFO)
-    use_compilation_cache()
+    use_compilation_cache(several_hosts=bool(vars(args).get("distributed")))
     collect_garbage_rarely()
     return exit_code(lambda: args.command(args))
 

@@ -9,7 +9,10 @@ from bcl_jax.experiment.build import seed_groups
 from bcl_jax.experiment.run import Experiment
 from bcl_jax.report.names import settings_text
 from bcl_jax.report.summary import title
-from bcl_jax.training.memory_estimate import device_bytes, estimate_footprint
+from bcl_jax.training.callbacks import sampling_of
+from bcl_jax.training.devices import Devices
+from bcl_jax.training.memory_estimate import measure_footprint, plan_cohorts
+from bcl_jax.training.memory_limits import device_bytes
 
 
 def _counts(values: Sequence[int]) -> str:
@@ -22,7 +25,7 @@ def _counts(values: Sequence[int]) -> str:
 
 
 def preview(experiment: Experiment) -> Iterator[str]:
-    """Lines on the tasks, sizes, updates, groups and memory of an experiment."""
+    """Lines on the tasks, sizes, updates, groups and memory of an experiment, which it compiles."""
     config, device = experiment.config, jax.devices()[0].device_kind
     total = sum(len(group.specs(experiment.seeds)) for group in experiment.groups)
     yield f"{title(config.to_dict())} on {config.data.source}"
@@ -33,8 +36,6 @@ def preview(experiment: Experiment) -> Iterator[str]:
     for number, group in enumerate(experiment.groups, 1):
         seeds = seed_groups(group.config, experiment.seeds)[0]
         job = experiment.job(group, seeds[0], experiment.stages[0])
-        footprint = estimate_footprint(job)
-        at_once = len(footprint.cohorts(len(group.specs(seeds)))[0])
         updates = sum(job.schedule.task_steps) * job.learner.updates_per_batch
         swept = {key: value for key, value in group.overrides.items() if key in config.sweep}
         yield f"\nGroup {number}  {settings_text(swept | group.grid)}".rstrip()
@@ -42,5 +43,9 @@ def preview(experiment: Experiment) -> Iterator[str]:
         yield f"  Tasks: {len(sizes)}, with outputs {_counts(sizes)}"
         yield f"  Training examples: {_counts(job.stream.sizes)}"
         yield f"  Updates per run: {updates:,}"
-        yield f"  Runs: {len(group.specs(experiment.seeds))}, of which {at_once} at once"
-        yield f"  Estimated memory per device: {footprint.bytes_per_device(at_once) / 1e9:,.2f} GB"
+        examples = sampling_of(experiment.callbacks, job.stage).examples
+        devices = Devices(job, len(plan_cohorts(job, len(group.specs(seeds)), examples)[0]))
+        yield f"  Runs: {len(group.specs(experiment.seeds))}, of which {devices.runs} at once"
+        if devices.layout.width > 1:
+            yield f"  Devices per run: {devices.layout.width}"
+        yield f"  Memory per device: {measure_footprint(devices, examples).total / 1e9:,.2f} GB"

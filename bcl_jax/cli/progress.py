@@ -8,8 +8,9 @@ import rich.progress
 from rich.console import Console
 
 from bcl_jax.training.callbacks import Callback, Event
-from bcl_jax.training.devices import is_leader
+from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.forecast import Forecast
+from bcl_jax.training.hosts import is_leader
 
 LINE_SECONDS = 30.0
 
@@ -65,6 +66,9 @@ class ProgressBar(Callback):
             elif event.trial:
                 line += " in the trials"
         return line
+
+    def _needs_state(self, cohort: Cohort) -> bool:
+        return not self._forecast.measured or super()._needs_state(cohort)
 
     def on_task_end(self, event: Event) -> None:
         self._forecast.update(event._backlog, task_ended=True)

@@ -24,13 +24,26 @@ def _drop_entries(folder: str, only_empty: bool) -> None:
                 entry.unlink(missing_ok=True)
 
 
-def use_compilation_cache() -> None:
+def _is_writable(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
+
+
+def use_compilation_cache(several_hosts: bool = False) -> None:
     """Keeps compiled programs on disk, unless JAX's own settings have put the cache elsewhere.
 
     A full disk leaves entries empty or cut short, and JAX never replaces one.
     """
+    # XLA dies if it cannot write its own caches there, as in a home that is read-only.
+    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = str(platformdirs.user_cache_path("bcl_jax") / "compiled")
+        # Only process 0 writes the cache. Without a shared home, it alone would then skip
+        # compiling, while the others wait for its share of the autotuning.
+        if several_hosts or not _is_writable(Path(folder)):
+            return
         show = warnings.showwarning
         jax.config.update("jax_compilation_cache_dir", folder)
         # A run compiles several programs of under a second, which JAX would not keep.

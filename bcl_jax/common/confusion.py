@@ -46,7 +46,7 @@ def read_confusion(workdir: Path, overrides: Mapping[str, Any], seed: int) -> Co
     if not (path := _path(workdir, overrides, seed)).exists():
         return None
     try:
-        with np.load(path) as arrays:
+        with np.load(io.BytesIO(path.read_bytes())) as arrays:
             return Confusion(*(arrays[name] for name in Confusion._fields))
     except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {path}: {error}. Remove it.") from None

@@ -175,7 +175,7 @@ def read_images(
     if not (path := _images_path(workdir, overrides)).exists():
         return None
     try:
-        with np.load(path) as images:
+        with np.load(io.BytesIO(path.read_bytes())) as images:
             return images["clean"], images["perturbed"]
     except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {path}: {error}. Remove it.") from None

@@ -1,51 +1,99 @@
 """Atomic writes, checksummed msgpack, and names and cells that are safe in files."""
 
+import contextlib
 import csv
+import errno
 import hashlib
 import io
 import json
 import os
 import re
+import shutil
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
 from numpy.typing import ArrayLike
 
-from bcl_jax.common.errors import StorageError, UserError
+from bcl_jax.common.buckets import bucket_path, in_bucket, is_url, writing
+from bcl_jax.common.errors import UserError
 
 
 def user_path(path: str | os.PathLike[str], what: str) -> Path:
-    """A path as a user gives it. An empty one, as from an unset variable, would stand for "."."""
-    if not os.fspath(path):
+    """A path or a bucket's URL as a user gives it.
+
+    An empty one, as from an unset variable, would stand for ".".
+    """
+    name = str(path) if in_bucket(path) else os.fspath(path)
+    if not name:
         raise UserError(f"The name of {what} is empty. For the current folder, write a dot.")
-    return Path(path).expanduser()
+    if isinstance(path, Path) and name.startswith(("gs:/", "s3:/")):
+        raise UserError(f"pathlib has made a local path of {what}, {name}. Give the URL as text.")
+    return bucket_path(name) if is_url(name) else Path(name).expanduser()
 
 
 def write_bytes(path: Path, content: bytes) -> None:
     """An atomic write: it leaves the old file or the new one, whenever the process dies."""
-    partial = path.with_name(f".{path.name}.tmp")
-    try:
+    with writing(path):
+        if in_bucket(path):
+            path.write_bytes(content)
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with (partial := path.with_name(f".{path.name}.tmp")).open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        raise StorageError.writing(path, error) from error
 
 
 def append_bytes(path: Path, content: bytes) -> None:
-    try:
+    """In a bucket this writes the whole file again."""
+    with writing(path):
+        if in_bucket(path):
+            path.write_bytes((path.read_bytes() if path.exists() else b"") + content)
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             file.write(content)
-    except OSError as error:
-        raise StorageError.writing(path, error) from error
+
+
+def children(folder: Path) -> list[Path]:
+    """What a folder holds, in order, or nothing if there is no such folder."""
+    try:
+        return sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def remove(path: Path) -> None:
+    """Deletes a file, or a folder with all that it holds, if there is one."""
+    with writing(path):
+        if not path.is_dir():
+            path.unlink(missing_ok=True)
+        elif in_bucket(path):
+            for child in children(path):
+                remove(child)
+        else:
+            shutil.rmtree(path)
+
+
+@contextlib.contextmanager
+def lock_if_possible(path: Path, *, blocking: bool) -> Iterator[None]:
+    """Holds the system's lock on a file, or none on a file system without locks.
+
+    filelock would there make a file stand for the lock, which a killed job leaves behind for ever.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(path, blocking=blocking, fallback_to_soft=False))
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        yield
 
 
 def digest(value: object) -> str:

@@ -1,11 +1,17 @@
 """The type of a pytree, its leaves by path, and where two pytrees differ."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 PyTree = Any
+
+
+def tree_bytes(tree: Any) -> int:
+    """The size of all leaves, which may be shapes alone."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def by_path(tree: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, NotRequired, TypedDict, TypeVar, get_type_hints
 from flax.traverse_util import flatten_dict
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.common.files import write_json
+from bcl_jax.common.files import user_path, write_json
 
 T = TypeVar("T")
 FORMAT = 1
@@ -148,7 +148,7 @@ def read_results(workdir: str | os.PathLike[str]) -> Results:
         >>> results["config"]["scenario"], round(results["runs"][0]["final"], 1)
         ('class', 0.2)
     """
-    path = Path(workdir).expanduser()
+    path = user_path(workdir, "the workdir")
     path = path if path.is_file() else path / FILENAME
     try:
         results = json.loads(path.read_bytes())

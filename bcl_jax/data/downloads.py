@@ -11,6 +11,8 @@ from pathlib import Path
 
 import filelock
 
+from bcl_jax.common.files import lock_if_possible
+
 ANSWER_SECONDS = 8.0
 """A server that sends no first answer in this time counts as no network."""
 STALL_SECONDS = 30.0
@@ -59,13 +61,12 @@ def check_reachable(url: str) -> None:
 def alone(folder: Path) -> Iterator[None]:
     """Lets one process at a time download into `folder`. The others wait for it."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        held = lock.acquire(blocking=False)
-    except filelock.Timeout:
-        _log.info("Waiting for another process, which downloads into %s", folder)
-        held = lock.acquire()
-    with held:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(lock_if_possible(folder / ".lock", blocking=False))
+        except filelock.Timeout:
+            _log.info("Waiting for another process, which downloads into %s", folder)
+            stack.enter_context(lock_if_possible(folder / ".lock", blocking=True))
         yield
 
 

@@ -256,9 +256,24 @@ def sampled_task(stream: Stream, examples: int) -> Task:
             order = order[np.argsort(targets[order], kind="stable")]
         chosen = np.sort(order[np.arange(count) * len(rows) // count])
         pieces.append(_columns(Selection(rows[chosen], targets[chosen]), task, stream._columns))
+    whole = _joined(part.inputs, pieces)
+    places: Any = np.arange(len(whole.rows), dtype=np.int32)
+    return dataclasses.replace(whole, inputs=whole.inputs[whole.rows], rows=places)
+
+
+def joined_tasks(stream: Stream, name: str) -> Task:
+    """All "test" or "validation" examples, task after task, as one task on the host."""
+    if name == "validation":
+        stream.validation_tasks()  # Refuses a stream that has none.
+    inputs, tasks = stream._parts[name]
+    numbered = enumerate(tasks[: len(stream.heads)], len(stream.past.heads))
+    return _joined(inputs, [_columns(own, task, stream._columns) for task, own in numbered])
+
+
+def _joined(inputs: np.ndarray, pieces: Sequence[Sequence[np.ndarray]]) -> Task:
     rows, labels, origins = map(np.concatenate, zip(*pieces, strict=True))
-    index, size, places = np.int32(0), np.int32(len(rows)), np.arange(len(rows), dtype=np.int32)
-    fields: Any = index, size, part.inputs[rows], places, labels, origins, stream.transform(0)
+    transform = Partial(transforms.unchanged)  # Each run brings its own.
+    fields: Any = np.int32(0), np.int32(len(rows)), inputs, rows, labels, origins, transform
     return Task(*fields)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.files import user_path
 from bcl_jax.common.results import Results, RunRecord
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.streams import Stream
@@ -98,7 +98,7 @@ def _reopen(
     data_dir: str | None,
 ) -> tuple[Trained, Stream, int]:
     """What `load_run` gives, with the stream that the run learned and its seed."""
-    workdir = Path(workdir).expanduser()
+    workdir = user_path(workdir, "the workdir")
     results = read_config_results(workdir, "Make the same call again to get its learners.")
     run = _find(results, seed, overrides)
     config = restored_config(

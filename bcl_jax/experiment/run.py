@@ -36,12 +36,18 @@ from bcl_jax.experiment.identity import (
 from bcl_jax.experiment.registry import file_hashes
 from bcl_jax.experiment.sweep import Group, method_configs, sweep_groups, sweep_values
 from bcl_jax.report.writing import write_main_figures
-from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks, config_callbacks
-from bcl_jax.training.devices import all_agree, is_leader, largest, on_leader
+from bcl_jax.training.callbacks import (
+    Callback,
+    Progress,
+    checked_callbacks,
+    config_callbacks,
+    sampling_of,
+)
 from bcl_jax.training.forecast import Backlog, survey
+from bcl_jax.training.hosts import all_agree, is_leader, largest, on_leader
 from bcl_jax.training.job import Job, RunSpec, Stage, group_records
 from bcl_jax.training.loop import run_job
-from bcl_jax.training.memory_estimate import estimate_footprint
+from bcl_jax.training.memory_estimate import check_state_fits
 from bcl_jax.training.workdir import Workdir, open_workdir, stopped_seeds
 
 PRECISIONS = ("default", "high", "highest")
@@ -114,7 +120,7 @@ def make_experiment(
     experiment = Experiment(config, by_method, load_data(config), groups, callbacks)
     for group in groups:
         for stage in experiment.stages:
-            estimate_footprint(experiment.job(group, config.first_seed, stage))
+            check_state_fits(experiment.job(group, config.first_seed, stage))
     return experiment
 
 
@@ -224,6 +230,7 @@ def _survey(
     each, compiled = dict.fromkeys(firsts, 0.0), dict[int, dict[Any, Any]]()
     if len(firsts) > MAX_SURVEYED:
         return [], compiled
+    sampling = sampling_of(experiment.callbacks, stage)
     if len(firsts) > 1:
         _log.info("Compiling and timing %d groups of runs.", len(firsts))
         for index in sorted(firsts.values()):
@@ -231,7 +238,7 @@ def _survey(
                 return [], compiled
             group, specs = parts[index]
             job = experiment.job(group, specs[0].seed, stage)
-            each[id(group)], compiled[index] = survey(job, specs), job.compiled
+            each[id(group)], compiled[index] = survey(job, specs, sampling), job.compiled
     return [each[id(group)] * len(specs) for group, specs in parts], compiled
 
 

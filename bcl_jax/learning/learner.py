@@ -1,6 +1,7 @@
 """The protocol between a method and the training loop, and a check of it."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -40,6 +41,32 @@ class UpdateFn(Protocol):
         self, state: State, batch: Batch, clock: Clock, key: jax.Array, /
     ) -> tuple[State, Info]:
         """Learns from one batch, whose examples of weight 0 must not count."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PhasedUpdate:
+    """An update that is another computation in the first task, when there is no past to replay.
+
+    The training loop compiles `first` and `later` apart, so that no step branches on the task. A
+    call takes `any_task`, and so a method that wraps this update needs to know nothing of it.
+    """
+
+    any_task: UpdateFn
+    first: UpdateFn
+    later: UpdateFn
+
+    def __call__(
+        self, state: State, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[State, Info]:
+        return self.any_task(state, batch, clock, key)
+
+
+def check_same_diagnostics(first: Iterable[str], later: Iterable[str]) -> None:
+    if set(first) != set(later):
+        raise UserError(
+            f"A step must give the same diagnostics in every task, but has {list(first)} "
+            f"in the first and {list(later)} later. Give 0.0 for one that does not apply."
+        )
 
 
 class EndTaskFn(Protocol):
@@ -94,8 +121,8 @@ class Learner(NamedTuple):
             time. By default it changes nothing.
         epoch: what an epoch consists of. By default, each of the task's examples once.
         updates_per_batch: the optimiser steps that one call of `update` takes, for the record.
-        extra_gradients: how many gradients it holds at once beyond the usual few, for the estimate
-            of its memory.
+        extra_gradients: how many gradients it holds at once beyond the usual few. Training does
+            not read it, since the compiler says how much memory a step takes.
         position: `(state, batch, clock, key) → Position`, the game that `update` would play, if
             any, for training curves and the balance check.
         predict: `(state, inputs) → logits` for normalised inputs, its own prediction rule, such as

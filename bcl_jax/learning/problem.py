@@ -19,6 +19,20 @@ from bcl_jax.data.tasks import Batch
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.models.network import Model, Network, Weights, as_network, computing_in
 
+EXAMPLES_AXIS = "bcl_jax_examples"
+"""The mesh axis of the devices that share one run."""
+
+
+def _sharded(x: jax.Array) -> jax.Array:
+    """Splits a batch among the devices of its run. The compiler carries that through the network.
+
+    The program keeps its meaning, so batch norm's statistics are still the whole batch's.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if EXAMPLES_AXIS not in mesh.auto_axes or len(x) == 1:
+        return x
+    return jax.lax.with_sharding_constraint(x, jax.sharding.PartitionSpec(EXAMPLES_AXIS))
+
 
 def _is_range(bounds: object) -> bool:
     pair = isinstance(bounds, Sequence | np.ndarray) and len(bounds) == 2
@@ -182,7 +196,7 @@ class Problem:
         chex.assert_shape(x, (None, *self.example.shape))
         x = x if key is None else self.augmented(x, key)
         mean, std = (np.array(m, np.float32, ndmin=x.ndim) for m in (self.mean, self.std))
-        return (x.astype(jnp.float32) - mean) / std
+        return _sharded((x.astype(jnp.float32) - mean) / std)
 
     def predict(self, weights: Weights, inputs: jax.Array) -> jax.Array:
         """Logits for normalised inputs, in inference mode."""

@@ -11,7 +11,16 @@ import optax
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
-from bcl_jax.learning.learner import TASK_EPOCH, Clock, Epoch, Info, Learner
+from bcl_jax.learning.learner import (
+    TASK_EPOCH,
+    Clock,
+    Epoch,
+    Info,
+    Learner,
+    PhasedUpdate,
+    UpdateFn,
+    check_same_diagnostics,
+)
 from bcl_jax.learning.memory import Reservoir, TaskMemory, rows
 from bcl_jax.learning.optimizers import TrainState, start_training
 from bcl_jax.learning.problem import Problem
@@ -158,12 +167,10 @@ def _repeat(
     """The last result of `step(memory, train, key)`, taken `count` times for each of `phases`."""
     # `eval_shape` and the loops share these traces.
     steps = [jax.jit(functools.partial(step, memory), inline=True) for memory, _ in phases]
+    if len(phases) == 1 and phases[0][1] == 1:
+        return steps[0](train, jax.random.fold_in(key, 0))
     shapes = [jax.eval_shape(once, train, key)[1:] for once in steps]
-    if shapes[0][0].keys() != shapes[-1][0].keys():
-        raise UserError(
-            f"A step must give the same diagnostics in every task, but has {list(shapes[0][0])} "
-            f"in the first and {list(shapes[-1][0])} later. Give 0.0 for one that does not apply."
-        )
+    check_same_diagnostics(shapes[0][0], shapes[-1][0])
     results = (train, *optax.tree.zeros_like(shapes[0]))
     for once, (_, count) in zip(steps, phases, strict=True):
 
@@ -227,19 +234,14 @@ def replay_learner(
         weights = (init_weights or problem.init)(key)
         return policy.state(start_training(weights, optimizer), policy.init(weights))
 
-    def update(
+    def on(batch: Batch, clock: Clock) -> Callable[[Any, TrainState, jax.Array], Any]:
+        return lambda memory, train, key: _checked_step(step, train, memory, batch, clock, key)
+
+    def update_and_store(
         state: ReplayState, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[ReplayState, Info]:
-        def once(memory: Any, train: TrainState, key: jax.Array) -> Any:
-            return _checked_step(step, train, memory, batch, clock, key)
-
-        train, memory = state
-        if policy.after_batch is None:
-            # One of two loops runs. A `lax.cond` would copy the weights and the optimiser's state.
-            first = jnp.where(clock.task == 0, updates_per_batch, 0)
-            phases = (None, first), (memory, updates_per_batch - first)
-            train, info, *_ = _repeat(once, phases, train, key)
-            return policy.state(train, memory), info
+        assert policy.after_batch is not None
+        (train, memory), once = state, on(batch, clock)
         key, add_key = jax.random.split(key)
         if updates_per_batch == 1:
             train, info, *extras = once(memory, train, key)
@@ -251,6 +253,25 @@ def replay_learner(
         )
         return policy.state(train, memory), info
 
+    def update_in(phase: str) -> UpdateFn:
+        def update(
+            state: ReplayState, batch: Batch, clock: Clock, key: jax.Array
+        ) -> tuple[ReplayState, Info]:
+            train, memory = state
+            first = jnp.where(clock.task == 0, updates_per_batch, 0)
+            phases: dict[str, Any] = {
+                "first": [(None, updates_per_batch)],
+                "later": [(memory, updates_per_batch)],
+                # One of two loops runs. A `lax.cond` would copy the weights and their moments.
+                "any_task": [(None, first), (memory, updates_per_batch - first)],
+            }
+            train, info, *_ = _repeat(on(batch, clock), phases[phase], train, key)
+            return policy.state(train, memory), info
+
+        return update
+
+    phased = PhasedUpdate(update_in("any_task"), update_in("first"), update_in("later"))
+
     def end_task(state: ReplayState, task: Task, key: jax.Array) -> ReplayState:
         if policy.after_task is None:
             return state
@@ -259,7 +280,7 @@ def replay_learner(
     return Learner(
         problem,
         init,
-        update,
+        phased if policy.after_batch is None else update_and_store,
         lambda state: state.train.weights,
         end_task,
         policy.epoch,

@@ -1,11 +1,10 @@
 """What the balance check found, as text, a figure and JSON."""
 
 import os
-from pathlib import Path
 
 import jax
 
-from bcl_jax.common.files import plain_numbers, write_json
+from bcl_jax.common.files import plain_numbers, user_path, write_json
 from bcl_jax.game.balance import Balance
 from bcl_jax.report.plotting import Figure, render, save, style
 
@@ -74,7 +73,7 @@ def write_balance(balance: Balance, out: str | os.PathLike[str], *, about: objec
         ...     sorted(os.listdir(out))
         ['balance.json', 'balance.pdf', 'balance.png']
     """
-    folder = Path(out).expanduser()
+    folder = user_path(out, "the figure's folder")
     parts = {name: getattr(balance, name)._asdict() for name in ("plane", "pushed", "unpushed")}
     plain = jax.tree.map(plain_numbers, balance._asdict() | parts)
     heading = {"format": FORMAT, "about": about, "is_saddle": balance.is_saddle}

@@ -10,8 +10,10 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict
 
+from bcl_jax.common.buckets import in_bucket
 from bcl_jax.common.curves import Curve, RunKey, read_curves, run_key, unreadable
 from bcl_jax.common.errors import UserError
+from bcl_jax.common.files import children, user_path
 from bcl_jax.common.results import (
     FILENAME,
     Choice,
@@ -188,14 +190,16 @@ class Run:
 def _workdirs_in(path: Path) -> Iterator[Path]:
     if path.is_file() or (path / FILENAME).is_file():
         yield path.parent if path.is_file() else path
-    elif found := sorted(path.glob(f"*/{FILENAME}")):
-        yield from (file.parent for file in found)
+    elif found := [folder for folder in children(path) if (folder / FILENAME).is_file()]:
+        yield from found
     else:
         raise UserError(f"{path} holds no {FILENAME}, nor do its folders. Name a run's workdir.")
 
 
 def open_workdirs(folders: Folders) -> list[RunFolder]:
     """Each workdir that is named, or that lies directly in a folder that is named."""
-    named = [folders] if isinstance(folders, str | os.PathLike) else folders
-    paths = {p.resolve(): p for name in named for p in _workdirs_in(Path(name).expanduser())}
+    named: Any = (
+        [folders] if isinstance(folders, str | os.PathLike) or in_bucket(folders) else folders
+    )
+    paths = {p.resolve(): p for name in named for p in _workdirs_in(user_path(name, "a workdir"))}
     return [RunFolder(path, read_results(path)) for path in paths.values()]

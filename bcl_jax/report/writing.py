@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bcl_jax.common.errors import UserError, check_choice
-from bcl_jax.common.files import csv_bytes, write_bytes
+from bcl_jax.common.files import csv_bytes, user_path, write_bytes
 from bcl_jax.report import latex, markup, measures
 from bcl_jax.report.arrangement import Arrangement
 from bcl_jax.report.comparisons import Comparison, compare
@@ -181,5 +181,7 @@ def write_report(
         (True, True)
     """
     arrangement = Arrangement(labels or {}, _names(order), baseline)
-    report = make_report(runs, Path(out).expanduser(), errors, arrangement, _names(columns))
+    report = make_report(
+        runs, user_path(out, "the report's folder"), errors, arrangement, _names(columns)
+    )
     return markup.markdown(*report)

@@ -1,5 +1,6 @@
 """Callbacks on the host loop: what they hear, and those that fill a workdir."""
 
+import abc
 import functools
 import io
 import time
@@ -12,14 +13,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bcl_jax.common import curves
+from bcl_jax.common.buckets import in_bucket
 from bcl_jax.common.errors import Stopped, UserError, check_choice, check_count, check_range
 from bcl_jax.common.files import append_bytes, digest, slug, write_bytes
 from bcl_jax.learning.learner import State
 from bcl_jax.models.network import Weights
-from bcl_jax.training.checkpoints import Series
-from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.devices import largest, on_leader
+from bcl_jax.training.cohort import Cohort, Sampling
 from bcl_jax.training.forecast import Backlog
+from bcl_jax.training.hosts import largest
+from bcl_jax.training.job import Stage
+from bcl_jax.training.saving import Saver
 from bcl_jax.training.workdir import Workdir
 
 if TYPE_CHECKING:
@@ -198,6 +201,11 @@ class Callback:
 
     _forecasts = False  # Whether a sweep should time all of its groups first.
 
+    def _needs_state(self, cohort: Cohort) -> bool:
+        """Whether it may read or stop the runs after the next chunk, so none may queue behind."""
+        hooks = self.on_progress, self.on_epoch_end
+        return not all(str(hook.__module__).startswith("bcl_jax.") for hook in hooks)
+
     def on_start(self, event: Event) -> None:
         """Some runs begin, or go on from a checkpoint."""
 
@@ -222,7 +230,7 @@ class _OnProgress(Callback):
         self._function(event.progress)
 
 
-class _CurveWriter(Callback):
+class _CurveWriter(Callback, abc.ABC):
     """Hands out each point of the curves once, those of a checkpoint included."""
 
     def on_start(self, event: Event) -> None:
@@ -234,6 +242,23 @@ class _CurveWriter(Callback):
             if spec not in held and job.stage == "runs"
         }
         self._written = 0
+        self.on_progress(event)
+
+    def on_progress(self, event: Event) -> None:
+        if not in_bucket(_workdir_of(event).path):  # There each write replaces the whole file.
+            self._flush(event)
+
+    def on_end(self, event: Event) -> None:
+        if not event._cohort.failed:
+            self._flush(event)
+
+    def _flush(self, event: Event) -> None:
+        if runs := self._new_rows(event._cohort):
+            workdir = _workdir_of(event)
+            workdir.write(lambda: self._write(workdir, runs))
+
+    @abc.abstractmethod
+    def _write(self, workdir: Workdir, runs: dict[curves.RunKey, list[curves.Row]]) -> None: ...
 
     def _new_rows(self, cohort: Cohort) -> dict[curves.RunKey, list[curves.Row]]:
         points, self._written = cohort.points[self._written :], len(cohort.points)
@@ -266,35 +291,16 @@ class Curves(_CurveWriter):
     def __init__(self, every: int = 100, examples: int = 1000) -> None:
         check_count("curves.every", every, 0)
         check_count("curves.examples", examples, 1, 100_000)
-        self._every, self._examples = every, examples
+        self._sampling = Sampling(every, examples) if every else Sampling()
 
-    def _next_point(self, step: int) -> int:
-        """
-        >>> [Curves(10)._next_point(step) for step in (0, 1, 4, 9, 10, 20)]
-        [1, 4, 10, 10, 20, 30]
-        """
-        early = 4 ** ((step.bit_length() + 1) // 2)
-        return early if early < self._every else (step // self._every + 1) * self._every
+    def _write(self, workdir: Workdir, runs: dict[curves.RunKey, list[curves.Row]]) -> None:
+        curves.append_rows(workdir.path, workdir.config["sweep"], runs)
 
-    def on_start(self, event: Event) -> None:
-        super().on_start(event)
-        cohort = event._cohort
-        if self._every and cohort.job.stage == "runs":
-            self._sample = cohort.sample(self._examples)
-            cohort.pause_at = self._next_point(cohort.step)
-        self._write(event)
 
-    def on_progress(self, event: Event) -> None:
-        cohort = event._cohort
-        if cohort.pause_at and (cohort.step == cohort.pause_at or cohort.task_over):
-            cohort.observe(self._sample)
-            cohort.pause_at = self._next_point(0 if cohort.task_over else cohort.step)
-            self._write(event)
-
-    def _write(self, event: Event) -> None:
-        workdir, runs = _workdir_of(event), self._new_rows(event._cohort)
-        if runs:
-            on_leader(lambda: curves.append_rows(workdir.path, workdir.config["sweep"], runs))
+def sampling_of(callbacks: Iterable[Callback], stage: Stage) -> Sampling:
+    """That of the first `Curves`. Trials have no curves."""
+    found = (c._sampling for c in callbacks if isinstance(c, Curves) and stage == "runs")
+    return next(found, Sampling())
 
 
 class TensorBoard(_CurveWriter):
@@ -312,15 +318,15 @@ class TensorBoard(_CurveWriter):
             raise UserError('curves.tensorboard needs the extra: pip install ".[tensorboard]".')
 
     def on_start(self, event: Event) -> None:
+        self._begun: set[curves.RunKey] = set()
         super().on_start(event)
-        for key in self._keys.values():  # A crash may have left points that follow the checkpoint.
-            on_leader(functools.partial(write_bytes, _events_path(_workdir_of(event), key), b""))
-        self.on_progress(event)
 
-    def on_progress(self, event: Event) -> None:
-        for key, rows in self._new_rows(event._cohort).items():
-            path = _events_path(_workdir_of(event), key)
-            on_leader(functools.partial(append_bytes, path, _events(rows)))
+    def _write(self, workdir: Workdir, runs: dict[curves.RunKey, list[curves.Row]]) -> None:
+        for key, rows in runs.items():
+            # A crash may have left points that follow the checkpoint.
+            write = append_bytes if key in self._begun else write_bytes
+            write(_events_path(workdir, key), _events(rows))
+            self._begun.add(key)
 
 
 def _events_path(workdir: Workdir, key: curves.RunKey) -> Path:
@@ -347,7 +353,7 @@ def _events(rows: Sequence[curves.Row]) -> bytes:
 class Checkpoints(Callback):
     """Saves the runs in the workdir as each task ends, on a timer, and when a signal asks for it.
 
-    A workdir has one by default. Give your own to change the timer.
+    It writes as training goes on. A workdir has one by default. Give your own to change the timer.
 
     Examples:
         >>> import bcl_jax
@@ -362,25 +368,31 @@ class Checkpoints(Callback):
         self._seconds = seconds
 
     def on_start(self, event: Event) -> None:
-        self._saved = time.perf_counter()
+        self._saver = Saver(event._cohort, _workdir_of(event))
+        self._saved, self._stop = time.perf_counter(), _workdir_of(event).stop
+
+    def _due(self) -> bool:
+        return time.perf_counter() - self._saved >= self._seconds
+
+    def _needs_state(self, cohort: Cohort) -> bool:
+        return self._due() or self._stop.is_set() or super()._needs_state(cohort)
 
     def on_progress(self, event: Event) -> None:
-        if not event._cohort.task_over:
-            self._save_if(time.perf_counter() - self._saved >= self._seconds, event)
+        if event._cohort.settled and not event._cohort.task_over:
+            self._save_if(self._due())
 
     def on_task_end(self, event: Event) -> None:
-        self._save_if(True, event)
+        self._save_if(True)
 
-    def _save_if(self, due: bool, event: Event) -> None:
-        cohort, workdir, start = event._cohort, _workdir_of(event), time.perf_counter()
-        stop, save = largest(workdir.stop.is_set(), due)
+    def on_end(self, event: Event) -> None:
+        self._saver.finish()
+
+    def _save_if(self, due: bool) -> None:
+        stop, save = largest(self._stop.is_set(), due)
         if stop or save:
-            series = Series.of(workdir.checkpoints(cohort.job), cohort.specs)
-            snapshot = cohort.snapshot()
-            on_leader(lambda: series.save(snapshot, keep=1 if cohort.finished else 2))
+            self._saver.save()
             self._saved = time.perf_counter()
-            cohort.timing["save_seconds"] += self._saved - start
-        if stop:
+        if stop:  # `on_end` waits for the write.
             raise Stopped("Stopped by a signal, with a checkpoint written. Run it again to go on.")
 
 

@@ -1,4 +1,4 @@
-"""Snapshots of runs, in host memory and on disk. docs/checkpoints.md describes the format."""
+"""Snapshots on a disk or in a bucket. docs/checkpoints.md describes the format."""
 
 import contextlib
 import dataclasses
@@ -6,124 +6,44 @@ import hashlib
 import json
 import logging
 import re
-import shutil
 import tempfile
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
+from bcl_jax.common.buckets import copy_tree, in_bucket, writing
 from bcl_jax.common.errors import StorageError, UserError
-from bcl_jax.common.files import pack, unpack, write_json
-from bcl_jax.common.pytrees import PyTree, by_path, leaf_difference
-from bcl_jax.data.streams import Stream
-from bcl_jax.learning.learner import State
+from bcl_jax.common.files import children, pack, remove, unpack, write_bytes, write_json
+from bcl_jax.training.hosts import is_leader, largest
 from bcl_jax.training.job import RunSpec
+from bcl_jax.training.snapshots import Point, Scores, Snapshot
 
-Point = dict[str, np.ndarray]
-"""Of the training curves: "task", "step", "total_step", "scores" by task, and diagnostics."""
-
-
-class Scores(NamedTuple):
-    """Scores so far, and NaN for the rest. Each array leads with the run axis."""
-
-    initial: np.ndarray
-    test: np.ndarray
-    validation: np.ndarray
-    healthy: np.ndarray
-    """False once a run has diverged."""
-
-    @classmethod
-    def blank(cls, runs: int, stream: Stream) -> "Scores":
-        row = np.full((runs, len(stream.heads)), np.nan)
-        test = np.repeat(row[:, None], len(stream), axis=1)
-        return cls(row, test, row.copy(), np.ones(runs, bool))
-
-
-class Snapshot(NamedTuple):
-    """All that is needed to go on, as keys and batch orders follow from the seed and the step."""
-
-    task: int
-    step: int
-    """The next batch of `task`."""
-    leaves: dict[str, np.ndarray]
-    """The learner's state, as `named_leaves` gives it."""
-    scores: Scores
-    timing: Mapping[str, float] = {}
-    points: Sequence[Point] = ()
-    images: Mapping[str, np.ndarray] = {}
-    """A few of the latest point's inputs, "clean" and "perturbed" by player 1."""
-    recorded: Mapping[str, np.ndarray] = {}
-    """`[runs, tasks]` for each metric of the user's."""
-    skipped: int = 0
-    """The batches that early stopping has left out."""
-
-    def select(self, rows: Sequence[int]) -> "Snapshot":
-        """Some of the runs, with their share of the time."""
-        per_run = {
-            k: getattr(self, k) for k in ("leaves", "scores", "points", "images", "recorded")
-        }
-        share = len(rows) / len(self.scores.healthy)
-        timing = {name: share * seconds for name, seconds in self.timing.items()}
-        return self._replace(timing=timing, **jax.tree.map(lambda leaf: leaf[list(rows)], per_run))
-
-
-def _is_key(leaf: jax.Array) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def named_leaves(state: State) -> dict[str, jax.Array]:
-    """Plain arrays by their path in `state`. A random key becomes its numbers."""
-    return {
-        name: jax.random.key_data(leaf) if _is_key(leaf) else leaf
-        for name, leaf in by_path(state).items()
-    }
-
-
-def from_leaves(leaves: Mapping[str, PyTree], like: State) -> State:
-    """The inverse of `named_leaves`. `like` may hold another number of runs."""
-    expected = jax.eval_shape(named_leaves, like)
-    saved, wanted = (
-        {name: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for name, leaf in side.items()}
-        for side in (leaves, expected)
-    )
-    if fault := leaf_difference(saved, wanted, "there", "here"):
-        raise UserError(
-            f"The saved state does not fit the method: state{fault}. "
-            "Use the model, method, optimiser and `trainable` that saved it."
-        )
-
-    def restore(path: jax.tree_util.KeyPath, leaf: PyTree) -> jax.Array:
-        data = leaves[jax.tree_util.keystr(path)]
-        return jax.random.wrap_key_data(data, dtype=leaf.dtype) if _is_key(leaf) else data
-
-    return jax.tree.map_with_path(restore, like)
-
-
-FORMAT = 2
-"""Format 1 had each checkpoint's files directly in its folder, and not in `ITEM` below it."""
+FORMAT = 3
+"""Formats 1 and 2 hold all runs in one array, in the checkpoint's folder or in `ITEM` below it."""
 INDEX, ITEM = "runs.json", "default"
+Position = tuple[int, int]
+"""A checkpoint's task and step."""
 
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class _StepNames:
-    """Orbax's `NameFormat`. It orders checkpoints by one number, here their place in `paths`."""
+class _Damaged(Exception):
+    """A checkpoint's files were reached, and are not what was written."""
 
-    paths: Sequence[Path]
 
-    def build_name(self, step: int) -> str:
-        return self.paths[step].name
-
-    def find_step(self, folder: Any, step: int) -> Any:
-        return _orbax().step.Metadata(step, folder / self.build_name(step))
-
-    def find_all(self, folder: Any) -> Iterator[Any]:
-        return (self.find_step(folder, i) for i, path in enumerate(self.paths) if path.exists())
+def _shards(checkpoint: Path, runs: int) -> dict[Path, range] | None:
+    """Each shard's folder and runs, or None unless they make a whole checkpoint."""
+    names = [child.name for child in children(checkpoint) if not child.name.startswith(".")]
+    if names and not any(name.startswith("runs-") for name in names):
+        return {checkpoint / ITEM if ITEM in names else checkpoint: range(runs)}
+    done = filter(None, (re.fullmatch(r"(runs-(\d+)-(\d+))\.done", name) for name in names))
+    shards = {checkpoint / name[1]: range(int(name[2]), int(name[3])) for name in done}
+    return shards if sum(map(len, shards.values())) == runs else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,72 +58,95 @@ class Series:
         digest = hashlib.sha256(json.dumps(specs).encode()).hexdigest()
         return cls(root / digest[:12], specs)
 
-    def positions(self) -> list[tuple[int, int]]:
-        """The task and step of each whole checkpoint, the latest last."""
-        names = (path.name.split("-") for path in self.folder.glob("task-*-step-*[0-9]"))
-        return sorted((int(words[1]), int(words[3])) for words in names if len(words) == 4)
-
-    def _path(self, position: tuple[int, int]) -> Path:
+    def _path(self, position: Position) -> Path:
         return self.folder / "task-{}-step-{}".format(*position)
 
-    def save(self, snapshot: Snapshot, keep: int = 2) -> None:
-        """Adds a checkpoint. Only then does orbax drop all but the latest `keep`."""
+    def _begun(self) -> list[Position]:
+        names = (re.fullmatch(r"task-(\d+)-step-(\d+)", p.name) for p in children(self.folder))
+        return sorted((int(name[1]), int(name[2])) for name in names if name)
+
+    def positions(self) -> list[Position]:
+        """Those of the whole checkpoints, the latest last."""
+        return [p for p in self._begun() if _shards(self._path(p), len(self.specs))]
+
+    def begin(self) -> None:
+        """Writes the index, and drops what a killed job left half-written. One process calls it."""
         write_json(self.folder / INDEX, {"format": FORMAT, "runs": self.specs})
-        ocp, position = _orbax(), (snapshot.task, snapshot.step)
-        paths = list(map(self._path, sorted({*self.positions(), position})))
-        path = self._path(position)
-        options = ocp.CheckpointManagerOptions(
-            step_name_format=_StepNames(paths),
-            preservation_policy=ocp.checkpoint_managers.LatestN(keep),
-            cleanup_tmp_directories=True,
-            create=False,
-            enable_async_checkpointing=False,
-            multiprocessing_options=_alone(),
-        )
-        try:
-            with (
-                _without_tracebacks(),
-                _plain_name(self.folder) as folder,
-                ocp.CheckpointManager(folder, options=options, item_handlers=_handler()) as manager,
-            ):
-                if not path.exists():
-                    manager.save(
-                        paths.index(path), args=ocp.args.PyTreeSave(_pack(snapshot)), force=True
-                    )
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            raise StorageError.writing(path, error) from error
+        whole = [self._path(position).name for position in self.positions()]
+        for path in children(self.folder):
+            unfinished = path.name.startswith("task-") and path.name not in whole
+            if unfinished and path.suffix != ".damaged":
+                remove(path)
+
+    def save(self, snapshot: Snapshot) -> None:
+        """Adds the shard of the consecutive runs that `snapshot` holds. It waits for no other."""
+        runs = range(len(self.specs)) if snapshot.held is None else snapshot.held
+        checkpoint = self._path((snapshot.task, snapshot.step))
+        if not runs or _shards(checkpoint, len(self.specs)):
+            return
+        shard = checkpoint / f"runs-{runs[0]}-{runs[-1] + 1}"
+        with writing(checkpoint), _local(shard, write=True) as path, _without_tracebacks():
+            try:
+                _checkpointer().save(path, _tree(snapshot))
+            except ValueError as error:  # As TensorStore reports a full disk.
+                raise OSError(str(error)) from error
+        write_bytes(shard.with_suffix(".done"), b"")
+
+    def prune(self, keep: int) -> None:
+        """Drops all but the latest `keep` whole checkpoints."""
+        for position in self.positions()[: -keep or None]:
+            path = self._path(position)
+            # The marks go first, so that half of a checkpoint is never taken for a whole one.
+            for mark in (child for child in children(path) if child.suffix == ".done"):
+                remove(mark)
+            remove(path)
 
     def remove(self) -> None:
-        removed = self.folder.with_suffix(".removed")  # So that no half of a series is ever found.
-        shutil.rmtree(removed, ignore_errors=True)
-        shutil.rmtree(self.folder.rename(removed))
+        self.prune(0)
+        for path in sorted(children(self.folder), key=lambda path: path.name == INDEX):
+            remove(path)
+        remove(self.folder)
 
-    def load(self) -> Snapshot:
-        """The latest snapshot that is intact. Damaged later ones are set aside, with a warning."""
-        damaged: list[Path] = []
-        cause = None
+    def load(self, rows: Collection[int] | None = None, together: bool = False) -> Snapshot:
+        """The latest snapshot that is intact. Damaged later ones are set aside, with a warning.
+
+        Args:
+            rows: the runs whose states are wanted, by default all. Other shards are not read.
+            together: whether all processes call this, and must go on from the same checkpoint.
+        """
+        rows = range(len(self.specs)) if rows is None else rows
+        damaged, cause = list[Path](), None
         for path in map(self._path, reversed(self.positions())):
             try:
-                snapshot = _read(path / ITEM if (path / ITEM).exists() else path)
-            except (MemoryError, PermissionError):
-                raise
-            except Exception as error:  # Orbax has no one type of error for damaged files.
-                cause = error
+                snapshot = _read_checkpoint(_shards(path, len(self.specs)) or {}, set(rows))
+            except _Damaged as error:
+                snapshot, cause = None, error
+            if (together and largest(snapshot is None)[0]) or snapshot is None:
                 damaged.append(path)
                 continue
-            for bad in damaged:
+            for bad in damaged if is_leader() or not together else ():
                 _log.warning("The checkpoint %s is damaged. Going on from %s.", bad, path.name)
-                shutil.rmtree(bad.with_suffix(".damaged"), ignore_errors=True)
-                bad.rename(bad.with_suffix(".damaged"))
+                _set_aside(bad)
             return snapshot
         raise _damaged(self.folder, cause) from cause
+
+
+def _set_aside(checkpoint: Path) -> None:
+    remove(aside := checkpoint.with_suffix(".damaged"))
+    if in_bucket(checkpoint):
+        copy_tree(checkpoint, aside)
+        remove(checkpoint)
+    else:
+        checkpoint.rename(aside)
 
 
 def find_series(root: Path) -> list[Series]:
     """Every series under `root`, the furthest along first."""
     found = []
-    folders = {path.parent for path in root.glob("*/*") if not path.name.startswith(".")}
-    for index in sorted(folder / INDEX for folder in folders if not folder.suffix):
+    for folder in children(root):
+        if folder.suffix or all(path.name.startswith(".") for path in children(folder)):
+            continue
+        index = folder / INDEX
         try:
             content = json.loads(index.read_bytes())
             newer = content["format"] > FORMAT
@@ -224,33 +167,40 @@ def _damaged(folder: Path, cause: Exception | None) -> StorageError:
     )
 
 
-def _orbax() -> Any:
-    import orbax.checkpoint  # It takes a second, which `import bcl_jax` should not.
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # It takes a second, which `import bcl_jax` should not.
 
-    return orbax.checkpoint
-
-
-def _alone() -> Any:
-    """Only this process saves, so orbax must not wait for others."""
+    # Each process has a shard of its own, so orbax must not wait for others.
     own = jax.process_index()
-    return _orbax().options.MultiprocessingOptions(own, {own}, "bcl_jax")
-
-
-def _handler() -> Any:
+    alone = ocp.options.MultiprocessingOptions(own, {own}, "bcl_jax")
     # Weights hardly compress.
-    return _orbax().PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=_alone())
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 @contextlib.contextmanager
-def _plain_name(folder: Path) -> Iterator[Path]:
-    """`folder`, or a link to it. Orbax reads a path as a glob pattern, and TensorStore as a URL."""
-    folder = folder.absolute()
-    if all(re.fullmatch(r"(?!.*__lock)[\w .,=+@~()-]+", part) for part in folder.parts[1:]):
-        yield folder
-        return
+def _local(shard: Path, write: bool = False) -> Iterator[Path]:
+    """A shard under a name that orbax takes: its own, a link, or a copy of what is in a bucket.
+
+    Orbax reads a path as a glob pattern, and TensorStore as a URL.
+    """
     with tempfile.TemporaryDirectory() as scratch:
-        (link := Path(scratch, "checkpoints")).symlink_to(folder, target_is_directory=True)
-        yield link
+        if in_bucket(shard):
+            copy = Path(scratch, shard.name)
+            if not write:
+                copy_tree(shard, copy)
+            yield copy
+            if write:
+                copy_tree(copy, shard)
+            return
+        folder = shard.absolute().parent
+        if write:
+            folder.mkdir(parents=True, exist_ok=True)
+        if all(re.fullmatch(r"(?!.*__lock)[\w .,=+@~()-]+", part) for part in folder.parts[1:]):
+            yield folder / shard.name
+        else:
+            (link := Path(scratch, "link")).symlink_to(folder, target_is_directory=True)
+            yield link / shard.name
 
 
 @contextlib.contextmanager
@@ -271,39 +221,71 @@ def _stacked(points: Sequence[Point]) -> dict[str, np.ndarray]:
     return {name: np.stack([p.get(name, blanks[name]) for p in points], axis=1) for name in last}
 
 
-def _pack(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    """One array, because orbax abandons its other writes, noisily, when one meets a full disk."""
-    fields = snapshot._asdict() | {"format": FORMAT, "scores": snapshot.scores._asdict()}
+def _checksum(leaf: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+
+
+def _tree(snapshot: Snapshot) -> dict[str, np.ndarray]:
+    """What orbax saves. It takes no empty array, checks no data, and makes paths of the keys."""
+    fields: dict[str, Any] = snapshot._asdict()
+    fields |= {"format": FORMAT, "scores": snapshot.scores._asdict()}
     fields["curves"] = {"points": _stacked(snapshot.points), "images": snapshot.images}
-    del fields["points"], fields["images"]
-    return {"snapshot": np.frombuffer(pack(fields), np.uint8)}
+    del fields["points"], fields["images"], fields["held"]
+    fields["leaves"], arrays = {}, dict[str, np.ndarray]()
+    for number, (name, leaf) in enumerate(snapshot.leaves.items()):
+        about = {"crc32": _checksum(leaf), "key": f"leaf_{number}"}
+        fields["leaves"][name] = about if leaf.size else leaf
+        arrays |= {f"leaf_{number}": leaf} if leaf.size else {}
+    return arrays | {"snapshot": np.frombuffer(pack(fields), np.uint8)}
 
 
-def _read_bytes(path: Path) -> memoryview:
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     if (path / "manifest.ocdbt").exists():
-        checkpointer = _orbax().Checkpointer(_handler(), multiprocessing_options=_alone())
-        return checkpointer.restore(path)["snapshot"].data
+        return _checkpointer().restore(path)
     # Version 0.1 left this store unmerged if the workdir's name was no plain one.
     import tensorstore
 
     (part,) = path.glob("ocdbt.process_*")
     store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{part}/"}, "path": "snapshot"}
-    return tensorstore.open({"driver": "zarr", "kvstore": store}).result().read().result().data
+    array = tensorstore.open({"driver": "zarr", "kvstore": store}).result()
+    return {"snapshot": array.read().result()}
 
 
-def _read(path: Path) -> Snapshot:
-    with _without_tracebacks(), _plain_name(path) as plain:
-        fields = unpack(_read_bytes(plain))
+def _read_shard(shard: Path) -> dict[str, Any]:
+    # A download that fails is no damage, so it comes before the `try`.
+    with _local(shard) as path, _without_tracebacks():
+        try:
+            arrays = _read_arrays(path)
+            fields = unpack(arrays["snapshot"].data)
+            for name, about in fields["leaves"].items():
+                if isinstance(about, dict):
+                    fields["leaves"][name] = arrays[about["key"]]
+                    if _checksum(arrays[about["key"]]) != about["crc32"]:
+                        raise ValueError(f"The checksum of state{name} differs.")
+        except (MemoryError, PermissionError):
+            raise
+        except Exception as error:  # Orbax has no one type of error for damaged files.
+            raise _Damaged(error) from error
+    return fields
+
+
+def _read_checkpoint(shards: dict[Path, range], rows: set[int]) -> Snapshot:
+    parts = []
+    for shard, runs in sorted(shards.items(), key=lambda item: item[1].start):
+        if places := [place for place, row in enumerate(runs) if row in rows]:
+            fields = _read_shard(shard)
+            parts.append({name: leaf[places] for name, leaf in fields.pop("leaves").items()})
     columns = fields["curves"]["points"]
     count = columns["step"].shape[1] if columns else 0
     return Snapshot(
         fields["task"],
         fields["step"],
-        fields["leaves"],
+        jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts),
         Scores(*(fields["scores"][name].copy() for name in Scores._fields)),
         fields["timing"],
         [{name: column[:, index] for name, column in columns.items()} for index in range(count)],
         fields["curves"]["images"],
         fields.get("recorded", {}),
         fields.get("skipped", 0),
+        sorted(rows),
     )

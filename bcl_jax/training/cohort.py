@@ -1,23 +1,53 @@
-"""Runs that go through a stream in lockstep, one compiled chunk of steps at a time."""
+"""Runs that go through a stream in lockstep, one chunk of queued programs at a time."""
 
+import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from bcl_jax.data.streams import sampled_task
-from bcl_jax.data.tasks import Task
-from bcl_jax.learning.learner import State
+from bcl_jax.learning.learner import Info, State
 from bcl_jax.training import programs
-from bcl_jax.training.checkpoints import Point, Scores, Snapshot, from_leaves, named_leaves
-from bcl_jax.training.devices import Devices, largest
+from bcl_jax.training.compiling import shapes
+from bcl_jax.training.devices import Call, Devices
+from bcl_jax.training.hosts import largest
 from bcl_jax.training.job import Job, RunSpec
+from bcl_jax.training.memory_estimate import measure_footprint
+from bcl_jax.training.snapshots import Point, Scores, Snapshot, from_leaves, named_leaves
 
 CHUNK_SECONDS = 2.0
-_FORECAST = "forecast_seconds"
+_EVALUATE, _FORECAST = "evaluate_seconds", "forecast_seconds"
+
+
+class Sampling(NamedTuple):
+    """The batches between the points of the curves, and the examples of each. 0 means no curves."""
+
+    every: int = 0
+    examples: int = 0
+
+    def next_point(self, step: int, last: int) -> int:
+        """
+        >>> [Sampling(10, 1).next_point(step, last=25) for step in (0, 1, 4, 9, 10, 20)]
+        [1, 4, 10, 10, 20, 25]
+        """
+        if not self.every:
+            return last
+        early = 4 ** ((step.bit_length() + 1) // 2)
+        return min(early if early < self.every else (step // self.every + 1) * self.every, last)
+
+
+class _Chunk(NamedTuple):
+    """Steps up to `stop` that are queued on the devices, and what they will give."""
+
+    stop: int
+    calls: int
+    totals: list[Info]
+    points: dict[int, Any]
 
 
 class Cohort:
@@ -26,39 +56,53 @@ class Cohort:
     Attributes:
         task, step, scores, timing, points, images, recorded, skipped: as in `Snapshot`.
         info: each run's mean diagnostics over the last chunk.
-        pause_at: a step of this task at which a chunk must end, or 0.
         last_task: the task after which training stops. A callback may lower it.
+        roomy: whether the devices have room for copies of the state.
+        failed: whether an error has ended training, which other processes may not know.
     """
 
-    def __init__(self, job: Job, specs: Sequence[RunSpec], start: Snapshot | None = None) -> None:
-        self.job, self.specs, self._devices = job, specs, Devices(job, len(specs))
+    def __init__(
+        self,
+        job: Job,
+        specs: Sequence[RunSpec],
+        start: Snapshot | None = None,
+        sampling: Sampling = Sampling(),
+    ) -> None:
+        self.job, self.specs, self._sampling = job, specs, sampling
+        self._devices = devices = Devices(job, len(specs))
+        self.roomy = measure_footprint(devices, sampling.examples).roomy
         seeds = np.array([spec.seed for spec in specs], np.int32)
-        settings = {
-            k: np.array([spec.settings[k] for spec in specs], float) for k in specs[0].settings
-        }
-        self._runs = self._devices.call(programs.init, self._devices.scatter((seeds, settings)))
-        self._tests = list(job.stream.test_tasks(put=self._devices.share))
-        self._tested: list[programs.Tested] = []
+        settings = {k: np.array([spec.settings[k] for spec in specs], float) for k in job.grid}
+        self._runs = devices.queue(Call(programs.init, devices.scatter((seeds, settings))))
+        self._tested: programs.Tested | None = None
+        self._tests = functools.cache(functools.partial(_tests, devices))
         if start is None:
-            initial = self._means(self._test(self._runs, self._tests, 0), self._tests)
+            initial = self._means(self._test(self._runs, "test", 0), "test")
             start = Snapshot(
                 0, 0, {}, Scores.blank(len(specs), job.stream)._replace(initial=initial)
             )
         else:
-            state = from_leaves(self._devices.scatter(start.leaves), self._runs.state)
+            devices.wait()
+            like = shapes(self._runs.state)
+            self._runs = self._runs._replace(state=None)  # Or both would be on the devices.
+            state = from_leaves(devices.scatter(start.leaves, start.held), like)
             self._runs = self._runs._replace(state=state)
         self.task, self.step, self.scores = start.task, start.step, start.scores
         self.points, self.images = list(start.points), start.images
         self.recorded, self.skipped = jax.tree.map(np.copy, dict(start.recorded)), start.skipped
-        self.timing = self._devices.timing
+        self.timing = devices.timing
         for account, seconds in start.timing.items():
             self.timing[account] += seconds
         self.info: dict[str, np.ndarray] = {}
-        self.pause_at, self.last_task = 0, len(job.stream) - 1
-        tasks = job.stream.train_tasks(put=self._devices.share)
+        self.last_task, self.failed = len(job.stream) - 1, False
+        if sampling.every:
+            self._sample = devices.share(sampled_task(job.stream, sampling.examples))
+        tasks = job.stream.train_tasks(put=devices.share)
         self._tasks = itertools.islice(tasks, min(self.task, self.last_task), None)
         self._task = next(self._tasks)
-        self._chunk_length, self._epoch, self._cut_short = 1, (-1, -1), False
+        self._chunks = collections.deque[_Chunk]()
+        self._chunk_length: int | None = None
+        self._epoch, self._cut_short = (-1, -1), False
 
     @property
     def position(self) -> int:
@@ -85,17 +129,37 @@ class Cohort:
         """Whether `end_task` is due."""
         return self._cut_short or self.step == self.job.schedule.task_steps[self.task]
 
+    @property
+    def settled(self) -> bool:
+        """Whether nothing is queued, so that the state on the devices is that of `step`."""
+        return not self._chunks
+
     def cut_short(self) -> None:
         """Drops what is left of the current task's batches."""
         self._cut_short = True
+        marked = self.points and self.points[-1]["total_step"][0] == self.position - self.skipped
+        if self._sampling.every and self._epoch[0] == self.task and not marked:
+            self._add_points(self._devices.gather({self.step: self._observe()}))
 
-    def snapshot(self) -> Snapshot:
-        leaves = self._devices.gather(named_leaves(self._runs.state))
+    def snapshot(self, whole: bool = False) -> Callable[[], Snapshot]:
+        """Copies the runs as they stand. Any thread may call the result, which fetches the copy.
+
+        It has the states of this process's own runs, or with `whole` those of all.
+        """
+        devices, leaves = self._devices, named_leaves(self._runs.state)
         scores, recorded = jax.tree.map(np.copy, (self.scores, self.recorded))
         curves = tuple(self.points), self.images
-        return Snapshot(
-            self.task, self.step, leaves, scores, dict(self.timing), *curves, recorded, self.skipped
+        rest = Snapshot(
+            self.task, self.step, {}, scores, dict(self.timing), *curves, recorded, self.skipped
         )
+        if self.roomy and not whole:
+            copy = jax.device_put(leaves, may_alias=False)
+            return lambda: rest._replace(leaves=devices.owned_rows(copy), held=devices.owned)
+        if whole:
+            rest = rest._replace(leaves=devices.gather(leaves))
+        else:
+            rest = rest._replace(leaves=devices.owned_rows(leaves), held=devices.owned)
+        return lambda: rest
 
     def state(self) -> State:
         """The learner's state in host memory, with a leading run axis."""
@@ -105,145 +169,141 @@ class Cohort:
         """Frees the devices' memory for the next cohort."""
         vars(self).clear()
 
-    def advance(self) -> None:
-        """Trains for about `CHUNK_SECONDS`, but not past the epoch's end or `pause_at`."""
-        schedule, devices, index = self.job.schedule, self._devices, self.task
-        steps, length = schedule.task_steps[index], schedule.epoch_steps[index]
-        epoch = self.step // length
-        stop = min(self.step + self._chunk_length, (epoch + 1) * length, self.pause_at or steps)
-        stop = min(stop, steps)
-        bounds = self.step, stop, epoch, schedule.epoch_sizes[index], epoch * length, steps
-        self._chunk = devices.share(programs.Chunk(*np.array(bounds, np.int32)))
-        shared = self._task, self._chunk
-        if self._epoch != (index, epoch):
-            self._order = devices.call(programs.shuffle, (self._runs.seed,), shared)
-            self._epoch = index, epoch
-        self._runs, info, self._last_info = devices.call(
-            programs.advance, (self._runs, self._order), shared, donate=True
-        )
-        (seconds,) = largest(devices.last_seconds)
-        self._chunk_length = max(1, round(CHUNK_SECONDS * (stop - self.step) / seconds))
-        self.step, self.info = stop, devices.gather(info)
+    def advance(self, ahead: bool = False) -> None:
+        """Trains for about `CHUNK_SECONDS`, but not past the epoch's end.
+
+        With `ahead` the task's next chunk is queued first, so that the devices never stand still.
+        """
+        if not self._chunks:
+            self._queue_chunk(self.step)
+        stop = self._chunks[0].stop
+        if ahead and self._chunk_length and stop < self.job.schedule.task_steps[self.task]:
+            self._queue_chunk(stop)
+        chunk, steps = self._chunks.popleft(), stop - self.step
+        (seconds,) = largest(self._devices.wait(chunk.calls))
+        self._chunk_length = max(1, round(CHUNK_SECONDS * steps / seconds))
+        totals, points = self._devices.gather((chunk.totals, chunk.points))
+        self.step, self.info = stop, jax.tree.map(lambda *sums: sum(sums) / steps, *totals)
         self.scores.healthy[~np.isfinite(self.info["loss"])] = False
+        self._add_points(points)
+
+    def _span(self, task: int, start: int, stop: int) -> programs.Span:
+        schedule, length = self.job.schedule, self.job.schedule.epoch_steps[self.task]
+        epoch = start // length
+        bounds = start, stop, epoch, schedule.epoch_sizes[self.task], epoch * length
+        return programs.Span(*np.array([*bounds, schedule.task_steps[task]], np.int32))
+
+    def _queue_chunk(self, start: int) -> None:
+        """Queues spans of steps, each followed by the point of the curves at which it ends."""
+        devices, schedule = self._devices, self.job.schedule
+        steps, length = schedule.task_steps[self.task], schedule.epoch_steps[self.task]
+        stop = min(start + (self._chunk_length or 1), (start // length + 1) * length, steps)
+        before, totals, points = sum(chunk.calls for chunk in self._chunks), [], {}
+        while start < stop:
+            point = self._sampling.next_point(start, steps)
+            self._last_span = self._span(self.task, start, min(point, stop))
+            shared = self._task, self._last_span
+            if self._epoch != (self.task, start // length):
+                self._order = devices.queue(Call(programs.shuffle, (self._runs.seed,), shared))
+                self._epoch = self.task, start // length
+            advance = programs.advance_in(self.job, self.task)
+            self._runs, total, self._last_info = devices.queue(
+                Call(advance, (self._runs, self._order), shared, donate=True)
+            )
+            totals.append(total)
+            if (start := min(point, stop)) == point and self._sampling.every:
+                points[point] = self._observe()
+        self._chunks.append(_Chunk(stop, devices.queued - before, totals, points))
+
+    def _observe(self) -> tuple[Info, Any]:
+        """Queues the point of the curves that follows the last span."""
+        shared = self._task, self._last_span, self._sample
+        call = Call(programs.observe, (self._runs, self._order), shared)
+        return self._last_info, self._devices.queue(call, "curves_seconds")
+
+    def _add_points(self, observed: dict[int, Any]) -> None:
+        done = self.position - self.step - self.skipped
+        for step, (info, (figures, self.images)) in observed.items():
+            places = {"task": self.task, "step": step, "total_step": done + step}
+            point: Point = {name: np.full(len(self.specs), at) for name, at in places.items()}
+            self.points.append(info | figures | point)
 
     def time_step(self, task: int, seconds: float) -> float:
         """What one step of a task would take, from about `seconds` of steps that are discarded."""
-        schedule, devices = self.job.schedule, self._devices
+        devices, advance = self._devices, programs.advance_in(self.job, task)
         stand_in = dataclasses.replace(self._task, index=self._latest(task + 1))
-        runs, count = self._copy(), 1
+        runs, count = jax.device_put(self._runs, may_alias=False), 1
         for _ in range(2):  # The first step warms the caches, and tells how many to time.
-            bounds = 0, count, 0, schedule.epoch_sizes[self.task], 0, schedule.task_steps[task]
-            shared = stand_in, devices.share(programs.Chunk(*np.array(bounds, np.int32)))
-            runs = devices.call(
-                programs.advance, (runs, self._order), shared, donate=True, account=_FORECAST
-            )[0]
-            each = largest(devices.last_seconds)[0] / count
-            count = int(np.clip(seconds / each, 1, schedule.epoch_steps[self.task]))
+            call = Call(advance, (runs, self._order), (stand_in, self._span(task, 0, count)), True)
+            runs = devices.queue(call, _FORECAST)[0]
+            each = largest(devices.wait())[0] / count
+            count = int(np.clip(seconds / each, 1, self.job.schedule.epoch_steps[self.task]))
         return each
 
     def time_task_end(self) -> float:
         """What `end_task` would take now, with its tests."""
-        devices, before = self._devices, self.timing[_FORECAST]
-        latest = self._latest(self.task + 1)
-        runs = devices.call(
-            programs.end_task, (self._copy(),), (self._task,), donate=True, account=_FORECAST
-        )
-        if self.job.learner.before_evaluation is not None:
-            runs = devices.call(programs.before_evaluation, (runs,), (latest,), account=_FORECAST)
-        ending = self.timing[_FORECAST] - before
-        devices.call(programs.evaluate, (runs,), (self._tests[0], latest), account=_FORECAST)
-        sizes = self.job.stream.test_sizes
-        return ending + devices.last_seconds * sum(sizes) / sizes[0]
-
-    def _copy(self) -> programs.Run:
-        return jax.device_put(self._runs, may_alias=False)
-
-    def sample(self, examples: int) -> Task:
-        """Held-out examples of all tasks on the devices, for `observe`."""
-        return self._devices.share(sampled_task(self.job.stream, examples))
-
-    def observe(self, sample: Task) -> None:
-        """Adds the point of the training curves that follows the last chunk."""
-        seen = self._devices.call(
-            programs.observe,
-            (self._runs, self._order),
-            (self._task, self._chunk, sample),
-            account="curves_seconds",
-        )
-        info, (figures, self.images) = self._devices.gather((self._last_info, seen))
-        places = {"task": self.task, "step": self.step, "total_step": self.position - self.skipped}
-        point: Point = {name: np.full(len(self.specs), place) for name, place in places.items()}
-        self.points.append(info | figures | point)
+        copy = jax.device_put(self._runs, may_alias=False)
+        runs = self._devices.queue(Call(programs.end_task, (copy,), (self._task,), True), _FORECAST)
+        self._test(self._ready(runs, self.task + 1, _FORECAST), "test", self.task + 1, _FORECAST)
+        return self._devices.wait()
 
     def end_task(self) -> None:
         """Lets the method end the current task, tests on all tasks, and turns to the next."""
         stream, (_, test, validation, healthy) = self.job.stream, self.scores
-        self._runs = self._devices.call(
-            programs.end_task, (self._runs,), (self._task,), donate=True
+        self._runs = self._devices.queue(
+            Call(programs.end_task, (self._runs,), (self._task,), donate=True)
         )
-        ready = self._ready()
-        self._tested = self._test(ready, self._tests, self.task + 1)
-        row = self._means(self._tested, self._tests)
+        ready = self._ready(self._runs, self.task + 1)
+        self._tested = self._test(ready, "test", self.task + 1)
+        self._task = next(self._tasks, self._task)
+        row = self._means(self._tested, "test")
         healthy &= np.isfinite(row).all(axis=1)
         test[healthy, self.task] = row[healthy]
         self.skipped += self.job.schedule.task_steps[self.task] - self.step
         self.task, self.step, self._cut_short = self.task + 1, 0, False
+        if programs.advance_in(self.job, self.task) != programs.advance_in(self.job, self.task - 1):
+            self._chunk_length = None  # Another program has another pace.
         if self.task == len(stream) and stream.has_validation:
-            validation[healthy] = self._validate(ready)[healthy]
-        self._task = next(self._tasks, self._task)
+            tested = self._test(ready, "validation", self.task)
+            validation[healthy] = self._means(tested, "validation")[healthy]
 
     def validate(self) -> np.ndarray:
         """`[runs, tasks]`: the scores on the validation examples now."""
-        return self._validate(self._ready())
+        arrived = self.task + bool(self.step)
+        tested = self._test(self._ready(self._runs, arrived), "validation", arrived)
+        return self._means(tested, "validation")
 
-    def predictions(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each task, its test examples' true and predicted outputs, each `[runs, examples]`."""
+    def predictions(self) -> tuple[np.ndarray, np.ndarray]:
+        """All test examples' true and predicted outputs, each `[runs, examples]`."""
         # A cohort that was restored at its very end has tested nothing.
-        tested = self._tested or self._test(self._ready(), self._tests, self.task)
-        pairs = self._devices.gather([(one.true, one.predicted) for one in tested])
-        return [
-            tuple(units.reshape(len(units), -1)[:, :size] for units in pair)
-            for pair, size in zip(pairs, self.job.stream.test_sizes, strict=True)
-        ]
+        tested = self._tested or self._test(self._ready(self._runs, self.task), "test", self.task)
+        true, predicted = self._devices.gather((tested.true, tested.predicted))
+        tests = self._tests("test")[0]
+        return tests.by_example(true), tests.by_example(predicted)
 
-    @functools.cached_property
-    def _validations(self) -> list[Task]:
-        return list(self.job.stream.validation_tasks(put=self._devices.share))
-
-    def _validate(self, runs: programs.Run) -> np.ndarray:
-        tasks = self._validations
-        return self._means(self._test(runs, tasks, self.task + bool(self.step)), tasks)
-
-    def _latest(self, arrived: int) -> jax.Array:
+    def _latest(self, arrived: int) -> Any:
         """The index of the last head in use, once this many training tasks have arrived."""
-        stream = self.job.stream
-        latest = len(stream.past.heads) + stream.heads_after(arrived) - 1
-        return self._devices.share(np.int32(latest))
+        return np.int32(len(self.job.stream.past.heads) + self.job.stream.heads_after(arrived) - 1)
 
-    def _ready(self) -> programs.Run:
+    def _ready(self, runs: programs.Run, arrived: int, account: str = _EVALUATE) -> programs.Run:
         """The runs after their method's step before evaluation."""
-        if self.job.learner.before_evaluation is None or not self.position:
-            return self._runs
-        latest = self._latest(self.task + bool(self.step))
-        return self._devices.call(
-            programs.before_evaluation, (self._runs,), (latest,), account="evaluate_seconds"
-        )
+        if self.job.learner.before_evaluation is None or not arrived:
+            return runs
+        call = Call(programs.before_evaluation, (runs,), (self._latest(arrived),))
+        return self._devices.queue(call, account)
 
     def _test(
-        self, runs: programs.Run, tasks: Sequence[Task], arrived: int
-    ) -> list[programs.Tested]:
-        latest = self._latest(arrived)
-        return [
-            self._devices.call(programs.evaluate, (runs,), (t, latest), account="evaluate_seconds")
-            for t in tasks
-        ]
+        self, runs: programs.Run, split: str, arrived: int, account: str = _EVALUATE
+    ) -> programs.Tested:
+        shared = self._tests(split)[1], self._latest(arrived)
+        return self._devices.queue(Call(programs.evaluate, (runs,), shared), account)
 
-    def _means(self, tested: Sequence[programs.Tested], tasks: Sequence[Task]) -> np.ndarray:
-        """`[runs, tasks]`: the mean scores, or NaN where a logit was not finite."""
+    def _means(self, tested: programs.Tested, split: str) -> np.ndarray:
+        self._devices.wait()
+        return self._tests(split)[0].means(*self._devices.gather((tested.sums, tested.finite)))
 
-        def mean(one: programs.Tested, task: Task) -> np.ndarray:
-            sums, finite = self._devices.gather((one.sums, one.finite))
-            total = sums.sum(axis=1, dtype=float)
-            return np.where(finite.all(axis=1), total / int(task.size), np.nan)
 
-        return np.stack(list(map(mean, tested, tasks)), axis=1)
+def _tests(devices: Devices, split: str) -> tuple[programs.Tests, programs.Tests]:
+    """The "test" or "validation" examples, on the host and on the devices."""
+    tests = programs.Tests.of(devices.job.stream, split)
+    return tests, devices.share(tests)

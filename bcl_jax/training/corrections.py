@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.common.files import write_json
+from bcl_jax.common.files import children, write_json
 from bcl_jax.common.marks import marks_in
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import Task
@@ -103,7 +103,7 @@ def earlier_checkpoints(workdir: Path, checkpoints: Path) -> Earlier:
     path = workdir / EARLIER_FILE
     saved = {
         (group.name, spec): series.positions()[-1][0]
-        for group in sorted(checkpoints.glob("*-*"))
+        for group in children(checkpoints)
         for series in reversed(find_series(group))  # A run goes on from the furthest.
         if series.positions()
         for spec in series.specs

@@ -1,180 +1,230 @@
-"""Spreads runs over the devices of all hosts: `shard_map` across devices, `vmap` within each.
+"""Spreads runs over the devices of all hosts, and queues their programs there.
 
-The processes of a `jax.distributed` job must all make the same calls to this module.
+It is `shard_map` across devices and `vmap` within each. With fewer runs than devices, each run
+gets several, among which the compiler shards its batches. The processes of a `jax.distributed` job
+must all make the same calls to this module.
 """
 
 import collections
+import concurrent.futures
 import functools
-import pickle
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bcl_jax.common.pytrees import PyTree
+from bcl_jax.learning.problem import EXAMPLES_AXIS
+from bcl_jax.training.compiling import Traced, shapes, start_compiling, trace
 from bcl_jax.training.job import Job
-
-T = TypeVar("T")
-_PIECE = 2**26  # A broadcast passes through each device's memory.
-
-
-def is_leader() -> bool:
-    """Whether this is the one process that reads and writes the workdir."""
-    return jax.process_index() == 0
-
-
-def largest(*numbers: float) -> list[float]:
-    """Each number's maximum over the processes."""
-    return multihost_utils.process_allgather(np.array(numbers, np.float32)).max(axis=0).tolist()
-
-
-def on_leader(function: Callable[[], T]) -> T:
-    """Calls `function` in the leader alone. Every process gets its result, or its exception."""
-    if jax.process_count() == 1:
-        return function()
-    try:
-        message = pickle.dumps((function() if is_leader() else None, None))
-    except Exception as error:
-        message = pickle.dumps((None, error))
-    size = int.from_bytes(_broadcast(len(message).to_bytes(8)))
-    message = message.ljust(size)[:size]
-    pieces = (_broadcast(message[start : start + _PIECE]) for start in range(0, size, _PIECE))
-    result, failure = pickle.loads(b"".join(pieces))
-    if failure is not None:
-        raise failure
-    return result
-
-
-def all_agree(value: object) -> bool:
-    """Whether every process has the leader's value."""
-    return not largest(on_leader(lambda: value) != value)[0]
-
-
-def _broadcast(data: bytes) -> bytes:
-    received = multihost_utils.broadcast_one_to_all(np.frombuffer(data, np.uint8))
-    return np.asarray(received, np.uint8).tobytes()
-
 
 PER_RUN, SHARED = PartitionSpec("runs"), PartitionSpec()
 
 
-def spread(runs: int) -> tuple[int, int]:
-    """How many devices take part, and how many runs each holds."""
-    each = -(-runs // jax.device_count())
-    # A host without a share could not take part in the computation, so a pod is used whole.
-    return (-(-runs // each) if jax.process_count() == 1 else jax.device_count()), each
+class Layout(NamedTuple):
+    """`groups` of `width` devices, and the runs that `each` group holds."""
+
+    groups: int
+    width: int
+    each: int
 
 
-def hoist_weights(
-    function: Callable[..., Any], arguments: Sequence[PyTree]
-) -> tuple[Callable[..., Any], dict[int, Any]]:
-    """`function` with the weights that it closes over as its first argument, and those weights.
-
-    `jit` would write frozen or initial weights into the program as constants, which takes time and
-    a copy per program, and ties the compilation cache to their values.
+def spread(runs: int, devices: int | None = None) -> Layout:
     """
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    # Small NumPy tables, such as the normalisation, are better folded in.
-    weights = {
-        index: constant
-        for index, constant in enumerate(closed.consts)
-        if jnp.issubdtype(constant.dtype, jnp.floating)
-        and (isinstance(constant, jax.Array) or constant.size > 1024)
-    }
-
-    def hoisted(weights: dict[int, jax.Array], *arguments: PyTree) -> Any:
-        constants = [weights.get(index, constant) for index, constant in enumerate(closed.consts)]
-        results = jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, constants))(*jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-    return hoisted, weights
+    >>> spread(runs=6, devices=4), spread(runs=3, devices=8)
+    (Layout(groups=3, width=1, each=2), Layout(groups=3, width=2, each=1))
+    """
+    devices = devices or jax.device_count()
+    width = max(n for n in range(1, max(devices // runs, 1) + 1) if devices % n == 0)
+    each = -(-runs // devices)
+    # A host without a share could not take part in the computation, so a pod is used whole.
+    return Layout(-(-runs // each) if jax.process_count() == 1 else devices // width, width, each)
 
 
-def compile_hoisted(
-    function: Callable[..., Any],
-    arguments: Sequence[PyTree],
-    put: Callable[[Any], jax.Array] = jax.device_put,
-    donate: bool = False,
-) -> Callable[..., Any]:
-    """Compiles `function` after `hoist_weights`. `put` places the weights on the devices."""
-    hoisted, weights = hoist_weights(function, arguments)
-    if not weights:  # JAX has kept the trace, so this saves a second pass over it.
-        return jax.jit(function, donate_argnums=0 if donate else ()).lower(*arguments).compile()
-    weights = {index: put(array) for index, array in weights.items()}
-    jitted = jax.jit(hoisted, donate_argnums=1 if donate else ())
-    return functools.partial(jitted.lower(weights, *arguments).compile(), weights)
+class Call(NamedTuple):
+    """`program(job, *per_run, *shared)` for each run. The arguments may be shapes alone."""
+
+    program: Callable[..., Any]
+    per_run: tuple[Any, ...]
+    shared: tuple[Any, ...] = ()
+    donate: bool = False
+    """Whether the first argument is overwritten."""
+
+
+class Program(NamedTuple):
+    traced: Traced
+    compiled: concurrent.futures.Future[jax.stages.Compiled]
+
+    @property
+    def results(self) -> PyTree:
+        """Their shapes."""
+        return self.traced.program.out_info[0]
 
 
 class Devices:
-    """Holds a number of runs of a job, and fills the last devices up with copies of the last."""
+    """Holds a number of runs of a job, and fills the last devices up with copies of the last.
 
-    def __init__(self, job: Job, runs: int) -> None:
-        count, each = spread(runs)
-        self._job, self._runs = job, runs
-        self._mesh = Mesh(jax.devices()[:count], ("runs",))
-        self._rows = np.minimum(np.arange(count * each), runs - 1)
+    Attributes:
+        timing: the seconds of compiling, and of the programs that `wait` has seen end.
+    """
+
+    def __init__(self, job: Job, runs: int, devices: Sequence[Any] | None = None) -> None:
+        # In this order each process holds consecutive runs.
+        devices = sorted(devices or jax.devices(), key=lambda device: device.process_index)
+        self.job, self.runs, self.layout = job, runs, spread(runs, len(devices))
+        groups, width, each = self.layout
+        grid = np.array(devices[: groups * width]).reshape(groups, width)
+        self._mesh = Mesh(grid, ("runs", EXAMPLES_AXIS))
+        self.rows = np.minimum(np.arange(groups * each), runs - 1)
         self.timing: dict[str, float] = collections.defaultdict(float)
-        self.last_seconds = 0.0
+        self._watcher = concurrent.futures.ThreadPoolExecutor(1, "bcl_jax_watcher")
+        self._queue = collections.deque[tuple[str, concurrent.futures.Future[float]]]()
+        self._free_since = 0.0
 
-    def _put(self, array: np.ndarray, spec: PartitionSpec) -> jax.Array:
-        sharding = NamedSharding(self._mesh, spec)
-        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+    def _sharding(self, spec: PartitionSpec) -> NamedSharding:
+        return NamedSharding(self._mesh, spec)
+
+    def _local_rows(self, devices: np.ndarray) -> range:
+        """Those of the groups that have one of `devices[group]` in this process."""
+        here = jax.process_index()
+        groups = [n for n, own in enumerate(devices) if any(d.process_index == here for d in own)]
+        each = self.layout.each
+        return range(groups[0] * each, (groups[-1] + 1) * each) if groups else range(0)
+
+    @property
+    def held(self) -> list[int]:
+        """The runs of which this process has a copy."""
+        return sorted(set(self.rows[self._local_rows(self._mesh.devices)].tolist()))
+
+    @property
+    def owned(self) -> range:
+        """The runs that this process saves. Each run has one owner."""
+        rows = self._local_rows(self._mesh.devices[:, :1])
+        return range(rows.start, min(rows.stop, self.runs))
 
     def share(self, tree: PyTree) -> PyTree:
         """Gives each device the whole of each array."""
-        return jax.tree.map(lambda leaf: self._put(np.asarray(leaf), SHARED), tree)
+
+        def put(array: np.ndarray) -> jax.Array:
+            sharding = self._sharding(SHARED)
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+        return jax.tree.map(lambda leaf: put(np.asarray(leaf)), tree)
 
     def _share_once(self, array: Any) -> jax.Array:
         """One copy serves all of the job's programs. The entry keeps `array`, and so its id."""
         key = id(array), self._mesh
-        if key not in self._job.compiled:
-            self._job.compiled[key] = array, self.share(array)
-        return self._job.compiled[key][1]
+        if key not in self.job.compiled:
+            self.job.compiled[key] = array, self.share(array)
+        return self.job.compiled[key][1]
 
-    def scatter(self, tree: PyTree) -> PyTree:
-        """Gives each device its runs' rows of each array."""
-        return jax.tree.map(lambda leaf: self._put(leaf[self._rows], PER_RUN), tree)
+    def scatter(self, tree: PyTree, runs: Sequence[int] | None = None) -> PyTree:
+        """Gives each device its runs' rows. Arrays have a row for each of `runs`, or for all."""
+        rows = self.rows if runs is None else np.searchsorted(runs, self.rows)
+
+        def take(leaf: np.ndarray, index: Any) -> np.ndarray:
+            return leaf[rows[index[0]]]
+
+        def put(leaf: np.ndarray) -> jax.Array:
+            shape, sharding = (len(rows), *leaf.shape[1:]), self._sharding(PER_RUN)
+            return jax.make_array_from_callback(shape, sharding, functools.partial(take, leaf))
+
+        return jax.tree.map(put, tree)
 
     def gather(self, tree: PyTree) -> PyTree:
         """The inverse of `scatter`: NumPy arrays on every host, which donation cannot touch."""
+        if jax.process_count() == 1:
+            tree = jax.device_get(tree)
+        else:
+            tree = multihost_utils.process_allgather(tree, tiled=True)
+        return jax.tree.map(lambda leaf: leaf[: self.runs].copy(), tree)
 
-        def fetch(leaf: jax.Array) -> np.ndarray:
-            return multihost_utils.process_allgather(leaf, tiled=True)[: self._runs].copy()
+    def owned_rows(self, tree: PyTree) -> PyTree:
+        """The `owned` runs' rows, in NumPy. No other process takes part, so any thread may ask."""
+        firsts = [d for d in self._mesh.devices[:, 0] if d.process_index == jax.process_index()]
 
-        return jax.tree.map(fetch, tree)
+        def shards(leaf: jax.Array) -> list[jax.Array]:
+            by_device = {shard.device: shard.data for shard in leaf.addressable_shards}
+            return [by_device[device] for device in firsts]
 
-    def call(
-        self,
-        program: Callable[..., Any],
-        per_run: tuple[Any, ...],
-        shared: tuple[Any, ...] = (),
-        *,
-        donate: bool = False,
-        account: str = "train_seconds",
-    ) -> Any:
-        """`program(job, *per_run, *shared)` for each run. It compiles once per shape."""
-        start, arguments = time.perf_counter(), (*per_run, *shared)
-        key = program, self._mesh, tuple(leaf.shape for leaf in jax.tree.leaves(arguments))
-        if key not in self._job.compiled:
+        fetched = jax.device_get(jax.tree.map(shards, tree))
+        return jax.tree.map(lambda _, own: np.concatenate(own)[: len(self.owned)], tree, fetched)
+
+    def trace(self, call: Call) -> Traced:
+        """The program for all runs. It also gives a token, which is ready when it has ended."""
+        program, per_run, shared, donate = call
+
+        def for_runs(*arguments: PyTree) -> tuple[PyTree, jax.Array]:
             axes = (0,) * len(per_run) + (None,) * len(shared)
-            # Unlike automatic sharding, this never makes one device wait for another's loop.
-            sharded = jax.shard_map(
-                jax.vmap(functools.partial(program, self._job), axes),
-                mesh=self._mesh,
-                in_specs=tuple(SHARED if axis is None else PER_RUN for axis in axes),
-                out_specs=PER_RUN,
-                check_vma=False,
-            )
-            self._job.compiled[key] = compile_hoisted(sharded, arguments, self._share_once, donate)
-        compiled = time.perf_counter()
-        result = jax.block_until_ready(self._job.compiled[key](*arguments))
-        self.timing["compile_seconds"] += compiled - start
-        self.last_seconds = time.perf_counter() - compiled
-        self.timing[account] += self.last_seconds
-        return result
+            return jax.vmap(functools.partial(program, self.job), axes)(*arguments), jnp.zeros(1)
+
+        # Unlike automatic sharding, this never makes one run wait for another's loop.
+        sharded = jax.shard_map(
+            for_runs,
+            mesh=self._mesh,
+            in_specs=(PER_RUN,) * len(per_run) + (SHARED,) * len(shared),
+            out_specs=PER_RUN,
+            axis_names={"runs"} if self.layout.width > 1 else {"runs", EXAMPLES_AXIS},
+            check_vma=False,
+        )
+        by_run, whole = self._sharding(PER_RUN), self._sharding(SHARED)
+        return trace(
+            sharded,
+            (*shapes(per_run, by_run), *shapes(shared, whole)),
+            self._mesh.devices.flat[0].platform,
+            donate=donate,
+            weights_sharding=whole,
+            out_sharding=by_run,
+        )
+
+    def prepare(self, call: Call) -> Program:
+        """Starts to compile the call's program, once per shape."""
+        sizes = tuple(leaf.shape for leaf in jax.tree.leaves((call.per_run, call.shared)))
+        if (key := (call.program, self._mesh, sizes)) not in self.job.compiled:
+            start, traced = time.perf_counter(), self.trace(call)
+            self.job.compiled[key] = Program(traced, start_compiling(traced))
+            self.job.compile_seconds.append(time.perf_counter() - start)
+        return self.job.compiled[key]
+
+    def executable(self, program: Program) -> jax.stages.Compiled:
+        """Waits until it has compiled."""
+        start, compiled = time.perf_counter(), program.compiled.result()
+        self.job.compile_seconds.append(time.perf_counter() - start)
+        return compiled
+
+    def queue(self, call: Call, account: str = "train_seconds") -> Any:
+        """Queues the call behind the earlier ones, and gives its results before they are ready."""
+        program = self.prepare(call)
+        compiled = self.executable(program)
+        weights = {n: self._share_once(array) for n, array in program.traced.weights.items()}
+        start = time.perf_counter()
+        results, token = compiled(weights, *call.per_run, *call.shared)
+        self._queue.append((account, self._watcher.submit(self._seconds, token, start)))
+        return results
+
+    def _seconds(self, token: jax.Array, queued: float) -> float:
+        """What a call took on the devices. A thread notes its end, as the host may be busy."""
+        token.block_until_ready()
+        start, self._free_since = max(queued, self._free_since), time.perf_counter()
+        return self._free_since - start
+
+    @property
+    def queued(self) -> int:
+        """The number of calls that `wait` has not yet seen end."""
+        return len(self._queue)
+
+    def wait(self, calls: int | None = None) -> float:
+        """Waits for the oldest calls, or for all, and gives the seconds that they took."""
+        self.timing["compile_seconds"] += sum(self.job.compile_seconds)
+        self.job.compile_seconds.clear()
+        total = 0.0
+        for _ in range(self.queued if calls is None else calls):
+            account, seconds = self._queue.popleft()
+            self.timing[account] += seconds.result()
+            total += seconds.result()
+        return total

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.devices import largest
+from bcl_jax.training.cohort import Cohort, Sampling
+from bcl_jax.training.hosts import largest
 from bcl_jax.training.job import Job, RunSpec
-from bcl_jax.training.memory_estimate import estimate_footprint
+from bcl_jax.training.memory_estimate import plan_cohorts
 
 TIMING_SHARE = 0.002
 """The share of the training time that goes into timing each of three tasks, up to a second."""
@@ -51,6 +51,8 @@ class Costs(NamedTuple):
 def _measure(cohort: Cohort, step_seconds: float, runs: int) -> Costs:
     """The costs from the cohort's task on. A rough figure for a step now sizes the effort."""
     steps, tasks = cohort.job.schedule.task_steps, np.arange(len(cohort.job.stream))
+    if not cohort.roomy:
+        return Costs(np.full(len(tasks), step_seconds), 0.0)
     (rough,) = largest(step_seconds * sum(steps) * runs / len(cohort.specs))
     probed = sorted({cohort.task, min(cohort.task + 1, tasks[-1]), tasks[-1]})
     seconds = [cohort.time_step(task, min(TIMING_SHARE * rough, 1.0)) for task in probed]
@@ -58,12 +60,13 @@ def _measure(cohort: Cohort, step_seconds: float, runs: int) -> Costs:
     return Costs(np.interp(tasks, probed, seconds), task_end)
 
 
-def survey(job: Job, specs: Sequence[RunSpec]) -> float:
-    """The seconds that each of these runs will take. It compiles the job's training step."""
-    members = [specs[row] for row in estimate_footprint(job).cohorts(len(specs))[0]]
+def survey(job: Job, specs: Sequence[RunSpec], sampling: Sampling) -> float:
+    """The seconds that each of these runs will take. It compiles the job's programs."""
+    members = [specs[row] for row in plan_cohorts(job, len(specs), sampling.examples)[0]]
     cohort = Cohort(job, members)
     cohort.advance()
-    costs = _measure(cohort, cohort.time_step(0, 0.0), len(specs))
+    rough = cohort.time_step(0, 0.0) if cohort.roomy else cohort.timing["train_seconds"]
+    costs = _measure(cohort, rough, len(specs))
     cohort.release()
     whole = costs.step @ job.schedule.task_steps + costs.task_end * len(job.stream)
     return float(whole) / len(members)
@@ -79,6 +82,11 @@ class Forecast:
         self._between = 0.0
         self._task_ends: list[float] = []
         self.follow(cohort)
+
+    @property
+    def measured(self) -> bool:
+        """Until then `update` may time steps, which needs the devices to itself."""
+        return self._costs is not None
 
     def fits(self, cohort: Cohort) -> bool:
         """Whether what it has seen holds for this cohort too."""

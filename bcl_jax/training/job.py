@@ -107,6 +107,7 @@ class Job:
         padding: the border that the stream's images were given, which later inputs get too.
         earlier: the score matrix of the tasks in `stream.past`.
         compiled: the programs so far, and the weights that they share on the devices.
+        compile_seconds: spells of compiling that no cohort has counted as its own yet.
     """
 
     make_learner: Callable[..., Learner]
@@ -122,6 +123,7 @@ class Job:
     padding: int = 0
     earlier: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 0)))
     compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    compile_seconds: list[float] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         check_choice("scoring", self.scoring, ("seen", "all"))

@@ -1,16 +1,20 @@
 """The one host loop. A recipe, `train` and a config all hand it a `Job`."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from bcl_jax.training.callbacks import Callback, Event, with_workdir_callbacks
-from bcl_jax.training.checkpoints import Snapshot
+import jax
+
+from bcl_jax.common.errors import Stopped
+from bcl_jax.training.callbacks import Callback, Event, sampling_of, with_workdir_callbacks
 from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.devices import on_leader
+from bcl_jax.training.devices import Devices
 from bcl_jax.training.forecast import Backlog
 from bcl_jax.training.job import Job, RunSpec
-from bcl_jax.training.memory_estimate import estimate_footprint
+from bcl_jax.training.memory_estimate import plan_cohorts
+from bcl_jax.training.snapshots import Snapshot
 from bcl_jax.training.workdir import Workdir
 
 _log = logging.getLogger(__name__)
@@ -36,8 +40,10 @@ def run_job(
     """
     callbacks = with_workdir_callbacks(callbacks, workdir)
     backlog = backlog or Backlog(0, len(specs), len(specs))
-    for members, snapshot in _starts(job, specs, workdir):
-        cohort = Cohort(job, members, snapshot or start)
+    sampling = sampling_of(callbacks, job.stage)
+    plan = functools.partial(plan_cohorts, job, curve_examples=sampling.examples)
+    for members, snapshot in _starts(job, specs, workdir, plan):
+        cohort = Cohort(job, members, snapshot or start, sampling)
         held = workdir and cohort.finished and workdir.records(job).keys() >= set(members)
         if not held:
             if snapshot and (snapshot.skipped or snapshot.recorded) and not _steered(callbacks):
@@ -77,7 +83,9 @@ def _train(
             notify("on_start", [callback])
             started.append(callback)
         while not cohort.finished and cohort.task <= cohort.last_task:
-            cohort.advance()
+            # Hosts agree on each chunk's length through the devices, so they wait for it.
+            waits = jax.process_count() > 1 or any(c._needs_state(cohort) for c in callbacks)
+            cohort.advance(ahead=not waits)
             task, step = cohort.task, cohort.step
             if cohort.epoch_over:
                 notify("on_epoch_end")
@@ -85,26 +93,33 @@ def _train(
             if cohort.task_over:
                 cohort.end_task()
                 notify("on_task_end")
+    except BaseException as error:
+        cohort.failed = not isinstance(error, Stopped)
+        raise
     finally:
         notify("on_end", started)
 
 
 def _starts(
-    job: Job, specs: Sequence[RunSpec], workdir: Workdir | None
+    job: Job, specs: Sequence[RunSpec], workdir: Workdir | None, plan: Callable[[int], list[range]]
 ) -> Iterator[tuple[list[RunSpec], Snapshot | None]]:
     """Cohorts and their snapshots. Saved runs stay together as far as the devices hold them."""
-    footprint, waiting = estimate_footprint(job), dict.fromkeys(specs)
-    for series in on_leader(lambda: workdir.saved(job)) if workdir else ():
+    waiting = dict.fromkeys(specs)
+    for series in workdir.saved(job) if workdir else ():
         if not (rows := [row for row, spec in enumerate(series.specs) if spec in waiting]):
             continue
-        snapshot = on_leader(series.load)
+        assert workdir is not None
+        # One process holds all runs, and can find a damaged checkpoint before anything compiles.
+        snapshot = workdir.load(series, rows) if jax.process_count() == 1 else None
+        cohorts = [[rows[index] for index in part] for part in plan(len(rows))]
+        held = {chosen[index] for chosen in cohorts for index in Devices(job, len(chosen)).held}
+        snapshot = snapshot or workdir.load(series, held)
         if snapshot.task < len(job.stream):
             _log.info("Resuming after %d tasks and %d steps.", snapshot.task, snapshot.step)
-        for part in footprint.cohorts(len(rows)):
-            chosen = [rows[index] for index in part]
+        for chosen in cohorts:
             yield [series.specs[row] for row in chosen], snapshot.select(chosen)
         for row in rows:
             del waiting[series.specs[row]]
     fresh = list(waiting)
-    for part in footprint.cohorts(len(fresh)) if fresh else ():
+    for part in plan(len(fresh)) if fresh else ():
         yield [fresh[index] for index in part], None

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,10 @@ import numpy as np
 import optax
 
 from bcl_jax.common.seeds import seed_key
+from bcl_jax.data.streams import Stream, joined_tasks
 from bcl_jax.data.tasks import Batch, Task, Transform, shuffled
 from bcl_jax.game.saddle import diagnose
-from bcl_jax.learning.learner import Clock, Info, Learner, State
+from bcl_jax.learning.learner import Clock, Info, Learner, PhasedUpdate, State
 from bcl_jax.training.job import Job
 
 EVALUATION_BATCH = 500
@@ -32,7 +34,7 @@ class Run(NamedTuple):
         return dataclasses.replace(task, transform=self.transform)
 
 
-class Chunk(NamedTuple):
+class Span(NamedTuple):
     """The steps `start` to `stop` − 1 of a task, which lie within one epoch."""
 
     start: jax.Array
@@ -48,35 +50,46 @@ def init(job: Job, seed: jax.Array, settings: dict[str, jax.Array]) -> Run:
     return Run(seed, settings, job.stream.transform(seed), state)
 
 
-def shuffle(job: Job, seed: jax.Array, task: Task, chunk: Chunk) -> jax.Array:
-    """The order of the chunk's epoch."""
-    key = seed_key(seed, "shuffle", task.index, chunk.epoch)
-    return shuffled(key, chunk.epoch_size, max(job.schedule.epoch_sizes))
+def shuffle(job: Job, seed: jax.Array, task: Task, span: Span) -> jax.Array:
+    """The order of the span's epoch."""
+    key = seed_key(seed, "shuffle", task.index, span.epoch)
+    return shuffled(key, span.epoch_size, max(job.schedule.epoch_sizes))
 
 
 def advance(
-    job: Job, run: Run, order: jax.Array, task: Task, chunk: Chunk
+    job: Job, run: Run, order: jax.Array, task: Task, span: Span, *, first: bool = False
 ) -> tuple[Run, Info, Info]:
-    """Trains through a chunk. Returns the run, its mean diagnostics, and its last batch's."""
+    """Trains through a span. Returns the run, its summed diagnostics, and its last batch's."""
     learner = job.make_learner(**run.settings)
+    if isinstance(phased := learner.update, PhasedUpdate):
+        learner = learner._replace(update=phased.first if first else phased.later)
     task, batch_size = run.view(task), job.schedule.batch_size
 
     @functools.partial(jax.jit, inline=True)  # So that `eval_shape` and the loop share a trace.
     def update(state: State, step: jax.Array) -> tuple[State, Info]:
-        places = (step - chunk.epoch_start) * batch_size + jnp.arange(batch_size)
+        places = (step - span.epoch_start) * batch_size + jnp.arange(batch_size)
         # The short last batch wraps around to real examples, which batch norm needs.
-        batch = learner.epoch.take(state, task, order[places % chunk.epoch_size])
-        batch = batch._replace(weight=jnp.where(places < chunk.epoch_size, batch.weight, 0))
-        clock = Clock(task.index, step, chunk.task_steps)
+        batch = learner.epoch.take(state, task, order[places % span.epoch_size])
+        batch = batch._replace(weight=jnp.where(places < span.epoch_size, batch.weight, 0))
+        clock = Clock(task.index, step, span.task_steps)
         return learner.update(state, batch, clock, seed_key(run.seed, "update", task.index, step))
 
     def add(step: jax.Array, carry: tuple[State, Info, Info]) -> tuple[State, Info, Info]:
         state, info = update(carry[0], step)
         return state, optax.tree.add(carry[1], info), optax.tree.cast(info, float)
 
-    zeros = optax.tree.zeros_like(jax.eval_shape(update, run.state, chunk.start)[1], float)
-    state, totals, last = jax.lax.fori_loop(chunk.start, chunk.stop, add, (run.state, zeros, zeros))
-    return run._replace(state=state), optax.tree.scale(1 / (chunk.stop - chunk.start), totals), last
+    zeros = optax.tree.zeros_like(jax.eval_shape(update, run.state, span.start)[1], float)
+    state, totals, last = jax.lax.fori_loop(span.start, span.stop, add, (run.state, zeros, zeros))
+    return run._replace(state=state), totals, last
+
+
+_advance_first = functools.partial(advance, first=True)
+
+
+def advance_in(job: Job, task: int) -> Callable[..., tuple[Run, Info, Info]]:
+    """The program that trains a task of the job's stream."""
+    first = task == 0 and not job.stream.past.heads and job.stream.heads_after(1) == 1
+    return _advance_first if first and isinstance(job.learner.update, PhasedUpdate) else advance
 
 
 def end_task(job: Job, run: Run, task: Task) -> Run:
@@ -87,6 +100,36 @@ def end_task(job: Job, run: Run, task: Task) -> Run:
 def before_evaluation(job: Job, run: Run, task: jax.Array) -> Run:
     learner, key = job.make_learner(**run.settings), seed_key(run.seed, "evaluate", task)
     return run._replace(state=learner.ready(run.state, task, key))
+
+
+class Tests(NamedTuple):
+    """The held-out examples of all tasks, in batches of one task each."""
+
+    examples: Task
+    batches: Any
+    """`[batches, size]`: places in `examples`. Those past its end pad a task's last batch."""
+
+    @classmethod
+    def of(cls, stream: Stream, name: str) -> "Tests":
+        """The "test" or "validation" examples, on the host."""
+        examples = joined_tasks(stream, name)
+        _, starts, counts = np.unique(examples.origins, return_index=True, return_counts=True)
+        size, places = min(EVALUATION_BATCH, counts.max()), []
+        for start, count in zip(starts, counts, strict=True):
+            ranks = np.arange(-(-count // size) * size)
+            places.append(start + ranks % count + (ranks >= count) * examples.size)
+        return cls(examples, np.concatenate(places).astype(np.int32).reshape(-1, size))
+
+    def means(self, sums: np.ndarray, finite: np.ndarray) -> np.ndarray:
+        """`[runs, tasks]` from those fields of `Tested`, with NaN where a logit was not finite."""
+        origins = np.asarray(self.examples.origins)
+        _, firsts = np.unique(origins[self.batches[:, 0]], return_index=True)
+        totals = np.add.reduceat(np.where(finite, sums.astype(float), np.nan), firsts, axis=1)
+        return totals / np.bincount(origins - origins[0])
+
+    def by_example(self, values: np.ndarray) -> np.ndarray:
+        """`[runs, examples]` from `[runs, batches, size]`."""
+        return values[:, self.batches < self.examples.size]
 
 
 class Tested(NamedTuple):
@@ -114,26 +157,21 @@ def _test(job: Job, learner: Learner, state: State, batch: Batch, latest: jax.Ar
     )
 
 
-def evaluate(job: Job, run: Run, task: Task, latest: jax.Array) -> Tested:
-    """Tests on one task. `latest` is the last task that has arrived, or −1."""
-    learner, task = job.make_learner(**run.settings), run.view(task)
-    size = min(EVALUATION_BATCH, len(task.rows))
+def evaluate(job: Job, run: Run, tests: Tests, latest: jax.Array) -> Tested:
+    """Tests on all tasks. `latest` is the last task that has arrived, or −1."""
+    learner, examples = job.make_learner(**run.settings), run.view(tests.examples)
 
-    def add(index: jax.Array, tested: Tested) -> Tested:
-        row = _test(job, learner, run.state, task.take(index * size + jnp.arange(size)), latest)
-        row = row._replace(sums=row.sums.sum())
-        return jax.tree.map(lambda a, new: a.at[index].set(new.astype(a.dtype)), tested, row)
+    def test(places: jax.Array) -> Tested:
+        row = _test(job, learner, run.state, examples.take(places), latest)
+        return row._replace(sums=row.sums.sum())
 
-    batches = -(-len(task.rows) // size)
-    units = jnp.zeros((batches, size), jnp.int32)
-    blank = Tested(jnp.zeros(batches, jnp.float32), jnp.ones(batches, bool), units, units)
-    return jax.lax.fori_loop(0, -(-task.size // size), add, blank)
+    return jax.lax.map(test, tests.batches)
 
 
 def observe(
-    job: Job, run: Run, order: jax.Array, task: Task, chunk: Chunk, sample: Task
+    job: Job, run: Run, order: jax.Array, task: Task, span: Span, sample: Task
 ) -> tuple[Info, dict[str, jax.Array]]:
-    """The point of a curve that follows a chunk, and a few clean and perturbed images."""
+    """The point of a curve that follows a span, and a few clean and perturbed images."""
     learner, sample, count = job.make_learner(**run.settings), run.view(sample), len(sample.rows)
     size, tasks = min(EVALUATION_BATCH, count), len(job.stream.heads)
     places = jnp.arange(-(-count // size) * size).reshape(-1, size)
@@ -147,11 +185,11 @@ def observe(
     if learner.position is None:
         return point, {}
     batch_size = job.schedule.batch_size
-    places = (chunk.stop - chunk.epoch_start) * batch_size + jnp.arange(batch_size)
-    batch = learner.epoch.take(run.state, run.view(task), order[places % chunk.epoch_size])
-    key = seed_key(run.seed, "observe", task.index, chunk.stop)
+    places = (span.stop - span.epoch_start) * batch_size + jnp.arange(batch_size)
+    batch = learner.epoch.take(run.state, run.view(task), order[places % span.epoch_size])
+    key = seed_key(run.seed, "observe", task.index, span.stop)
     position = learner.position(
-        run.state, batch, Clock(task.index, chunk.stop, chunk.task_steps), key
+        run.state, batch, Clock(task.index, span.stop, span.task_steps), key
     )
     figures, delta_x = diagnose(position)
     if not isinstance(x := position.x, jax.Array) or x.ndim not in (3, 4):

@@ -297,7 +297,7 @@ class Recipe:
         Returns:
             The learner, which goes on with this recipe's settings.
         """
-        path = Path(path).expanduser()
+        path = user_path(path, "the file")
 
         def make_problem(scenario: Scenario, *rest: Any) -> Problem:
             if scenario.kind != self.scenario:

@@ -2,15 +2,35 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 
 from bcl_jax.common.confusion import Confusion
 from bcl_jax.common.files import plain_numbers
+from bcl_jax.common.pytrees import PyTree, tree_bytes
 from bcl_jax.common.results import RunRecord
 from bcl_jax.training import metrics
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.job import Job, RunSpec
-from bcl_jax.training.memory_estimate import stored_bytes
+
+
+def _bytes_outside_optax(node: PyTree, counted: bool = True) -> int:
+    """Those of the leaves whose nearest named tuple is not optax's. A penalty lies inside one."""
+    if isinstance(node, jax.ShapeDtypeStruct):
+        return counted * tree_bytes(node)
+    if hasattr(node, "_fields"):
+        counted = not type(node).__module__.startswith("optax.")
+    children = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
+    return sum(_bytes_outside_optax(child, counted) for child in children)
+
+
+def stored_bytes(job: Job) -> int:
+    """What a run keeps of the past: its state, less one network and the optimisers' own."""
+    learner, key = job.learner, jax.eval_shape(lambda: jax.random.key(0))
+    state, weights = jax.eval_shape(lambda key: (learner.init(key), learner.problem.init(key)), key)
+    merged = len(job.stream) < len(job.stream.heads)
+    data = merged * job.stream.sizes[0] * tree_bytes(learner.problem.example)
+    return data + max(_bytes_outside_optax(state) - tree_bytes(weights), 0)
 
 
 def _anytime(cohort: Cohort) -> np.ndarray:
@@ -82,7 +102,7 @@ def confusions(cohort: Cohort, rows: Sequence[int]) -> dict[RunSpec, Confusion]:
         return {}
     labels = _output_labels(cohort.job)
     owners = cohort.job.learner.problem.scenario.owners
-    true, predicted = (np.hstack(units) for units in zip(*cohort.predictions(), strict=True))
+    true, predicted = cohort.predictions()
     # In the domain scenario a reserved output can win.
     labels = np.pad(labels, (0, max(predicted.max() + 1 - len(labels), 0)), constant_values="")
 

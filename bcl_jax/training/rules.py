@@ -7,7 +7,7 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict
 
-from bcl_jax.training.devices import on_leader
+from bcl_jax.training.hosts import on_leader
 from bcl_jax.training.workdir import stored_results
 
 DEFAULT_RULES = {"scoring": "seen", "data.normalize_by": "protocol"}

@@ -22,7 +22,7 @@ from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
 from bcl_jax.training.description import open_python_workdir
 from bcl_jax.training.job import Job, RunSpec, make_job, run_specs
 from bcl_jax.training.loop import run_job
-from bcl_jax.training.memory_estimate import estimate_footprint
+from bcl_jax.training.memory_estimate import check_state_fits
 from bcl_jax.training.rules import workdir_rules
 from bcl_jax.training.trained import Trained, as_stream, learned_scores, trained_run
 
@@ -109,7 +109,7 @@ def train_job(
 ) -> Outcome:
     """All of a job's runs. `method` describes it in the workdir's results."""
     specs = run_specs(seeds, job.grid)
-    estimate_footprint(job)
+    check_state_fits(job)
     parts, recorded, order = [], [], list[RunSpec]()
     updates, timing = 0, collections.Counter[str]()
     with (

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.common.files import pack, unpack, write_bytes
+from bcl_jax.common.files import pack, unpack, user_path, write_bytes
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data.columns import Columns
@@ -26,11 +26,11 @@ from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.models.network import Weights
 from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
-from bcl_jax.training.checkpoints import Scores, Snapshot, from_leaves, named_leaves
-from bcl_jax.training.devices import compile_hoisted
+from bcl_jax.training.compiling import compile_hoisted
 from bcl_jax.training.job import Job, RunSpec, make_job
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.programs import EVALUATION_BATCH
+from bcl_jax.training.snapshots import Scores, Snapshot, from_leaves, named_leaves
 
 FORMAT = 1
 """That of a saved learner, which docs/checkpoints.md describes."""
@@ -304,7 +304,7 @@ class Trained:
         }
         if problem.frozen:  # The state lacks them.
             fields["weights"] = _leaves(self.weights)
-        write_bytes(Path(path).expanduser(), pack(fields))
+        write_bytes(user_path(path, "the file"), pack(fields))
 
 
 def as_stream(tasks: Tasks) -> Stream:

@@ -9,17 +9,16 @@ import os
 import platform
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 
 from bcl_jax.common import curves
 from bcl_jax.common.confusion import Confusion, write_confusion
 from bcl_jax.common.errors import Stopped, UserError
-from bcl_jax.common.files import digest
+from bcl_jax.common.files import children, digest
 from bcl_jax.common.results import (
     FILENAME,
     METHOD,
@@ -33,9 +32,11 @@ from bcl_jax.common.results import (
 from bcl_jax.training.checkpoints import Series, find_series
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.corrections import Earlier, corrections, earlier_checkpoints
-from bcl_jax.training.devices import largest, on_leader
+from bcl_jax.training.hosts import largest, on_leader
 from bcl_jax.training.job import Job, RunSpec
+from bcl_jax.training.locks import Claim, locked
 from bcl_jax.training.records import confusions, run_records
+from bcl_jax.training.snapshots import Snapshot
 
 CHECKPOINTS = "checkpoints"
 REMEDY = "Choose another workdir; this one is left as it is."
@@ -70,6 +71,8 @@ class Workdir:
         config: that of the current call or command, as in results.json.
         stop: set by a signal that asks for a checkpoint and an exit.
         earlier: the runs that go on from the checkpoint of an earlier version.
+        claim: this job's, which each write checks.
+        shared: whether all processes see the folder. If not, checkpoints go through the leader.
     """
 
     path: Path
@@ -77,19 +80,38 @@ class Workdir:
     results: Results
     stop: threading.Event
     earlier: Earlier
+    claim: Claim
+    shared: bool
 
     def update(self, **fields: Any) -> None:
         """Replaces some fields of results.json."""
         results: Any = self.results | fields
-        on_leader(lambda: write_results(self.path, results))
+        self.write(lambda: write_results(self.path, results))
         self.results = results
+
+    def write(self, function: Callable[[], None]) -> None:
+        """Calls `function` in the leader, unless another job has taken the folder over."""
+
+        def checked() -> None:
+            self.claim.check()
+            function()
+
+        on_leader(checked)
 
     def checkpoints(self, job: Job) -> Path:
         return checkpoint_folder(self.path, job.stage, job.overrides)
 
     def saved(self, job: Job) -> list[Series]:
         """The job's series that have a checkpoint, the furthest along first."""
-        return [series for series in find_series(self.checkpoints(job)) if series.positions()]
+        folder = self.checkpoints(job)
+        found = on_leader(
+            lambda: [(s.folder.name, s.specs) for s in find_series(folder) if s.positions()]
+        )
+        return [Series(folder / name, specs) for name, specs in found]
+
+    def load(self, series: Series, rows: Collection[int]) -> Snapshot:
+        """Its latest snapshot, with the states of at least these runs."""
+        return series.load(rows, together=True) if self.shared else on_leader(series.load)
 
     def run_key(self, job: Job, spec: RunSpec) -> curves.RunKey:
         return curves.run_key(self.config["sweep"], job.overrides_of(spec), spec.seed)
@@ -109,7 +131,7 @@ class Workdir:
         _warn_of_mixed_rules(self.path, list(held.values()), runs)
         timing = {k: results["timing"].get(k, 0.0) + v for k, v in cohort.timing.items()}
         matrices = confusions(cohort, rows) if job.stage == "runs" else {}
-        on_leader(lambda: self._keep_arrays(cohort, matrices))
+        self.write(lambda: self._keep_arrays(cohort, matrices))
         self.update(
             **{job.stage: sorted(results[job.stage] + runs, key=lambda run: run["seed"])},
             timing=results["timing"] | timing,
@@ -171,7 +193,11 @@ def stored_results(path: Path) -> Results | None:
     if not (path / FILENAME).exists():
         names = [name for name in (CHECKPOINTS, curves.FILENAME) if (path / name).exists()]
         if not (path / "figures/.drawn").exists():  # That file lists the figures that are ours.
-            names += [f"figures/{file.name}" for file in sorted(path.glob("figures/*.p[dn][fg]"))]
+            names += [
+                f"figures/{file.name}"
+                for file in children(path / "figures")
+                if file.suffix in (".pdf", ".png")
+            ]
         if names:
             raise UserError(f"{path} holds {names[0]}, but no {FILENAME} to say whose. {REMEDY}")
         return None
@@ -183,7 +209,7 @@ def stored_results(path: Path) -> Results | None:
 
 def stopped_seeds(path: Path, results: Results) -> set[int]:
     """Those with a checkpoint and no finished run."""
-    groups = (path / CHECKPOINTS).glob("*-*")
+    groups = children(path / CHECKPOINTS)
     saved = {
         spec.seed for group in groups for series in find_series(group) for spec in series.specs
     }
@@ -242,29 +268,19 @@ def _stop_requests() -> Iterator[threading.Event]:
 def open_workdir(path: Path, fresh: Results, check: Callable[[Results], None]) -> Iterator[Workdir]:
     """Locks a folder for the experiment whose empty results are `fresh`.
 
-    `check` refuses stored results that are another experiment's. The system frees the lock however
-    its holder dies.
+    `check` refuses stored results that are another experiment's.
     """
     with contextlib.ExitStack() as stack:
-
-        def lock() -> None:
-            try:
-                path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(path / ".lock", blocking=False))
-            except filelock.Timeout:
-                raise UserError(
-                    f"Another process is using {path}. Wait, or choose another workdir."
-                ) from None
-            except OSError as error:
-                raise UserError(f"Cannot write to {path}: {error.strerror}. {REMEDY}") from None
-
-        on_leader(lock)
+        on_leader(lambda: stack.enter_context(locked(path)))
         results = on_leader(lambda: _results_so_far(path, fresh, check))
+        # Only now, so that a command with a mistake in it does not stop a job that is running.
+        claim = Claim(path, on_leader(lambda: Claim.make(path).token))
+        shared = not largest(not claim.holds())[0]
         earlier: Earlier = {}
         if "scoring" not in results["config"]:  # That key came with the corrections.
             earlier = on_leader(lambda: earlier_checkpoints(path, path / CHECKPOINTS))
         stop = stack.enter_context(_stop_requests())
-        workdir = Workdir(path, fresh["config"], results, stop, earlier)
+        workdir = Workdir(path, fresh["config"], results, stop, earlier, claim, shared)
         workdir.update()  # At once, since it says which experiment the checkpoints belong to.
         # Checkpoints hold an unfinished run's points, so the file can drop them and start over.
         on_leader(lambda: curves.keep_runs(path, results["config"]["sweep"], results["runs"]))

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 import bcl_jax
 from bcl_jax.experiment.build import config_job, load_data
 from bcl_jax.training import programs
-from bcl_jax.training.devices import Devices
+from bcl_jax.training.devices import Call, Devices
 from bcl_jax.training.job import Job, run_specs
 from bcl_jax.training.loop import run_job
 from benchmarks.speed.cases import BATCH, CONFIGS, EPOCHS, STEPS, TASKS, Case
@@ -49,10 +49,10 @@ class Runner:
 
     def _start_last_task(self) -> None:
         devices, seeds = self._devices, np.arange(self.at_once, dtype=np.int32)
-        self._runs = devices.call(programs.init, devices.scatter((seeds, {})))
+        self._runs = devices.queue(Call(programs.init, devices.scatter((seeds, {}))))
         *earlier, self._task = self._job.stream.train_tasks(put=devices.share)
         for task in earlier:
-            self._runs = devices.call(programs.end_task, (self._runs,), (task,), donate=True)
+            self._runs = devices.queue(Call(programs.end_task, (self._runs,), (task,), donate=True))
 
     def seconds_per_update(self, batches: int) -> float:
         """Per seed of the first that train together, through the programs that the run compiled."""
@@ -61,13 +61,14 @@ class Runner:
         devices, job, task = self._devices, self._job, self._task
         # Batches past the epoch's end wrap around with weight 0, and take the same matmuls.
         bounds = 0, batches, 0, job.schedule.epoch_sizes[-1], 0, batches
-        chunk = devices.share(programs.Chunk(*np.array(bounds, np.int32)))
-        order = devices.call(programs.shuffle, (self._runs.seed,), (task, chunk))
-        self._runs, *_ = devices.call(
-            programs.advance, (self._runs, order), (task, chunk), donate=True
+        shared = task, programs.Span(*np.array(bounds, np.int32))
+        order = devices.queue(Call(programs.shuffle, (self._runs.seed,), shared))
+        devices.wait()
+        self._runs, *_ = devices.queue(
+            Call(programs.advance, (self._runs, order), shared, donate=True)
         )
-        seconds = devices.last_seconds / (batches * job.learner.updates_per_batch)
+        seconds = devices.wait() / (batches * job.learner.updates_per_batch)
         if self._case.method == "ewc":
-            self._runs = devices.call(programs.end_task, (self._runs,), (task,), donate=True)
-            seconds += devices.last_seconds / (EPOCHS * job.stream.sizes[-1] / BATCH)
+            self._runs = devices.queue(Call(programs.end_task, (self._runs,), (task,), donate=True))
+            seconds += devices.wait() / (EPOCHS * job.stream.sizes[-1] / BATCH)
         return seconds / self.at_once

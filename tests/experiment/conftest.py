@@ -21,4 +21,4 @@ def run(tmp_path, capsys):
 
 @pytest.fixture
 def no_compiling(monkeypatch):
-    monkeypatch.setattr(Devices, "call", lambda *args, **kwargs: pytest.fail("It compiled."))
+    monkeypatch.setattr(Devices, "prepare", lambda *args, **kwargs: pytest.fail("It compiled."))

@@ -86,10 +86,10 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(home, unbro
     finish(start(home, "killed", "SIGTERM@2"), 75)
     assert saved() == ["task-0-step-2"]
     finish(start(home, "killed", "save@1"), -signal.SIGKILL)
-    assert saved() == ["task-0-step-2", "task-1-step-0.orbax-checkpoint-tmp"]
+    assert saved("task-1-*/*") == ["runs-0-6.orbax-checkpoint-tmp"]
     output = finish(start(home, "killed", "full@4"), 1)
     assert "File too large" in output and "What was saved before is intact" in output
-    assert saved("task-*[0-9]") == ["task-0-step-2"]
+    assert toys.latest_snapshot(home / "killed")[:2] == (0, 2)
     finish(start(home, "killed", "SIGKILL@8", "--config.checkpoint.seconds=0"), -signal.SIGKILL)
     assert saved() == ["task-1-step-1", "task-1-step-2"]
     assert "Resuming after 1 tasks and 2 steps" in finish(start(home, "killed"))

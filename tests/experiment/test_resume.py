@@ -16,7 +16,9 @@ from bcl_jax.experiment.build import config_job
 from bcl_jax.experiment.config import update
 from bcl_jax.experiment.run import stored_config
 from bcl_jax.training import cohort
-from bcl_jax.training.checkpoints import Series, named_leaves
+from bcl_jax.training.checkpoints import Series
+from bcl_jax.training.job import RunSpec
+from bcl_jax.training.snapshots import named_leaves
 
 FORMAT_1 = Path(toys.__file__).with_name("format_1")
 LAYOUTS = json.loads((FORMAT_1 / "states.json").read_bytes())
@@ -85,7 +87,7 @@ def test_what_cannot_be_resumed_is_explained_and_left_alone(saved, damage):
         flip_a_bit(checkpoint(workdir, "task-1-step-7"))
         (checkpoint(workdir, "task-1-step-0") / "manifest.ocdbt").write_bytes(b"")
     elif damage in ("index", "newer"):
-        index.write_text('{"format": 3}' if damage == "newer" else '{"for')
+        index.write_text('{"format": 4}' if damage == "newer" else '{"for')
     elif damage == "no index":
         index.unlink()
     elif damage == "results":
@@ -215,11 +217,12 @@ def test_given_tasks_of_an_earlier_workdir_keep_their_normalisation(tmp_path):
 @pytest.mark.parametrize("name", ["lr[0.1]", "a\\b", "gs:", "a.__lock", "*?#% 中"])
 def test_checkpoints_are_written_and_read_under_any_name(saved, name, tmp_path):
     snapshot = toys.latest_snapshot(saved[0])
-    series = Series.of(tmp_path / name, [])
+    series = Series.of(tmp_path / name, [RunSpec(0, {}), RunSpec(1, {})])
     for step in (8, 9, 10):
         series.save(snapshot._replace(step=step))
+    series.prune(2)
     assert series.positions() == [(1, 9), (1, 10)]
-    assert len(list(series.folder.glob("task-*/default/manifest.ocdbt"))) == 2
+    assert len(list(series.folder.glob("task-*/runs-0-2/manifest.ocdbt"))) == 2
     np.testing.assert_equal(series.load()[:3], snapshot._replace(step=10)[:3])
 
 

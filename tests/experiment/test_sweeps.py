@@ -83,7 +83,6 @@ def test_a_mistake_in_a_sweep_is_found_first(run, flags, message, tmp_path):
     assert (code, message in output, (tmp_path / "run").exists()) == (2, True, False), output
 
 
-@pytest.mark.usefixtures("no_compiling")
 def test_a_dry_run_counts_and_writes_nothing(run, tmp_path):
     flags = f"--sweep={RATE}=1,2,3 --sweep=train.batch_size=3,8 --config.runs_at_once=2 --dry-run"
     code, output = run(*flags.split())

@@ -14,7 +14,7 @@ import toys
 import bcl_jax as bj
 from bcl_jax.methods.table import METHODS
 from bcl_jax.training.checkpoints import Series
-from bcl_jax.training.devices import hoist_weights
+from bcl_jax.training.compiling import trace
 from bcl_jax.training.job import make_job, run_specs
 from bcl_jax.training.loop import run_job
 
@@ -77,7 +77,7 @@ def test_it_learns_resumes_exactly_and_remembers_if_it_claims_to(name, tmp_path)
     class SaveOnce(bj.Callback):
         def on_progress(self, event):
             if event.task == 1 and not series.positions():
-                series.save(event._cohort.snapshot())
+                series.save(event._cohort.snapshot()())
 
     unbroken = next(run_job(job, specs, [SaveOnce()]))
     assert unbroken.scores.test.diagonal(0, 1, 2).min() >= 0.95
@@ -147,8 +147,7 @@ def test_frozen_weights_are_neither_in_its_state_nor_constants_of_its_programs(n
         state, _ = learner.update(state, task.take(jnp.arange(8)), toys.clock(1), key)
         return learner.end_task(state, task, key)
 
-    function, weights = hoist_weights(program, (KEY, task))
-    traced = jax.jit(function).trace(weights, KEY, task)
+    traced, weights = trace(program, (KEY, task), "cpu")
     assert (17, 12) in [leaf.shape for leaf in weights.values()]
     assert (17, 12) not in [leaf.shape for leaf in jax.tree.leaves(traced.out_info)]
     constants = [line for line in traced.lower().as_text().splitlines() if "constant dense" in line]

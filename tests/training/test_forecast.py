@@ -33,6 +33,7 @@ def test_dearer_tasks_and_waiting_runs_count_from_the_start(backlog, others, mon
         timing={"compile_seconds": 0.0, "train_seconds": 0.0},
         specs=[0],
         position=0,
+        roomy=True,
         last_task=3,
         time_step=lambda task, seconds: STEP_SECONDS[task] / 2,  # As on a machine that was idle.
         time_task_end=lambda: TASK_END,

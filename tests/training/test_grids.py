@@ -60,7 +60,7 @@ def test_a_bad_grid_is_refused(learner, grid, message):
 def test_cohorts_cover_the_runs_in_the_fewest_parts_that_fit(runs, capacity, devices):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "device_count", lambda: devices)
-        parts = footprint.Footprint(0, 1, capacity).cohorts(runs)
+        parts = footprint.cut(runs, capacity)
     assert [run for part in parts for run in part] == list(range(runs))
     assert (max(map(len, parts)) <= capacity, len(parts)) == (True, -(-runs // capacity))
 
@@ -73,15 +73,8 @@ def test_large_networks_take_turns_on_few_cores(monkeypatch, cores, width, in_tu
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     learner = bj.finetune(toys.problem_for(STREAM, width=width, depth=2), optax.sgd(0.1))
     job = make_job(lambda: learner, STREAM, {}, epochs=1, batch_size=8, steps=None)
-    assert (footprint.estimate_footprint(job).capacity == jax.device_count()) == in_turn
-    assert footprint.estimate_footprint(dataclasses.replace(job, runs_at_once=5)).capacity == 5
-
-
-def test_the_capacity_follows_the_devices_memory(monkeypatch):
-    job = make_job(replay, STREAM, {"rate": [0.1]}, epochs=1, batch_size=8, steps=None)
-    shared, per_run, _ = footprint.estimate_footprint(job)
-    monkeypatch.setattr(footprint, "device_bytes", lambda: (shared + 3.5 * per_run) / 0.8)
-    assert footprint.estimate_footprint(job).capacity == 3 * jax.device_count()
+    assert (len(footprint.plan_cohorts(job, 2 * jax.device_count())) == 2) == in_turn
+    assert footprint.plan_cohorts(dataclasses.replace(job, runs_at_once=1000), 5) == [range(5)]
 
 
 def test_validation_rows_are_stratified_and_never_trained_on_or_stored():
@@ -122,9 +115,9 @@ def test_keys_empty_arrays_and_half_floats_survive_a_checkpoint(tmp_path):
 
     job = job_with(lambda key: (key, jnp.zeros((0, 3)), jax.random.normal(key, (2,), "bfloat16")))
     cohort, series = Cohort(job, [RunSpec(0, {})]), Series.of(tmp_path, [RunSpec(0, {})])
-    series.save(cohort.snapshot())
+    series.save(cohort.snapshot()())
     other = Cohort(job, [RunSpec(1, {})], series.load())
-    np.testing.assert_equal(other.snapshot().leaves, cohort.snapshot().leaves)
+    np.testing.assert_equal(other.snapshot()().leaves, cohort.snapshot()().leaves)
     assert other.state()[1][0] == cohort.state()[1][0]
     with pytest.raises(bj.UserError, match=r"state\[1\]\[1\] is float32\[0, 3\] there and absent"):
         Cohort(job_with(lambda key: (key,)), [RunSpec(0, {})], series.load())

@@ -105,7 +105,7 @@ def test_results_do_not_depend_on_how_steps_are_chunked(monkeypatch):
         )
     chex.assert_trees_all_equal(*states)
     assert [report.step for report in reports[0]] == list(range(1, 25))
-    assert len(reports[1]) == 5
+    assert len(reports[1]) == 6  # Four epochs, and one step to time each of two programs.
     assert reports[1][-1][:4] == (1, 2, 24, 24)
 
 

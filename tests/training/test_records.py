@@ -10,7 +10,7 @@ import toys
 import bcl_jax as bj
 from bcl_jax.common.confusion import read_confusion
 from bcl_jax.training.job import make_job
-from bcl_jax.training.memory_estimate import stored_bytes
+from bcl_jax.training.records import stored_bytes
 
 DATA = toys.blobs()
 UNEVEN = bj.split_stream(DATA, 3, first_classes=4, order=[5, 4, 3, 2, 1, 0])

@@ -1,0 +1,68 @@
+"""Folders in a bucket, as `gs://name/folder` or `s3://name/folder`, through fsspec.
+
+Such a path is a `UPath`, which has the methods of `pathlib.Path`. A bucket writes whole objects
+atomically, and can neither append, nor rename a folder, nor lock.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bcl_jax.common.errors import StorageError, UserError
+
+EXTRAS = {"gs": "gcs", "s3": "s3"}
+"""The extra that each scheme needs."""
+
+
+def is_url(name: str) -> bool:
+    return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", name))
+
+
+def in_bucket(path: object) -> bool:
+    return getattr(path, "protocol", None) in EXTRAS
+
+
+def bucket_path(url: str) -> Path:
+    """The folder at `url`, once its bucket has answered."""
+    scheme, _, rest = url.partition("://")
+    if scheme not in EXTRAS or not rest.partition("/")[0]:
+        raise UserError(f"{url} is neither a local path, nor gs://BUCKET/… or s3://BUCKET/….")
+    try:
+        from upath import UPath
+
+        # Other hosts write here too, so no listing may be remembered.
+        path: Any = UPath(url, use_listings_cache=False)
+        reached = path.exists() or path.fs.exists(rest.partition("/")[0])
+    except ImportError:
+        raise UserError(f'{url} needs an extra: pip install ".[{EXTRAS[scheme]}]".') from None
+    except Exception as error:  # Each client has errors of its own, such as for no credentials.
+        raise UserError(f"Cannot reach {url}: {error}.") from None
+    if not reached:
+        raise UserError(f"The bucket of {url} does not exist, or your credentials cannot list it.")
+    return path
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure of the disk, or any of a bucket's client, into a `StorageError`."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except Exception as error:
+        if not (isinstance(error, OSError) or in_bucket(path)):
+            raise
+        raise StorageError.writing(path, error) from error
+
+
+def copy_tree(source: Path, target: Path) -> None:
+    """Copies a folder into a bucket, out of one or within one."""
+    for child in source.iterdir():
+        if child.is_dir():
+            copy_tree(child, target / child.name)
+            continue
+        if not in_bucket(target):
+            target.mkdir(parents=True, exist_ok=True)
+        (target / child.name).write_bytes(child.read_bytes())

@@ -1,0 +1,77 @@
+"""From a function to an executable, which compiles in the background."""
+
+import concurrent.futures
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from bcl_jax.common.convolutions import with_fast_convolutions
+from bcl_jax.common.pytrees import PyTree
+
+_COMPILERS = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="bcl_jax_compiler")
+
+
+class Traced(NamedTuple):
+    """A program whose first argument is `weights`, the arrays that its function closed over."""
+
+    program: jax.stages.Traced
+    weights: dict[int, Any]
+
+
+def shapes(tree: PyTree, sharding: jax.sharding.Sharding | None = None) -> PyTree:
+    """The shape and type that each leaf has on a device."""
+
+    def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        weak = getattr(leaf, "weak_type", False)
+        return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding, weak_type=weak)
+
+    return jax.tree.map(shape, tree)
+
+
+def trace(
+    function: Callable[..., Any],
+    arguments: Sequence[PyTree],
+    platform: str,
+    *,
+    donate: bool = False,
+    weights_sharding: jax.sharding.Sharding | None = None,
+    out_sharding: jax.sharding.Sharding | None = None,
+) -> Traced:
+    """Traces `function` for a platform. With `donate` it may overwrite its first argument.
+
+    `jit` would write frozen or initial weights into the program as constants, which takes time and
+    a copy per program, and ties the compilation cache to their values. So they become arguments.
+    """
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    jaxpr = with_fast_convolutions(closed.jaxpr) if platform == "cpu" else closed.jaxpr
+    # Small NumPy tables, such as the normalisation, are better folded in.
+    weights = {
+        index: constant
+        for index, constant in enumerate(closed.consts)
+        if jnp.issubdtype(constant.dtype, jnp.floating)
+        and (isinstance(constant, jax.Array) or constant.size > 1024)
+    }
+
+    def program(weights: dict[int, jax.Array], *arguments: PyTree) -> Any:
+        constants = [weights.get(index, constant) for index, constant in enumerate(closed.consts)]
+        leaves = jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
+
+    jitted = jax.jit(program, donate_argnums=1 if donate else (), out_shardings=out_sharding)
+    return Traced(jitted.trace(shapes(weights, weights_sharding), *arguments), weights)
+
+
+def start_compiling(traced: Traced) -> concurrent.futures.Future[jax.stages.Compiled]:
+    """XLA frees Python's lock as it compiles, so the caller can trace the next program."""
+    return _COMPILERS.submit(traced.program.lower().compile)
+
+
+def compile_hoisted(function: Callable[..., Any], arguments: Sequence[PyTree]) -> Any:
+    """`function` as `trace` has it, compiled for the default device."""
+    program, weights = trace(function, arguments, jax.default_backend())
+    return functools.partial(program.lower().compile(), jax.device_put(weights))
