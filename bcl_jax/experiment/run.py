@@ -35,9 +35,11 @@ from bcl_jax.experiment.identity import (
 )
 from bcl_jax.experiment.registry import file_hashes
 from bcl_jax.experiment.sweep import Group, method_configs, sweep_groups, sweep_values
+from bcl_jax.report.plotting import load_in_background
 from bcl_jax.report.writing import write_main_figures
 from bcl_jax.training.callbacks import (
     Callback,
+    Event,
     Progress,
     checked_callbacks,
     config_callbacks,
@@ -178,10 +180,16 @@ def run_experiment(
     return fill_workdir(make_experiment(for_workdir(config, path)), path, callbacks)
 
 
+class _LoadPlotting(Callback):
+    def on_start(self, event: Event) -> None:
+        load_in_background()
+
+
 def fill_workdir(experiment: Experiment, path: Path, callbacks: Sequence[Callback]) -> Results:
     """`run_experiment`, once the config has been checked."""
     config, fresh, groups = experiment.config, experiment.empty_results(), experiment.groups
-    callbacks = [*callbacks, *experiment.callbacks]
+    draws = config.figures and is_leader()
+    callbacks = [*callbacks, *experiment.callbacks, *([_LoadPlotting()] if draws else [])]
     shared = identity(config), config.sweep, config.curves.to_dict(), experiment.seeds
     if not all_agree((shared, fresh["data_sha256"])):
         raise UserError("The processes differ in their config or data. Give all of them the same.")
@@ -200,7 +208,7 @@ def fill_workdir(experiment: Experiment, path: Path, callbacks: Sequence[Callbac
         runs = _complete(experiment, "runs", groups, workdir, callbacks)
         workdir.update(selection=winners(workdir.results))
         selection = own_winners()
-    if config.figures and is_leader():
+    if draws:
         write_main_figures(path)
     return {
         **workdir.results,

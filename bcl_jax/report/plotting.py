@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import importlib
 import io
 import textwrap
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -46,6 +48,16 @@ _SETTINGS: Any = {
     "text.parse_math": False,  # Labels hold users' names.
     "pdf.fonttype": 42,  # Publishers refuse the default Type 3 fonts.
 }
+
+
+def load_in_background() -> None:
+    """Imports what drawing needs, while the caller waits for something else."""
+
+    def load() -> None:
+        for name in ("figure", "style", "backends.backend_agg", "backends.backend_pdf"):
+            importlib.import_module(f"matplotlib.{name}")
+
+    threading.Thread(target=load, name="bcl_jax_imports").start()
 
 
 def style(index: int, sharers: int = 0) -> dict[str, Any]:

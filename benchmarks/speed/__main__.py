@@ -1,10 +1,13 @@
 """python -m benchmarks.speed [--networks MLP400] [--methods bcl gem] [--no-full-run]
 
 python -m benchmarks.speed --avalanche PATH/TO/python
+python -m benchmarks.speed --against CHECKOUT
+python -m benchmarks.speed --convolutions
 """
 
 import argparse
 import shutil
+from pathlib import Path
 
 from benchmarks.speed.cases import CONFIGS, METHODS
 
@@ -18,9 +21,26 @@ if __name__ == "__main__":
         metavar="PYTHON",
         help="only compare er with Avalanche's Replay, run by this interpreter with avalanche-lib",
     )
+    parser.add_argument(
+        "--against",
+        type=Path,
+        metavar="CHECKOUT",
+        help="only compare a full run with that of another commit",
+    )
+    parser.add_argument(
+        "--convolutions", action="store_true", help="only compare a ResNet's steps with bare jit's"
+    )
     arguments = parser.parse_args()
-    # The imports come only now, so that --help and --avalanche need no PyTorch.
-    if arguments.avalanche is None:
+    # The imports come only now, so that only the comparison with PyTorch needs it.
+    if arguments.against:
+        from benchmarks.speed.full_run import full_run_table
+
+        print(full_run_table(arguments.against))
+    elif arguments.convolutions:
+        from benchmarks.speed.convolutions import convolution_table
+
+        print(convolution_table())
+    elif arguments.avalanche is None:
         from benchmarks.speed.measure import measure
 
         measure(arguments.networks, arguments.methods, full_run=not arguments.no_full_run)

@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import tomllib
+import types
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax import cli
+from bcl_jax.cli import startup
 from bcl_jax.methods.table import METHODS
 
 ROOT = Path(__file__).parents[2]
@@ -199,3 +201,19 @@ def test_empty_entries_leave_the_compilation_cache():
     (folder / "whole-cache").write_text("program")
     cli.main(["methods"])
     assert ((folder / "empty-cache").exists(), (folder / "whole-cache").exists()) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "home", "used"), [(1, "a", True), (2, "a", False), (1, "file", False)]
+)
+def test_the_compilation_cache_needs_one_host_and_a_home_to_write_to(
+    hosts, home, used, tmp_path, monkeypatch
+):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / home))
+    settings = {"jax_compilation_cache_dir": None}
+    config = types.SimpleNamespace(values=settings, update=settings.__setitem__)
+    monkeypatch.setattr(startup, "jax", types.SimpleNamespace(config=config))
+    startup.use_compilation_cache(several_hosts=hosts > 1)
+    assert bool(settings["jax_compilation_cache_dir"]) == used
+    assert settings["jax_persistent_cache_enable_xla_caches"] == "none"

@@ -13,6 +13,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
+from bcl_jax.training.checkpoints import find_series
 
 DRIVER = Path(toys.__file__).with_name("driver.py")
 LAUNCHER = DRIVER.parents[1] / "launch/main.py"
@@ -77,6 +78,23 @@ def assert_same_to_rounding(workdir, unbroken):
     assert (runs, [run[2] for run in runs]) == (expected, [10] * 6)
 
 
+def assert_same_weights(workdir, unbroken, runs=6):
+    """For runs that trained in other company."""
+
+    def states(folder):
+        for series in find_series(next((folder / "checkpoints").iterdir())):
+            snapshot = series.load()
+            yield from (
+                (spec, snapshot.select([row]).leaves) for row, spec in enumerate(series.specs)
+            )
+
+    ours, theirs = dict(states(workdir)), dict(states(unbroken))
+    assert len(ours) == runs
+    for spec, leaves in ours.items():
+        for name, leaf in leaves.items():
+            np.testing.assert_allclose(leaf, theirs[spec][name], rtol=0, atol=1e-5, err_msg=name)
+
+
 def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(home, unbroken):
     def saved(pattern="task-*"):
         return sorted(path.name for path in home.glob(f"killed/checkpoints/*/*/{pattern}"))
@@ -113,36 +131,46 @@ def test_six_runs_on_four_devices_match_one_device(home, unbroken):
     assert bj.read_results(home / "four")["environments"][0]["devices"] == ["cpu"] * 4
 
 
-def test_two_hosts_stop_together_and_one_host_goes_on_from_a_moved_folder(home, unbroken):
-    def hosts(*fates):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
-        # Four devices in all, so two rows are padding. Only the leader's workdir may be used.
-        return [
-            start(
-                home,
-                f"host{index}",
-                fate,
-                f"--distributed={address},2,{index}",
-                devices=2,
-                JAX_COORDINATOR_BIND_ADDRESS=address,
-            )
-            for index, fate in enumerate(fates)
-        ]
+def hosts(home, workdirs, fates, *flags):
+    """Two processes with two devices each."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    return [
+        start(
+            *(home, workdir, fate, f"--distributed={address},2,{index}", *flags),
+            devices=2,
+            JAX_COORDINATOR_BIND_ADDRESS=address,
+        )
+        for index, (workdir, fate) in enumerate(zip(workdirs, fates, strict=True))
+    ]
 
-    for process in hosts("none", "SIGTERM@7"):
+
+def test_two_hosts_save_their_own_runs_and_stop_together(home, unbroken):
+    # Four devices in all, so two rows are padding.
+    for process in hosts(home, ["host0"] * 2, ["none", "SIGTERM@7"]):
         finish(process, 75)
-    assert toys.latest_snapshot(home / "host0")[:2] == (1, 2)
+    shards = sorted(p.name for p in home.glob("host0/checkpoints/*/*/task-1-step-2/*[0-9]"))
+    assert shards == ["runs-0-4", "runs-4-6"]
     shutil.copytree(home / "host0", home / "moved")
 
-    leader, follower = map(finish, hosts("none", "none"))
+    # Three runs at once take other rows than those of the shards.
+    both = hosts(home, ["host0"] * 2, ["none"] * 2, "--config.runs_at_once=3")
+    leader, follower = map(finish, both)
     assert ("Resuming" in leader, "Results" in leader, "Results" in follower) == (True, True, False)
-    assert not (home / "host1").exists()
     assert bj.read_results(home / "host0")["environments"][0]["hosts"] == 2
-    assert_same_to_rounding(home / "host0", unbroken)
+    assert_same_weights(home / "host0", unbroken)
 
     assert "Resuming" in finish(start(home, "moved"))
     assert_same_to_rounding(home / "moved", unbroken)
+
+
+def test_hosts_that_share_each_run_but_no_folder_go_through_the_leader(home, unbroken):
+    flags = "--config.runs_at_once=1", "--config.seeds=1"
+    for fates, code in (["SIGTERM@7", "none"], 75), (["none"] * 2, 0):
+        for process in hosts(home, ["leader", "follower"], fates, *flags):
+            finish(process, code)
+    assert not (home / "follower").exists()
+    assert_same_weights(home / "leader", unbroken, runs=2)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs a full disk.")

@@ -64,3 +64,11 @@ def test_a_model_with_the_wrong_outputs_is_refused():
     )
     with pytest.raises(bj.UserError, match="needs 4 outputs"):
         jax.eval_shape(problem.init, jax.random.key(0))
+
+
+def test_the_winning_output_is_numpys_with_ties_and_numbers_that_are_not_finite():
+    logits = np.array([[1, 3, 3], [-np.inf] * 3, [0, np.nan, np.inf], [2, np.inf, np.inf]], "f4")
+    zeros = np.zeros(4, np.int32)
+    batch = bj.Batch(logits, zeros, zeros, np.ones(4))
+    found = bj.Scenario("class", [3]).predictions(logits, batch, 0)
+    assert found.tolist() == logits.argmax(axis=1).tolist()

@@ -15,8 +15,10 @@ import bcl_jax as bj
 from bcl_jax.methods.table import METHODS
 from bcl_jax.training.checkpoints import Series
 from bcl_jax.training.compiling import trace
+from bcl_jax.training.devices import Devices
 from bcl_jax.training.job import make_job, run_specs
 from bcl_jax.training.loop import run_job
+from bcl_jax.training.preparation import first_call, later_calls
 
 pytestmark = pytest.mark.parametrize("name", METHODS)
 STREAM = bj.split_stream(toys.blobs(), 3)
@@ -135,6 +137,14 @@ def test_padding_does_not_count(name):
 def test_its_state_keeps_its_types_when_the_network_computes_in_bfloat16(name):
     problem = dataclasses.replace(toys.problem_for(STREAM), compute_dtype="bfloat16")
     bj.check_learner(build(name, problem), STREAM)
+
+
+def test_its_programs_lower_for_cuda_and_tpu(name):
+    devices = Devices(job_of(name, STREAM, 1, 0.001)[0], 2)
+    calls = later_calls(devices, devices.trace(first_call(devices)).program.out_info[0], 8)
+    for call in {call.program: call for call in calls.values()}.values():
+        lowered = devices.trace(call).program.lower(lowering_platforms=("cuda", "tpu"))
+        assert "callback" not in lowered.as_text()  # It would make each step wait for the host.
 
 
 def test_frozen_weights_are_neither_in_its_state_nor_constants_of_its_programs(name):

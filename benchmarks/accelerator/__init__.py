@@ -1,0 +1,1 @@
+"""Training on an accelerator, or its bounds from compiling for one: docs/accelerators.md."""

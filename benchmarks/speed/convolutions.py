@@ -1,0 +1,86 @@
+"""A user's own convolutional network in the training loop, against one `jit` call per step."""
+
+import functools
+import time
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+import bcl_jax
+from bcl_jax.report.markup import markdown_grid
+from bcl_jax.training.cohort import Cohort
+from bcl_jax.training.job import RunSpec, make_job
+
+BATCH, STEPS, ROUNDS = 20, 15, 7
+
+
+class SlimResNet(nn.Module):
+    """A ResNet-18 of 20 to 160 channels, in plain Flax."""
+
+    outputs: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        def layer(x: jax.Array, channels: int, size: int = 3, stride: int = 1) -> jax.Array:
+            convolution = nn.Conv(channels, (size, size), stride, size // 2, use_bias=False)
+            return nn.BatchNorm(use_running_average=not train)(convolution(x))
+
+        x = nn.relu(layer(x, 20))
+        for channels in (20, 20, 40, 40, 80, 80, 160, 160):
+            stride = channels // x.shape[-1]
+            residual = layer(nn.relu(layer(x, channels, 3, stride)), channels)
+            x = nn.relu(residual + (x if stride == 1 else layer(x, channels, 1, stride)))
+        return nn.Dense(self.outputs)(x.mean(axis=(1, 2)))
+
+
+def _bare(x: np.ndarray, y: np.ndarray) -> Callable[[], float]:
+    model, inputs = SlimResNet(10), jax.device_put(x[:BATCH] / np.float32(255))
+    variables = jax.jit(functools.partial(model.init, train=False))(jax.random.key(0), inputs)
+
+    def loss(params: dict, stats: dict, x: jax.Array) -> tuple[jax.Array, dict]:
+        logits, stats = model.apply({"params": params, **stats}, x, True, mutable="batch_stats")
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y[:BATCH]).mean(), stats
+
+    @jax.jit
+    def step(params: dict, stats: dict, x: jax.Array) -> tuple[dict, dict]:
+        gradient, stats = jax.grad(loss, has_aux=True)(params, stats, x)
+        return optax.tree.add_scale(params, -0.01, gradient), stats
+
+    def seconds() -> float:
+        state = variables["params"], {"batch_stats": variables["batch_stats"]}
+        start = time.perf_counter()
+        for _ in range(STEPS):
+            state = step(*state, inputs)
+        jax.block_until_ready(state)
+        return (time.perf_counter() - start) / STEPS
+
+    return seconds
+
+
+def _ours(x: np.ndarray, y: np.ndarray) -> Callable[[], float]:
+    stream = bcl_jax.task_stream([(x, y, x[:BATCH], y[:BATCH])])
+    learner = bcl_jax.finetune(bcl_jax.Recipe(SlimResNet).problem(stream), optax.sgd(0.01))
+    job = make_job(lambda: learner, stream, {}, epochs=1000, batch_size=BATCH, steps=None)
+    cohort = Cohort(job, [RunSpec(0, {})])
+
+    def seconds() -> float:
+        first, start = cohort.step, time.perf_counter()
+        while cohort.step < first + STEPS:
+            cohort.advance()
+        return (time.perf_counter() - start) / (cohort.step - first)
+
+    return seconds
+
+
+def convolution_table() -> str:
+    """Medians of interleaved rounds, after one that compiles."""
+    x = np.random.default_rng(0).integers(0, 256, (BATCH * STEPS, 32, 32, 3), np.uint8)
+    timers = [make(x, np.arange(len(x)) % 10) for make in (_bare, _ours)]
+    rounds = np.array([[timer() for timer in timers] for _ in range(ROUNDS + 1)])[1:]
+    times, ratios = np.median(rounds, axis=0), np.median(rounds / rounds[:, :1], axis=0)
+    rows = zip(("one jit call per step", "bcl_jax"), times, ratios, strict=True)
+    header = "Slim ResNet-18", "ms per step", "Relative time"
+    return markdown_grid([header, *((name, f"{1000 * s:.0f}", f"{r:.2f}") for name, s, r in rows)])
