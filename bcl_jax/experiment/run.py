@@ -162,7 +162,7 @@ def run_experiment(
 
     Args:
         config: from `load_config` or `make_config`.
-        workdir: the folder for results, curves, checkpoints and figures.
+        workdir: the folder, or a bucket's URL, for results, curves, checkpoints and figures.
         on_progress: called every few seconds.
         callbacks: hear of training as it goes, and may stop it.
 

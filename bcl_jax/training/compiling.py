@@ -66,9 +66,13 @@ def trace(
     return Traced(jitted.trace(shapes(weights, weights_sharding), *arguments), weights)
 
 
-def start_compiling(traced: Traced) -> concurrent.futures.Future[jax.stages.Compiled]:
-    """XLA frees Python's lock as it compiles, so the caller can trace the next program."""
-    return _COMPILERS.submit(traced.program.lower().compile)
+def start_compiling(traced: Traced, hasty: bool) -> concurrent.futures.Future[jax.stages.Compiled]:
+    """XLA frees Python's lock as it compiles, so the caller can trace the next program.
+
+    `hasty` has LLVM optimise less, which saves 40% of the time for a CPU's program.
+    """
+    options: Any = {"xla_backend_optimization_level": 1} if hasty else None
+    return _COMPILERS.submit(traced.program.lower().compile, options)
 
 
 def compile_hoisted(function: Callable[..., Any], arguments: Sequence[PyTree]) -> Any:

@@ -55,6 +55,13 @@ def _trace(job: Job) -> _Traced:
     return _Traced(set(marks_in(jaxpr)), capacities, reads_last)
 
 
+def traced(job: Job) -> _Traced:
+    """It traces once per job, so the loop asks early, while it waits for the devices."""
+    if job not in _TRACED:
+        _TRACED[job] = _trace(job)
+    return _TRACED[job]
+
+
 def _extreme_sizes(stream: Stream) -> tuple[int, int]:
     """The least and the greatest size that a task of a split can have under any class order."""
     tasks = stream.train_tasks(put=lambda arrays: arrays)
@@ -84,9 +91,7 @@ def corrections(job: Job, earlier_tasks: int | None = None, any_order: bool = Fa
         earlier_tasks: for a run that an earlier version began, the tasks that it finished there.
         any_order: whether each seed draws a class order. All then get one list, and stay pooled.
     """
-    if job not in _TRACED:
-        _TRACED[job] = _trace(job)
-    names, capacities, reads_last = _TRACED[job]
+    names, capacities, reads_last = traced(job)
     if any(_shares_differ(job.stream, size, reads_last, any_order) for size in capacities):
         names = names | {"memory_shares"}
     if earlier_tasks is not None:

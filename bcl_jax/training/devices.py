@@ -54,6 +54,8 @@ class Call(NamedTuple):
     shared: tuple[Any, ...] = ()
     donate: bool = False
     """Whether the first argument is overwritten."""
+    rare: bool = False
+    """Whether it runs so seldom that compiling it takes longer."""
 
 
 class Program(NamedTuple):
@@ -80,6 +82,7 @@ class Devices:
         groups, width, each = self.layout
         grid = np.array(devices[: groups * width]).reshape(groups, width)
         self._mesh = Mesh(grid, ("runs", EXAMPLES_AXIS))
+        self._platform = devices[0].platform
         self.rows = np.minimum(np.arange(groups * each), runs - 1)
         self.timing: dict[str, float] = collections.defaultdict(float)
         self._watcher = concurrent.futures.ThreadPoolExecutor(1, "bcl_jax_watcher")
@@ -157,7 +160,7 @@ class Devices:
 
     def trace(self, call: Call) -> Traced:
         """The program for all runs. It also gives a token, which is ready when it has ended."""
-        program, per_run, shared, donate = call
+        program, per_run, shared, donate, _ = call
 
         def for_runs(*arguments: PyTree) -> tuple[PyTree, jax.Array]:
             axes = (0,) * len(per_run) + (None,) * len(shared)
@@ -176,7 +179,7 @@ class Devices:
         return trace(
             sharded,
             (*shapes(per_run, by_run), *shapes(shared, whole)),
-            self._mesh.devices.flat[0].platform,
+            self._platform,
             donate=donate,
             weights_sharding=whole,
             out_sharding=by_run,
@@ -187,7 +190,9 @@ class Devices:
         sizes = tuple(leaf.shape for leaf in jax.tree.leaves((call.per_run, call.shared)))
         if (key := (call.program, self._mesh, sizes)) not in self.job.compiled:
             start, traced = time.perf_counter(), self.trace(call)
-            self.job.compiled[key] = Program(traced, start_compiling(traced))
+            self.job.compiled[key] = Program(
+                traced, start_compiling(traced, call.rare and self._platform == "cpu")
+            )
             self.job.compile_seconds.append(time.perf_counter() - start)
         return self.job.compiled[key]
 

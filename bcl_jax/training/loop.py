@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from bcl_jax.common.errors import Stopped
+from bcl_jax.training import corrections
 from bcl_jax.training.callbacks import Callback, Event, sampling_of, with_workdir_callbacks
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.devices import Devices
@@ -86,6 +87,8 @@ def _train(
             # Hosts agree on each chunk's length through the devices, so they wait for it.
             waits = jax.process_count() > 1 or any(c._needs_state(cohort) for c in callbacks)
             cohort.advance(ahead=not waits)
+            if workdir and not cohort.settled:
+                corrections.traced(cohort.job)
             task, step = cohort.task, cohort.step
             if cohort.epoch_over:
                 notify("on_epoch_end")

@@ -11,7 +11,9 @@ from bcl_jax.training.devices import Call, Devices, Program
 def first_call(devices: Devices) -> Call:
     """The call that makes the runs."""
     seeds = np.zeros(len(devices.rows), np.int32)
-    return Call(programs.init, (seeds, dict.fromkeys(devices.job.grid, seeds.astype(float))))
+    return Call(
+        programs.init, (seeds, dict.fromkeys(devices.job.grid, seeds.astype(float))), rare=True
+    )
 
 
 def later_calls(devices: Devices, runs: programs.Run, curve_examples: int) -> dict[str, Call]:
@@ -28,7 +30,7 @@ def later_calls(devices: Devices, runs: programs.Run, curve_examples: int) -> di
     }
     if curve_examples:
         shared = task, span, sampled_task(stream, curve_examples)
-        calls["observe"] = Call(programs.observe, (runs, order), shared)
+        calls["observe"] = Call(programs.observe, (runs, order), shared, rare=True)
     calls["end task"] = Call(programs.end_task, (runs,), (task,), donate=True)
     if job.learner.before_evaluation is not None:
         calls["before evaluation"] = Call(programs.before_evaluation, (runs,), (latest,))

@@ -223,8 +223,8 @@ class Recipe:
             runs_at_once: the most runs that train side by side. By default, as many as fit.
             on_progress: called every few seconds.
             callbacks: hear of training as it goes, and may stop it.
-            workdir: a folder for checkpoints, curves and results. The same call goes on from it,
-                and `bcl-jax report` shows it.
+            workdir: a folder or a bucket's URL for checkpoints, curves and results. The same call
+                goes on from it, and `bcl-jax report` shows it.
 
         Returns:
             The scores of all runs. Its `trained(run)` gives any of them as a `Trained`.
@@ -267,8 +267,8 @@ class Recipe:
             initial: the weights to start from.
             on_progress: called every few seconds.
             callbacks: hear of training as it goes, and may stop it.
-            workdir: a folder for checkpoints, curves and results. The same call goes on from it,
-                and `bcl-jax report` shows it.
+            workdir: a folder or a bucket's URL for checkpoints, curves and results. The same call
+                goes on from it, and `bcl-jax report` shows it.
 
         Returns:
             The learner, which predicts in your labels.

@@ -191,8 +191,8 @@ def train(
         runs_at_once: the most runs that train side by side. By default, as many as fit.
         on_progress: called every few seconds.
         callbacks: hear of training as it goes, and may stop it.
-        workdir: a folder for checkpoints, curves and results. The same call goes on from it, and
-            `bcl-jax report` shows it, with the folder's name as the method's.
+        workdir: a folder or a bucket's URL for checkpoints, curves and results. The same call goes
+            on from it, and `bcl-jax report` shows it, with the folder's name as the method's.
 
     Returns:
         The scores and final states of all runs.

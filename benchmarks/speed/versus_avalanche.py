@@ -17,11 +17,11 @@ import numpy as np
 
 import bcl_jax
 from bcl_jax.report.markup import markdown_grid
-from benchmarks.speed.full_run import LAUNCHER
+from benchmarks.speed.full_run import HERE
 
 CONFIG, ROUNDS = "smnist_icl:er", 3
 FLAGS = ("--config.figures=False", "--config.curves.every=0")
-SCRIPT = Path(__file__).with_name("avalanche_run.py")
+LAUNCHER, SCRIPT = HERE / "launch/main.py", Path(__file__).with_name("avalanche_run.py")
 COLD, WARM, AVALANCHE = "bcl_jax er, cold cache", "bcl_jax er, warm cache", "Avalanche Replay"
 HEADER = ("smnist_icl", "Updates", "Training, s", "Process, s", "Accuracy", "Relative training")
 
