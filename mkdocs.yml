@@ -17,6 +17,7 @@ nav:
       - callbacks.md
       - configs.md
       - sweeps.md
+      - clusters.md
       - checkpoints.md
       - results.md
       - reports.md
@@ -31,6 +32,7 @@ nav:
       - supplement.md
       - reproduction.md
       - performance.md
+      - accelerators.md
       - architecture.md
   - Reference:
       - reference.md
