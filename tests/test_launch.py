@@ -256,14 +256,15 @@ def test_a_run_outlives_its_connection_and_is_not_started_again(tpu, ends_offlin
 def test_a_repeated_command_follows_the_run_even_through_a_dropped_connection(tpu):
     first = tpu.begin_training(CODE="3")
     second = tpu.launch()
-    assert second.stdout.readline() == "run\n"  # Output comes while the run is still training.
+    # Output comes while the run is still training. `readline` would take more than its line.
+    assert os.read(second.stdout.fileno(), 4) == b"run\n"
     (tpu.folder / "offline").touch()
     tpu.drop_connection()
     tpu.end_training()
     (tpu.folder / "offline").unlink()
     assert finish(first)[:2] == (3, OUTPUT)
     code, out, err = finish(second)
-    assert (code, out[-len(OUTPUT) :], tpu.events()) == (3, OUTPUT, ONE_RUN)
+    assert (code, ["run", *out][-len(OUTPUT) :], tpu.events()) == (3, OUTPUT, ONE_RUN)
     assert "Following the run in progress" in err
 
 

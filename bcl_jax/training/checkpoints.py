@@ -1,15 +1,13 @@
 """Snapshots on a disk or in a bucket. docs/checkpoints.md describes the format."""
 
-import contextlib
 import dataclasses
 import hashlib
 import json
 import logging
 import re
-import tempfile
 import textwrap
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,16 +78,15 @@ class Series:
 
     def save(self, snapshot: Snapshot) -> None:
         """Adds the shard of the consecutive runs that `snapshot` holds. It waits for no other."""
+        from bcl_jax.training import array_store  # Orbax takes a second to import.
+
         runs = range(len(self.specs)) if snapshot.held is None else snapshot.held
         checkpoint = self._path((snapshot.task, snapshot.step))
         if not runs or _shards(checkpoint, len(self.specs)):
             return
         shard = checkpoint / f"runs-{runs[0]}-{runs[-1] + 1}"
-        with writing(checkpoint), _local(shard, write=True) as path, _without_tracebacks():
-            try:
-                _checkpointer().save(path, _tree(snapshot))
-            except ValueError as error:  # As TensorStore reports a full disk.
-                raise OSError(str(error)) from error
+        with writing(checkpoint), array_store.local_path(shard, write=True) as path:
+            array_store.write_arrays(path, _tree(snapshot))
         write_bytes(shard.with_suffix(".done"), b"")
 
     def prune(self, keep: int) -> None:
@@ -167,53 +164,6 @@ def _damaged(folder: Path, cause: Exception | None) -> StorageError:
     )
 
 
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # It takes a second, which `import bcl_jax` should not.
-
-    # Each process has a shard of its own, so orbax must not wait for others.
-    own = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(own, {own}, "bcl_jax")
-    # Weights hardly compress.
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
-
-
-@contextlib.contextmanager
-def _local(shard: Path, write: bool = False) -> Iterator[Path]:
-    """A shard under a name that orbax takes: its own, a link, or a copy of what is in a bucket.
-
-    Orbax reads a path as a glob pattern, and TensorStore as a URL.
-    """
-    with tempfile.TemporaryDirectory() as scratch:
-        if in_bucket(shard):
-            copy = Path(scratch, shard.name)
-            if not write:
-                copy_tree(shard, copy)
-            yield copy
-            if write:
-                copy_tree(copy, shard)
-            return
-        folder = shard.absolute().parent
-        if write:
-            folder.mkdir(parents=True, exist_ok=True)
-        if all(re.fullmatch(r"(?!.*__lock)[\w .,=+@~()-]+", part) for part in folder.parts[1:]):
-            yield folder / shard.name
-        else:
-            (link := Path(scratch, "link")).symlink_to(folder, target_is_directory=True)
-            yield link / shard.name
-
-
-@contextlib.contextmanager
-def _without_tracebacks() -> Iterator[None]:
-    """Each of orbax's threads logs a traceback for an error that it then raises anyway."""
-    logger, no_errors = logging.getLogger("absl"), lambda record: record.levelno < logging.ERROR
-    logger.addFilter(no_errors)
-    try:
-        yield
-    finally:
-        logger.removeFilter(no_errors)
-
-
 def _stacked(points: Sequence[Point]) -> dict[str, np.ndarray]:
     """Arrays `[runs, points, ...]`. A diagnostic that earlier points lack is NaN there."""
     last = points[-1] if points else {}
@@ -239,23 +189,13 @@ def _tree(snapshot: Snapshot) -> dict[str, np.ndarray]:
     return arrays | {"snapshot": np.frombuffer(pack(fields), np.uint8)}
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
-    if (path / "manifest.ocdbt").exists():
-        return _checkpointer().restore(path)
-    # Version 0.1 left this store unmerged if the workdir's name was no plain one.
-    import tensorstore
-
-    (part,) = path.glob("ocdbt.process_*")
-    store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{part}/"}, "path": "snapshot"}
-    array = tensorstore.open({"driver": "zarr", "kvstore": store}).result()
-    return {"snapshot": array.read().result()}
-
-
 def _read_shard(shard: Path) -> dict[str, Any]:
+    from bcl_jax.training import array_store
+
     # A download that fails is no damage, so it comes before the `try`.
-    with _local(shard) as path, _without_tracebacks():
+    with array_store.local_path(shard) as path:
         try:
-            arrays = _read_arrays(path)
+            arrays = array_store.read_arrays(path)
             fields = unpack(arrays["snapshot"].data)
             for name, about in fields["leaves"].items():
                 if isinstance(about, dict):

@@ -153,7 +153,7 @@ class Cohort:
             self.task, self.step, {}, scores, dict(self.timing), *curves, recorded, self.skipped
         )
         if self.roomy and not whole:
-            copy = jax.device_put(leaves, may_alias=False)
+            copy = devices.copy(leaves)
             return lambda: rest._replace(leaves=devices.owned_rows(copy), held=devices.owned)
         if whole:
             rest = rest._replace(leaves=devices.gather(leaves))
@@ -232,7 +232,7 @@ class Cohort:
         """What one step of a task would take, from about `seconds` of steps that are discarded."""
         devices, advance = self._devices, programs.advance_in(self.job, task)
         stand_in = dataclasses.replace(self._task, index=self._latest(task + 1))
-        runs, count = jax.device_put(self._runs, may_alias=False), 1
+        runs, count = devices.copy(self._runs), 1
         for _ in range(2):  # The first step warms the caches, and tells how many to time.
             call = Call(advance, (runs, self._order), (stand_in, self._span(task, 0, count)), True)
             runs = devices.queue(call, _FORECAST)[0]
@@ -242,7 +242,7 @@ class Cohort:
 
     def time_task_end(self) -> float:
         """What `end_task` would take now, with its tests."""
-        copy = jax.device_put(self._runs, may_alias=False)
+        copy = self._devices.copy(self._runs)
         runs = self._devices.queue(Call(programs.end_task, (copy,), (self._task,), True), _FORECAST)
         self._test(self._ready(runs, self.task + 1, _FORECAST), "test", self.task + 1, _FORECAST)
         return self._devices.wait()

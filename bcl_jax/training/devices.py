@@ -147,6 +147,10 @@ class Devices:
             tree = multihost_utils.process_allgather(tree, tiled=True)
         return jax.tree.map(lambda leaf: leaf[: self.runs].copy(), tree)
 
+    def copy(self, tree: PyTree) -> PyTree:
+        """The runs' arrays in new memory on the same devices, which donation cannot touch."""
+        return jax.device_put(tree, self._sharding(PER_RUN), may_alias=False)
+
     def owned_rows(self, tree: PyTree) -> PyTree:
         """The `owned` runs' rows, in NumPy. No other process takes part, so any thread may ask."""
         firsts = [d for d in self._mesh.devices[:, 0] if d.process_index == jax.process_index()]

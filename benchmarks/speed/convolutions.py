@@ -41,8 +41,9 @@ def _bare(x: np.ndarray, y: np.ndarray) -> Callable[[], float]:
     variables = jax.jit(functools.partial(model.init, train=False))(jax.random.key(0), inputs)
 
     def loss(params: dict, stats: dict, x: jax.Array) -> tuple[jax.Array, dict]:
-        logits, stats = model.apply({"params": params, **stats}, x, True, mutable="batch_stats")
-        return optax.softmax_cross_entropy_with_integer_labels(logits, y[:BATCH]).mean(), stats
+        logits, moved = model.apply({"params": params, **stats}, x, True, mutable="batch_stats")
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, y[:BATCH])
+        return losses.mean(), dict(moved)
 
     @jax.jit
     def step(params: dict, stats: dict, x: jax.Array) -> tuple[dict, dict]:

@@ -15,6 +15,7 @@ import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.cli import startup
 from bcl_jax.methods.table import METHODS
+from bcl_jax.report.rounding import mean_text
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,7 +46,7 @@ def test_the_launcher_runs_the_quick_experiment(tmp_path):
     assert run["final"] == pytest.approx(np.mean(run["scores"][-1]))
     assert run["final"] > 0.85
     assert min(results["timing"]["compile_seconds"], results["timing"]["train_seconds"]) > 0
-    assert f"{100 * run['final']:.2f}" in done.stdout
+    assert mean_text([100 * run["final"]]) in done.stdout
     assert "Quick run" in done.stdout
     assert "task 2/2" in done.stderr
     assert " left" in done.stderr
@@ -60,7 +61,7 @@ def test_results_are_added_to_and_never_overwritten(run, tmp_path, request):
     runs = bj.read_results(tmp_path / "run")["runs"]
     finals = 100 * np.array([run["final"] for run in runs])
     assert (code, runs[0], [run["seed"] for run in runs]) == (0, first, [0, 1, 2])
-    assert f"{finals.mean():.2f} ± {finals.std():.2f}" in output
+    assert mean_text(finals.tolist()) in output
     assert output.count("[bold]mine:smile:") > 1
 
     request.getfixturevalue("no_compiling")

@@ -87,7 +87,7 @@ def test_it_learns_resumes_exactly_and_remembers_if_it_claims_to(name, tmp_path)
 
     assert series.positions()[0] < (2, 0)
     resumed = next(run_job(job, specs, [], start=series.load()))
-    np.testing.assert_equal(resumed.snapshot()[:4], unbroken.snapshot()[:4])
+    np.testing.assert_equal(resumed.snapshot()()[:4], unbroken.snapshot()()[:4])
 
     if METHODS[name].factory is not bj.finetune:
         assert retention(name, compiled=job.compiled) > fine_tunings_retention() + 0.05
