@@ -3,14 +3,23 @@
 XLA's fast CPU kernels take images as NHWC and kernels as HWIO, and a gradient's convolutions have
 other layouts. XLA transposes those only outside loops, and inside one falls back to code that is
 12 to 19 times slower. So the transposes are written into the traced program here.
+
+`vmap` makes the runs' convolutions the groups of one. Those are faster one after another.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+
+def _split(array: jax.Array, groups: int) -> jax.Array:
+    """Groups of channels, along a new first axis."""
+    return jnp.moveaxis(array.reshape(*array.shape[:-1], groups, -1), -2, 0)
 
 
 def _channels_last(
@@ -18,14 +27,18 @@ def _channels_last(
 ) -> jax.Array:
     """The same convolution, with transposes around it."""
     (batch, channels, *space), (outputs, inputs, *window), result = dimension_numbers
-    last = images.ndim - 1
+    images = images.transpose(batch, *space, channels)
+    kernel = kernel.transpose(*window, inputs, outputs)
+    last, groups = images.ndim - 1, settings["feature_group_count"]
     nhwc, hwio = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
-    convolved = jax.lax.conv_general_dilated_p.bind(
-        images.transpose(batch, *space, channels),
-        kernel.transpose(*window, inputs, outputs),
-        dimension_numbers=jax.lax.ConvDimensionNumbers(nhwc, hwio, nhwc),
-        **settings,
-    )
+    settings["dimension_numbers"] = jax.lax.ConvDimensionNumbers(nhwc, hwio, nhwc)
+    convolve = functools.partial(jax.lax.conv_general_dilated_p.bind, **settings)
+    if 1 < groups < math.prod(kernel.shape[-2:]):  # A depthwise convolution is better left whole.
+        parts = _split(images, groups), _split(kernel, groups)
+        each = jax.lax.map(lambda part: convolve(*part, feature_group_count=1), parts)
+        convolved = jnp.moveaxis(each, 0, -2).reshape(*each.shape[1:-1], -1)
+    else:
+        convolved = convolve(images, kernel)
     return convolved.transpose(np.argsort([result[0], *result[2:], result[1]]))
 
 

@@ -42,7 +42,7 @@ def _as_matmul(
 def _convolve(
     x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **rest: Any
 ) -> jax.Array:
-    # Inside a loop, XLA's CPU backend takes a kernel's gradient with naive code, many times slower.
+    # On a CPU a matmul beats XLA's convolution, most of all with few channels or under vmap.
     return jax.lax.platform_dependent(
         x,
         kernel,

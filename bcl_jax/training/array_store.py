@@ -42,7 +42,10 @@ class _OwnArrays(ocp.type_handlers.NumpyHandler):
 def _checkpointer() -> ocp.Checkpointer:
     own = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(own, {own}, "bcl_jax")
-    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, _OwnArrays()))
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _OwnArrays()),
+        (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but orbax warns without it.
+    )
     handler = ocp.PyTreeCheckpointHandler(
         use_compression=False,  # Weights hardly compress.
         multiprocessing_options=alone,

@@ -16,6 +16,7 @@ from bcl_jax.training.compiling import compile_hoisted, trace
         (nn.Conv(4, (3, 3), 2), (2, 7, 8, 3)),
         (nn.Conv(4, (3,), kernel_dilation=2), (2, 9, 3)),
         (nn.Conv(4, (3, 3), feature_group_count=2), (2, 5, 6, 2)),
+        (nn.Conv(6, (3, 3), feature_group_count=2), (2, 5, 6, 4)),
         (nn.ConvTranspose(2, (3, 3), (2, 2)), (2, 4, 5, 3)),
     ],
 )

@@ -92,15 +92,17 @@ def test_an_upgrade_or_a_move_does_not_strand_a_workdir(fitted, tmp_path, monkey
     assert "other versions of the libraries" in caplog.text
 
 
-def test_a_workdir_of_format_2_goes_on_as_if_never_stopped(tmp_path):
+@pytest.mark.parametrize("sample", ["format_2", "format_3"])
+def test_a_saved_workdir_goes_on_as_if_never_stopped(sample, tmp_path, caplog):
     from scripts.make_format_samples import fit_sample
 
-    saved = shutil.copytree(Path(toys.__file__).with_name("format_2") / "fit", tmp_path / "fit")
+    saved = shutil.copytree(Path(toys.__file__).with_name(sample) / "fit", tmp_path / "fit")
     watcher = Watcher()
     watcher.on_epoch_end = lambda event: None
     resumed = fit_sample(workdir=saved, callbacks=[watcher])
     assert watcher.tasks == [1]
     chex.assert_trees_all_close(resumed.state, fit_sample().state, atol=1e-5)
+    assert not [record for record in caplog.get_records("call") if record.name == "absl"]
 
 
 def test_commands_that_need_a_config_say_so(fitted, capsys):
