@@ -57,12 +57,30 @@ def writing(path: Path) -> Iterator[None]:
         raise StorageError.writing(path, error) from error
 
 
-def copy_tree(source: Path, target: Path) -> None:
-    """Copies a folder into a bucket, out of one or within one."""
-    for child in source.iterdir():
-        if child.is_dir():
-            copy_tree(child, target / child.name)
-            continue
-        if not in_bucket(target):
-            target.mkdir(parents=True, exist_ok=True)
-        (target / child.name).write_bytes(child.read_bytes())
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns a failure of a bucket's client into a `StorageError`. A missing object is none."""
+    try:
+        yield
+    except (StorageError, FileNotFoundError):
+        raise
+    except Exception as error:
+        if not in_bucket(path):
+            raise
+        raise StorageError(
+            f"Cannot read {path}: {error}. What was saved is intact. Run it again once the bucket "
+            "answers."
+        ) from error
+
+
+def list_objects(folder: Any) -> list[Path]:
+    """As `iterdir`, which would take a request that fails for a folder that is not there."""
+    with reading(folder):
+        keys = {key.rstrip("/") for key in folder.fs.ls(folder.path, detail=False)}
+    return [folder / key.rpartition("/")[2] for key in keys - {folder.path.rstrip("/")}]
+
+
+def remove_object(path: Any) -> None:
+    """As `unlink`, which would read the name as a glob pattern."""
+    with contextlib.suppress(FileNotFoundError):
+        path.fs.rm_file(path.path)

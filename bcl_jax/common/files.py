@@ -19,7 +19,15 @@ import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
 from numpy.typing import ArrayLike
 
-from bcl_jax.common.buckets import bucket_path, in_bucket, is_url, writing
+from bcl_jax.common.buckets import (
+    bucket_path,
+    in_bucket,
+    is_url,
+    list_objects,
+    reading,
+    remove_object,
+    writing,
+)
 from bcl_jax.common.errors import UserError
 
 
@@ -64,7 +72,7 @@ def append_bytes(path: Path, content: bytes) -> None:
 def children(folder: Path) -> list[Path]:
     """What a folder holds, in order, or nothing if there is no such folder."""
     try:
-        return sorted(folder.iterdir())
+        return sorted(list_objects(folder) if in_bucket(folder) else folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -72,13 +80,29 @@ def children(folder: Path) -> list[Path]:
 def remove(path: Path) -> None:
     """Deletes a file, or a folder with all that it holds, if there is one."""
     with writing(path):
-        if not path.is_dir():
-            path.unlink(missing_ok=True)
-        elif in_bucket(path):
-            for child in children(path):
+        if in_bucket(path):
+            for child in (held := children(path)):
                 remove(child)
-        else:
+            if not held:
+                remove_object(path)
+        elif path.is_dir():
             shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def read_bytes(path: Path) -> bytes:
+    with reading(path):
+        return path.read_bytes()
+
+
+def copy_tree(source: Path, target: Path) -> None:
+    """Copies a folder into a bucket, out of one or within one."""
+    for child in children(source):
+        if children(child):
+            copy_tree(child, target / child.name)
+        elif not child.is_dir():
+            write_bytes(target / child.name, read_bytes(child))
 
 
 @contextlib.contextmanager

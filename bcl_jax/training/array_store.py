@@ -13,7 +13,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
 
-from bcl_jax.common.buckets import copy_tree, in_bucket
+from bcl_jax.common.buckets import in_bucket
+from bcl_jax.common.files import copy_tree
 
 
 class _OwnArrays(ocp.type_handlers.NumpyHandler):

@@ -14,9 +14,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from bcl_jax.common.buckets import copy_tree, in_bucket, writing
+from bcl_jax.common.buckets import in_bucket, writing
 from bcl_jax.common.errors import StorageError, UserError
-from bcl_jax.common.files import children, pack, remove, unpack, write_bytes, write_json
+from bcl_jax.common.files import (
+    children,
+    copy_tree,
+    pack,
+    read_bytes,
+    remove,
+    unpack,
+    write_bytes,
+    write_json,
+)
 from bcl_jax.training.hosts import is_leader, largest
 from bcl_jax.training.job import RunSpec
 from bcl_jax.training.snapshots import Point, Scores, Snapshot
@@ -41,7 +50,8 @@ def _shards(checkpoint: Path, runs: int) -> dict[Path, range] | None:
         return {checkpoint / ITEM if ITEM in names else checkpoint: range(runs)}
     done = filter(None, (re.fullmatch(r"(runs-(\d+)-(\d+))\.done", name) for name in names))
     shards = {checkpoint / name[1]: range(int(name[2]), int(name[3])) for name in done}
-    return shards if sum(map(len, shards.values())) == runs else None
+    covered = sorted(run for shard in shards.values() for run in shard)
+    return shards if covered == list(range(runs)) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,9 +155,11 @@ def find_series(root: Path) -> list[Series]:
             continue
         index = folder / INDEX
         try:
-            content = json.loads(index.read_bytes())
+            content = json.loads(read_bytes(index))
             newer = content["format"] > FORMAT
             specs = [] if newer else [RunSpec(seed, dict(rest)) for seed, rest in content["runs"]]
+        except (StorageError, PermissionError):  # A file that is out of reach is not damaged.
+            raise
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise _damaged(index.parent, error) from error
         if newer:

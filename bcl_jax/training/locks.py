@@ -15,7 +15,7 @@ import filelock
 
 from bcl_jax.common.buckets import in_bucket
 from bcl_jax.common.errors import StorageError, UserError
-from bcl_jax.common.files import lock_if_possible, write_bytes
+from bcl_jax.common.files import lock_if_possible, read_bytes, write_bytes
 
 
 @contextlib.contextmanager
@@ -51,7 +51,7 @@ class Claim:
 
     def holds(self) -> bool:
         try:
-            return (self.folder / ".owner").read_bytes() == self.token
+            return read_bytes(self.folder / ".owner") == self.token
         except FileNotFoundError:
             return False
 

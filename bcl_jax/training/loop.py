@@ -43,7 +43,9 @@ def run_job(
     backlog = backlog or Backlog(0, len(specs), len(specs))
     sampling = sampling_of(callbacks, job.stage)
     plan = functools.partial(plan_cohorts, job, curve_examples=sampling.examples)
+    left = set(specs)
     for members, snapshot in _starts(job, specs, workdir, plan):
+        left.difference_update(members)
         cohort = Cohort(job, members, snapshot or start, sampling)
         held = workdir and cohort.finished and workdir.records(job).keys() >= set(members)
         if not held:
@@ -54,7 +56,7 @@ def run_job(
                 )
             _train(cohort, callbacks, workdir, backlog)
             if workdir and cohort.finished:
-                workdir.add(cohort)
+                workdir.add(cohort, last=not left)
         backlog = backlog.after(len(members))
         yield cohort
         cohort.release()

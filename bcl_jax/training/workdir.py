@@ -120,8 +120,11 @@ class Workdir:
         """The finished runs of a job, at any seed and any values of its grid."""
         return job.group_records(self.results[job.stage])
 
-    def add(self, cohort: Cohort) -> None:
-        """Records the runs of a finished cohort, and drops the checkpoints that nothing needs."""
+    def add(self, cohort: Cohort, last: bool) -> None:
+        """Records the runs of a finished cohort, and drops the checkpoints that nothing needs.
+
+        Only the job's `last` cohort looks at those of the others, which costs a request for each.
+        """
         job, results, held = cohort.job, self.results, self.records(cohort.job)
         environments = list(results["environments"])
         if (here := environment()) not in environments:
@@ -138,7 +141,9 @@ class Workdir:
             groups=_with_time(results["groups"], cohort),
             environments=environments,
         )
-        on_leader(lambda: self._tidy(job))
+        folder = self.checkpoints(job)
+        own = Series.of(folder, cohort.specs)
+        self.write(lambda: self._tidy(job, find_series(folder) if last else [own]))
 
     def _corrections(self, job: Job) -> Callable[[RunSpec], list[str]]:
         """Gives those of each run. Runs differ only in what an earlier version trained."""
@@ -157,10 +162,10 @@ class Workdir:
                 images = {name: array[row] for name, array in cohort.images.items()}
                 curves.write_images(self.path, cohort.job.overrides_of(spec), images)
 
-    def _tidy(self, job: Job) -> None:
+    def _tidy(self, job: Job, found: Sequence[Series]) -> None:
         finished = self.records(job)
         keep_final = self.config["checkpoint"]["keep_final"] and job.stage == "runs"
-        for series in find_series(self.checkpoints(job)):
+        for series in found:
             final = series.positions()[-1:] == [(len(job.stream), 0)]
             if finished.keys() >= set(series.specs) and not (keep_final and final):
                 series.remove()
@@ -283,7 +288,7 @@ def open_workdir(path: Path, fresh: Results, check: Callable[[Results], None]) -
         workdir = Workdir(path, fresh["config"], results, stop, earlier, claim, shared)
         workdir.update()  # At once, since it says which experiment the checkpoints belong to.
         # Checkpoints hold an unfinished run's points, so the file can drop them and start over.
-        on_leader(lambda: curves.keep_runs(path, results["config"]["sweep"], results["runs"]))
+        workdir.write(lambda: curves.keep_runs(path, results["config"]["sweep"], results["runs"]))
         yield workdir
         if largest(workdir.stop.is_set())[0]:  # Or a caller with more to run would go on.
             raise Stopped("Stopped by a signal, with all results saved. Run it again to go on.")

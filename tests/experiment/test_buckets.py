@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,8 +15,9 @@ from moto.server import ThreadedMotoServer
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.common.files import children, user_path
-from bcl_jax.training.checkpoints import find_series
+from bcl_jax.common.files import children, remove, user_path
+from bcl_jax.training import workdir
+from bcl_jax.training.checkpoints import Series, find_series
 
 DRIVER = Path(toys.__file__).with_name("driver.py")
 FLAGS = """--config=pmnist_icl:er --config.stream.tasks=2 --config.model.width=16 --config.seeds=2
@@ -77,18 +79,49 @@ def test_a_killed_job_goes_on_from_an_empty_machine_and_is_reported(tmp_path, mo
     assert {"training.png", "confusion.pdf"} <= figures
 
 
-def test_a_recipe_saves_there_and_sets_a_damaged_checkpoint_aside(caplog):
+def test_a_name_with_brackets_is_no_pattern():
+    plain, odd = (user_path(f"s3://lab/names/{name}", "it") for name in ("lr1", "lr[1]"))
+    for folder in plain, odd:
+        (folder / "a/b").write_bytes(b"kept")
+    remove(odd)
+    assert (children(odd), (plain / "a/b").read_bytes()) == ([], b"kept")
+
+
+@pytest.mark.parametrize("request_name", ["ls", "open"])
+@pytest.mark.parametrize("error", [OSError("503"), RuntimeError("no connection")])
+def test_an_outage_is_neither_damage_nor_an_empty_folder(request_name, error, monkeypatch):
+    root = user_path("s3://lab/outage", "it")
+    Series.of(root, []).begin()
+    monkeypatch.setattr(root.fs, request_name, mock.Mock(side_effect=error))
+    with pytest.raises(bj.StorageError, match="once the bucket answers"):
+        find_series(root)
+
+
+def test_a_cohort_does_not_list_the_checkpoints_of_each_earlier_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(workdir, "find_series", listed := mock.Mock(wraps=find_series))
+    config = bj.load_config("sine:adam,quick")
+    config.update(seeds=4, runs_at_once=1, figures=False)
+    config.checkpoint.keep_final = False
+    bj.run_experiment(config, tmp_path)
+    assert listed.call_count == 2
+    assert not list(tmp_path.rglob("runs.json"))
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_a_recipe_saves_there_and_sets_a_damaged_checkpoint_aside(lost, caplog):
     class Stop(bj.Callback):
         def on_task_end(self, event):
             if event.task == 1:
                 event.stop_training()
 
     recipe = bj.Recipe(toys.SmallMLP, method=bj.finetune, epochs=1)
-    stream, folder = bj.split_stream(toys.blobs(), 3), user_path("s3://lab/fit", "it")
+    stream, folder = bj.split_stream(toys.blobs(), 3), user_path(f"s3://lab/fit-{lost}", "it")
     recipe.fit(stream, workdir=folder, callbacks=[Stop()])
     (series,) = find_series(children(folder / "checkpoints")[0])
     series.save(series.load()._replace(step=1))
     (series.folder / "task-2-step-1/runs-0-1/manifest.ocdbt").write_bytes(b"no")
+    if lost:
+        remove(series.folder / "task-2-step-1/runs-0-1")
     recipe.fit(stream, workdir=folder).save("s3://lab/learner.bcl")
     assert "task-2-step-1 is damaged" in caplog.text
     assert [path.name for path in children(series.folder)][1:] == [
