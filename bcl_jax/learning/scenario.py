@@ -20,13 +20,6 @@ def masked(logits: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.where(mask, logits, jnp.finfo(logits.dtype).min / 4)
 
 
-def _argmax(logits: jax.Array) -> jax.Array:
-    """`logits.argmax(axis=1)` as two reductions of floats, which take half the time on a CPU."""
-    best = (logits == logits.max(axis=1, keepdims=True)) | jnp.isnan(logits)
-    places = jnp.arange(logits.shape[1], dtype=jnp.float32)[None]
-    return jnp.where(best, places, jnp.inf).min(axis=1).astype(int)
-
-
 def cross_entropy(logits: jax.Array, units: jax.Array) -> jax.Array:
     """−log softmax(logits)[unit] for each example."""
     chex.assert_rank([logits, units], [2, 1])
@@ -189,7 +182,7 @@ class Scenario:
         """The output that wins for each test example, among those that `scores` lets compete."""
         chex.assert_shape(logits, (len(batch.y), self.outputs))
         latest = jnp.maximum(batch.task, last_task)[:, None]
-        return _argmax(masked(logits, self.mask(batch.task, latest)))
+        return masked(logits, self.mask(batch.task, latest)).argmax(axis=1)
 
     def scores(self, logits: jax.Array, batch: Batch, last_task: chex.Numeric) -> jax.Array:
         """Each test example's score.

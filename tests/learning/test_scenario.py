@@ -72,3 +72,11 @@ def test_the_winning_output_is_numpys_with_ties_and_numbers_that_are_not_finite(
     batch = bj.Batch(logits, zeros, zeros, np.ones(4))
     found = bj.Scenario("class", [3]).predictions(logits, batch, 0)
     assert found.tolist() == logits.argmax(axis=1).tolist()
+
+
+def test_scores_are_those_of_the_predictions_where_xla_fuses_the_whole_network():
+    x = np.random.default_rng(0).normal(size=(2, 200))
+    tasks = [(own, 2 * t + (own > 0)) * 2 for t, own in enumerate(x)]
+    trained = bj.Recipe(lambda n: bj.MLP(n, depth=0), method=bj.finetune, epochs=30).fit(tasks)
+    right = [np.mean(trained.predict(x) == y) for x, y, _, _ in tasks]
+    np.testing.assert_allclose(trained.scores[-1], right, atol=1e-6)
