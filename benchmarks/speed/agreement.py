@@ -56,7 +56,7 @@ def write_tasks(network: str, folder: Path) -> None:
     np.savez(folder / "tasks.npz", allow_pickle=False, **arrays)
 
 
-def disagreement(case: Case) -> float:
+def _distance(case: Case, seed: int) -> float:
     """The distance after two tasks' ends and three updates, since a penalty is 0 at the first."""
     config = shortened(case)
     config.model.width, config.optimizer.schedule = 32, "constant"
@@ -65,7 +65,7 @@ def disagreement(case: Case) -> float:
     if "updates_per_batch" in config.method:
         config.method.updates_per_batch = 1
     job = job_of(config)
-    learner, stream, key = job.learner, job.stream, jax.random.key(0)
+    learner, stream, key = job.learner, job.stream, jax.random.key(seed)
     problem, state = learner.problem, jax.jit(learner.init)(key)
     start = _listed(learner.weights(state))
     baseline = Baseline(list(map(torch.tensor, start)), flatten(config))
@@ -89,3 +89,8 @@ def disagreement(case: Case) -> float:
     ours = _flat(_listed(learner.weights(state)))
     moved = np.linalg.norm(ours - _flat(start))
     return float(np.linalg.norm(ours - _flat(baseline.params)) / moved)
+
+
+def disagreement(case: Case) -> float:
+    """The median of three seeds, as rounding can put a unit on the other side of a ReLU's kink."""
+    return float(np.median([_distance(case, seed) for seed in range(3)]))
