@@ -56,8 +56,11 @@ def write_tasks(network: str, folder: Path) -> None:
     np.savez(folder / "tasks.npz", allow_pickle=False, **arrays)
 
 
-def _distance(case: Case, seed: int) -> float:
-    """The distance after two tasks' ends and three updates, since a penalty is 0 at the first."""
+def disagreement(case: Case) -> float:
+    """The distance after two tasks' ends and three updates, since a penalty is 0 at the first.
+
+    It is the median of three seeds, as rounding can put a unit on the other side of a ReLU's kink.
+    """
     config = shortened(case)
     config.model.width, config.optimizer.schedule = 32, "constant"
     if "memory_size" in config.method:  # Then BCL's replay batch is the whole buffer.
@@ -65,32 +68,33 @@ def _distance(case: Case, seed: int) -> float:
     if "updates_per_batch" in config.method:
         config.method.updates_per_batch = 1
     job = job_of(config)
-    learner, stream, key = job.learner, job.stream, jax.random.key(seed)
-    problem, state = learner.problem, jax.jit(learner.init)(key)
-    start = _listed(learner.weights(state))
-    baseline = Baseline(list(map(torch.tensor, start)), flatten(config))
+    learner, problem, stream = job.learner, job.learner.problem, job.stream
     *earlier, task = list(stream.train_tasks())[:3]
+    init = jax.jit(learner.init)
     end_task, update = jax.jit(learner.end_task), jax.jit(learner.update)
-    for old in earlier:
-        state, baseline.classes = end_task(state, old, key), baseline.classes + stream.heads[0].size
-        baseline.end_task(_examples(problem, _whole(old)))
-    baseline.classes += stream.heads[0].size
-    if memory := getattr(state, "memory", None):
-        stored = _examples(problem, memory.examples)
-        baseline.slots = [stored.take(rows) for rows in torch.arange(BATCH).chunk(2)]
-    for step in range(3):
-        batch = task.take(step * BATCH + jnp.arange(BATCH))
-        drawn = stored if case.method == "bcl" else None
-        if memory and case.method == "bcl_released":
-            own_key = jax.random.split(jax.random.fold_in(key, 0))[0]
-            drawn = _examples(problem, jax.jit(bcl_released._draw)(memory, batch, own_key))
-        state, _ = update(state, batch, bcl_jax.Clock(*map(jnp.int32, (2, step, 3))), key)
-        baseline.update(_examples(problem, batch), drawn)
-    ours = _flat(_listed(learner.weights(state)))
-    moved = np.linalg.norm(ours - _flat(start))
-    return float(np.linalg.norm(ours - _flat(baseline.params)) / moved)
 
+    def distance(key: jax.Array) -> float:
+        state = init(key)
+        start = _listed(learner.weights(state))
+        baseline = Baseline(list(map(torch.tensor, start)), flatten(config))
+        for old in earlier:
+            state = end_task(state, old, key)
+            baseline.classes += stream.heads[0].size
+            baseline.end_task(_examples(problem, _whole(old)))
+        baseline.classes += stream.heads[0].size
+        if memory := getattr(state, "memory", None):
+            stored = _examples(problem, memory.examples)
+            baseline.slots = [stored.take(rows) for rows in torch.arange(BATCH).chunk(2)]
+        for step in range(3):
+            batch = task.take(step * BATCH + jnp.arange(BATCH))
+            drawn = stored if case.method == "bcl" else None
+            if memory and case.method == "bcl_released":
+                own_key = jax.random.split(jax.random.fold_in(key, 0))[0]
+                drawn = _examples(problem, jax.jit(bcl_released._draw)(memory, batch, own_key))
+            state, _ = update(state, batch, bcl_jax.Clock(*map(jnp.int32, (2, step, 3))), key)
+            baseline.update(_examples(problem, batch), drawn)
+        ours = _flat(_listed(learner.weights(state)))
+        moved = np.linalg.norm(ours - _flat(start))
+        return float(np.linalg.norm(ours - _flat(baseline.params)) / moved)
 
-def disagreement(case: Case) -> float:
-    """The median of three seeds, as rounding can put a unit on the other side of a ReLU's kink."""
-    return float(np.median([_distance(case, seed) for seed in range(3)]))
+    return float(np.median([distance(jax.random.key(seed)) for seed in range(3)]))
