@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from rich.cells import cell_len
 
-from bcl_jax.common.files import write_bytes
+from bcl_jax.common.files import children, remove, write_bytes
 from bcl_jax.report.error_bars import mean_and_error
 from bcl_jax.report.markup import Picture, one_line
 
@@ -171,9 +171,9 @@ def replace_all(pictures: Sequence[Picture], folder: Path) -> None:
     index, names = folder / ".drawn", [picture.name for picture in pictures]
     stale = set(index.read_text("utf-8").split()) - set(names) if index.exists() else set()
     write_bytes(index, "\n".join(names).encode())
-    for path in folder.iterdir():
+    for path in children(folder):
         if path.stem in stale and path.suffix in (".png", ".pdf"):
-            path.unlink()
+            remove(path)
     for picture in pictures:
         save(picture, folder)
 

@@ -16,6 +16,7 @@ from moto.server import ThreadedMotoServer
 import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.common.files import children, remove, user_path
+from bcl_jax.report.plotting import replace_all
 from bcl_jax.training import workdir
 from bcl_jax.training.checkpoints import Series, find_series
 
@@ -85,6 +86,15 @@ def test_a_name_with_brackets_is_no_pattern():
         (folder / "a/b").write_bytes(b"kept")
     remove(odd)
     assert (children(odd), (plain / "a/b").read_bytes()) == ([], b"kept")
+
+
+def test_stale_figures_go_from_their_own_folder_alone():
+    plain, odd = (user_path(f"s3://lab/figures/{name}", "it") for name in ("lr1", "lr[1]"))
+    for folder in plain, odd:
+        (folder / ".drawn").write_bytes(b"old")
+        (folder / "old.png").write_bytes(b"kept")
+    replace_all([], odd)
+    assert (children(odd), (plain / "old.png").read_bytes()) == ([odd / ".drawn"], b"kept")
 
 
 @pytest.mark.parametrize("request_name", ["ls", "open"])
