@@ -52,7 +52,7 @@ from bcl_jax.methods.generative import dgr, dgr_distill, rtf
 from bcl_jax.methods.importance import fisher, mas_importance
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.penalties import Penalty, PenaltyState, ewc, l2, mas, online_ewc, penalized, si
-from bcl_jax.models.convolutional import ConvNet, WideResNet
+from bcl_jax.models.convolutional import ConvNet, SlimResNet, WideResNet
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Weights
 from bcl_jax.report.balance import write_balance
@@ -101,6 +101,7 @@ __all__ = [
     "SaddleInfo",
     "SaddleState",
     "Scenario",
+    "SlimResNet",
     "Split",
     "Stopped",
     "StorageError",

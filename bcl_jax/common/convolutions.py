@@ -14,12 +14,35 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 
 def _split(array: jax.Array, groups: int) -> jax.Array:
     """Groups of channels, along a new first axis."""
     return jnp.moveaxis(array.reshape(*array.shape[:-1], groups, -1), -2, 0)
+
+
+def _is_narrow_kernel_gradient(images: jax.Array, kernel: jax.Array, settings: Any) -> bool:
+    """Whether it is the gradient in a 3×3 kernel of few channels, at stride 1 on a large image."""
+    plain = (
+        settings["window_strides"] == settings["lhs_dilation"] == settings["rhs_dilation"] == (1, 1)
+        and settings["padding"] == ((1, 1), (1, 1))
+        and settings["feature_group_count"] == settings["batch_group_count"] == 1
+        and settings["preferred_element_type"] in (None, images.dtype)
+    )
+    narrow = 8 <= len(images) <= 32 and kernel.shape[-1] <= 32
+    return plain and narrow and images.shape[1:3] == kernel.shape[:2] and kernel.shape[0] >= 16
+
+
+def _narrow_kernel_gradient(images: jax.Array, kernel: jax.Array, precision: Any) -> jax.Array:
+    """That convolution as one matmul of three shifts by three. XLA's takes thrice as long."""
+    x, gradient = images.transpose(3, 1, 2, 0), kernel.transpose(2, 0, 1, 3)
+    padded, width = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), x.shape[2]
+    columns = jnp.concatenate([padded[:, :, j : j + width] for j in range(3)], axis=-1)
+    shifts = [jnp.pad(gradient, ((0, 0), (i, 2 - i), (0, 0), (0, 0))) for i in range(3)]
+    rows = jnp.concatenate(shifts, axis=-1).reshape(-1, 3 * gradient.shape[-1])
+    sums = jnp.dot(columns.reshape(len(rows), -1).T, rows, precision=precision)
+    return sums.reshape(3, len(images), 3, -1).transpose(1, 2, 0, 3)
 
 
 def _channels_last(
@@ -37,6 +60,8 @@ def _channels_last(
         parts = _split(images, groups), _split(kernel, groups)
         each = jax.lax.map(lambda part: convolve(*part, feature_group_count=1), parts)
         convolved = jnp.moveaxis(each, 0, -2).reshape(*each.shape[1:-1], -1)
+    elif _is_narrow_kernel_gradient(images, kernel, settings):
+        convolved = _narrow_kernel_gradient(images, kernel, settings["precision"])
     else:
         convolved = convolve(images, kernel)
     return convolved.transpose(np.argsort([result[0], *result[2:], result[1]]))
@@ -55,7 +80,7 @@ def _equations(equation: JaxprEqn) -> list[JaxprEqn]:
     )
     return [
         own.replace(
-            invars=[outer.get(v, v) for v in own.invars],
+            invars=[v if isinstance(v, Literal) else outer.get(v, v) for v in own.invars],
             outvars=[outer.get(v, v) for v in own.outvars],
         )
         for own in inner.eqns

@@ -114,25 +114,36 @@ class Dataset:
         Returns:
             A data set with those examples moved from `train` to `validation`.
         """
-        if not 0 < fraction < 1:
-            raise UserError(f"The validation fraction must lie between 0 and 1, not be {fraction}.")
         if self.validation is not None:
-            raise UserError("This data set has validation examples already.")
+            raise UserError("This data set has validation examples already. Hold out no more.")
         x, y = self.train
         strata = np.zeros(len(y), int) if self.head.regression else places(y, self.head.labels)
-        present, counts = np.unique(strata, return_counts=True)
-        quotas = np.maximum(np.round(fraction * counts), 1)
-        if (emptied := quotas >= counts).any():
-            labels = self.head.labels
-            whom = f"class {labels[present[emptied.argmax()]]!r}" if labels else "a task"
-            raise UserError(
-                f"A validation fraction of {fraction} leaves {whom} no training example."
-            )
-        # NumPy promises that RandomState, unlike Generator, keeps its numbers across versions.
-        by_class = np.lexsort((np.random.RandomState(0).permutation(len(y)), strata))
-        held = np.empty(len(y), bool)
-        held[by_class] = np.arange(len(y)) < np.repeat(counts.cumsum() - counts + quotas, counts)
+        held = held_out(strata, self.head.labels, fraction, "validation")
         return self._with(Split(x[~held], y[~held]), self.test, Split(x[held], y[held]))
+
+
+def held_out(
+    classes: np.ndarray, labels: Sequence[Label], fraction: float, what: str
+) -> np.ndarray:
+    """Marks that share of each class's examples, and at least one."""
+    if not 0 < fraction < 1:
+        raise UserError(f"The {what} fraction must lie between 0 and 1, not be {fraction}.")
+    present, counts = np.unique(classes, return_counts=True)
+    quotas = np.maximum(np.round(fraction * counts), 1)
+    if (emptied := quotas >= counts).any():
+        whom = f"class {labels[present[emptied.argmax()]]!r}" if labels else "a task"
+        raise UserError(f"A {what} fraction of {fraction} leaves {whom} no training example.")
+    return drawn_from_each(classes, quotas)
+
+
+def drawn_from_each(classes: np.ndarray, quotas: np.ndarray) -> np.ndarray:
+    """Marks a quota of the examples of each class that is present. The draw is always the same."""
+    counts = np.unique(classes, return_counts=True)[1]
+    # NumPy promises that RandomState, unlike Generator, keeps its numbers across versions.
+    by_class = np.lexsort((np.random.RandomState(0).permutation(len(classes)), classes))
+    held = np.empty(len(classes), bool)
+    held[by_class] = np.arange(len(held)) < np.repeat(counts.cumsum() - counts + quotas, counts)
+    return held
 
 
 def _targets(given: Mapping[str, ArrayLike]) -> tuple[Head, Names, list[np.ndarray]]:

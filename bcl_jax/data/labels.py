@@ -127,18 +127,16 @@ def target_columns(heads: Iterable[Head]) -> int:
     return max((head.size for head in heads if head.regression), default=0)
 
 
-def recurring_remedy(heads: Sequence[Head]) -> str:
-    """What to do about a label that comes back in the class scenario.
+RECURRING_REMEDY = (
+    "this scenario gives each task outputs of its own. Make it with shared_labels=True, or by "
+    "Recipe.problem, so that one label is one output."
+)
 
-    The domain scenario is named only if all tasks have the same labels. Else it would put
-    different classes on one output, where the scores cannot show that they are confused.
-    """
-    same = len({frozenset(head.labels) for head in heads}) == 1
-    domain = ' If each label means one class in all tasks, use the scenario "domain".'
-    return (
-        "in the class scenario each task brings new classes. Give each class a label of its own "
-        f'and one task, or use the scenario "task".{domain if same else ""}'
-    )
+
+def labels_recur(heads: Sequence[Head]) -> bool:
+    """Whether any label is in more than one task."""
+    labels = [label for head in heads for label in head.labels]
+    return len(set(labels)) < len(labels)
 
 
 def check_recurring_labels(scenario: str, heads: Sequence[Head]) -> None:
@@ -154,4 +152,4 @@ def check_recurring_labels(scenario: str, heads: Sequence[Head]) -> None:
                     "Give every task the list of all classes, as in Dataset(..., labels=[...])."
                 )
             if scenario == "class" and heads[earlier] is not head and heads[earlier] != head:
-                raise UserError(f"{both}, but {recurring_remedy(heads)}")
+                raise UserError(f"{both}, but {RECURRING_REMEDY}")

@@ -19,9 +19,9 @@ from bcl_jax.common.errors import UserError, check_choice, check_count, check_ra
 from bcl_jax.common.seeds import MAX_SEED, seed_key
 from bcl_jax.data import transforms
 from bcl_jax.data.columns import Columns, first_names, in_order, is_reordering, listing, positions
-from bcl_jax.data.dataset import Dataset, Split, as_dataset
+from bcl_jax.data.dataset import Dataset, Split, as_dataset, drawn_from_each
 from bcl_jax.data.inputs import WHITE, alike, check_images, conform, moments, pad_images
-from bcl_jax.data.labels import Head, Label, places, recurring_remedy, target_columns
+from bcl_jax.data.labels import RECURRING_REMEDY, Head, Label, labels_recur, places, target_columns
 from bcl_jax.data.one_hot import check_one_hot_tasks
 from bcl_jax.data.tasks import Task, Transform
 
@@ -320,16 +320,23 @@ def check_value_range(stream: Stream, low: float, high: float) -> None:
         )
 
 
+def _is_transformed(stream: Stream) -> bool:
+    return stream.kind in ("permuted", "rotated")
+
+
+def classes_recur(stream: Stream) -> bool:
+    """Whether a label comes back, with no transform that makes another class of it."""
+    return not _is_transformed(stream) and labels_recur(stream.past.heads + stream.heads)
+
+
 def check_new_classes(stream: Stream) -> None:
     """Refuses a task with an earlier one's labels, unless the stream's transform sets it apart."""
     first: dict[Head, int] = {}
-    transformed = stream.kind in ("permuted", "rotated")
     heads = stream.past.heads + stream.heads
-    for task, head in enumerate(() if transformed else heads):
+    for task, head in enumerate(() if _is_transformed(stream) else heads):
         if task >= len(stream.past.heads) and head in first:
             raise UserError(
-                f"Task {task + 1} has the labels of task {first[head] + 1}, but "
-                f"{recurring_remedy(heads)}"
+                f"Task {task + 1} has the labels of task {first[head] + 1}, but {RECURRING_REMEDY}"
             )
         first.setdefault(head, task)
 
@@ -453,6 +460,7 @@ def split_stream(
     order_seed: int | None = None,
     first_classes: int | None = None,
     classes_per_task: int | None = None,
+    blur: float = 0.0,
 ) -> Stream:
     """Splits a data set's classes into tasks, as in Split-MNIST.
 
@@ -467,6 +475,9 @@ def split_stream(
         order_seed: draws the order instead.
         first_classes: gives the first task this many, and shares the rest among the others.
         classes_per_task: gives each task this many, and the last what remains: 10, 10, 10, 10, 7.
+        blur: makes a blurry stream (Bang et al. 2021, arXiv:2103.17230). This share of each class's
+            training examples, such as 0.1, is spread evenly over the other tasks. A task is still
+            tested on its main classes, which come first in its head.
 
     Returns:
         The stream.
@@ -484,6 +495,7 @@ def split_stream(
     check_count("The number of tasks", tasks, 1, MAX_TASKS)
     if dataset.head.regression:
         raise UserError("Regression data has no classes to split. Give its tasks to task_stream.")
+    check_range("blur", blur, 0, 0.5)
     order = _class_order(dataset.head.labels, order, order_seed)
     edges = np.cumsum(
         [0, *_class_counts(len(order), tasks, first_classes, classes_per_task)]
@@ -494,14 +506,41 @@ def split_stream(
             used = np.isin(split.y, np.array(order))
             split = Split(split.x[used], split.y[used])
         place = places(split.y, order)
-        task = np.searchsorted(edges, place, side="right") - 1
-        ends = np.bincount(task, minlength=tasks).cumsum()
-        members = np.split(np.argsort(task, kind="stable"), ends[:-1])
+        members = _members(np.searchsorted(edges, place, side="right") - 1, tasks)
         return Part(split.x, [Selection(r, place[r] - edges[t]) for t, r in enumerate(members)])
 
     heads = tuple(Head(b - a, labels=tuple(order[a:b])) for a, b in itertools.pairwise(edges))
     parts = {name: part(split) for name, split in dataset.splits.items()}
+    if blur and tasks > 1:
+        heads, parts["training"] = _blurred(parts["training"], order, edges, blur)
     return Stream(heads, _no_transform, parts, kind="split", columns=(dataset.columns,) * tasks)
+
+
+def _blurred(
+    part: Part, labels: Sequence[Label], edges: Sequence[int], share: float
+) -> tuple[tuple[Head, ...], Part]:
+    """The heads and examples once each class has dealt a share of its own to the other tasks."""
+    tasks = len(part.tasks)
+    classes, task_of = np.empty((2, len(part.inputs)), np.int32)
+    for task, (rows, targets) in enumerate(part.tasks):
+        classes[rows], task_of[rows] = edges[task] + targets, task
+    counts = np.bincount(classes)
+    # Dealt in turn, class after class, so that every task gets as many of each.
+    moved = np.flatnonzero(drawn_from_each(classes, np.round(share * counts[counts > 0])))
+    moved = moved[np.argsort(classes[moved], kind="stable")]
+    task_of[moved] = (task_of[moved] + 1 + np.arange(len(moved)) % (tasks - 1)) % tasks
+    heads, selections = [], []
+    for rows, main in zip(_members(task_of, tasks), itertools.pairwise(edges), strict=True):
+        own = list(dict.fromkeys([*range(*main), *np.unique(classes[rows]).tolist()]))
+        heads.append(Head(len(own), labels=tuple(labels[place] for place in own)))
+        selections.append(Selection(rows, places(classes[rows], own)))
+    return tuple(heads), Part(part.inputs, selections)
+
+
+def _members(task_of: np.ndarray, tasks: int) -> list[np.ndarray]:
+    """Each task's rows, in order."""
+    ends = np.bincount(task_of, minlength=tasks).cumsum()
+    return np.split(np.argsort(task_of, kind="stable"), ends[:-1])
 
 
 def _repeated(

@@ -98,3 +98,19 @@ def shuffled(key: jax.Array, size: chex.Numeric, capacity: int) -> jax.Array:
         positions < size, jax.random.bits(key, (capacity,), jnp.uint32), ~jnp.uint32(0)
     )
     return jnp.argsort(noise, stable=True)
+
+
+def in_arrival_order(new: chex.Numeric, size: chex.Numeric, capacity: int) -> jax.Array:
+    """As `shuffled`, but the first `new` positions stay in order.
+
+    The rest of `size`, such as stored examples that a method adds, are spread evenly among them.
+
+    >>> in_arrival_order(new=4, size=6, capacity=8).tolist()
+    [0, 1, 4, 2, 3, 5, 6, 7]
+    """
+    positions = jnp.arange(capacity)
+    added = (positions - new + 1).astype(float) / jnp.asarray(jnp.maximum(size - new, 1), float)
+    before = jnp.where(
+        positions < new, positions + 1, (added * jnp.asarray(new, float)).astype(int)
+    )
+    return jnp.argsort(jnp.where(positions < size, before, capacity), stable=True)

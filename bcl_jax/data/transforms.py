@@ -40,6 +40,18 @@ def rotate(angles: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:
     return rotated if x.dtype == rotated.dtype else jnp.round(rotated).astype(x.dtype)
 
 
+def _crop(key: jax.Array, image: jax.Array, border: int) -> jax.Array:
+    padded = jnp.pad(image, [(border, border)] * 2 + [(0, 0)] * (image.ndim - 2))
+    top, left = jax.random.randint(key, (2,), 0, 2 * border + 1)
+    return jax.lax.dynamic_slice(padded, (top, left, 0)[: image.ndim], image.shape)
+
+
+def random_crop(key: jax.Array, x: jax.Array, *, border: int = 4) -> jax.Array:
+    """`crop_and_flip` without the flip, for images such as digits that have a left and a right."""
+    check_images(x.shape[1:], "Augmentation")
+    return jax.vmap(_crop, (0, 0, None))(jax.random.split(key, len(x)), x, border)
+
+
 def crop_and_flip(key: jax.Array, x: jax.Array, *, border: int = 4) -> jax.Array:
     """CIFAR's augmentation: a random crop of each zero-padded image, and a random horizontal flip.
 
@@ -64,9 +76,7 @@ def crop_and_flip(key: jax.Array, x: jax.Array, *, border: int = 4) -> jax.Array
 
     def one(key: jax.Array, image: jax.Array) -> jax.Array:
         crop_key, flip_key = jax.random.split(key)
-        padded = jnp.pad(image, [(border, border)] * 2 + [(0, 0)] * (image.ndim - 2))
-        top, left = jax.random.randint(crop_key, (2,), 0, 2 * border + 1)
-        crop = jax.lax.dynamic_slice(padded, (top, left, 0)[: image.ndim], image.shape)
+        crop = _crop(crop_key, image, border)
         return jnp.where(jax.random.bernoulli(flip_key), crop[:, ::-1], crop)
 
     return jax.vmap(one)(jax.random.split(key, len(x)), x)

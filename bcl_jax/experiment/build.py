@@ -14,9 +14,9 @@ from ml_collections import ConfigDict
 from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.data import streams
 from bcl_jax.data.dataset import Dataset, as_dataset
-from bcl_jax.data.sources import load_dataset, refuse_directory
+from bcl_jax.data.sources import load_dataset, refuse_directory, refuse_image_settings
 from bcl_jax.data.streams import Stream
-from bcl_jax.data.transforms import crop_and_flip
+from bcl_jax.data.transforms import crop_and_flip, random_crop
 from bcl_jax.experiment.config import flatten
 from bcl_jax.experiment.registry import (
     MODELS,
@@ -29,24 +29,25 @@ from bcl_jax.experiment.registry import (
 )
 from bcl_jax.learning.learner import Learner, check_learner
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.scenario import Scenario
 from bcl_jax.models.network import sized
 from bcl_jax.training.job import Grid, Job, make_job
 from bcl_jax.training.recipe import Recipe
 
 KINDS = ("split", "permuted", "rotated", "given")
-AUGMENTATIONS = {"none": None, "crop_and_flip": crop_and_flip}
+AUGMENTATIONS = {"none": None, "crop": random_crop, "crop_and_flip": crop_and_flip}
 Data = tuple[Dataset, ...]
 """One data set, or for a given stream one per task."""
 
 
 def load_data(config: ConfigDict) -> Data:
     source, given = config.data.source, config.stream.kind == "given"
+    for_images = {key: config.data[key] for key in ("image_size", "test_fraction")}
     if not is_reference(source):
         if given:
             raise UserError("A given stream needs a data.source of tasks, as path.py:name.")
-        return (load_dataset(source, config.data.dir),)
+        return (load_dataset(source, config.data.dir, **for_images),)
     refuse_directory(source, config.data.dir)
+    refuse_image_settings(source, **for_images)
     data = resolve(source)
     if callable(data):
         counted = "tasks" in inspect.signature(data).parameters
@@ -103,6 +104,7 @@ def _split(dataset: Dataset, config: Any, seed: int) -> Stream:
         order_seed=seed if config.randomize else config.order_seed,
         first_classes=config.first_classes,
         classes_per_task=config.classes_per_task,
+        blur=config.blur,
     )
 
 
@@ -115,8 +117,8 @@ def _stream(data: Data, config: Any, seed: int) -> Stream:
         raise UserError("The data is a list of tasks, so stream.kind must stay given.")
     if config.kind == "split":
         return _split(data[0], config, seed)
-    for key in ("order", "order_seed", "first_classes", "classes_per_task"):
-        if getattr(config, key) is not None:
+    for key in ("order", "order_seed", "first_classes", "classes_per_task", "blur"):
+        if getattr(config, key) != (0 if key == "blur" else None):
             raise UserError(f"stream.{key} is for split streams, but this one is {config.kind}.")
     if config.kind == "permuted":
         return streams.permuted_stream(data[0], config.tasks, permute_first=config.randomize)
@@ -158,12 +160,13 @@ def _bounds(text: str) -> tuple[float, float] | None:
 
 
 def _problem(config: ConfigDict, stream: Stream) -> Problem:
-    settings, outputs = config.model.to_dict(), Scenario(config.scenario, stream.heads).outputs
+    settings = config.model.to_dict()
     model, weights = look_up("model", settings.pop("name"), MODELS), settings.pop("weights")
     initial = weights and look_up("model.weights", weights, {})
     recipe = Recipe(
-        sized(model, outputs, **settings),
+        lambda outputs: sized(model, outputs, **settings),
         scenario=config.scenario,
+        softmax=config.softmax,
         normalize=config.data.normalize,
         normalize_by=config.data.normalize_by,
         per_channel=config.data.per_channel,

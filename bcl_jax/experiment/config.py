@@ -14,6 +14,7 @@ from ml_collections import ConfigDict, config_dict
 
 from bcl_jax.common.errors import UserError, check_choice, unknown
 from bcl_jax.common.results import METHOD
+from bcl_jax.data.readers.images import TEST_FRACTION
 from bcl_jax.experiment.registry import (
     MODELS,
     blaming,
@@ -52,9 +53,12 @@ def default_config(method: str = "bcl") -> ConfigDict:
         "compute_dtype": "float32",
         "scenario": "class",
         "scoring": "seen",
+        "softmax": "seen",
         "data": {
             "source": "mnist",
             "dir": config_dict.placeholder(str),
+            "image_size": config_dict.placeholder(int),
+            "test_fraction": TEST_FRACTION,
             "padding": 0,
             "normalize": True,
             "normalize_by": "protocol",
@@ -70,10 +74,16 @@ def default_config(method: str = "bcl") -> ConfigDict:
             "order_seed": config_dict.placeholder(int),
             "first_classes": config_dict.placeholder(int),
             "classes_per_task": config_dict.placeholder(int),
+            "blur": 0.0,
             "degrees": 180.0,
         },
         "model": _model_section("mlp"),
-        "train": {"epochs": 2, "batch_size": 128, "steps": config_dict.placeholder(int)},
+        "train": {
+            "epochs": 2,
+            "batch_size": 128,
+            "steps": config_dict.placeholder(int),
+            "shuffle": True,
+        },
         "optimizer": {
             "name": found.optimizer,
             "learning_rate": 0.001,

@@ -160,6 +160,12 @@ class TaskMemory(NamedTuple):
         return batch._replace(weight=weight)
 
 
+def _offered(batch: Batch, after: chex.Numeric) -> jax.Array:
+    """The examples that a reservoir considers. `Reservoir.add` explains `after`."""
+    chex.assert_rank(after, 0)
+    return (batch.weight > 0) & ~jnp.isnan(after)
+
+
 class Reservoir(NamedTuple):
     """A replay buffer filled by reservoir sampling (Riemer et al. 2019, arXiv:1810.11910).
 
@@ -228,14 +234,18 @@ class Reservoir(NamedTuple):
         Returns:
             The new buffer.
         """
-        chex.assert_rank(after, 0)
+        real = _offered(batch, after)
+        n = self.offered + jnp.cumsum(real, dtype=jnp.int32)
+        slot = jnp.where(n <= self.capacity, n - 1, jax.random.randint(key, n.shape, 0, n, n.dtype))
+        return self._written(jnp.where(real, slot, self.capacity), batch, extras, n[-1])
+
+    def _written(
+        self, slot: jax.Array, batch: Batch, extras: PyTree, offered: jax.Array
+    ) -> "Reservoir":
+        """Each example goes to its slot, or nowhere if that lies beyond the capacity."""
         room, given = (str(jax.tree.structure(tree)) for tree in (self.extras, extras))
         if room != given:
             raise UserError(f"The reservoir has room for the extras {room}, but was given {given}.")
-        real = (batch.weight > 0) & ~jnp.isnan(after)
-        n = self.offered + jnp.cumsum(real, dtype=jnp.int32)
-        slot = jnp.where(n <= self.capacity, n - 1, jax.random.randint(key, n.shape, 0, n, n.dtype))
-        slot = jnp.where(real, slot, self.capacity)
         # Of two examples for one slot the later must win, which a scatter does not promise.
         replaced = jnp.triu(slot[:, None] == slot[None], 1).any(axis=1)
         slot = jnp.where(replaced, self.capacity, slot)
@@ -244,7 +254,7 @@ class Reservoir(NamedTuple):
             (self.examples, self.extras),
             (batch, extras),
         )
-        return Reservoir(examples, extras, n[-1])
+        return Reservoir(examples, extras, offered)
 
     def take(self, positions: jax.Array, weight: jax.Array, padding: Batch) -> tuple[Batch, PyTree]:
         """Stored examples by position.
@@ -275,3 +285,94 @@ class Reservoir(NamedTuple):
     def sample_with_extras(self, key: jax.Array, like: Batch) -> tuple[Batch, PyTree]:
         """`sample`, and what was stored beside those examples."""
         return self.take(*stratified_sample(key, self.size, len(like.y)), like)
+
+
+class BalancedReservoir(NamedTuple):
+    """A replay buffer with as many examples of each class (Chrysakis & Moens 2020, ICML).
+
+    It needs no task boundaries. A rare class keeps all of its examples, and the others share the
+    rest equally. What it holds of a class is a uniform sample of what that class has offered.
+
+    Attributes:
+        store: the examples and their extras.
+        classes: each stored example's output, as in `Scenario.units`, and −1 for unused room.
+        class_offered: for each output, the number of examples offered so far.
+    """
+
+    store: Reservoir
+    classes: jax.Array
+    class_offered: jax.Array
+
+    @classmethod
+    def empty(cls, problem: Problem, capacity: int, extras: PyTree = None) -> "BalancedReservoir":
+        """As `Reservoir.empty`."""
+        store = Reservoir.empty(problem, capacity, extras)
+        offered = jnp.zeros(problem.scenario.outputs, jnp.int32)
+        return cls(store, jnp.full(capacity, -1, jnp.int32), offered)
+
+    @property
+    def capacity(self) -> int:
+        """The most examples that it can hold."""
+        return self.store.capacity
+
+    @property
+    def size(self) -> jax.Array:
+        """The number of stored examples."""
+        return self.store.size
+
+    @property
+    def offered(self) -> jax.Array:
+        """The number of examples offered so far."""
+        return self.store.offered
+
+    def add(
+        self,
+        batch: Batch,
+        classes: jax.Array,
+        key: jax.Array,
+        extras: PyTree = None,
+        *,
+        after: chex.Numeric = 0.0,
+    ) -> "BalancedReservoir":
+        """Offers the batch's real examples, which are of these classes, as `Reservoir.add` does.
+
+        Once the buffer is full, a class that has lost no example and is not the largest grows, at
+        the cost of a random example of the largest. Any other class is a reservoir of its own.
+        """
+        chex.assert_equal_shape([classes, batch.weight])
+        nowhere, places = self.capacity, jnp.arange(self.capacity)
+
+        def offer(state: Any, example: Any) -> tuple[Any, jax.Array]:
+            (held, counts, offered), (own, real, key) = state, example
+            size, largest = counts.sum(), counts.argmax()
+            grows = (counts[own] == offered[own]) & (counts[own] < counts[largest])
+            loser = jnp.where(grows, largest, own)
+            rank = jax.random.randint(key, (), 0, jnp.where(grows, counts[loser], offered[own] + 1))
+            # That class's entry of this rank. If it has none, this counts up to `nowhere`.
+            slot = jnp.sum(jnp.cumsum(held == loser) <= rank, dtype=jnp.int32)
+            slot = jnp.where(real, jnp.where(size < nowhere, size, slot), nowhere)
+            stored, evicted = slot < nowhere, (slot < nowhere) & (size == nowhere)
+            counts = counts.at[own].add(stored.astype(int)).at[loser].add(-evicted.astype(int))
+            held = jnp.where(places == slot, own, held)
+            return (held, counts, offered.at[own].add(real.astype(int))), slot
+
+        counts = jnp.bincount(self.classes + 1, length=len(self.class_offered) + 1)[1:]
+        (held, _, offered), slots = jax.lax.scan(
+            offer,
+            (self.classes, counts, self.class_offered),
+            (classes, _offered(batch, after), jax.random.split(key, len(classes))),
+        )
+        return BalancedReservoir(
+            self.store._written(slots, batch, extras, offered.sum()), held, offered
+        )
+
+    def sample(self, key: jax.Array, like: Batch) -> Batch:
+        """As `Reservoir.sample`."""
+        return self.store.sample(key, like)
+
+    def sample_with_extras(self, key: jax.Array, like: Batch) -> tuple[Batch, PyTree]:
+        """As `Reservoir.sample_with_extras`."""
+        return self.store.sample_with_extras(key, like)
+
+
+AnyReservoir = Reservoir | BalancedReservoir

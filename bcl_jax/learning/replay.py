@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -21,7 +22,7 @@ from bcl_jax.learning.learner import (
     UpdateFn,
     check_same_diagnostics,
 )
-from bcl_jax.learning.memory import Reservoir, TaskMemory, rows
+from bcl_jax.learning.memory import BalancedReservoir, Reservoir, TaskMemory, rows
 from bcl_jax.learning.optimizers import TrainState, start_training
 from bcl_jax.learning.problem import Problem
 from bcl_jax.models.network import Weights
@@ -77,18 +78,31 @@ class MemoryPolicy(NamedTuple):
     state: Callable[[TrainState, Any], Any] = ReplayState
 
     @classmethod
-    def reservoir(cls, problem: Problem, memory_size: int, extras: PyTree = None) -> "MemoryPolicy":
+    def reservoir(
+        cls, problem: Problem, memory_size: int, extras: PyTree = None, *, balanced: bool = False
+    ) -> "MemoryPolicy":
         """A `Reservoir`, which is offered every batch of every epoch.
 
         Args:
             problem: the network and its scenario.
             memory_size: its capacity in examples.
             extras: the shapes and types of what is stored beside one example, such as its logits.
+            balanced: gives each class an equal share (Chrysakis & Moens 2020). The memory then has
+                a reservoir's `sample`, `sample_with_extras` and `size`, and the rest in `store`.
 
         Returns:
             The policy.
         """
         check_count("memory_size", memory_size)
+        if balanced:
+            if problem.scenario.regressions.any():
+                raise UserError("A regression has no classes to balance. Set balanced=False.")
+            return cls(
+                lambda _: BalancedReservoir.empty(problem, memory_size, extras),
+                lambda state, batch, key, loss, more: state.memory.add(
+                    batch, problem.scenario.units(batch), key, more, after=loss
+                ),
+            )
         return cls(
             lambda _: Reservoir.empty(problem, memory_size, extras),
             lambda state, batch, key, loss, more: state.memory.add(batch, key, more, after=loss),
@@ -125,6 +139,24 @@ class MemoryPolicy(NamedTuple):
             after_task=lambda state, task, key: state.train.weights,
             state=TeacherState,
         )
+
+
+def moving_average(
+    average: Weights, weights: Weights, momentum: chex.Numeric, count: jax.Array
+) -> Weights:
+    """An exponential moving average (Tarvainen & Valpola 2017), after its `count`-th update.
+
+        average ← m·average + (1 − m)·weights,  m = min(momentum, 1 − 1/(count + 1))
+
+    It starts as a plain mean, so that the random first weights fade quickly.
+    """
+    rate = jnp.maximum(1 - momentum, 1 / (count + 1).astype(float))
+
+    def move(old: jax.Array, new: jax.Array) -> jax.Array:
+        averaged = jnp.issubdtype(new.dtype, jnp.floating)  # A layer may keep a count.
+        return old + rate.astype(old.dtype) * (new - old) if averaged else new
+
+    return jax.tree.map(move, average, weights)
 
 
 def _mixed_epoch(memory_size: int) -> Epoch:

@@ -1,7 +1,10 @@
 """Scenarios: which outputs of the network a task trains and is tested on."""
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import chex
 import jax
@@ -9,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
-from bcl_jax.data.labels import Head, check_recurring_labels
+from bcl_jax.data.labels import Head, Label, check_recurring_labels
 from bcl_jax.data.streams import MAX_TASKS
 from bcl_jax.data.tasks import Batch
 
@@ -25,6 +28,32 @@ def cross_entropy(logits: jax.Array, units: jax.Array) -> jax.Array:
     chex.assert_rank([logits, units], [2, 1])
     hit = units[:, None] == jnp.arange(logits.shape[1])[None]
     return -jnp.sum(jnp.where(hit, jax.nn.log_softmax(logits), 0), axis=1)
+
+
+class Layout(NamedTuple):
+    """Where the tasks' classes lie in the output layer. `Scenario` describes the last three."""
+
+    units: np.ndarray
+    """`units[task, k]` is the output of a task's k-th class."""
+    sizes: np.ndarray
+    starts: np.ndarray
+    owners: np.ndarray
+
+
+def _layout(kind: str, heads: Sequence[Head], shared_labels: bool) -> Layout:
+    sizes = np.array([head.size for head in heads], np.int32)
+    units, starts = np.zeros((len(heads), sizes.max()), np.int32), np.zeros_like(sizes)
+    if kind == "domain":
+        units[:] = np.arange(sizes.max())
+        return Layout(units, sizes, starts, np.zeros(sizes.max(), np.int32))
+    outputs: dict[Label | tuple[int, int], int] = {}
+    for task, head in enumerate(heads):
+        named = head.labels[: head.size] if shared_labels else ()
+        classes = [*named, *((task, place) for place in range(len(named), head.size))]
+        starts[task] = len(outputs)
+        units[task, : head.size] = [outputs.setdefault(name, len(outputs)) for name in classes]
+    new = np.diff(starts, append=len(outputs))
+    return Layout(units, sizes, starts, np.repeat(np.arange(len(heads), dtype=np.int32), new))
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -44,6 +73,11 @@ class Scenario:
         kind: "task", "domain" or "class".
         heads: one for each task, as in `Stream.heads`. A number stands for that many classes.
             More may follow, as room for tasks that do not exist yet.
+        shared_labels: in the class scenario, gives a label one output, however many tasks have it.
+            Otherwise tasks that repeat a head get new outputs, as in Permuted-MNIST. `Recipe` sets
+            this for any stream whose labels come back, unless it is permuted or rotated.
+        softmax: in the class scenario, whether the training loss has the classes "seen" so far, or
+            "all" outputs from the start.
 
     Examples:
         >>> import bcl_jax
@@ -51,23 +85,40 @@ class Scenario:
         [0, 0, 1, 1, 1]
         >>> bcl_jax.Scenario("domain", [2, 2]).outputs
         2
+        >>> heads = [bcl_jax.Head(2, labels=("cat", "dog")), bcl_jax.Head(2, labels=("dog", "owl"))]
+        >>> bcl_jax.Scenario("class", heads, shared_labels=True).owners.tolist()
+        [0, 0, 1]
     """
 
     kind: str
     heads: tuple[Head, ...]
+    shared_labels: bool
+    softmax: str
 
-    def __init__(self, kind: str, heads: Iterable[Head | int]) -> None:
+    def __init__(
+        self,
+        kind: str,
+        heads: Iterable[Head | int],
+        *,
+        shared_labels: bool = False,
+        softmax: str = "seen",
+    ) -> None:
         check_choice("scenario", kind, ("task", "domain", "class"))
+        check_choice("softmax", softmax, ("seen", "all"))
         listed = tuple(head if isinstance(head, Head) else Head(head) for head in heads)
         check_count("The number of tasks", len(listed), 1, MAX_TASKS)
         for head in listed:
             check_count("A head's size", head.size)
-        object.__setattr__(self, "kind", kind)
-        object.__setattr__(self, "heads", listed)
+        vars(self).update(kind=kind, heads=listed, softmax=softmax)
+        vars(self).update(shared_labels=shared_labels and kind == "class")
         if kind == "class" and self.regressions.any():
             raise UserError('Regression has no classes. Use the scenario "task" or "domain".')
         if kind == "domain" and self.regressions.any() and len(set(listed)) > 1:
             raise UserError('Tasks with different outputs or losses need the scenario "task".')
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        return _layout(self.kind, self.heads, self.shared_labels)
 
     @property
     def tasks(self) -> int:
@@ -77,12 +128,12 @@ class Scenario:
     @property
     def sizes(self) -> np.ndarray:
         """For each task, its number of outputs."""
-        return np.array([head.size for head in self.heads], np.int32)
+        return self._layout.sizes
 
     @property
     def starts(self) -> np.ndarray:
-        """For each task, its first output."""
-        return (self.sizes.cumsum(dtype=np.int32) - self.sizes) * (self.kind != "domain")
+        """For each task, the first output that it brings into use."""
+        return self._layout.starts
 
     @property
     def regressions(self) -> np.ndarray:
@@ -92,14 +143,12 @@ class Scenario:
     @property
     def outputs(self) -> int:
         """The width of the output layer."""
-        return int((self.starts + self.sizes).max())
+        return len(self.owners)
 
     @property
     def owners(self) -> np.ndarray:
         """For each output, the task that brings it into use."""
-        if self.kind == "domain":
-            return np.zeros(self.outputs, np.int32)
-        return np.repeat(np.arange(self.tasks, dtype=np.int32), self.sizes)
+        return self._layout.owners
 
     def check(self, heads: Sequence[Head]) -> None:
         """Refuses tasks for which there is no room, or whose labels would be confused."""
@@ -115,7 +164,13 @@ class Scenario:
                     f"The scenario does not fit the stream: task {number} has {head}, but there is "
                     f"room for {room}."
                 )
-        check_recurring_labels(self.kind, heads)
+            if self.shared_labels and room.labels and head.labels != room.labels:
+                raise UserError(
+                    f"The scenario does not fit the stream: task {number} has other labels there. "
+                    "Make it from `stream.heads`."
+                )
+        if not self.shared_labels:
+            check_recurring_labels(self.kind, heads)
 
     def need_classes(self, method: str) -> None:
         """Refuses regression, for a method that works on class probabilities."""
@@ -128,7 +183,7 @@ class Scenario:
     def units(self, batch: Batch) -> jax.Array:
         """The output that stands for each example's class."""
         classes = batch.y if batch.y.ndim == 1 else batch.y[:, 0].astype(jnp.int32)
-        return jnp.asarray(self.starts)[batch.task] + classes
+        return jnp.asarray(self._layout.units)[batch.task, classes]
 
     def mask(self, origins: jax.Array, task: chex.Numeric) -> jax.Array:
         """The logits that examples use in training.
@@ -171,7 +226,8 @@ class Scenario:
             One loss per example, not yet weighted by `batch.weight`.
         """
         chex.assert_shape(logits, (len(batch.y), self.outputs))
-        entropies = cross_entropy(masked(logits, self.mask(batch.task, task)), self.units(batch))
+        latest = self.tasks - 1 if self.softmax == "all" else task
+        entropies = cross_entropy(masked(logits, self.mask(batch.task, latest)), self.units(batch))
         return self.either(batch, entropies, lambda: self._squared_errors(logits, batch))
 
     def loss(self, logits: jax.Array, batch: Batch, task: chex.Numeric) -> jax.Array:
@@ -200,3 +256,22 @@ class Scenario:
         return self.either(
             batch, hits.astype(jnp.float32), lambda: self._squared_errors(logits, batch)
         )
+
+
+def outputs_of(scenario: Scenario, task: int, head: Head) -> np.ndarray:
+    """The outputs that a task's classes or values have. Its room may hold more."""
+    return scenario._layout.units[task, : head.size]
+
+
+def padded_layout(scenario: Scenario) -> Layout:
+    """Its layout, in shapes that depend only on the numbers of tasks and outputs."""
+    units = scenario._layout.units
+    padded = np.pad(units, ((0, 0), (0, scenario.outputs - units.shape[1])))
+    return scenario._layout._replace(units=padded)
+
+
+def with_layout(scenario: Scenario, layout: Layout) -> Scenario:
+    """A copy with this layout, which may be traced. One program then serves any labels."""
+    other = copy.copy(scenario)
+    vars(other)["_layout"] = layout
+    return other

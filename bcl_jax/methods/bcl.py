@@ -1,6 +1,6 @@
 """Balanced Continual Learning, as the paper's equations state it.
 
-An update weighs a batch and a draw from the memory (`weighted_batch`), sets the game up on them
+An update weighs a batch and a draw from the memory (`joined_batch`), sets the game up on them
 (`position_on`), and plays one round of it (`game_learner`).
 """
 
@@ -13,6 +13,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from bcl_jax.common.errors import UserError
@@ -22,16 +23,28 @@ from bcl_jax.game.cost import Gamma, task_weights
 from bcl_jax.game.saddle import Game, Position, SaddleState, saddle_step
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
-from bcl_jax.learning.memory import TaskMemory
+from bcl_jax.learning.memory import AnyReservoir, TaskMemory
 from bcl_jax.learning.optimizers import TrainState, unmoved_parameters, with_clock
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.replay import MemoryPolicy, ReplayState, replay_learner
 from bcl_jax.models.network import Weights
 
+PAST, PRESENT = 0, 1
+"""The two periods that γ weighs where there are no task boundaries."""
 
-def check_game(tasks: int, gamma: Gamma, discount: chex.Numeric, game: Game) -> None:
-    """Refuses weights γ and β that do not fit `tasks` tasks."""
-    jax.eval_shape(lambda: task_weights(gamma, 0, tasks, discount=discount))
+
+def check_game(
+    tasks: int, gamma: Gamma, discount: chex.Numeric, game: Game, task_free: bool, balanced: bool
+) -> None:
+    """Refuses weights γ and β that do not fit `tasks` tasks, or a stream without boundaries."""
+    if balanced and not task_free:
+        raise UserError("balanced is for the reservoir of task_free=True. Set both, or neither.")
+    if task_free and (jnp.ndim(game.beta) or np.shape(gamma) not in ((), (2,))):
+        raise UserError(
+            "With task_free, beta is one number, and gamma a rule or two weights: past and present."
+        )
+    periods = 2 if task_free else tasks
+    jax.eval_shape(lambda: task_weights(gamma, 0, periods, discount=discount))
     if game.bounds is not None:  # They would be in normalised units, which few would expect.
         raise UserError("A method takes its bounds from the data: give them to Recipe or Problem.")
     if jnp.shape(game.beta) not in ((), (tasks,)):
@@ -58,6 +71,23 @@ def weighted_batch(
     # Once a task has ended the memory holds it too, and it must not count twice.
     gamma = gamma.at[task].set(0)
     return batch.join(_weigh(replay, gamma[replay.task] / (count[replay.task] / size)))
+
+
+def joined_batch(
+    batch: Batch,
+    memory: TaskMemory | AnyReservoir | None,
+    gamma: Gamma,
+    discount: chex.Numeric,
+    clock: Clock,
+    tasks: int,
+    key: jax.Array,
+) -> Batch:
+    """The `weighted_batch` of this task. A reservoir stands for the past as a whole."""
+    if memory is None or isinstance(memory, TaskMemory):
+        gammas = task_weights(gamma, clock.task, tasks, discount=discount)
+        return weighted_batch(batch, memory, gammas, clock.task, key)
+    gammas = task_weights(gamma, PRESENT, 2, discount=discount)
+    return _weigh(batch, gammas[PRESENT]).join(_weigh(memory.sample(key, batch), gammas[PAST]))
 
 
 def position_on(
@@ -149,6 +179,8 @@ def bcl(
     gamma: Gamma = "equal",
     discount: chex.Numeric = 0.9,
     updates_per_batch: int = 1,
+    task_free: bool = False,
+    balanced: bool = False,
     game: Game = Game(),
 ) -> Learner:
     """Balanced Continual Learning (Raghavan & Balaprakash 2021, arXiv:2109.14035).
@@ -161,6 +193,10 @@ def bcl(
     On the first task the batch stands alone. The authors' released code takes another gradient:
     see `bcl_released`.
 
+    With `task_free` the buffer is a reservoir, and the sum has two terms: the stream's past, which
+    the reservoir stands for, and its present, which is the batch. The rules "equal" and "half" then
+    weigh each by ½, and "discount" weighs them as discount : 1.
+
     Args:
         problem: the network and its scenario, as from `Recipe.problem`.
         optimizer: player 2's. The paper's is `optax.adam(0.001)`.
@@ -168,11 +204,14 @@ def bcl(
         gamma: the weights γ, as in `task_weights`: "equal", "half", "discount", or your own.
         discount: the factor of the rule "discount", from 0 to 1.
         updates_per_batch: κ, the updates on each batch, each with a fresh replay batch.
+        task_free: uses no task boundaries, and replays from the second batch on.
+        balanced: gives each class an equal share of that reservoir.
         game: the hyper-parameters of the game. Its `beta` may hold one value per task. A schedule
             in its `ascent_rate` sees the number of the batch within the task.
 
     Returns:
-        The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
+        The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`,
+            or with `task_free` what `MemoryPolicy.reservoir` keeps.
 
     Examples:
         >>> import functools, bcl_jax, jax
@@ -185,19 +224,18 @@ def bcl(
         ((200, 28, 28), (5,))
     """
     scenario = problem.scenario
-    check_game(scenario.tasks, gamma, discount, game)
+    check_game(scenario.tasks, gamma, discount, game, task_free, balanced)
 
     def position(
         problem: Problem,
         weights: Weights,
-        memory: TaskMemory | None,
+        memory: TaskMemory | AnyReservoir | None,
         batch: Batch,
         clock: Clock,
         memory_key: jax.Array,
         key: jax.Array,
     ) -> Position:
-        gammas = task_weights(gamma, clock.task, scenario.tasks, discount=discount)
-        batch = weighted_batch(batch, memory, gammas, clock.task, memory_key)
+        batch = joined_batch(batch, memory, gamma, discount, clock, scenario.tasks, memory_key)
 
         def losses(weights: Weights, inputs: jax.Array) -> jax.Array:
             logits, _ = problem.forward(weights, inputs, key)
@@ -205,7 +243,10 @@ def bcl(
 
         return position_on(problem, weights, batch, losses, game, clock, key)
 
-    policy = MemoryPolicy.per_task(problem, memory_size)
+    if task_free:
+        policy = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
+    else:
+        policy = MemoryPolicy.per_task(problem, memory_size)
     return game_learner(
         problem, optimizer, position, policy, updates_per_batch, game.lookahead_steps > 0
     )

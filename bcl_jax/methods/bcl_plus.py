@@ -1,4 +1,4 @@
-"""The paper's game beside a teacher: the network as the last task left it."""
+"""The paper's game beside a teacher: the network as the last task left it, or its average."""
 
 import dataclasses
 import warnings
@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import optax
 
 from bcl_jax.common.errors import check_count, check_positive, check_range, is_zero
+from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
-from bcl_jax.game.cost import Gamma, task_weights
+from bcl_jax.game.cost import Gamma
 from bcl_jax.game.saddle import Game, Position
 from bcl_jax.learning.learner import Clock, Learner
 from bcl_jax.learning.losses import distillation, feature_distillation, logit_distance
-from bcl_jax.learning.memory import TaskMemory, rows
+from bcl_jax.learning.memory import AnyReservoir, TaskMemory, rows
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.replay import MemoryPolicy, ReplayState
+from bcl_jax.learning.replay import MemoryPolicy, ReplayState, moving_average
 from bcl_jax.learning.scenario import Scenario
-from bcl_jax.methods.bcl import check_game, game_learner, position_on, weighted_batch
+from bcl_jax.methods.bcl import check_game, game_learner, joined_batch, position_on
 from bcl_jax.models.network import Weights
 
 PLUS_GAME = Game(rule="unit", ascent_rate=100.0, radius=2.0, lookahead_steps=0)
@@ -57,6 +58,41 @@ def teacher_policy(problem: Problem, memory_size: int) -> MemoryPolicy:
     return MemoryPolicy(empty, after_task=remember)
 
 
+class AverageMemory(NamedTuple):
+    """What is kept of a stream without task boundaries."""
+
+    store: AnyReservoir
+    batches: jax.Array
+    teacher: Weights
+    """A moving average of the weights."""
+
+    def thinning(self, batch: Batch, task: jax.Array) -> jax.Array:
+        """ρ for a `joined_batch`, whose second half is stored."""
+        offered, size = (
+            jnp.maximum(n, 1).astype(float) for n in (self.store.offered, self.store.size)
+        )
+        return jnp.where(jnp.arange(len(batch.y)) < len(batch.y) // 2, 1, offered / size)
+
+
+def average_policy(
+    problem: Problem, memory_size: int, balanced: bool, momentum: chex.Numeric
+) -> MemoryPolicy:
+    """Keeps an `AverageMemory`."""
+    reservoir = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
+
+    def empty(weights: Weights) -> AverageMemory:
+        return AverageMemory(reservoir.init(weights), jnp.zeros((), jnp.int32), weights)
+
+    def remember(state: ReplayState, *offer: PyTree) -> AverageMemory:
+        assert reservoir.after_batch is not None
+        store, batches, teacher = state.memory
+        teacher = moving_average(teacher, state.train.weights, momentum, batches + 1)
+        store = reservoir.after_batch(state._replace(memory=store), *offer)
+        return AverageMemory(store, batches + 1, teacher)
+
+    return MemoryPolicy(empty, remember)
+
+
 def smoothed_losses(
     scenario: Scenario, logits: jax.Array, batch: Batch, task: jax.Array, smoothing: chex.Numeric
 ) -> jax.Array:
@@ -74,10 +110,11 @@ def teacher_losses(
     targets: jax.Array,
     batch: Batch,
     task: jax.Array,
+    known_task: jax.Array,
     temperature: chex.Numeric,
 ) -> jax.Array:
-    """`distillation` from a teacher that knows the earlier tasks, or a regression's squared gap."""
-    mask, known = (scenario.mask(batch.task, t) for t in (task, task - 1))
+    """`distillation` from a teacher that knows the tasks up to `known_task`, or a squared gap."""
+    mask, known = (scenario.mask(batch.task, t) for t in (task, known_task))
     losses = distillation(
         logits, targets, mask, known, temperature=temperature, divide_by_classes=False
     )
@@ -97,6 +134,9 @@ def bcl_plus(
     temperature: chex.Numeric = 2.0,
     smoothing: chex.Numeric = 0.1,
     features: chex.Numeric = 0.0,
+    task_free: bool = False,
+    balanced: bool = False,
+    momentum: chex.Numeric = 0.99,
     game: Game = PLUS_GAME,
 ) -> Learner:
     """`bcl` with a teacher, a radius for each example, and other defaults. See docs/bcl_plus.md.
@@ -113,6 +153,10 @@ def bcl_plus(
     alone and at the same perturbed input. The teacher's outputs are a fixed target: neither
     player's gradient passes through them. The shipped configs score higher than these defaults.
 
+    With `task_free` the buffer is a reservoir, as in `bcl`, and ρ = (examples offered)/(stored).
+    The teacher is then a moving average of the weights. It is also the network that is tested,
+    since it leans less towards the latest classes (Soutif-Cormerais et al. 2023, arXiv:2306.16817).
+
     Args:
         problem: the network and its scenario, as from `Recipe.problem`.
         optimizer: player 2's. Give it a learning rate that falls to 0 within each task, as from
@@ -127,6 +171,9 @@ def bcl_plus(
         smoothing: label smoothing, the share of each label that is spread over the classes in use.
         features: the coefficient of FD, which is `feature_distillation`. Try 1 to 10. It needs a
             model that exposes features, as for `Problem.features`.
+        task_free: uses no task boundaries, and replays from the second batch on.
+        balanced: gives each class an equal share of that reservoir.
+        momentum: that of the teacher's average with `task_free`, per batch. 0 turns averaging off.
         game: as in `bcl`. Change one setting with `dataclasses.replace(PLUS_GAME, radius=…)`.
             The default r suits 1,024 normalised inputs, and is far too large for a few.
 
@@ -148,8 +195,12 @@ def bcl_plus(
         (3, 200)
     """
     scenario = problem.scenario
-    check_game(scenario.tasks, gamma, discount, game)
-    policy = teacher_policy(problem, memory_size)
+    check_game(scenario.tasks, gamma, discount, game, task_free, balanced)
+    check_range("momentum", momentum, 0, 1)
+    if task_free:
+        policy = average_policy(problem, memory_size, balanced, momentum)
+    else:
+        policy = teacher_policy(problem, memory_size)
     check_range("growth", growth, 0, 1)
     check_range("teaching", teaching)
     check_positive("temperature", temperature)
@@ -167,16 +218,15 @@ def bcl_plus(
     def position(
         problem: Problem,
         weights: Weights,
-        memory: TeacherMemory | None,
+        memory: TeacherMemory | AverageMemory | None,
         batch: Batch,
         clock: Clock,
         memory_key: jax.Array,
         key: jax.Array,
     ) -> Position:
-        stored = slice(len(batch.y), None)
-        gammas = task_weights(gamma, clock.task, scenario.tasks, discount=discount)
-        batch = weighted_batch(batch, memory and memory.store, gammas, clock.task, memory_key)
-
+        stored, store = slice(len(batch.y), None), memory and memory.store
+        batch = joined_batch(batch, store, gamma, discount, clock, scenario.tasks, memory_key)
+        known_task = clock.task if task_free else clock.task - 1
         thinning = memory.thinning(batch, clock.task) if memory else jnp.ones(len(batch.y))
 
         def losses(weights: Weights, inputs: jax.Array) -> jax.Array:
@@ -192,7 +242,7 @@ def bcl_plus(
             replay, trust = rows(batch, stored), thinning[stored] ** -teaching
             labelled = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
             distilled = teacher_losses(
-                scenario, logits[stored], targets, replay, clock.task, temperature
+                scenario, logits[stored], targets, replay, clock.task, known_task, temperature
             )
             replayed = trust * labelled[stored] + (1 - trust) * distilled
             if matches_features:
@@ -204,6 +254,7 @@ def bcl_plus(
         widened = dataclasses.replace(game, radius=radius)
         return position_on(problem, weights, batch, losses, widened, clock, key)
 
-    return game_learner(
+    learner = game_learner(
         problem, optimizer, position, policy, updates_per_batch, game.lookahead_steps > 0
     )
+    return learner._replace(weights=lambda state: state.memory.teacher) if task_free else learner

@@ -14,7 +14,7 @@ from bcl_jax.data.tasks import Batch
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.losses import logit_distance
-from bcl_jax.learning.memory import Reservoir
+from bcl_jax.learning.memory import AnyReservoir, Reservoir
 from bcl_jax.learning.optimizers import TrainState, minimize
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.replay import MemoryPolicy, replay_learner
@@ -54,7 +54,12 @@ def _step_on_batches(
 
 
 def er(
-    problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = 4400
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    memory_size: int = 4400,
+    balanced: bool = False,
+    updates_per_batch: int = 1,
 ) -> Learner:
     """Experience replay (Riemer et al. 2019, arXiv:1810.11910), with reservoir sampling.
 
@@ -66,6 +71,8 @@ def er(
         problem: the network and its scenario, as from `Recipe.problem`.
         optimizer: any optax optimiser.
         memory_size: the replay buffer's capacity in examples.
+        balanced: gives each class an equal share of the buffer, as in `MemoryPolicy.reservoir`.
+        updates_per_batch: the updates on each batch, each with a fresh replay batch.
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `Reservoir` as `memory`.
@@ -82,13 +89,14 @@ def er(
     optimizer = hold_idle_heads(problem, optimizer)
 
     def step(
-        train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
+        train: TrainState, memory: AnyReservoir, batch: Batch, clock: Clock, key: jax.Array
     ) -> _Step:
         memory_key, key = jax.random.split(key)
         replay = memory.sample(memory_key, batch)
         return finetune_step(problem, optimizer, train, batch.join(replay), clock, key)
 
-    return replay_learner(problem, optimizer, step, MemoryPolicy.reservoir(problem, memory_size))
+    policy = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
+    return replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
 
 
 def derpp(
@@ -99,6 +107,8 @@ def derpp(
     alpha: chex.Numeric = 0.2,
     beta: chex.Numeric = 0.5,
     separate_passes: bool = False,
+    balanced: bool = False,
+    updates_per_batch: int = 1,
 ) -> Learner:
     """Dark experience replay, DER++ (Buzzega et al. 2020): it replays logits as well as labels.
 
@@ -120,6 +130,8 @@ def derpp(
         beta: β, the weight of the stored labels.
         separate_passes: makes three forward passes, as Mammoth does, in place of a joint one. Each
             has its own batch statistics, and moves the running ones.
+        balanced: gives each class an equal share of the buffer, as in `MemoryPolicy.reservoir`.
+        updates_per_batch: the updates on each batch, each with a fresh replay batch.
 
     Returns:
         The learner. Its state's `memory` is a `Reservoir` with the logits as its `extras`.
@@ -140,7 +152,7 @@ def derpp(
     scenario = problem.scenario
 
     def step(
-        train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
+        train: TrainState, memory: AnyReservoir, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[TrainState, Info, jax.Array]:
         dark_key, replay_key, key = jax.random.split(key, 3)
         dark, stored = memory.sample_with_extras(dark_key, batch)
@@ -159,8 +171,8 @@ def derpp(
         )
 
     logits = jax.ShapeDtypeStruct((scenario.outputs,), jnp.float32)
-    policy = MemoryPolicy.reservoir(problem, memory_size, extras=logits)
-    return replay_learner(problem, optimizer, step, policy)
+    policy = MemoryPolicy.reservoir(problem, memory_size, extras=logits, balanced=balanced)
+    return replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
 
 
 def er_ace(
@@ -170,6 +182,8 @@ def er_ace(
     memory_size: int = 4400,
     task_free: bool = False,
     separate_passes: bool = False,
+    balanced: bool = False,
+    updates_per_batch: int = 1,
 ) -> Learner:
     """Experience replay with asymmetric cross-entropy, ER-ACE (Caccia et al. 2022).
 
@@ -191,6 +205,8 @@ def er_ace(
         memory_size: the replay buffer's capacity in examples.
         task_free: masks and replays on the first task too, as the authors' code does.
         separate_passes: makes two forward passes in place of a joint one, as in `derpp`.
+        balanced: gives each class an equal share of the buffer, as in `MemoryPolicy.reservoir`.
+        updates_per_batch: the updates on each batch, each with a fresh replay batch.
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `Reservoir` as `memory`.
@@ -211,7 +227,7 @@ def er_ace(
     optimizer = hold_idle_heads(problem, optimizer)
 
     def step(
-        train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
+        train: TrainState, memory: AnyReservoir, batch: Batch, clock: Clock, key: jax.Array
     ) -> _Step:
         memory_key, key = jax.random.split(key)
         replay = memory.sample(memory_key, batch)
@@ -229,7 +245,8 @@ def er_ace(
             problem, optimizer, loss, train, (batch, replay), clock, key, separate_passes
         )[:2]
 
-    return replay_learner(problem, optimizer, step, MemoryPolicy.reservoir(problem, memory_size))
+    policy = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
+    return replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
 
 
 def _reptile(before: TrainState, after: TrainState, rate: chex.Numeric) -> TrainState:

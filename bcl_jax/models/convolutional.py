@@ -63,8 +63,17 @@ def _conv(features: int, size: int = 3, stride: int = 1, bias: bool = False) -> 
     )
 
 
+def _xla_conv(features: int, stride: int = 1) -> nn.Conv:
+    """For 3×3 windows on 20 channels or more, whose patches outgrow a CPU's cache."""
+    return nn.Conv(features, (3, 3), stride, 1, use_bias=False, kernel_init=_PYTORCH_INIT)
+
+
+def _batch_norm(x: jax.Array, train: bool) -> jax.Array:
+    return nn.BatchNorm(use_running_average=not train, momentum=0.9, epsilon=1e-5)(x)
+
+
 def _activate(x: jax.Array, train: bool) -> jax.Array:
-    return nn.relu(nn.BatchNorm(use_running_average=not train, momentum=0.9, epsilon=1e-5)(x))
+    return nn.relu(_batch_norm(x, train))
 
 
 class ConvNet(nn.Module):
@@ -148,5 +157,52 @@ class WideResNet(nn.Module):
                 x = _Block(16 * self.widening * 2**stage, stride)(x, train)
             self.sow("intermediates", FEATURES, x)
         x = _activate(x, train).mean(axis=(1, 2))
+        self.sow("intermediates", FEATURES, x)
+        return Linear(self.outputs, name="head")(x)
+
+
+class _BasicBlock(nn.Module):
+    features: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        residual = _activate(_xla_conv(self.features, self.stride)(x), train)
+        residual = _batch_norm(_xla_conv(self.features)(residual), train)
+        if residual.shape != x.shape:
+            x = _batch_norm(_conv(self.features, 1, self.stride)(x), train)
+        return nn.relu(residual + x)
+
+
+class SlimResNet(nn.Module):
+    """The slim ResNet-18 of Lopez-Paz & Ranzato 2017, the usual network of online CIFAR.
+
+    A 3×3 convolution, four stages of two basic blocks, and a mean over the last feature map. It
+    takes images `[N, height, width]` or `[N, height, width, channels]`.
+
+    Attributes:
+        outputs: the number of logits, which is `Scenario.outputs`.
+        channels: those of the first stage. Each later one doubles them. ResNet-18 itself has 64.
+
+    Examples:
+        >>> import bcl_jax, jax, numpy as np
+        >>> model = bcl_jax.SlimResNet(100)
+        >>> variables = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 32, 32, 3)))
+        >>> sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
+        1109240
+    """
+
+    outputs: int
+    channels: int = 20
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        check_count("channels", self.channels)
+        x = _activate(_conv(self.channels)(_images(x)), train)
+        for stage in range(4):
+            for stride in (2 if stage else 1, 1):
+                x = _BasicBlock(self.channels * 2**stage, stride)(x, train)
+            self.sow("intermediates", FEATURES, x)
+        x = x.mean(axis=(1, 2))
         self.sow("intermediates", FEATURES, x)
         return Linear(self.outputs, name="head")(x)

@@ -36,10 +36,17 @@ class Schedule(NamedTuple):
     epoch_sizes: tuple[int, ...]
     epoch_steps: tuple[int, ...]
     task_steps: tuple[int, ...]
+    shuffle: bool
 
 
 def make_schedule(
-    learner: Learner, stream: Stream, *, epochs: int, batch_size: int, steps: int | None = None
+    learner: Learner,
+    stream: Stream,
+    *,
+    epochs: int,
+    batch_size: int,
+    steps: int | None = None,
+    shuffle: bool = True,
 ) -> Schedule:
     """Counts the batches. It is known on the host before anything compiles."""
     check_count("epochs", epochs, 1, 100_000)
@@ -60,7 +67,9 @@ def make_schedule(
         "batch_size": int(batch_size),
         "steps": steps and int(steps),
     }
-    return Schedule(arguments, int(batch_size), epoch_sizes, epoch_steps, task_steps)
+    if not shuffle:  # A workdir is known by these arguments, and earlier ones lack this.
+        arguments["shuffle"] = False
+    return Schedule(arguments, int(batch_size), epoch_sizes, epoch_steps, task_steps, shuffle)
 
 
 class RunSpec(NamedTuple):
@@ -173,6 +182,7 @@ def make_job(
     epochs: int,
     batch_size: int,
     steps: int | None,
+    shuffle: bool = True,
     **fields: Any,
 ) -> Job:
     """Checks the arguments of `train`. Nothing compiles. `fields` are further ones of `Job`."""
@@ -186,10 +196,12 @@ def make_job(
     problem = learner.problem
     problem.scenario.check(stream.past.heads + stream.heads)
     check_column_names(stream, problem.scenario.kind)
-    if problem.scenario.kind == "class":
+    if problem.scenario.kind == "class" and not problem.scenario.shared_labels:
         check_new_classes(stream)
     stream = fitted(stream, problem.scenario.heads, problem.example)
     if problem.bounds is not None:
         check_value_range(stream, *problem.bounds)
-    schedule = make_schedule(learner, stream, epochs=epochs, batch_size=batch_size, steps=steps)
+    schedule = make_schedule(
+        learner, stream, epochs=epochs, batch_size=batch_size, steps=steps, shuffle=shuffle
+    )
     return Job(make_learner, learner, stream, schedule, grid, **fields)

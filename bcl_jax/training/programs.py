@@ -12,7 +12,7 @@ import optax
 
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data.streams import Stream, joined_tasks
-from bcl_jax.data.tasks import Batch, Task, Transform, shuffled
+from bcl_jax.data.tasks import Batch, Task, Transform, in_arrival_order, shuffled
 from bcl_jax.game.saddle import diagnose
 from bcl_jax.learning.learner import Clock, Info, Learner, PhasedUpdate, State
 from bcl_jax.training.job import Job
@@ -52,8 +52,10 @@ def init(job: Job, seed: jax.Array, settings: dict[str, jax.Array]) -> Run:
 
 def shuffle(job: Job, seed: jax.Array, task: Task, span: Span) -> jax.Array:
     """The order of the span's epoch."""
-    key = seed_key(seed, "shuffle", task.index, span.epoch)
-    return shuffled(key, span.epoch_size, max(job.schedule.epoch_sizes))
+    capacity = max(job.schedule.epoch_sizes)
+    if not job.schedule.shuffle:
+        return in_arrival_order(task.size, span.epoch_size, capacity)
+    return shuffled(seed_key(seed, "shuffle", task.index, span.epoch), span.epoch_size, capacity)
 
 
 def advance(

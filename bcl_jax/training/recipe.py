@@ -16,7 +16,7 @@ from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import user_path
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.labels import Head
-from bcl_jax.data.streams import by_first_task, normalization
+from bcl_jax.data.streams import by_first_task, classes_recur, normalization
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Learner, check_learner
 from bcl_jax.learning.optimizers import is_optimizer
@@ -57,6 +57,7 @@ class Recipe:
         epochs: the passes over each task. Each keeps its short last batch.
         batch_size: the examples in one batch.
         steps: if given, each task gets this many full batches instead of `epochs`.
+        shuffle: False trains on each task's examples in the order in which they were given.
         normalize: by the training inputs' mean and deviation. False only scales uint8 to [0, 1].
         normalize_by: the tasks that those are taken from, as in `Stream.moments`.
         per_channel: normalises each channel or feature by itself, rather than all entries alike.
@@ -67,6 +68,7 @@ class Recipe:
         scoring: which classes compete in a test of the class scenario. With "seen", task j is
             scored after task t among those of the tasks up to max(t, j). "all" is the rule of Hsu
             et al. 2018, under which the untrained outputs of all later tasks compete too.
+        softmax: whether the class scenario trains the classes "seen" so far, or "all" outputs.
     """
 
     model: Model | Callable[..., Model] = MLP
@@ -77,6 +79,7 @@ class Recipe:
     epochs: int = 2
     batch_size: int = 128
     steps: int | None = None
+    shuffle: bool = True
     normalize: bool = True
     normalize_by: str = "protocol"
     per_channel: bool = False
@@ -85,11 +88,13 @@ class Recipe:
     trainable: str | Sequence[str] | None = None
     bounds: tuple[float, float] | None = None
     scoring: str = "seen"
+    softmax: str = "seen"
 
     @property
     def _protocol(self) -> dict[str, Any]:
         """The arguments of `make_job` that hold for later tasks too."""
-        return {name: getattr(self, name) for name in ("epochs", "batch_size", "steps", "scoring")}
+        names = "epochs", "batch_size", "steps", "shuffle", "scoring"
+        return {name: getattr(self, name) for name in names}
 
     def _for_workdir(self, workdir: Path | None) -> "Recipe":
         rules = {"scoring": self.scoring, "data.normalize_by": self.normalize_by}
@@ -135,7 +140,12 @@ class Recipe:
         if not isinstance(reserve, Sequence) or isinstance(reserve, Head):
             raise UserError("reserve must list the later tasks' numbers of classes, as in [2, 2].")
         stream = as_stream(tasks)
-        scenario = Scenario(self.scenario, (*stream.heads, *reserve))
+        scenario = Scenario(
+            self.scenario,
+            (*stream.heads, *reserve),
+            shared_labels=classes_recur(stream),
+            softmax=self.softmax,
+        )
         moments = normalization(stream, self.normalize, self.per_channel, self.normalize_by)
         problem = self._problem(scenario, stream.example, *moments, initial)
         # An augmentation checks its inputs as it is traced, which a dry run would never do.

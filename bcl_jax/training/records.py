@@ -9,6 +9,7 @@ from bcl_jax.common.confusion import Confusion
 from bcl_jax.common.files import plain_numbers
 from bcl_jax.common.pytrees import PyTree, tree_bytes
 from bcl_jax.common.results import RunRecord
+from bcl_jax.learning.scenario import outputs_of
 from bcl_jax.training import metrics
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.job import Job, RunSpec
@@ -89,8 +90,9 @@ def run_records(
 def _output_labels(job: Job) -> np.ndarray:
     """As text. An output that tasks share, as in the domain scenario, has all of their labels."""
     labels: dict[int, dict[str, None]] = {}
-    for start, head in zip(job.learner.problem.scenario.starts, job.stream.heads, strict=False):
-        for unit, label in enumerate(head.labels, start):
+    for task, head in enumerate(job.stream.heads):
+        units = outputs_of(job.learner.problem.scenario, task, head)
+        for unit, label in zip(units.tolist(), head.labels, strict=True):
             labels.setdefault(unit, {})[str(label)] = None
     return np.array(["/".join(own) for own in labels.values()])
 

@@ -159,6 +159,7 @@ def train(
     epochs: int = 2,
     batch_size: int = 128,
     steps: int | None = None,
+    shuffle: bool = True,
     scoring: str = "seen",
     runs_at_once: int | None = None,
     on_progress: Callable[[Progress], None] = lambda progress: None,
@@ -187,6 +188,7 @@ def train(
         epochs: the passes over each task. Each keeps its short last batch.
         batch_size: the examples in one batch.
         steps: if given, each task gets this many full batches instead of `epochs`.
+        shuffle: False trains on each task's examples in the order in which they were given.
         scoring: which classes compete in a test of the class scenario, as in `Recipe`.
         runs_at_once: the most runs that train side by side. By default, as many as fit.
         on_progress: called every few seconds.
@@ -216,6 +218,7 @@ def train(
         epochs=epochs,
         batch_size=batch_size,
         steps=steps,
+        shuffle=shuffle,
         scoring=workdir_rules(folder, {"scoring": scoring}).get("scoring", scoring),
         runs_at_once=runs_at_once,
     )

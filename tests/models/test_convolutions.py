@@ -47,3 +47,14 @@ def test_gradients_in_a_loop_keep_their_value_and_get_the_cpus_layout(layer, sha
         ours = compile_hoisted(descend, (weights, x))(weights, x)
         expected = jax.jit(descend)(weights, x)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), ours, expected)
+
+
+def test_a_narrow_kernels_gradient_is_a_matmul_of_the_same_value():
+    layer, x = nn.Conv(5, (3, 3)), jax.random.normal(jax.random.key(0), (2, 16, 7, 8))
+    weights = layer.init(jax.random.key(1), x)
+    gradient = jax.grad(lambda weights, x: jnp.sin(layer.apply(weights, x)).mean())
+    text = trace(gradient, (weights, x), "cpu").program.lower().as_text()
+    assert (text.count("stablehlo.convolution"), text.count("stablehlo.dot_general")) == (1, 1)
+    with jax.default_matmul_precision("highest"):
+        ours, expected = compile_hoisted(gradient, (weights, x))(weights, x), gradient(weights, x)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), ours, expected)

@@ -1,22 +1,28 @@
-"""CIFAR-10 and CIFAR-100 in their official binary layout (Krizhevsky 2009)."""
+"""CIFAR-10 and CIFAR-100 (Krizhevsky 2009): the official binary and Python forms, or images."""
 
+import io
+import pickle
 import tarfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.data.dataset import Dataset, Split
-from bcl_jax.data.readers import MAX_INFLATION, check_claim, damaged
+from bcl_jax.data.labels import places
+from bcl_jax.data.readers import MAX_INFLATION, check_claim, damaged, images
 
 PIXELS = 3 * 32 * 32
 
 
 class Layout(NamedTuple):
-    """A record is `label_bytes` labels, the finest last, then a red, a green and a blue plane."""
+    """The names of the binary form. Those of the Python form lack ".bin".
+
+    A binary record is `label_bytes` labels, the finest last, then a red, a green and a blue plane.
+    """
 
     archive: str
     folder: str
@@ -24,31 +30,48 @@ class Layout(NamedTuple):
     test: tuple[str, ...]
     label_bytes: int
     classes: int
+    python_folder: str
 
 
 _BATCHES = tuple(f"data_batch_{number}.bin" for number in range(1, 6))
 LAYOUTS = {
     "cifar10": Layout(
-        "cifar-10-binary.tar.gz", "cifar-10-batches-bin", _BATCHES, ("test_batch.bin",), 1, 10
+        "cifar-10-binary.tar.gz",
+        "cifar-10-batches-bin",
+        _BATCHES,
+        ("test_batch.bin",),
+        label_bytes=1,
+        classes=10,
+        python_folder="cifar-10-batches-py",
     ),
     "cifar100": Layout(
-        "cifar-100-binary.tar.gz", "cifar-100-binary", ("train.bin",), ("test.bin",), 2, 100
+        "cifar-100-binary.tar.gz",
+        "cifar-100-binary",
+        ("train.bin",),
+        ("test.bin",),
+        label_bytes=2,
+        classes=100,
+        python_folder="cifar-100-python",
     ),
 }
 
 
-def find_files(folder: Path, layout: Layout) -> Path:
+def _pickled(name: str) -> str:
+    return name.removesuffix(".bin")
+
+
+def find_files(folder: Path, layout: Layout) -> Path | None:
     """The archive in `folder`, or the folder that it was unpacked to."""
-    for place in (folder, folder / layout.folder):
-        if (place / layout.test[0]).is_file():
-            return place
-    for archive in (folder / layout.archive, folder / layout.archive.removesuffix(".gz"), folder):
-        if archive.is_file():
-            return archive
-    raise UserError(
-        f"{folder} holds neither {layout.archive} nor its files. "
-        "The Python version of CIFAR does not serve, since data files are never unpickled."
-    )
+    python, test = layout.python_folder, layout.test[0]
+    # The last is where Keras 3 unpacks it.
+    for place in ("", layout.folder, python, f"{python}-target/{python}"):
+        if any((folder / place / name).is_file() for name in (test, _pickled(test))):
+            return folder / place
+    archives = layout.archive, layout.archive.replace("binary", "python"), f"{python}.tar.gz"
+    for name in (*archives, *(name.removesuffix(".gz") for name in archives), ""):
+        if (folder / name).is_file():
+            return folder / name
+    return None
 
 
 def _contents(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
@@ -70,29 +93,98 @@ def _contents(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
     return contents
 
 
+class _Call:
+    """Stands in for one of NumPy's constructors in a pickle, and only notes what it is given.
+
+    The real ones would build an array of objects from any bytes, which is as good as running code.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    _CONSTRUCTORS = (
+        "numpy.core.multiarray._reconstruct",
+        "numpy._core.multiarray._reconstruct",
+        "numpy.ndarray",
+        "numpy.dtype",
+    )
+
+    def find_class(self, module: str, name: str) -> type:
+        if f"{module}.{name}" not in self._CONSTRUCTORS:
+            raise pickle.UnpicklingError(f"it names {f'{module}.{name}'!r}, and not only arrays")
+        return type(name, (_Call,), {})  # A new class each time, since a pickle can change one.
+
+
+def _unpickle(content: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels `[N, PIXELS]` and the labels in a file of the Python form."""
+    loaded = _Unpickler(io.BytesIO(content), encoding="bytes").load()
+    fields = {key.decode() if isinstance(key, bytes) else key: v for key, v in loaded.items()}
+    _, shape, dtype, fortran_order, raw = fields["data"].state
+    labels = fields["fine_labels"] if "fine_labels" in fields else fields["labels"]
+    if dtype.arguments[0] not in ("u1", b"u1") or fortran_order or shape != (len(labels), PIXELS):
+        raise ValueError(f"it has no row of {PIXELS} bytes for each label")
+    return np.frombuffer(raw, np.uint8).reshape(shape), np.frombuffer(bytes(labels), np.uint8)
+
+
+def _examples(
+    path: Path, contents: Mapping[str, bytes], name: str, layout: Layout
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels `[N, PIXELS]` and the labels in one file of either form."""
+    if name in contents:
+        width = layout.label_bytes + PIXELS
+        if not contents[name] or len(contents[name]) % width:
+            raise damaged(path, f"{name} is truncated, or has no records of {width} bytes")
+        records = np.frombuffer(contents[name], np.uint8).reshape(-1, width)
+        return records[:, layout.label_bytes :], records[:, layout.label_bytes - 1]
+    if _pickled(name) not in contents:
+        raise damaged(path, f"it lacks {name}, or {_pickled(name)} in the Python form")
+    try:
+        return _unpickle(contents[_pickled(name)])
+    except Exception as error:  # A damaged pickle can raise nearly any.
+        raise damaged(path / _pickled(name), str(error) or type(error).__name__) from None
+
+
 def _split(
     path: Path, contents: Mapping[str, bytes], names: tuple[str, ...], layout: Layout
 ) -> Split:
-    width = layout.label_bytes + PIXELS
-    for name in names:
-        if name not in contents:
-            raise damaged(path, f"it lacks {name}, which {layout.archive} has")
-        if not contents[name] or len(contents[name]) % width:
-            raise damaged(path, f"{name} is truncated, or has no records of {width} bytes")
-    records = np.frombuffer(b"".join(contents[name] for name in names), np.uint8).reshape(-1, width)
-    labels = records[:, layout.label_bytes - 1].copy()
-    if labels.max() >= layout.classes:
-        raise damaged(path, f"it has the label {labels.max()}, but only {layout.classes} classes")
-    planes = records[:, layout.label_bytes :].reshape(-1, 3, 32, 32)
-    return Split(np.ascontiguousarray(planes.transpose(0, 2, 3, 1)), labels)
+    files = [_examples(path, contents, name, layout) for name in names]
+    pixels, labels = map(np.concatenate, zip(*files, strict=True))
+    if (last := labels.max(initial=0)) >= layout.classes:
+        raise damaged(path, f"it has the label {last}, but only {layout.classes} classes")
+    return Split(np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)), labels)
 
 
 def read_files(path: Path, layout: Layout) -> Dataset:
     """Reads images `[N, 32, 32, 3]` from an archive, without unpacking it, or from a folder."""
+    names = layout.train + layout.test
     try:
-        contents = _contents(path, layout.train + layout.test)
+        contents = _contents(path, (*names, *map(_pickled, names)))
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
         raise damaged(path, error) from None
     return Dataset(
         *(_split(path, contents, names, layout) for names in (layout.train, layout.test))
     )
+
+
+def read_folder(folder: Path, layout: Layout) -> Dataset:
+    """Reads whichever form `folder` holds. Sorted, the classes' names give the official labels."""
+    if path := find_files(folder, layout):
+        return read_files(path, layout)
+    if not all((folder / split).is_dir() for split in ("train", "test")):
+        raise UserError(
+            f"{folder} holds neither {layout.archive} nor its files, nor {layout.python_folder}, "
+            "nor folders train and test of images."
+        )
+    dataset = images.read_folder(folder)
+    size, _, labels = dataset.head
+    if (size, dataset.train.x.shape[1:]) != (layout.classes, (32, 32, 3)):
+        raise UserError(
+            f"{folder} is not CIFAR-{layout.classes}: it has {size} classes of images of shape "
+            f"{dataset.train.x.shape[1:]}. To learn from it, give it as data.source."
+        )
+    return Dataset(*(Split(x, places(y, labels)) for x, y in (dataset.train, dataset.test)))
