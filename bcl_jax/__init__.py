@@ -10,7 +10,8 @@ from bcl_jax.common.results import read_results
 from bcl_jax.data.dataset import Dataset, Split
 from bcl_jax.data.labels import Head
 from bcl_jax.data.sources import load_dataset, sine_tasks
-from bcl_jax.data.streams import Stream, permuted_stream, rotated_stream, split_stream, task_stream
+from bcl_jax.data.splitting import split_stream
+from bcl_jax.data.streams import Stream, permuted_stream, rotated_stream, task_stream
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.data.transforms import crop_and_flip
 from bcl_jax.experiment.config import load_config, make_config
@@ -45,10 +46,13 @@ from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.bcl_plus import PLUS_GAME, bcl_plus
 from bcl_jax.methods.bcl_released import bcl_released, dpmcl
+from bcl_jax.methods.clser import clser
 from bcl_jax.methods.experience_replay import derpp, er, er_ace, mer
 from bcl_jax.methods.finetune import finetune, naive_rehearsal
+from bcl_jax.methods.gdumb import gdumb
 from bcl_jax.methods.gem import agem, gem, gem_projection
 from bcl_jax.methods.generative import dgr, dgr_distill, rtf
+from bcl_jax.methods.icarl import icarl
 from bcl_jax.methods.importance import fisher, mas_importance
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.penalties import Penalty, PenaltyState, ewc, l2, mas, online_ewc, penalized, si
@@ -127,6 +131,7 @@ __all__ = [
     "check_balance",
     "check_learner",
     "check_run_balance",
+    "clser",
     "crop_and_flip",
     "delta_x_gradient",
     "derpp",
@@ -143,10 +148,12 @@ __all__ = [
     "fisher",
     "forgetting",
     "forward_transfer",
+    "gdumb",
     "gem",
     "gem_projection",
     "hamiltonian",
     "hamiltonian_terms",
+    "icarl",
     "l2",
     "load_config",
     "load_dataset",

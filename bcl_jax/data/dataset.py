@@ -203,3 +203,18 @@ def as_dataset(data: Any) -> Dataset:
         f"Give training and test examples: a Dataset, ({', '.join(KERAS_NAMES)}), "
         "a dict with those keys, or ((x_train, y_train), (x_test, y_test))."
     )
+
+
+def is_pair(data: Any) -> bool:
+    """Whether it is `(x, y)`, and not two such pairs."""
+    if not isinstance(data, Sequence) or len(data) != 2:
+        return False
+    y = data[1]
+    return not (isinstance(y, tuple) and len(y) == 2 and not np.isscalar(y[0]))
+
+
+def with_stand_in_test(train: Pair, regression: bool) -> Dataset:
+    """A data set whose test split is its first training example."""
+    dataset = Dataset(train, train, regression=regression)
+    dataset.test = dataset.splits["test"] = Split(*(column[:1] for column in dataset.train))
+    return dataset

@@ -1,6 +1,5 @@
-"""Streams of tasks: split, permuted, rotated or given."""
+"""A stream of tasks, and those that are permuted, rotated or given. See also splitting.py."""
 
-import collections
 import dataclasses
 import functools
 import hashlib
@@ -16,10 +15,10 @@ from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError, check_choice, check_count, check_range
-from bcl_jax.common.seeds import MAX_SEED, seed_key
+from bcl_jax.common.seeds import seed_key
 from bcl_jax.data import transforms
-from bcl_jax.data.columns import Columns, first_names, in_order, is_reordering, listing, positions
-from bcl_jax.data.dataset import Dataset, Split, as_dataset, drawn_from_each
+from bcl_jax.data.columns import Columns, first_names, in_order, is_reordering, positions
+from bcl_jax.data.dataset import Dataset, Split, as_dataset, is_pair, with_stand_in_test
 from bcl_jax.data.inputs import WHITE, alike, check_images, conform, moments, pad_images
 from bcl_jax.data.labels import RECURRING_REMEDY, Head, Label, labels_recur, places, target_columns
 from bcl_jax.data.one_hot import check_one_hot_tasks
@@ -31,6 +30,8 @@ UNLIKE_SCALES = 10
 
 Put = Callable[[Any], Any]
 """Takes a pytree of arrays to the device."""
+Room = Callable[[str, int], int]
+"""The size that a named number of examples or batches is padded to."""
 
 
 class Selection(NamedTuple):
@@ -83,6 +84,8 @@ class Stream:
     _columns: int = 0
     kind: str = "given"
     columns: tuple[Columns, ...] = ()
+    _room: Room | None = dataclasses.field(default=None, repr=False)
+    _untested: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         for name, part in self._parts.items():
@@ -194,13 +197,14 @@ class Stream:
             [tasks] if self._merged and name == "training" else [range(t, t + 1) for t in tasks]
         )
         capacity = max(sum(len(part.tasks[t].rows) for t in group) for group in groups)
+        capacity = room_for(self, f"{name} task", capacity)
         width = self._columns or target_columns(self.heads)
         inputs, transform = put((part.inputs, self.transform(seed)))
         for group in groups:
             pieces = (_columns(part.tasks[t], start + t, width) for t in group)
             columns = [np.concatenate(piece) for piece in zip(*pieces, strict=True)]
             size = len(columns[0])
-            padded = [column[np.minimum(np.arange(capacity), size - 1)] for column in columns]
+            padded = [_padded(column, capacity) for column in columns]
             index, size, *padded = put((np.int32(start + group[-1]), np.int32(size), *padded))
             yield Task(index, size, inputs, padded[0], padded[1], padded[2], transform)
 
@@ -267,13 +271,19 @@ def joined_tasks(stream: Stream, name: str) -> Task:
         stream.validation_tasks()  # Refuses a stream that has none.
     inputs, tasks = stream._parts[name]
     numbered = enumerate(tasks[: len(stream.heads)], len(stream.past.heads))
-    return _joined(inputs, [_columns(own, task, stream._columns) for task, own in numbered])
+    pieces = [_columns(own, task, stream._columns) for task, own in numbered]
+    return _joined(inputs, pieces, len(inputs) if is_padded(stream) else 0)
 
 
-def _joined(inputs: np.ndarray, pieces: Sequence[Sequence[np.ndarray]]) -> Task:
-    rows, labels, origins = map(np.concatenate, zip(*pieces, strict=True))
-    transform = Partial(transforms.unchanged)  # Each run brings its own.
-    fields: Any = np.int32(0), np.int32(len(rows)), inputs, rows, labels, origins, transform
+def _padded(rows: np.ndarray, size: int) -> np.ndarray:
+    return rows if size == len(rows) else rows[np.minimum(np.arange(size), len(rows) - 1)]
+
+
+def _joined(inputs: np.ndarray, pieces: Sequence[Sequence[np.ndarray]], room: int = 0) -> Task:
+    columns = [np.concatenate(piece) for piece in zip(*pieces, strict=True)]
+    size, transform = len(columns[0]), Partial(transforms.unchanged)  # Each run brings its own.
+    rows, labels, origins = (_padded(column, max(size, room)) for column in columns)
+    fields: Any = np.int32(0), np.int32(size), inputs, rows, labels, origins, transform
     return Task(*fields)
 
 
@@ -292,6 +302,33 @@ def fitted(stream: Stream, heads: Sequence[Head], example: jax.ShapeDtypeStruct)
         for name, part in stream._parts.items()
     }
     return dataclasses.replace(stream, _parts=parts, _columns=target_columns(heads))
+
+
+def with_room(stream: Stream, room: Room) -> Stream:
+    """`stream` with all of its arrays padded, so that streams of similar size share programs."""
+    parts = {
+        name: Part(_padded(inputs, room(f"{name} inputs", len(inputs))), tasks)
+        for name, (inputs, tasks) in stream._parts.items()
+    }
+    return dataclasses.replace(stream, _parts=parts, _room=room)
+
+
+def is_padded(stream: Stream) -> bool:
+    return stream._room is not None
+
+
+def room_for(stream: Stream, name: str, count: int) -> int:
+    """The size that `count` is padded to."""
+    return count if stream._room is None else stream._room(name, count)
+
+
+def tested_tasks(stream: Stream) -> np.ndarray:
+    """For each task, whether it has test examples and not just the stand-in of `later_stream`."""
+    return ~np.isin(np.arange(len(stream.heads)), stream._untested)
+
+
+def first_inputs(stream: Stream, count: int) -> np.ndarray:
+    return stream._parts["training"].inputs[:count]
 
 
 def fingerprint(stream: Stream) -> str:
@@ -320,20 +357,20 @@ def check_value_range(stream: Stream, low: float, high: float) -> None:
         )
 
 
-def _is_transformed(stream: Stream) -> bool:
+def is_transformed(stream: Stream) -> bool:
     return stream.kind in ("permuted", "rotated")
 
 
 def classes_recur(stream: Stream) -> bool:
     """Whether a label comes back, with no transform that makes another class of it."""
-    return not _is_transformed(stream) and labels_recur(stream.past.heads + stream.heads)
+    return not is_transformed(stream) and labels_recur(stream.past.heads + stream.heads)
 
 
 def check_new_classes(stream: Stream) -> None:
     """Refuses a task with an earlier one's labels, unless the stream's transform sets it apart."""
     first: dict[Head, int] = {}
     heads = stream.past.heads + stream.heads
-    for task, head in enumerate(() if _is_transformed(stream) else heads):
+    for task, head in enumerate(() if is_transformed(stream) else heads):
         if task >= len(stream.past.heads) and head in first:
             raise UserError(
                 f"Task {task + 1} has the labels of task {first[head] + 1}, but {RECURRING_REMEDY}"
@@ -391,156 +428,32 @@ def following(stream: Stream, past: Past, padding: int) -> Stream:
     )
 
 
+def with_earlier_labels(stream: Stream) -> Stream:
+    """For one shared head: a task with known labels takes an earlier task's, then its new ones."""
+    heads, start = list(stream.past.heads), len(stream.past.heads)
+    tasks = {name: list(part.tasks) for name, part in stream._parts.items()}
+    for t, head in enumerate(stream.heads):
+        known = next((h.labels for h in reversed(heads) if labels_recur([h, head])), ())
+        labels = tuple(dict.fromkeys((*known, *head.labels)))
+        heads.append(Head(len(labels), labels=labels) if known else head)
+        for selections in tasks.values() if known else ():
+            rows, targets = selections[t]
+            selections[t] = Selection(rows, np.int32([*map(labels.index, head.labels)])[targets])
+    parts = {name: Part(part.inputs, tasks[name]) for name, part in stream._parts.items()}
+    return dataclasses.replace(stream, heads=tuple(heads[start:]), _parts=parts)
+
+
 def _shifted(transform: Transform, start: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:
     return transform(x, task - start)
 
 
-def _no_transform(seed: int | jax.Array) -> Transform:
+def no_transform(seed: int | jax.Array) -> Transform:
     return Partial(transforms.unchanged)
 
 
 def _whole(split: Split, head: Head, start: int = 0) -> Selection:
     targets = split.y if head.regression else places(split.y, head.labels)
     return Selection(start + np.arange(len(targets)), targets)
-
-
-def _class_counts(classes: int, tasks: int, first: int | None, each: int | None) -> list[int]:
-    """Each task's number of classes.
-
-    >>> _class_counts(47, 5, None, None), _class_counts(47, 5, None, 10)
-    ([10, 10, 9, 9, 9], [10, 10, 10, 10, 7])
-    """
-    if first is not None:
-        check_count("first_classes", first, 1, classes)
-    head, after = ([], "") if first is None else ([first], f", with {first} in the first,")
-    left, parts = classes - sum(head), tasks - len(head)
-    if each is not None:
-        check_count("classes_per_task", each, 1, classes)
-        counts = head + [min(each, left - start) for start in range(0, left, each)]
-        if len(counts) != tasks:
-            raise UserError(
-                f"{classes} classes at {each} per task{after} make {len(counts)} tasks, not "
-                f"{tasks}. Set stream.tasks to {len(counts)}, or give an order of fewer classes."
-            )
-        return counts
-    if not min(left, 1) <= parts <= left:
-        raise UserError(
-            f"{classes} classes{after} cannot be split into {tasks} tasks. Set stream.tasks to a "
-            f"number from {len(head) + min(left, 1)} to {len(head) + left}."
-        )
-    return head + [left // parts + (part < left % parts) for part in range(parts)]
-
-
-def _class_order(labels: Sequence[Label], order: Any, seed: int | None) -> Sequence[Label]:
-    if order is not None and seed is not None:
-        raise UserError("Give the classes' order or a seed for it, not both.")
-    if seed is not None:
-        check_count("order_seed", seed, 0, MAX_SEED)
-        # NumPy promises that RandomState, unlike Generator, keeps its numbers across versions.
-        return [labels[place] for place in np.random.RandomState(seed).permutation(len(labels))]
-    if order is None:
-        return labels
-    entries = np.asarray(order, object)
-    if entries.ndim != 1 or not entries.size or any(map(np.ndim, entries)):
-        raise UserError(f"The order must list classes, as in [{listing(labels)}].")
-    order, known = np.asarray(order).tolist(), set(labels)
-    for label, count in collections.Counter(order).items():
-        if label not in known:
-            raise UserError(f"The order names {label!r}, but the classes are {listing(labels)}.")
-        if count > 1:
-            raise UserError(f"The order names class {label!r} more than once.")
-    return order
-
-
-def split_stream(
-    dataset: Dataset,
-    tasks: int,
-    *,
-    order: Sequence[Label] | None = None,
-    order_seed: int | None = None,
-    first_classes: int | None = None,
-    classes_per_task: int | None = None,
-    blur: float = 0.0,
-) -> Stream:
-    """Splits a data set's classes into tasks, as in Split-MNIST.
-
-    If they do not divide equally, the earlier tasks get one more: 47 classes in five tasks are
-    10, 10, 9, 9 and 9.
-
-    Args:
-        dataset: the examples.
-        tasks: the number of tasks, the first included.
-        order: the labels in the order in which they arrive. By default, the data set's. Classes
-            that it leaves out are dropped, with their examples.
-        order_seed: draws the order instead.
-        first_classes: gives the first task this many, and shares the rest among the others.
-        classes_per_task: gives each task this many, and the last what remains: 10, 10, 10, 10, 7.
-        blur: makes a blurry stream (Bang et al. 2021, arXiv:2103.17230). This share of each class's
-            training examples, such as 0.1, is spread evenly over the other tasks. A task is still
-            tested on its main classes, which come first in its head.
-
-    Returns:
-        The stream.
-
-    Raises:
-        UserError: if the classes do not make that many tasks, or the data set is a regression.
-
-    Examples:
-        >>> import bcl_jax
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), 3, first_classes=4)
-        >>> [head.labels for head in stream.heads]
-        [(0, 1, 2, 3), (4, 5, 6), (7, 8, 9)]
-    """
-    dataset = as_dataset(dataset)
-    check_count("The number of tasks", tasks, 1, MAX_TASKS)
-    if dataset.head.regression:
-        raise UserError("Regression data has no classes to split. Give its tasks to task_stream.")
-    check_range("blur", blur, 0, 0.5)
-    order = _class_order(dataset.head.labels, order, order_seed)
-    edges = np.cumsum(
-        [0, *_class_counts(len(order), tasks, first_classes, classes_per_task)]
-    ).tolist()
-
-    def part(split: Split) -> Part:
-        if len(order) < dataset.head.size:
-            used = np.isin(split.y, np.array(order))
-            split = Split(split.x[used], split.y[used])
-        place = places(split.y, order)
-        members = _members(np.searchsorted(edges, place, side="right") - 1, tasks)
-        return Part(split.x, [Selection(r, place[r] - edges[t]) for t, r in enumerate(members)])
-
-    heads = tuple(Head(b - a, labels=tuple(order[a:b])) for a, b in itertools.pairwise(edges))
-    parts = {name: part(split) for name, split in dataset.splits.items()}
-    if blur and tasks > 1:
-        heads, parts["training"] = _blurred(parts["training"], order, edges, blur)
-    return Stream(heads, _no_transform, parts, kind="split", columns=(dataset.columns,) * tasks)
-
-
-def _blurred(
-    part: Part, labels: Sequence[Label], edges: Sequence[int], share: float
-) -> tuple[tuple[Head, ...], Part]:
-    """The heads and examples once each class has dealt a share of its own to the other tasks."""
-    tasks = len(part.tasks)
-    classes, task_of = np.empty((2, len(part.inputs)), np.int32)
-    for task, (rows, targets) in enumerate(part.tasks):
-        classes[rows], task_of[rows] = edges[task] + targets, task
-    counts = np.bincount(classes)
-    # Dealt in turn, class after class, so that every task gets as many of each.
-    moved = np.flatnonzero(drawn_from_each(classes, np.round(share * counts[counts > 0])))
-    moved = moved[np.argsort(classes[moved], kind="stable")]
-    task_of[moved] = (task_of[moved] + 1 + np.arange(len(moved)) % (tasks - 1)) % tasks
-    heads, selections = [], []
-    for rows, main in zip(_members(task_of, tasks), itertools.pairwise(edges), strict=True):
-        own = list(dict.fromkeys([*range(*main), *np.unique(classes[rows]).tolist()]))
-        heads.append(Head(len(own), labels=tuple(labels[place] for place in own)))
-        selections.append(Selection(rows, places(classes[rows], own)))
-    return tuple(heads), Part(part.inputs, selections)
-
-
-def _members(task_of: np.ndarray, tasks: int) -> list[np.ndarray]:
-    """Each task's rows, in order."""
-    ends = np.bincount(task_of, minlength=tasks).cumsum()
-    return np.split(np.argsort(task_of, kind="stable"), ends[:-1])
 
 
 def _repeated(
@@ -673,4 +586,27 @@ def task_stream(tasks: Iterable[Any]) -> Stream:
         parts[name] = Part(np.concatenate(own), selections)
     heads = tuple(dataset.head for dataset in datasets)
     columns = tuple(dataset.columns._replace(inputs=features) for dataset in datasets)
-    return _with_aligned_labels(Stream(heads, _no_transform, parts, columns=columns))
+    return _with_aligned_labels(Stream(heads, no_transform, parts, columns=columns))
+
+
+def later_stream(tasks: Iterable[Any], regression: bool) -> Stream:
+    """As `task_stream`, but a task may also be `(x, y)` alone, as a regression if need be.
+
+    Its first example then stands in for its tests, where it shows only whether outputs are finite.
+    """
+    untested = []
+
+    def completed(number: int, task: Any) -> Any:
+        if not is_pair(task):
+            return task
+        untested.append(number)
+        try:
+            return with_stand_in_test(task, regression)
+        except UserError as error:
+            raise UserError(f"Task {number + 1}: {error}") from None
+
+    if is_pair(tasks) and all(hasattr(part, "shape") for part in tasks):
+        raise UserError("Give a list of tasks, as in learn([(x, y)]).")
+    listed = isinstance(tasks, Iterable) and not isinstance(tasks, Dataset)
+    stream = task_stream(itertools.starmap(completed, enumerate(tasks)) if listed else tasks)
+    return dataclasses.replace(stream, _untested=tuple(untested))

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import chex
@@ -15,6 +15,7 @@ from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.data import streams
 from bcl_jax.data.dataset import Dataset, as_dataset
 from bcl_jax.data.sources import load_dataset, refuse_directory, refuse_image_settings
+from bcl_jax.data.splitting import split_stream
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.transforms import crop_and_flip, random_crop
 from bcl_jax.experiment.config import flatten
@@ -29,7 +30,8 @@ from bcl_jax.experiment.registry import (
 )
 from bcl_jax.learning.learner import Learner, check_learner
 from bcl_jax.learning.problem import Problem
-from bcl_jax.models.network import sized
+from bcl_jax.models.network import Model, sized
+from bcl_jax.training.growth import Factory
 from bcl_jax.training.job import Grid, Job, make_job
 from bcl_jax.training.recipe import Recipe
 
@@ -97,7 +99,7 @@ def _split(dataset: Dataset, config: Any, seed: int) -> Stream:
     if config.randomize and (config.order or config.order_seed is not None):
         raise UserError("stream.randomize gives each seed its own class order. Fix no other.")
     labels = {str(label): label for label in dataset.head.labels}
-    return streams.split_stream(
+    return split_stream(
         dataset,
         config.tasks,
         order=[labels.get(word, word) for word in _listed(config.order)] or None,
@@ -159,12 +161,16 @@ def _bounds(text: str) -> tuple[float, float] | None:
     return low, high
 
 
+def _model(config: ConfigDict) -> Callable[[int], Model]:
+    settings = {key: value for key, value in config.model.items() if key != "weights"}
+    model = look_up("model", settings.pop("name"), MODELS)
+    return lambda outputs: sized(model, outputs, **settings)
+
+
 def _problem(config: ConfigDict, stream: Stream) -> Problem:
-    settings = config.model.to_dict()
-    model, weights = look_up("model", settings.pop("name"), MODELS), settings.pop("weights")
-    initial = weights and look_up("model.weights", weights, {})
+    initial = config.model.weights and look_up("model.weights", config.model.weights, {})
     recipe = Recipe(
-        lambda outputs: sized(model, outputs, **settings),
+        _model(config),
         scenario=config.scenario,
         softmax=config.softmax,
         normalize=config.data.normalize,
@@ -199,11 +205,12 @@ def config_job(
             "Fine-tuning with any optimiser is the method bcl_jax:finetune."
         )
 
-    def make_learner(**changes: chex.Numeric) -> Learner:
+    def learner_on(problem: Problem, /, **changes: chex.Numeric) -> Learner:
         sections = unflatten_dict(values | changes, sep=".")
         del sections["method"]["name"]
         return configured_learner(method, problem, stream, sections)
 
+    make_learner = functools.partial(learner_on, problem)
     stream = stream.merged() if method.merged else stream
     if first_tasks is not None:
         check_count("validation.first_tasks", first_tasks, 1, len(stream.heads))
@@ -215,6 +222,7 @@ def config_job(
         make_learner,
         stream,
         grid or {},
+        factory=Factory(_model(config), learner_on),
         scoring=config.scoring,
         normalized_by_first=by_first and config.data.normalize,
         padding=_padding(config.data, data),

@@ -22,12 +22,14 @@ def _reasons(values: Settings) -> dict[str, str]:
         ("data.normalize", not values["data.normalize"], ["data.per_channel"]),
         ("train.steps", values["train.steps"] is not None, ["train.epochs"]),
         ("scenario", values["scenario"] != "task", ["optimizer.head_start"]),
+        ("scenario", values["scenario"] != "class", ["softmax"]),
         (METHOD, method in METHODS and method not in _PERTURBING, ["data.bounds"]),
     ]
     if method in ("bcl", "bcl_plus"):
         ascent = ["method.ascent_rate", "method.radius", "method.rule"]
         if method == "bcl_plus":
             ascent.append("method.growth")
+            rules.append(("method.task_free", not values["method.task_free"], ["method.momentum"]))
         look_ahead = ["method.lookahead_rate", "method.exact"]
         rules += [
             ("method.gamma", values["method.gamma"] != "discount", ["method.discount"]),

@@ -31,6 +31,11 @@ def rows(examples: T, positions: jax.Array | slice) -> T:
     return jax.tree.map(lambda column: column[positions], examples)
 
 
+def of_size(batch: Batch, size: int) -> Batch:
+    """The first `size` examples, repeated if there are fewer."""
+    return rows(batch, jnp.arange(size) % len(batch.y))
+
+
 def stratified_sample(key: jax.Array, size: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """Draws min(`count`, `size`) different positions below `size`, each as likely as any other.
 

@@ -22,7 +22,7 @@ from bcl_jax.learning.learner import (
     UpdateFn,
     check_same_diagnostics,
 )
-from bcl_jax.learning.memory import BalancedReservoir, Reservoir, TaskMemory, rows
+from bcl_jax.learning.memory import AnyReservoir, BalancedReservoir, Reservoir, TaskMemory, rows
 from bcl_jax.learning.optimizers import TrainState, start_training
 from bcl_jax.learning.problem import Problem
 from bcl_jax.models.network import Weights
@@ -141,22 +141,65 @@ class MemoryPolicy(NamedTuple):
         )
 
 
-def moving_average(
-    average: Weights, weights: Weights, momentum: chex.Numeric, count: jax.Array
-) -> Weights:
-    """An exponential moving average (Tarvainen & Valpola 2017), after its `count`-th update.
+class Average(NamedTuple):
+    """An exponential moving average of the weights (Tarvainen & Valpola 2017).
 
-        average ← m·average + (1 − m)·weights,  m = min(momentum, 1 − 1/(count + 1))
+    After the n-th batch, with the chance `frequency`:
+
+        average ← m·average + (1 − m)·weights,  m = min(momentum, 1 − 1/(n + 1))
 
     It starts as a plain mean, so that the random first weights fade quickly.
     """
-    rate = jnp.maximum(1 - momentum, 1 / (count + 1).astype(float))
 
-    def move(old: jax.Array, new: jax.Array) -> jax.Array:
-        averaged = jnp.issubdtype(new.dtype, jnp.floating)  # A layer may keep a count.
-        return old + rate.astype(old.dtype) * (new - old) if averaged else new
+    momentum: chex.Numeric
+    frequency: chex.Numeric = 1.0
 
-    return jax.tree.map(move, average, weights)
+    def moved(self, average: Weights, weights: Weights, n: jax.Array, key: jax.Array) -> Weights:
+        rate = jnp.maximum(1 - self.momentum, 1 / (n + 1).astype(float))
+        rate = jnp.where(jax.random.uniform(key) < self.frequency, rate, 0)
+
+        def move(old: jax.Array, new: jax.Array) -> jax.Array:
+            averaged = jnp.issubdtype(new.dtype, jnp.floating)  # A layer may keep a count.
+            return old + rate.astype(old.dtype) * (new - old) if averaged else new
+
+        return jax.tree.map(move, average, weights)
+
+
+class AveragesMemory(NamedTuple):
+    store: AnyReservoir
+    batches: jax.Array
+    averages: tuple[Weights, ...]
+
+
+def with_averages(reservoir: MemoryPolicy, *averages: Average) -> MemoryPolicy:
+    """Keeps these averages of the weights beside a reservoir, in an `AveragesMemory`."""
+
+    def init(weights: Weights) -> AveragesMemory:
+        copies = (weights,) * len(averages)
+        return AveragesMemory(reservoir.init(weights), jnp.zeros((), jnp.int32), copies)
+
+    def after_batch(
+        state: ReplayState, batch: Batch, key: jax.Array, loss: jax.Array, extras: PyTree
+    ) -> AveragesMemory:
+        assert reservoir.after_batch is not None
+        (store, batches, held), (key, *keys) = (
+            state.memory,
+            jax.random.split(key, 1 + len(averages)),
+        )
+        moved = tuple(
+            average.moved(old, state.train.weights, batches + 1, own_key)
+            for average, old, own_key in zip(averages, held, keys, strict=True)
+        )
+        store = reservoir.after_batch(state._replace(memory=store), batch, key, loss, extras)
+        return AveragesMemory(store, batches + 1, moved)
+
+    return MemoryPolicy(init, after_batch)
+
+
+def take_with_stored(task: Task, stored: Batch, count: jax.Array, positions: jax.Array) -> Batch:
+    """From the task's examples, followed by the first `count` stored ones over and over."""
+    places = (positions - task.size) % jnp.maximum(count, 1)
+    return task.take(positions).where(positions < task.size, rows(stored, places))
 
 
 def _mixed_epoch(memory_size: int) -> Epoch:
@@ -166,9 +209,7 @@ def _mixed_epoch(memory_size: int) -> Epoch:
         return current + copies * TaskMemory.size_after(memory_size, earlier)
 
     def take(state: ReplayState, task: Task, positions: jax.Array) -> Batch:
-        places = (positions - task.size) % jnp.maximum(state.memory.size, 1)
-        stored = rows(state.memory.examples, places)
-        return task.take(positions).where(positions < task.size, stored)
+        return take_with_stored(task, state.memory.examples, state.memory.size, positions)
 
     return Epoch(size, take)
 

@@ -40,7 +40,14 @@ class Layout(NamedTuple):
     owners: np.ndarray
 
 
-def _layout(kind: str, heads: Sequence[Head], shared_labels: bool) -> Layout:
+class Spare(NamedTuple):
+    """A learner's room to grow: tasks like its last, or in the class scenario unused outputs."""
+
+    tasks: int = 0
+    outputs: int = 0
+
+
+def _layout(kind: str, heads: Sequence[Head], shared_labels: bool, spare_outputs: int) -> Layout:
     sizes = np.array([head.size for head in heads], np.int32)
     units, starts = np.zeros((len(heads), sizes.max()), np.int32), np.zeros_like(sizes)
     if kind == "domain":
@@ -52,8 +59,9 @@ def _layout(kind: str, heads: Sequence[Head], shared_labels: bool) -> Layout:
         classes = [*named, *((task, place) for place in range(len(named), head.size))]
         starts[task] = len(outputs)
         units[task, : head.size] = [outputs.setdefault(name, len(outputs)) for name in classes]
-    new = np.diff(starts, append=len(outputs))
-    return Layout(units, sizes, starts, np.repeat(np.arange(len(heads), dtype=np.int32), new))
+    # Spare outputs belong to a task after the last, so that no mask has them.
+    new = [*np.diff(starts, append=len(outputs)), spare_outputs]
+    return Layout(units, sizes, starts, np.repeat(np.arange(len(new), dtype=np.int32), new))
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -94,6 +102,7 @@ class Scenario:
     heads: tuple[Head, ...]
     shared_labels: bool
     softmax: str
+    _spare: Spare = dataclasses.field(default=Spare(), repr=False)
 
     def __init__(
         self,
@@ -116,14 +125,22 @@ class Scenario:
         if kind == "domain" and self.regressions.any() and len(set(listed)) > 1:
             raise UserError('Tasks with different outputs or losses need the scenario "task".')
 
+    @property
+    def _all_heads(self) -> tuple[Head, ...]:
+        size, regression, _ = self.heads[-1]
+        return (
+            self.heads
+            + (Head(0 if self.kind == "class" else size, regression),) * self._spare.tasks
+        )
+
     @functools.cached_property
     def _layout(self) -> Layout:
-        return _layout(self.kind, self.heads, self.shared_labels)
+        return _layout(self.kind, self._all_heads, self.shared_labels, self._spare.outputs)
 
     @property
     def tasks(self) -> int:
         """The number of tasks that it has room for."""
-        return len(self.heads)
+        return len(self.heads) + self._spare.tasks
 
     @property
     def sizes(self) -> np.ndarray:
@@ -138,7 +155,7 @@ class Scenario:
     @property
     def regressions(self) -> np.ndarray:
         """For each task, whether it is a regression."""
-        return np.array([head.regression for head in self.heads])
+        return np.array([head.regression for head in self._all_heads])
 
     @property
     def outputs(self) -> int:
@@ -152,9 +169,9 @@ class Scenario:
 
     def check(self, heads: Sequence[Head]) -> None:
         """Refuses tasks for which there is no room, or whose labels would be confused."""
-        if len(heads) > self.tasks:
+        if len(heads) > len(self.heads):
             raise UserError(
-                f"The scenario does not fit the stream: it has room for {self.tasks} tasks, not "
+                f"The scenario does not fit the stream: it has room for {len(self.heads)} tasks, not "
                 f"{len(heads)}. Make it from `stream.heads`, and reserve heads for later tasks."
             )
         for number, (head, room) in enumerate(zip(heads, self.heads, strict=False), 1):
@@ -261,6 +278,18 @@ class Scenario:
 def outputs_of(scenario: Scenario, task: int, head: Head) -> np.ndarray:
     """The outputs that a task's classes or values have. Its room may hold more."""
     return scenario._layout.units[task, : head.size]
+
+
+def with_spare(scenario: Scenario, spare: Spare) -> Scenario:
+    """A copy with this room to grow."""
+    other = copy.copy(scenario)
+    vars(other).pop("_layout", None)
+    vars(other)["_spare"] = spare
+    return other
+
+
+def spare_of(scenario: Scenario) -> Spare:
+    return scenario._spare
 
 
 def padded_layout(scenario: Scenario) -> Layout:

@@ -10,15 +10,20 @@ import jax.numpy as jnp
 import optax
 
 from bcl_jax.common.errors import check_count, check_positive, check_range, is_zero
-from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.game.cost import Gamma
 from bcl_jax.game.saddle import Game, Position
 from bcl_jax.learning.learner import Clock, Learner
 from bcl_jax.learning.losses import distillation, feature_distillation, logit_distance
-from bcl_jax.learning.memory import AnyReservoir, TaskMemory, rows
+from bcl_jax.learning.memory import TaskMemory, rows
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.replay import MemoryPolicy, ReplayState, moving_average
+from bcl_jax.learning.replay import (
+    Average,
+    AveragesMemory,
+    MemoryPolicy,
+    ReplayState,
+    with_averages,
+)
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import check_game, game_learner, joined_batch, position_on
 from bcl_jax.models.network import Weights
@@ -58,39 +63,18 @@ def teacher_policy(problem: Problem, memory_size: int) -> MemoryPolicy:
     return MemoryPolicy(empty, after_task=remember)
 
 
-class AverageMemory(NamedTuple):
-    """What is kept of a stream without task boundaries."""
-
-    store: AnyReservoir
-    batches: jax.Array
-    teacher: Weights
-    """A moving average of the weights."""
-
-    def thinning(self, batch: Batch, task: jax.Array) -> jax.Array:
-        """ρ for a `joined_batch`, whose second half is stored."""
-        offered, size = (
-            jnp.maximum(n, 1).astype(float) for n in (self.store.offered, self.store.size)
-        )
-        return jnp.where(jnp.arange(len(batch.y)) < len(batch.y) // 2, 1, offered / size)
-
-
-def average_policy(
-    problem: Problem, memory_size: int, balanced: bool, momentum: chex.Numeric
-) -> MemoryPolicy:
-    """Keeps an `AverageMemory`."""
-    reservoir = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
-
-    def empty(weights: Weights) -> AverageMemory:
-        return AverageMemory(reservoir.init(weights), jnp.zeros((), jnp.int32), weights)
-
-    def remember(state: ReplayState, *offer: PyTree) -> AverageMemory:
-        assert reservoir.after_batch is not None
-        store, batches, teacher = state.memory
-        teacher = moving_average(teacher, state.train.weights, momentum, batches + 1)
-        store = reservoir.after_batch(state._replace(memory=store), *offer)
-        return AverageMemory(store, batches + 1, teacher)
-
-    return MemoryPolicy(empty, remember)
+def _thinning(
+    memory: TeacherMemory | AveragesMemory | None, batch: Batch, task: jax.Array
+) -> jax.Array:
+    """ρ for each example of a `joined_batch`."""
+    if memory is None:
+        return jnp.ones(len(batch.y))
+    if isinstance(memory, TeacherMemory):
+        return memory.thinning(batch, task)
+    offered, size = (
+        jnp.maximum(n, 1).astype(float) for n in (memory.store.offered, memory.store.size)
+    )
+    return jnp.repeat(jnp.array([1.0, offered / size]), len(batch.y) // 2)
 
 
 def smoothed_losses(
@@ -178,7 +162,8 @@ def bcl_plus(
             The default r suits 1,024 normalised inputs, and is far too large for a few.
 
     Returns:
-        The learner. Its state's `memory` holds the replay buffer `store` and the `teacher`.
+        The learner. Its state's `memory` holds the replay buffer `store` and the `teacher`,
+            or with `task_free` the teacher as the one entry of `averages`.
 
     Examples:
         >>> import functools, bcl_jax, jax, optax
@@ -198,7 +183,8 @@ def bcl_plus(
     check_game(scenario.tasks, gamma, discount, game, task_free, balanced)
     check_range("momentum", momentum, 0, 1)
     if task_free:
-        policy = average_policy(problem, memory_size, balanced, momentum)
+        reservoir = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
+        policy = with_averages(reservoir, Average(momentum))
     else:
         policy = teacher_policy(problem, memory_size)
     check_range("growth", growth, 0, 1)
@@ -218,7 +204,7 @@ def bcl_plus(
     def position(
         problem: Problem,
         weights: Weights,
-        memory: TeacherMemory | AverageMemory | None,
+        memory: TeacherMemory | AveragesMemory | None,
         batch: Batch,
         clock: Clock,
         memory_key: jax.Array,
@@ -227,18 +213,19 @@ def bcl_plus(
         stored, store = slice(len(batch.y), None), memory and memory.store
         batch = joined_batch(batch, store, gamma, discount, clock, scenario.tasks, memory_key)
         known_task = clock.task if task_free else clock.task - 1
-        thinning = memory.thinning(batch, clock.task) if memory else jnp.ones(len(batch.y))
+        thinning = _thinning(memory, batch, clock.task)
 
         def losses(weights: Weights, inputs: jax.Array) -> jax.Array:
             if memory is None:
                 logits, _ = problem.forward(weights, inputs, key)
                 return smoothed_losses(scenario, logits, batch, clock.task, smoothing)
+            teacher = memory.teacher if isinstance(memory, TeacherMemory) else memory.averages[0]
             if matches_features:
                 logits, _, hidden = problem.features(weights, inputs, key)
-                targets, _, taught = problem.features(memory.teacher, inputs[stored])
+                targets, _, taught = problem.features(teacher, inputs[stored])
             else:
                 logits, _ = problem.forward(weights, inputs, key)
-                targets = problem.predict(memory.teacher, inputs[stored])
+                targets = problem.predict(teacher, inputs[stored])
             replay, trust = rows(batch, stored), thinning[stored] ** -teaching
             labelled = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
             distilled = teacher_losses(
@@ -257,4 +244,6 @@ def bcl_plus(
     learner = game_learner(
         problem, optimizer, position, policy, updates_per_batch, game.lookahead_steps > 0
     )
-    return learner._replace(weights=lambda state: state.memory.teacher) if task_free else learner
+    return (
+        learner._replace(weights=lambda state: state.memory.averages[0]) if task_free else learner
+    )

@@ -13,10 +13,13 @@ from bcl_jax.learning.problem import Problem
 from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.bcl_plus import bcl_plus
 from bcl_jax.methods.bcl_released import bcl_released, dpmcl
+from bcl_jax.methods.clser import clser
 from bcl_jax.methods.experience_replay import derpp, er, er_ace, mer
 from bcl_jax.methods.finetune import finetune, naive_rehearsal
+from bcl_jax.methods.gdumb import gdumb
 from bcl_jax.methods.gem import agem, gem
 from bcl_jax.methods.generative import dgr, dgr_distill, rtf
+from bcl_jax.methods.icarl import icarl
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
 from bcl_jax.methods.settings import Setting, game_settings, settings_of
@@ -84,6 +87,9 @@ METHODS = {
     "er": Method(er, "Experience replay from a reservoir"),
     "derpp": Method(derpp, "Dark experience replay, DER++"),
     "er_ace": Method(er_ace, "Experience replay with asymmetric cross-entropy"),
+    "clser": Method(clser, "Replay taught by a fast and a slow average of the weights, CLS-ER"),
+    "gdumb": Method(gdumb, "Trains a new network on a class-balanced memory before each test"),
+    "icarl": Method(icarl, "Herding, distillation and the nearest class mean"),
     "agem": Method(agem, "Averaged gradient episodic memory", "sgd"),
     "gem": Method(gem, "Gradient episodic memory", "sgd"),
     "mer": Method(mer, "Meta-experience replay", "sgd"),

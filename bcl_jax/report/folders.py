@@ -36,16 +36,25 @@ UNFINISHED, NO_WINNER = "unfinished", "no winner"
 _ABSENT = {
     "compute_dtype": "float32",
     "data.bounds": "none",
+    "data.image_size": None,
+    "data.test_fraction": 0.2,
     "optimizer.trainable": None,
     "optimizer.warmup": 0.0,
     "optimizer.weight_decay": 0.0,
+    "softmax": "seen",
+    "stream.blur": 0.0,
     "stream.classes_per_task": None,
+    "train.shuffle": True,
 }
 """What a stored config means by lacking a key."""
+_PLAIN_RESERVOIR = {"method.balanced": False, "method.updates_per_batch": 1}
+_WITH_BOUNDARIES = {"method.balanced": False, "method.task_free": False}
 _ABSENT_BY_METHOD: dict[str, dict[str, Any]] = {
-    "bcl_plus": {"method.features": 0.0},
-    "derpp": {"method.separate_passes": False},
-    "er_ace": {"method.separate_passes": False, "method.task_free": False},
+    "bcl": _WITH_BOUNDARIES,
+    "bcl_plus": {**_WITH_BOUNDARIES, "method.features": 0.0, "method.momentum": 0.99},
+    "er": _PLAIN_RESERVOIR,
+    "derpp": {**_PLAIN_RESERVOIR, "method.separate_passes": False},
+    "er_ace": {**_PLAIN_RESERVOIR, "method.separate_passes": False, "method.task_free": False},
 }
 _ASKED = ("scoring", "data.normalize_by")
 """These say what a command asked for. A run's record says what was done."""

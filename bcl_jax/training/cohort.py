@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bcl_jax.data.streams import sampled_task
+from bcl_jax.data.streams import sampled_task, tested_tasks
 from bcl_jax.learning.learner import Info, State
 from bcl_jax.training import programs
 from bcl_jax.training.compiling import shapes
@@ -72,7 +72,7 @@ class Cohort:
         self._devices = devices = Devices(job, len(specs))
         self.roomy = measure_footprint(devices, sampling.examples).roomy
         seeds = np.array([spec.seed for spec in specs], np.int32)
-        settings = {k: np.array([spec.settings[k] for spec in specs], float) for k in job.grid}
+        settings = job.traced_settings(specs)
         self._runs = devices.queue(Call(programs.init, devices.scatter((seeds, settings))))
         self._tested: programs.Tested | None = None
         self._tests = functools.cache(functools.partial(_tests, devices))
@@ -258,7 +258,7 @@ class Cohort:
         self._task = next(self._tasks, self._task)
         row = self._means(self._tested, "test")
         healthy &= np.isfinite(row).all(axis=1)
-        test[healthy, self.task] = row[healthy]
+        test[healthy, self.task] = np.where(tested_tasks(stream), row[healthy], np.nan)
         self.skipped += self.job.schedule.task_steps[self.task] - self.step
         self.task, self.step, self._cut_short = self.task + 1, 0, False
         if programs.advance_in(self.job, self.task) != programs.advance_in(self.job, self.task - 1):

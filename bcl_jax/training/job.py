@@ -7,9 +7,11 @@ import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
+from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.results import RunRecord
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.streams import (
@@ -18,8 +20,10 @@ from bcl_jax.data.streams import (
     check_new_classes,
     check_value_range,
     fitted,
+    room_for,
 )
 from bcl_jax.learning.learner import Learner
+from bcl_jax.training.growth import Factory
 
 MAX_RUNS = 100_000
 Grid = Mapping[str, Sequence[float]]
@@ -37,6 +41,8 @@ class Schedule(NamedTuple):
     epoch_steps: tuple[int, ...]
     task_steps: tuple[int, ...]
     shuffle: bool
+    capacity: int
+    """The length of an epoch's order, which holds the longest."""
 
 
 def make_schedule(
@@ -69,7 +75,10 @@ def make_schedule(
     }
     if not shuffle:  # A workdir is known by these arguments, and earlier ones lack this.
         arguments["shuffle"] = False
-    return Schedule(arguments, int(batch_size), epoch_sizes, epoch_steps, task_steps, shuffle)
+    capacity = room_for(stream, "epoch", max(epoch_sizes))
+    return Schedule(
+        arguments, int(batch_size), epoch_sizes, epoch_steps, task_steps, shuffle, capacity
+    )
 
 
 class RunSpec(NamedTuple):
@@ -115,6 +124,8 @@ class Job:
         overrides: the swept keys of a config that all these runs share.
         padding: the border that the stream's images were given, which later inputs get too.
         earlier: the score matrix of the tasks in `stream.past`.
+        factory: makes the learner at another size, if it can grow.
+        shared_settings: further traced arguments of `make_learner`, the same for all runs.
         compiled: the programs so far, and the weights that they share on the devices.
         compile_seconds: spells of compiling that no cohort has counted as its own yet.
     """
@@ -131,6 +142,8 @@ class Job:
     stage: Stage = "runs"
     padding: int = 0
     earlier: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 0)))
+    factory: Factory | None = None
+    shared_settings: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
     compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
     compile_seconds: list[float] = dataclasses.field(default_factory=list)
 
@@ -141,6 +154,13 @@ class Job:
         """The last task whose classes compete in any test, once the task `latest` has arrived."""
         every = np.int32(len(self.stream.past.heads + self.stream.heads) - 1)
         return latest if self.scoring == "seen" else every
+
+    def traced_settings(self, specs: Sequence[RunSpec]) -> dict[str, PyTree]:
+        """The arguments of `make_learner`, with a leading run axis."""
+        own = {k: np.array([spec.settings.get(k, 0) for spec in specs], float) for k in self.grid}
+        return own | jax.tree.map(
+            lambda leaf: np.stack([leaf] * len(specs)), dict(self.shared_settings)
+        )
 
     def overrides_of(self, spec: RunSpec) -> dict[str, Any]:
         """A run's values of all swept keys, as results.json has them."""

@@ -6,14 +6,14 @@ from bcl_jax.data.streams import sampled_task
 from bcl_jax.learning.learner import check_same_diagnostics
 from bcl_jax.training import programs
 from bcl_jax.training.devices import Call, Devices, Program
+from bcl_jax.training.job import RunSpec
 
 
 def first_call(devices: Devices) -> Call:
     """The call that makes the runs."""
     seeds = np.zeros(len(devices.rows), np.int32)
-    return Call(
-        programs.init, (seeds, dict.fromkeys(devices.job.grid, seeds.astype(float))), rare=True
-    )
+    settings = devices.job.traced_settings([RunSpec(0, {})] * len(seeds))
+    return Call(programs.init, (seeds, settings), rare=True)
 
 
 def later_calls(devices: Devices, runs: programs.Run, curve_examples: int) -> dict[str, Call]:
@@ -23,7 +23,7 @@ def later_calls(devices: Devices, runs: programs.Run, curve_examples: int) -> di
         next(stream.train_tasks(put=lambda arrays: arrays)),
         programs.Span(*np.zeros(6, np.int32)),
     )
-    order = np.broadcast_to(latest, (len(devices.rows), max(job.schedule.epoch_sizes)))
+    order = np.broadcast_to(latest, (len(devices.rows), job.schedule.capacity))
     calls = {
         name: Call(programs.advance_in(job, index), (runs, order), (task, span), donate=True)
         for name, index in (("last task", len(stream) - 1), ("first task", 0))

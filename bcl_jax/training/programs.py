@@ -11,13 +11,14 @@ import numpy as np
 import optax
 
 from bcl_jax.common.seeds import seed_key
-from bcl_jax.data.streams import Stream, joined_tasks
+from bcl_jax.data.streams import Stream, is_padded, joined_tasks, room_for
 from bcl_jax.data.tasks import Batch, Task, Transform, in_arrival_order, shuffled
 from bcl_jax.game.saddle import diagnose
 from bcl_jax.learning.learner import Clock, Info, Learner, PhasedUpdate, State
 from bcl_jax.training.job import Job
 
 EVALUATION_BATCH = 500
+_PADDED_BATCH = 128
 IMAGES = 8
 
 
@@ -52,7 +53,7 @@ def init(job: Job, seed: jax.Array, settings: dict[str, jax.Array]) -> Run:
 
 def shuffle(job: Job, seed: jax.Array, task: Task, span: Span) -> jax.Array:
     """The order of the span's epoch."""
-    capacity = max(job.schedule.epoch_sizes)
+    capacity = job.schedule.capacity
     if not job.schedule.shuffle:
         return in_arrival_order(task.size, span.epoch_size, capacity)
     return shuffled(seed_key(seed, "shuffle", task.index, span.epoch), span.epoch_size, capacity)
@@ -115,17 +116,22 @@ class Tests(NamedTuple):
     def of(cls, stream: Stream, name: str) -> "Tests":
         """The "test" or "validation" examples, on the host."""
         examples = joined_tasks(stream, name)
-        _, starts, counts = np.unique(examples.origins, return_index=True, return_counts=True)
-        size, places = min(EVALUATION_BATCH, counts.max()), []
+        origins = examples.origins[: examples.size]
+        _, starts, counts = np.unique(origins, return_index=True, return_counts=True)
+        size = _PADDED_BATCH if is_padded(stream) else min(EVALUATION_BATCH, counts.max())
+        places = []
         for start, count in zip(starts, counts, strict=True):
             ranks = np.arange(-(-count // size) * size)
             places.append(start + ranks % count + (ranks >= count) * examples.size)
-        return cls(examples, np.concatenate(places).astype(np.int32).reshape(-1, size))
+        batches = np.concatenate(places).astype(np.int32).reshape(-1, size)
+        empty = room_for(stream, f"{name} batches", len(batches)) - len(batches)
+        last = 2 * examples.size - 1  # The last task's last example, at weight 0.
+        return cls(examples, np.pad(batches, ((0, empty), (0, 0)), constant_values=last))
 
     def means(self, sums: np.ndarray, finite: np.ndarray) -> np.ndarray:
         """`[runs, tasks]` from those fields of `Tested`, with NaN where a logit was not finite."""
-        origins = np.asarray(self.examples.origins)
-        _, firsts = np.unique(origins[self.batches[:, 0]], return_index=True)
+        origins = np.asarray(self.examples.origins)[: self.examples.size]
+        _, firsts = np.unique(origins[self.batches[:, 0] % len(origins)], return_index=True)
         totals = np.add.reduceat(np.where(finite, sums.astype(float), np.nan), firsts, axis=1)
         return totals / np.bincount(origins - origins[0])
 

@@ -28,6 +28,7 @@ from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Model, Weights, sized
 from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
 from bcl_jax.training.description import plain_settings
+from bcl_jax.training.growth import Factory
 from bcl_jax.training.job import Grid, checked_grid, make_job
 from bcl_jax.training.rules import workdir_rules
 from bcl_jax.training.train import Outcome, train_job
@@ -96,6 +97,10 @@ class Recipe:
         names = "epochs", "batch_size", "steps", "shuffle", "scoring"
         return {name: getattr(self, name) for name in names}
 
+    @property
+    def _factory(self) -> Factory:
+        return Factory(functools.partial(sized, self.model), self._learner)
+
     def _for_workdir(self, workdir: Path | None) -> "Recipe":
         rules = {"scoring": self.scoring, "data.normalize_by": self.normalize_by}
         rules |= workdir_rules(workdir, rules)
@@ -131,7 +136,8 @@ class Recipe:
 
         Args:
             tasks: a stream, or what `task_stream` takes.
-            reserve: room for `Trained.learn`: each later task's number of classes, or its `Head`.
+            reserve: each later task's number of classes, or its `Head`. Only a model that cannot
+                grow needs it for `Trained.learn`.
             initial: the weights to start from.
 
         Returns:
@@ -228,7 +234,8 @@ class Recipe:
             grid: real values to try, each combination with every seed. The key "method.NAME" is an
                 argument of the method or a field of its `Game`, and "optimizer.NAME" an argument
                 of the function in `optimizer`.
-            reserve: room for `Trained.learn`: each later task's number of classes, or its `Head`.
+            reserve: each later task's number of classes, or its `Head`. Only a model that cannot
+                grow needs it for `Trained.learn`.
             initial: the weights to start from.
             runs_at_once: the most runs that train side by side. By default, as many as fit.
             on_progress: called every few seconds.
@@ -252,6 +259,7 @@ class Recipe:
             points,
             normalized_by_first=by_first_task(stream, recipe.normalize_by) and recipe.normalize,
             runs_at_once=runs_at_once,
+            factory=self._factory,
             **recipe._protocol,
         )
         method = {} if folder is None else self._method_section()
@@ -273,7 +281,8 @@ class Recipe:
         Args:
             tasks: a stream, or what `task_stream` takes.
             seed: fixes the initial weights, batches and memory.
-            reserve: room for `Trained.learn`: each later task's number of classes, or its `Head`.
+            reserve: each later task's number of classes, or its `Head`. Only a model that cannot
+                grow needs it for `Trained.learn`.
             initial: the weights to start from.
             on_progress: called every few seconds.
             callbacks: hear of training as it goes, and may stop it.
@@ -314,7 +323,7 @@ class Recipe:
                 raise UserError(f"{path} needs a recipe with scenario={scenario.kind!r}.")
             return self._problem(scenario, *rest)
 
-        return load_trained(path, make_problem, self._learner, self._protocol)
+        return load_trained(path, self.softmax, make_problem, self._factory, self._protocol)
 
 
 def _section(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -90,6 +90,11 @@ def from_leaves(leaves: Mapping[str, PyTree], like: State) -> State:
             f"The saved state does not fit the method: state{fault}. "
             "Use the model, method, optimiser and `trainable` that saved it."
         )
+    return with_leaves(leaves, like)
+
+
+def with_leaves(leaves: Mapping[str, PyTree], like: State) -> State:
+    """The arrays of `named_leaves` in the structure of `like`, whatever their shapes."""
 
     def restore(path: jax.tree_util.KeyPath, leaf: PyTree) -> jax.Array:
         data = leaves[jax.tree_util.keystr(path)]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,23 +16,44 @@ from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import pack, unpack, user_path, write_bytes
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
-from bcl_jax.data.columns import Columns
+from bcl_jax.data.columns import Columns, column_names, in_order
+from bcl_jax.data.dataset import Pair, is_pair
 from bcl_jax.data.inputs import align_inputs, conform, pad_images
-from bcl_jax.data.labels import Head, Label, places, sorted_labels
+from bcl_jax.data.labels import Head, Label, clean_targets, places, sorted_labels
 from bcl_jax.data.one_hot import align_labels
-from bcl_jax.data.streams import Past, Stream, following, task_stream
+from bcl_jax.data.streams import (
+    Past,
+    Stream,
+    first_inputs,
+    following,
+    is_transformed,
+    later_stream,
+    task_stream,
+    with_earlier_labels,
+    with_room,
+)
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.scenario import Scenario
+from bcl_jax.learning.scenario import (
+    Layout,
+    Scenario,
+    Spare,
+    outputs_of,
+    padded_layout,
+    spare_of,
+    with_spare,
+)
 from bcl_jax.models.network import Weights
-from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
+from bcl_jax.training import growth
+from bcl_jax.training.callbacks import Callback, Event, Progress, checked_callbacks
 from bcl_jax.training.compiling import compile_hoisted
+from bcl_jax.training.growth import Factory, Programs
 from bcl_jax.training.job import Job, RunSpec, make_job
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.programs import EVALUATION_BATCH
 from bcl_jax.training.snapshots import Scores, Snapshot, from_leaves, named_leaves
 
-FORMAT = 1
+FORMAT = 2
 """That of a saved learner, which docs/checkpoints.md describes."""
 
 Tasks = Stream | Iterable[Any]
@@ -73,8 +94,8 @@ class Trained:
     Attributes:
         learner: the method.
         state: its state, with the optimiser's and any memory.
-        scores: `scores[t, j]` is the test score on task j after learning task t. It is NaN if the
-            two came in different calls, since no test data is kept.
+        scores: `scores[t, j]` is the test score on task j after learning task t. No test data is
+            kept, so it is NaN unless the call that learned task t was given task j's.
     """
 
     learner: Learner
@@ -84,6 +105,8 @@ class Trained:
     _seed: int
     _protocol: Mapping[str, Any]
     _padding: int = 0
+    _factory: Factory | None = None
+    _programs: Programs = dataclasses.field(default_factory=Programs)
 
     @property
     def weights(self) -> Weights:
@@ -99,30 +122,112 @@ class Trained:
         self,
         tasks: Tasks,
         *,
+        earlier_tests: Sequence[Pair | None] | None = None,
         on_progress: Callable[[Progress], None] = lambda progress: None,
         callbacks: Iterable[Callback] = (),
     ) -> "Trained":
-        """Learns further tasks, in the heads that `Recipe.fit` reserved for them.
+        """Learns further tasks, whose labels may be new, known or both.
+
+        A model that the `Recipe` has as a class or function grows as it needs to, with room to
+        spare. So after the first call, those of similar size compile nothing.
 
         Args:
-            tasks: a stream, or what `task_stream` takes.
+            tasks: a stream, or a list. Each task is `(x, y)`, or has test examples too, in a form
+                that `task_stream` takes.
+            earlier_tests: for each task learned so far, its test examples `(x, y)` or None. They
+                fill in the new rows of `scores`, and any gap in the last row so far.
             on_progress: called every few seconds.
             callbacks: hear of training as it goes, and may stop it.
 
         Returns:
             The learner after those tasks. This one stays as it is.
+
+        Raises:
+            UserError: if the learner needs to grow and cannot, as when its model is a module of
+                fixed size, or its memory is smaller than the number of tasks.
         """
         callbacks = checked_callbacks(callbacks, on_progress, None)
-        stream = following(as_stream(tasks), self._past, self._padding)
-        past: dict[str, Any] = {"padding": self._padding, "earlier": self.scores}
-        job = make_job(lambda: self.learner, stream, {}, **self._protocol, **past)
-        spec = RunSpec(self._seed, {})
-        start = Snapshot(0, 0, _leaves(self.state), Scores.blank(1, stream))
+        if not isinstance(tasks, Stream):
+            tasks = later_stream(tasks, all(head.regression for head in self._past.heads))
+        scorer, earlier = _EarlierTests(self, earlier_tests), self.scores.copy()
+        earlier[-1] = np.where(np.isnan(earlier[-1]), scorer.row(self), earlier[-1])
+        roomy, stream = self._with_room(following(tasks, self._past, self._padding))
+        job, spec = roomy._job(stream, earlier), RunSpec(self._seed, {})
+        start = Snapshot(0, 0, _leaves(roomy.state), Scores.blank(1, stream))
+        scorer.programs = roomy._programs
         (trained,) = (
-            trained_run(job, spec, cohort.state(), 0, learned_scores(cohort.scores, 0))
-            for cohort in run_job(job, [spec], callbacks, start=start)
+            trained_run(job, spec, cohort.state(), 0, learned_scores(cohort.scores, 0, cohort.task))
+            for cohort in run_job(job, [spec], [scorer, *callbacks], start=start)
         )
-        return trained
+        for task, row in enumerate(scorer.rows, len(earlier)):
+            trained.scores[task, : len(row)] = row
+        return dataclasses.replace(trained, _programs=roomy._programs)
+
+    def _with_room(self, stream: Stream) -> tuple["Trained", Stream]:
+        """This learner with outputs for the stream's classes, and the stream as it takes it."""
+        problem, factory = self.learner.problem, self._factory
+        if growth.is_reserved(problem.scenario, stream):
+            return self, stream
+        if factory is None:
+            raise UserError(
+                "This learner has no room for these tasks, and only one from a Recipe or a config "
+                "can grow. Give its Scenario heads for them, or use Recipe.fit."
+            )
+        stream = with_earlier_labels(stream) if problem.scenario.kind == "domain" else stream
+        needed = growth.extended(problem.scenario, stream)
+        if scenario := growth.in_same_room(problem.scenario, needed):
+            learner = factory.learner(growth.on_scenario(problem, scenario))
+            return dataclasses.replace(self, learner=learner), stream
+        x = conform(first_inputs(stream, 8), "inputs", problem.example.shape, problem.example.dtype)
+        key = seed_key(self._seed, "init")
+        learner, state = growth.grown(
+            factory, self.learner, self.state, needed, self._past.heads, key, x
+        )
+        return dataclasses.replace(self, learner=learner, state=state, _programs=Programs()), stream
+
+    @property
+    def _any_layout(self) -> tuple[Callable[..., Learner], dict[str, Layout]]:
+        """A function that makes the learner, and the arguments that compiled programs give it."""
+        scenario = self.learner.problem.scenario
+        if self._factory is None or scenario.kind == "task":
+            return lambda: self.learner, {}
+        make_learner = growth.for_any_layout(self._factory, self.learner)
+        return make_learner, {"layout": padded_layout(scenario)} if any(spare_of(scenario)) else {}
+
+    def _job(self, stream: Stream, earlier: np.ndarray) -> Job:
+        (make_learner, settings), example = self._any_layout, self.learner.problem.example
+        job = make_job(
+            make_learner,
+            with_room(stream, functools.partial(self._programs.room, example)),
+            {},
+            **self._protocol,
+            padding=self._padding,
+            earlier=earlier,
+            factory=self._factory,
+            shared_settings=settings,
+        )
+        if is_transformed(stream):  # Its permutations or angles are part of its programs.
+            return job
+        fixed = job.schedule.capacity, job.last_competing(None), self._static_layout
+        return dataclasses.replace(job, compiled=self._programs.compiled.setdefault(fixed, {}))
+
+    @property
+    def _static_layout(self) -> Scenario | None:
+        """The scenario, if programs have its layout built in and it may differ from call to call."""
+        scenario = self.learner.problem.scenario
+        return None if self._any_layout[1] or scenario.kind == "task" else scenario
+
+    def _call(self, method: str, *arguments: PyTree) -> Any:
+        """One of the learner's methods, compiled once for arguments of these shapes."""
+        make_learner, settings = self._any_layout
+
+        def program(settings: dict[str, Layout], *arguments: PyTree) -> Any:
+            return getattr(make_learner(**settings), method)(*arguments)
+
+        key, compiled = (method, arguments[-1].shape, self._static_layout), self._programs.compiled
+        if key not in compiled:
+            compiled[key] = compile_hoisted(program, (settings, *arguments))
+        return compiled[key](settings, *arguments)
 
     @functools.cached_property
     def _ready(self) -> State:
@@ -130,17 +235,13 @@ class Trained:
         if self.learner.before_evaluation is None:
             return self.state
         task = np.int32(len(self._past.heads) - 1)
-        arguments = self.state, task, seed_key(self._seed, "evaluate", task)
-        return compile_hoisted(self.learner.ready, arguments)(*arguments)
+        return self._call("ready", self.state, task, seed_key(self._seed, "evaluate", task))
 
-    @functools.cached_property
-    def _programs(self) -> dict[int, Callable[..., jax.Array]]:
-        return {}
-
-    def _logits(self, x: np.ndarray) -> jax.Array:
-        if len(x) not in self._programs:
-            self._programs[len(x)] = compile_hoisted(self.learner.logits, (self._ready, x))
-        return self._programs[len(x)](self._ready, x)
+    def _logits(self, x: np.ndarray) -> np.ndarray:
+        # A few sizes serve any number of examples.
+        size = next(size for size in (1, 8, 64, EVALUATION_BATCH) if size >= len(x))
+        padded = x[np.arange(size) % len(x)]
+        return np.asarray(self._call("logits", self._ready, padded))[: len(x)]
 
     def outputs(self, x: ArrayLike) -> np.ndarray:
         """All of the network's outputs, or those of the method's own prediction rule.
@@ -166,15 +267,20 @@ class Trained:
             return [task]
         if kind == "class":
             return list(range(len(heads)))
+        last = heads[-1].labels
+        if kind == "domain" and all(head.labels == last[: head.size] for head in heads):
+            return [len(heads) - 1]
         if len(set(heads) if kind == "domain" else heads) == 1:
             return [0]
         raise UserError(f"Say which task these examples are of: task=0 to {len(heads) - 1}.")
 
     def _columns(self, tasks: list[int]) -> tuple[np.ndarray, list[Label]]:
         """The outputs of some tasks, and their labels. A regression has none."""
-        starts, heads = self.learner.problem.scenario.starts, self._past.heads
-        units = np.concatenate([starts[t] + np.arange(heads[t].size) for t in tasks])
-        return units, [label for t in tasks for label in heads[t].labels]
+        scenario, heads = self.learner.problem.scenario, self._past.heads
+        units = np.concatenate([outputs_of(scenario, t, heads[t]) for t in tasks])
+        labels = [label for t in tasks for label in heads[t].labels]
+        firsts = np.sort(np.unique(units, return_index=True)[1])  # Tasks may share outputs.
+        return units[firsts], [labels[first] for first in firsts] if labels else []
 
     def _classes(self, task: int | None) -> tuple[np.ndarray, np.ndarray, tuple[Label, ...]]:
         """The competing outputs, each one's place among the distinct labels, and those labels."""
@@ -286,6 +392,8 @@ class Trained:
         about = {
             "scenario": problem.scenario.kind,
             "heads": problem.scenario.heads,
+            "shared_labels": problem.scenario.shared_labels,
+            "spare": spare_of(problem.scenario),
             "shape": problem.example.shape,
             "dtype": problem.example.dtype.name,
             "padding": self._padding,
@@ -307,6 +415,49 @@ class Trained:
         write_bytes(user_path(path, "the file"), pack(fields))
 
 
+class _EarlierTests(Callback):
+    """Scores the tasks from before a call of `learn`, as each of its own ends."""
+
+    programs: Programs
+
+    def __init__(self, trained: Trained, tests: Sequence[Pair | None] | None) -> None:
+        count = len(trained._past.heads)
+        self.tests, self.rows = [None] * count if tests is None else tests, list[np.ndarray]()
+        listed = isinstance(self.tests, Sequence) and len(self.tests) == count
+        if not (listed and all(test is None or is_pair(test) for test in self.tests)):
+            raise UserError(
+                f"earlier_tests must list (x, y) or None for each of the {count} tasks so far."
+            )
+
+    def row(self, trained: Trained) -> np.ndarray:
+        return np.array([_score(trained, task, test) for task, test in enumerate(self.tests)])
+
+    def on_task_end(self, event: Event) -> None:
+        if any(test is not None for test in self.tests) and event._cohort.scores.healthy[0]:
+            trained = dataclasses.replace(event.trained(), _programs=self.programs)
+            self.rows.append(self.row(trained))
+
+
+def _score(trained: Trained, task: int, test: Pair | None) -> float:
+    if test is None:
+        return np.nan
+    (x, y), scenario = test, trained.learner.problem.scenario
+    try:
+        if not scenario.regressions[task]:
+            return trained.evaluate(x, y, None if scenario.kind == "class" else task).accuracy
+        names, predicted = trained._past.columns[task].labels, trained.predict(x, task)
+        targets = in_order(
+            clean_targets(y, "targets"), "targets", column_names(y) if names else (), names
+        )
+        if targets.size != predicted.size or len(targets) != len(predicted):
+            raise UserError(
+                f"There are {predicted.shape} predictions, but {targets.shape} targets."
+            )
+        return float(np.mean((predicted.reshape(targets.shape) - targets) ** 2))
+    except UserError as error:
+        raise UserError(f"earlier_tests[{task}]: {error}") from None
+
+
 def as_stream(tasks: Tasks) -> Stream:
     return tasks if isinstance(tasks, Stream) else task_stream(tasks)
 
@@ -325,11 +476,12 @@ def _of_run(tree: PyTree, run: int) -> PyTree:
     return jax.tree.map(lambda leaf: jax.device_put(leaf[run]), tree)
 
 
-def learned_scores(scores: Scores, run: int) -> np.ndarray:
-    """A run's row of test scores for each task that it has learned."""
+def learned_scores(scores: Scores, run: int, tasks: int | None = None) -> np.ndarray:
+    """A run's row of test scores for each task that it has learned, by default those with any."""
     if not scores.healthy[run]:
         raise UserError("Training diverged: the loss is not finite. Lower the learning rate.")
-    return scores.test[run][~np.isnan(scores.test[run]).all(axis=1)]
+    rows = scores.test[run]
+    return rows[~np.isnan(rows).all(axis=1)] if tasks is None else rows[:tasks]
 
 
 def trained_run(job: Job, spec: RunSpec, states: State, run: int, scores: np.ndarray) -> Trained:
@@ -351,6 +503,8 @@ def trained_run(job: Job, spec: RunSpec, states: State, run: int, scores: np.nda
         spec.seed,
         job.schedule.arguments | {"scoring": job.scoring},
         job.padding,
+        job.factory
+        and job.factory._replace(learner=functools.partial(job.factory.learner, **spec.settings)),
     )
 
 
@@ -368,8 +522,9 @@ def _saved_past(about: Mapping[str, Any]) -> Past:
 
 def load_trained(
     path: Path,
+    softmax: str,
     make_problem: Callable[..., Problem],
-    make_learner: Callable[[Problem], Learner],
+    factory: Factory,
     protocol: Mapping[str, Any],
 ) -> Trained:
     """The inverse of `Trained.save`, given the code that the file lacks."""
@@ -382,14 +537,16 @@ def load_trained(
     if fields["format"] > FORMAT:
         raise UserError(f"{path} has format {fields['format']}, which needs a newer bcl_jax.")
     about = json.loads(fields["about"])
-    scenario = Scenario(about["scenario"], _heads(about["heads"]))
+    heads, shared = _heads(about["heads"]), about.get("shared_labels", False)
+    scenario = Scenario(about["scenario"], heads, shared_labels=shared, softmax=softmax)
+    scenario = with_spare(scenario, Spare(*about.get("spare", ())))
     example = jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"]))
     problem = make_problem(scenario, example, fields["mean"], fields["std"])
     if "weights" in fields:
         whole = restored(dataclasses.replace(problem, trainable=None).init, fields["weights"])
         problem = dataclasses.replace(problem, initial=_of_run(whole, 0))
-    learner, past = make_learner(problem), _saved_past(about)
+    learner, past = factory.learner(problem), _saved_past(about)
     state = _of_run(restored(learner.init, fields["leaves"]), 0)
     return Trained(
-        learner, state, fields["scores"], past, about["seed"], protocol, about["padding"]
+        learner, state, fields["scores"], past, about["seed"], protocol, about["padding"], factory
     )

@@ -1,0 +1,226 @@
+"""Makes room in a learner for further tasks and classes, in steps so large that compiling is rare.
+
+Compiled programs know only how many tasks, outputs and examples there is room for. Which label has
+which output reaches them as an argument.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.pytrees import PyTree, tree_bytes
+from bcl_jax.data.labels import Head, labels_recur
+from bcl_jax.data.streams import MAX_TASKS, Stream, classes_recur, is_transformed
+from bcl_jax.learning.learner import Learner, State
+from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.scenario import Layout, Scenario, Spare, with_layout, with_spare
+from bcl_jax.models.network import Model
+from bcl_jax.training.compiling import compile_hoisted
+from bcl_jax.training.snapshots import named_leaves, with_leaves
+
+LEAST_ROOM = 16
+"""The fewest tasks, and the fewest classes, that a learner grows to."""
+_LEAST_EXAMPLES, _LEAST_BYTES, _MOST_BYTES = 1024, 2**25, 2**28
+
+
+class Factory(NamedTuple):
+    """The code that makes a learner of another size."""
+
+    model: Callable[[int], Model]
+    """`(outputs) → model`"""
+    learner: Callable[..., Learner]
+    """`(problem, **settings) → learner`"""
+
+
+@dataclasses.dataclass(eq=False)
+class Programs:
+    """What has been compiled for a learner. Its successors share it for as long as they fit."""
+
+    compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    sizes: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+
+    def room(self, example: jax.ShapeDtypeStruct, name: str, count: int) -> int:
+        """The size to pad `count` examples or batches to: an earlier one of this name, or twice it."""
+        if count * (each := tree_bytes(example)) > _MOST_BYTES:
+            return count  # Such a call takes longer than compiling, and memory matters more.
+        least = 1 if name.endswith("batches") else min(_LEAST_EXAMPLES, _LEAST_BYTES // each)
+        sizes = self.sizes.setdefault(name, [])
+        if not (fitting := [size for size in sizes if count <= size <= max(8 * count, least)]):
+            sizes.append(max(2 * count, least))
+        return fitting[0] if fitting else sizes[-1]
+
+
+def _brings_known_labels(scenario: Scenario, stream: Stream) -> bool:
+    heads = stream.past.heads
+    returns = any(labels_recur([earlier, new]) for earlier in heads for new in stream.heads)
+    apart = is_transformed(stream) and not scenario.shared_labels
+    return (returns or labels_recur(stream.heads)) and not apart
+
+
+def is_reserved(scenario: Scenario, stream: Stream) -> bool:
+    """Whether the heads that `Recipe.fit` reserved take these tasks as they are."""
+    if scenario.kind == "class" and _brings_known_labels(scenario, stream):
+        return False
+    try:
+        scenario.check(stream.past.heads + stream.heads)
+    except UserError:
+        return False
+    return True
+
+
+def extended(scenario: Scenario, stream: Stream) -> Scenario:
+    """The scenario of the past tasks and these, with nothing to spare. No label moves."""
+    past, shared = stream.past.heads, scenario.shared_labels
+    if scenario.kind == "class" and not shared and classes_recur(stream):
+        if not labels_recur(past):
+            shared = True
+        elif _brings_known_labels(scenario, stream):
+            raise UserError(
+                "The earlier tasks were permuted or rotated, and each has its own outputs for the "
+                "same labels. So it is unclear which a known label means. Use new labels."
+            )
+    # A task may have been given more outputs than it has classes.
+    heads = [head._replace(size=own.size) for head, own in zip(past, scenario.heads, strict=False)]
+    return Scenario(
+        scenario.kind, (*heads, *stream.heads), shared_labels=shared, softmax=scenario.softmax
+    )
+
+
+def _filled_to(scenario: Scenario, tasks: int, outputs: int) -> Scenario:
+    outputs = max(outputs - scenario.outputs, 0) if scenario.kind == "class" else 0
+    return with_spare(scenario, Spare(max(tasks - scenario.tasks, 0), outputs))
+
+
+def _fixed_part(scenario: Scenario) -> Any:
+    """All of a scenario that its compiled programs depend on."""
+    heads = scenario.sizes.tolist() if scenario.kind == "task" else ()
+    return scenario.tasks, scenario.outputs, scenario.regressions.tolist(), heads
+
+
+def in_same_room(old: Scenario, needed: Scenario) -> Scenario | None:
+    """`needed` in the shapes of `old`, if it fits them."""
+    scenario = _filled_to(needed, old.tasks, old.outputs)
+    return scenario if _fixed_part(scenario) == _fixed_part(old) else None
+
+
+def _rooms(old: Scenario, needed: Scenario) -> Iterator[Scenario]:
+    """From the roomiest to the tightest, since a model may be fixed or a memory small."""
+    tasks = min(max(2 * needed.tasks, LEAST_ROOM), MAX_TASKS)
+    yield _filled_to(needed, tasks, max(2 * needed.outputs, LEAST_ROOM))
+    yield _filled_to(needed, tasks, old.outputs)
+    yield _filled_to(needed, needed.tasks, old.outputs)
+
+
+def on_scenario(problem: Problem, scenario: Scenario) -> Problem:
+    """The same problem, frozen weights and all, on a scenario of the same shapes."""
+    other = copy.copy(problem)
+    vars(other).pop("in_float32", None)
+    vars(other)["scenario"] = scenario
+    return other
+
+
+def for_any_layout(factory: Factory, learner: Learner) -> Callable[..., Learner]:
+    """A job's `make_learner`, whose one setting is the scenario's layout."""
+
+    def make_learner(layout: Layout | None = None) -> Learner:
+        if layout is None:
+            return learner
+        problem = learner.problem
+        return factory.learner(on_scenario(problem, with_layout(problem.scenario, layout)))
+
+    return make_learner
+
+
+def embedded(old: PyTree, fresh: PyTree) -> PyTree:
+    """`fresh`, with each leaf of `old` in its leading corner."""
+    before, leaves = jax.device_get((named_leaves(old), named_leaves(fresh)))
+    if strays := sorted(before.keys() ^ leaves.keys()):
+        raise UserError(
+            f"This learner cannot grow, since only one of its two sizes has state{strays[0]}. "
+            "Give Recipe.fit room for all tasks with `reserve`."
+        )
+    for name, leaf in before.items():
+        larger = leaves[name] = np.array(leaves[name])
+        # Stored labels gain an axis with the first regression, and a class stands in its column 0.
+        leaf = np.expand_dims(leaf, tuple(range(leaf.ndim, larger.ndim)))
+        corner = tuple(map(slice, np.minimum(leaf.shape, larger.shape)))
+        larger[corner] = leaf[corner]
+    return jax.device_put(with_leaves(leaves, fresh))
+
+
+def _run(function: Callable[..., Any], *arguments: PyTree) -> Any:
+    return compile_hoisted(function, arguments)(*arguments)
+
+
+def _resized(factory: Factory, problem: Problem, scenario: Scenario, key: jax.Array) -> Learner:
+    model = factory.model(scenario.outputs)
+    larger = dataclasses.replace(problem, model=model, scenario=scenario, initial=None)
+    try:
+        jax.eval_shape(larger.init, key)
+    except UserError:
+        raise UserError(
+            f"These tasks need {scenario.outputs} outputs, but the model has "
+            f"{problem.scenario.outputs} and cannot grow. Give the Recipe its class, or a function "
+            "of the number of outputs, in place of the module."
+        ) from None
+    if problem.frozen:  # The state lacks them, so they go into the problem.
+        whole = _run(dataclasses.replace(larger, trainable=None).init, key)
+        kept = problem.complete(_run(problem.init, key))
+        larger = dataclasses.replace(larger, initial=embedded(kept, whole))
+    learner = factory.learner(larger)
+    jax.eval_shape(learner.init, key)  # A memory checks its size here.
+    return learner
+
+
+def _check_unchanged(sizes: Sequence[tuple[Learner, State]], x: np.ndarray, used: int) -> None:
+    """Refuses a model in which more than the output layer depends on the number of outputs."""
+
+    def logits(learner: Learner, state: State) -> np.ndarray:
+        problem = learner.problem
+        outputs = _run(
+            lambda w, x: problem.predict(w, problem.inputs(x)), learner.weights(state), x
+        )
+        return np.asarray(outputs)[:, :used]
+
+    before, after = (logits(*size) for size in sizes)
+    # Other shapes round otherwise, most of all in bfloat16.
+    if np.abs(after - before).max() > 0.03 * np.abs(before).max():
+        raise UserError(
+            "This model cannot grow: with more outputs, those that it has change. Let only its "
+            "last layer depend on their number, or give Recipe.fit room with `reserve`."
+        )
+
+
+def grown(
+    factory: Factory,
+    learner: Learner,
+    state: State,
+    needed: Scenario,
+    past: Sequence[Head],
+    key: jax.Array,
+    x: np.ndarray,
+) -> tuple[Learner, State]:
+    """The learner with room for `needed` and more. What is new starts as `init(key)` has it.
+
+    The outputs of the `past` tasks must stay as they are, which is checked on the inputs `x`.
+    """
+    old = learner.problem.scenario
+    *roomy, tightest = _rooms(old, needed)
+    for scenario in roomy:
+        try:
+            larger = _resized(factory, learner.problem, scenario, key)
+            break
+        except UserError:
+            continue
+    else:
+        larger = _resized(factory, learner.problem, tightest, key)
+    larger_state = embedded(state, _run(larger.init, key))
+    if larger.problem.scenario.outputs != old.outputs:
+        used = int((old.owners < len(past)).sum())
+        _check_unchanged([(learner, state), (larger, larger_state)], x, used)
+    return larger, larger_state
