@@ -234,6 +234,24 @@ def params_gradient(
     check_settings(beta, lookahead_steps, lookahead_rate)
     gradient = jax.grad(cost)
     clean = gradient(params, x) if clean_gradient is None else clean_gradient
+    perturbed = clean if delta_x is None else gradient(params, perturb(x, delta_x))
+    return gradient_of_h(
+        cost, params, x, clean, perturbed, beta, lookahead_steps, lookahead_rate, exact
+    )
+
+
+def gradient_of_h(
+    cost: Cost,
+    params: PyTree,
+    x: PyTree,
+    clean: PyTree,
+    perturbed: PyTree,
+    beta: chex.Numeric,
+    lookahead_steps: int,
+    lookahead_rate: chex.Numeric,
+    exact: bool,
+) -> PyTree:
+    """`params_gradient`, from the gradients ∇J(θ; x) and ∇J(θ; x + Δx)."""
     if lookahead_steps == 0:
         ahead = clean
     elif exact:
@@ -243,8 +261,7 @@ def params_gradient(
         ahead = through(params)
     else:
         first = optax.tree.add_scale(params, -lookahead_rate, clean)
-        ahead = gradient(_look_ahead(cost, first, x, lookahead_steps - 1, lookahead_rate), x)
-    perturbed = clean if delta_x is None else gradient(params, perturb(x, delta_x))
+        ahead = jax.grad(cost)(_look_ahead(cost, first, x, lookahead_steps - 1, lookahead_rate), x)
     if lookahead_steps == 0 and isinstance(beta, int | float) and beta == 1:
         return perturbed  # The clean gradients cancel, and the compiler then drops their matmuls.
     return optax.tree.add_scale(optax.tree.add(ahead, perturbed), beta - 2, clean)

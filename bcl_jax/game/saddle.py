@@ -16,6 +16,7 @@ from bcl_jax.game.cost import (
     check_settings,
     cost_of_floats,
     delta_x_gradient,
+    gradient_of_h,
     hamiltonian_terms,
     params_gradient,
     repeat,
@@ -256,10 +257,16 @@ def saddle_step(
     if delta_x is not None or game.ascent_steps:
         delta_x = with_zeros(x, delta)
 
-    gradient = params_gradient(
-        value, params, inputs, delta, clean_gradient=clean_gradient, **settings_of_h(game)
+    # XLA does not reliably merge equal passes of a deep network, so each is made only once.
+    perturbed_cost, perturbed_gradient = (
+        (clean_cost, clean_gradient)
+        if delta is None
+        else jax.value_and_grad(value)(params, perturb(inputs, delta))
     )
-    info = SaddleInfo(clean_cost, value(params, perturb(inputs, delta)))
+    gradient = gradient_of_h(
+        value, params, inputs, clean_gradient, perturbed_gradient, **settings_of_h(game)
+    )
+    info = SaddleInfo(clean_cost, perturbed_cost)
     params, opt_state = player2_step(params, gradient, optimizer, state.opt_state)
     state = SaddleState(params, opt_state, optax.safe_increment(state.step))
     return (state, delta_x, info, aux) if has_aux else (state, delta_x, info)

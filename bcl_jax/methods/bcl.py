@@ -1,14 +1,14 @@
 """Balanced Continual Learning, as the paper's equations state it.
 
 An update weighs a batch and a draw from the memory (`joined_batch`), sets the game up on them
-(`position_on`), and plays one round of it (`game_learner`).
+(`set_up`), and plays one round of it (`game_learner`).
 """
 
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -90,24 +90,38 @@ def joined_batch(
     return _weigh(batch, gammas[PRESENT]).join(_weigh(memory.sample(key, batch), gammas[PAST]))
 
 
-def position_on(
+class Setup(NamedTuple):
+    position: Position
+    cost_and_stats: Callable[[PyTree, jax.Array], tuple[jax.Array, PyTree]]
+    """Its cost, with the running statistics that the same pass leaves."""
+
+
+def set_up(
     problem: Problem,
     weights: Weights,
     batch: Batch,
-    losses: Callable[[Weights, jax.Array], jax.Array],
+    losses: Callable[[Weights, jax.Array], tuple[jax.Array, PyTree]],
     game: Game,
     clock: Clock,
     key: jax.Array,
-) -> Position:
-    """The game over J = Σ weight·losses(weights, inputs) on a `weighted_batch`."""
+) -> Setup:
+    """The game over J = Σ weight·loss on a `weighted_batch`.
+
+    `losses(weights, inputs)` gives each example's loss, and the new running statistics.
+    """
 
     @functools.partial(jax.jit, inline=True)  # So that the game's passes share one trace.
+    def cost_and_stats(params: PyTree, x: jax.Array) -> tuple[jax.Array, PyTree]:
+        each, stats = losses(Weights(params, weights.stats), x)
+        return jnp.sum(batch.weight * each), stats
+
     def cost(params: PyTree, x: jax.Array) -> jax.Array:
-        return jnp.sum(batch.weight * losses(Weights(params, weights.stats), x))
+        return cost_and_stats(params, x)[0]
 
     beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
     own = dataclasses.replace(game, beta=beta, bounds=problem.input_bounds)
-    return Position(cost, weights.params, problem.inputs(batch.x, key), own, clock.step)
+    position = Position(cost, weights.params, problem.inputs(batch.x, key), own, clock.step)
+    return Setup(position, cost_and_stats)
 
 
 def _warn_of_frozen_updates(optimizer: optax.GradientTransformation, params: PyTree) -> None:
@@ -122,14 +136,14 @@ def _warn_of_frozen_updates(optimizer: optax.GradientTransformation, params: PyT
 def game_learner(
     problem: Problem,
     optimizer: optax.GradientTransformation,
-    position: Callable[[Problem, Weights, Any, Batch, Clock, jax.Array, jax.Array], Position],
+    setup: Callable[[Problem, Weights, Any, Batch, Clock, jax.Array, jax.Array], Setup],
     policy: MemoryPolicy,
     updates_per_batch: int,
     looks_ahead: bool,
 ) -> Learner:
     """A method whose update is one `saddle_step` from Δx = 0.
 
-    `position(problem, weights, memory, batch, clock, memory_key, key)` sets the game up.
+    `setup(problem, weights, memory, batch, clock, memory_key, key)` sets the game up.
     """
     holding = hold_idle_heads(problem, optimizer)
 
@@ -143,22 +157,21 @@ def game_learner(
         train: TrainState, memory: Any, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[TrainState, Info]:
         memory_key, key = jax.random.split(key)
-        cost, params, x, game, _ = position(
+        (_, params, x, game, _), cost = setup(
             problem, train.weights, memory, batch, clock, memory_key, key
         )
         state = SaddleState(params, train.opt_state, clock.step)
-        played, _, info = saddle_step(
-            cost, state, x, None, optimizer=with_clock(holding, clock), game=game
-        )
         # Running statistics move once per update, on the clean batch.
-        _, stats = problem.forward(train.weights, x, key)
+        played, _, info, stats = saddle_step(
+            cost, state, x, None, optimizer=with_clock(holding, clock), game=game, has_aux=True
+        )
         train = TrainState(Weights(played.params, stats), played.opt_state)
         return train, {"loss": info.clean_cost, "perturbed_loss": info.perturbed_cost}
 
     def observe(state: ReplayState, batch: Batch, clock: Clock, key: jax.Array) -> Position:
         # H's terms are small differences, which bfloat16 would round away.
         precise, keys = problem.in_float32, jax.random.split(key)
-        return position(precise, state.train.weights, state.memory, batch, clock, *keys)
+        return setup(precise, state.train.weights, state.memory, batch, clock, *keys).position
 
     learner = replay_learner(
         problem,
@@ -226,7 +239,7 @@ def bcl(
     scenario = problem.scenario
     check_game(scenario.tasks, gamma, discount, game, task_free, balanced)
 
-    def position(
+    def setup(
         problem: Problem,
         weights: Weights,
         memory: TaskMemory | AnyReservoir | None,
@@ -234,19 +247,19 @@ def bcl(
         clock: Clock,
         memory_key: jax.Array,
         key: jax.Array,
-    ) -> Position:
+    ) -> Setup:
         batch = joined_batch(batch, memory, gamma, discount, clock, scenario.tasks, memory_key)
 
-        def losses(weights: Weights, inputs: jax.Array) -> jax.Array:
-            logits, _ = problem.forward(weights, inputs, key)
-            return scenario.losses(logits, batch, clock.task)
+        def losses(weights: Weights, inputs: jax.Array) -> tuple[jax.Array, PyTree]:
+            logits, stats = problem.forward(weights, inputs, key)
+            return scenario.losses(logits, batch, clock.task), stats
 
-        return position_on(problem, weights, batch, losses, game, clock, key)
+        return set_up(problem, weights, batch, losses, game, clock, key)
 
     if task_free:
         policy = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
     else:
         policy = MemoryPolicy.per_task(problem, memory_size)
     return game_learner(
-        problem, optimizer, position, policy, updates_per_batch, game.lookahead_steps > 0
+        problem, optimizer, setup, policy, updates_per_batch, game.lookahead_steps > 0
     )

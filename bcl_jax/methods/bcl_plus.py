@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import optax
 
 from bcl_jax.common.errors import check_count, check_positive, check_range, is_zero
+from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.game.cost import Gamma
-from bcl_jax.game.saddle import Game, Position
+from bcl_jax.game.saddle import Game
 from bcl_jax.learning.learner import Clock, Learner
 from bcl_jax.learning.losses import distillation, feature_distillation, logit_distance
 from bcl_jax.learning.memory import TaskMemory, rows
@@ -25,7 +26,7 @@ from bcl_jax.learning.replay import (
     with_averages,
 )
 from bcl_jax.learning.scenario import Scenario
-from bcl_jax.methods.bcl import check_game, game_learner, joined_batch, position_on
+from bcl_jax.methods.bcl import Setup, check_game, game_learner, joined_batch, set_up
 from bcl_jax.models.network import Weights
 
 PLUS_GAME = Game(rule="unit", ascent_rate=100.0, radius=2.0, lookahead_steps=0)
@@ -201,7 +202,7 @@ def bcl_plus(
             stacklevel=1,
         )
 
-    def position(
+    def setup(
         problem: Problem,
         weights: Weights,
         memory: TeacherMemory | AveragesMemory | None,
@@ -209,22 +210,22 @@ def bcl_plus(
         clock: Clock,
         memory_key: jax.Array,
         key: jax.Array,
-    ) -> Position:
+    ) -> Setup:
         stored, store = slice(len(batch.y), None), memory and memory.store
         batch = joined_batch(batch, store, gamma, discount, clock, scenario.tasks, memory_key)
         known_task = clock.task if task_free else clock.task - 1
         thinning = _thinning(memory, batch, clock.task)
 
-        def losses(weights: Weights, inputs: jax.Array) -> jax.Array:
+        def losses(weights: Weights, inputs: jax.Array) -> tuple[jax.Array, PyTree]:
             if memory is None:
-                logits, _ = problem.forward(weights, inputs, key)
-                return smoothed_losses(scenario, logits, batch, clock.task, smoothing)
+                logits, stats = problem.forward(weights, inputs, key)
+                return smoothed_losses(scenario, logits, batch, clock.task, smoothing), stats
             teacher = memory.teacher if isinstance(memory, TeacherMemory) else memory.averages[0]
             if matches_features:
-                logits, _, hidden = problem.features(weights, inputs, key)
+                logits, stats, hidden = problem.features(weights, inputs, key)
                 targets, _, taught = problem.features(teacher, inputs[stored])
             else:
-                logits, _ = problem.forward(weights, inputs, key)
+                logits, stats = problem.forward(weights, inputs, key)
                 targets = problem.predict(teacher, inputs[stored])
             replay, trust = rows(batch, stored), thinning[stored] ** -teaching
             labelled = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
@@ -235,14 +236,14 @@ def bcl_plus(
             if matches_features:
                 own = tuple(layer[stored] for layer in hidden)
                 replayed += features * feature_distillation(own, taught, weight=replay.weight)
-            return labelled.at[stored].set(replayed)
+            return labelled.at[stored].set(replayed), stats
 
         radius = None if game.radius is None else game.radius * thinning**growth
         widened = dataclasses.replace(game, radius=radius)
-        return position_on(problem, weights, batch, losses, widened, clock, key)
+        return set_up(problem, weights, batch, losses, widened, clock, key)
 
     learner = game_learner(
-        problem, optimizer, position, policy, updates_per_batch, game.lookahead_steps > 0
+        problem, optimizer, setup, policy, updates_per_batch, game.lookahead_steps > 0
     )
     return (
         learner._replace(weights=lambda state: state.memory.averages[0]) if task_free else learner

@@ -1,4 +1,4 @@
-"""python -m benchmarks.plus {search,targets,fair} [--workdir FOLDER] [--no-train]"""
+"""python -m benchmarks.plus {search,targets,fair,online} [--workdir FOLDER] [--no-train]"""
 
 import argparse
 import sys
@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bcl_jax.cli.commands import exit_code, use_compilation_cache
-from benchmarks.plus import cells, fair, search, targets
+from benchmarks.plus import cells, fair, online, search, targets
 
-STUDIES = {"search": search, "targets": targets, "fair": fair}
+STUDIES = {"search": search, "targets": targets, "fair": fair, "online": online}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
 import bcl_jax
-from bcl_jax.common.results import Results
+from bcl_jax.common.results import Choice, Results
 from bcl_jax.experiment.config import Settings, update
 from bcl_jax.experiment.identity import config_results
 from bcl_jax.report.error_bars import Errors, mean_and_error
@@ -16,6 +16,13 @@ from bcl_jax.report.rounding import rounded
 NOT_RUN = "not run"
 # Curves would add to the times. One run at a time gives the same digits for any number of seeds.
 _BARE = {"figures": False, "curves.every": 0, "checkpoint.keep_final": False, "runs_at_once": 1}
+
+
+Cell = tuple[Path, ConfigDict]
+
+
+def folder(workdir: Path, *words: object) -> Path:
+    return workdir / "-".join(map(str, words)).replace(",", "").replace(" ", "_")
 
 
 def configured(spec: str, settings: Settings) -> ConfigDict:
@@ -30,6 +37,12 @@ def finished(folder: Path, config: ConfigDict) -> Results | None:
     results = config_results(folder, config)
     runs = config.seeds * np.prod([len(values) for values in config.sweep.values()])
     return results if results and len(results["runs"]) >= runs else None
+
+
+def choice(folder: Path, config: ConfigDict) -> Choice | None:
+    """The trial that did best on validation data, once all have run."""
+    results = finished(folder, config)
+    return results["selection"][0] if results and results["selection"] else None
 
 
 def complete(folder: Path, config: ConfigDict) -> None:

@@ -89,8 +89,7 @@ def _config(name: str, settings: Settings) -> ConfigDict:
 
 
 def _folder(workdir: Path, name: str, suffix: object, retuned: bool) -> Path:
-    study = "retuned" if retuned else "fair"
-    return workdir / f"{study}-{name.replace(',', '').replace(' ', '_')}-{suffix}"
+    return cells.folder(workdir, "retuned" if retuned else "fair", name, suffix)
 
 
 def trials(workdir: Path, name: str, retuned: bool = False) -> tuple[Path, ConfigDict]:
@@ -102,8 +101,7 @@ def trials(workdir: Path, name: str, retuned: bool = False) -> tuple[Path, Confi
 
 
 def _choice(workdir: Path, name: str, retuned: bool) -> Choice | None:
-    results = cells.finished(*trials(workdir, _variant(name).base, retuned))
-    return results["selection"][0] if results and results["selection"] else None
+    return cells.choice(*trials(workdir, _variant(name).base, retuned))
 
 
 def _tests(

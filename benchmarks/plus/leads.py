@@ -10,8 +10,9 @@ import optax
 
 import bcl_jax
 from bcl_jax.common.errors import check_choice, is_zero
+from bcl_jax.common.pytrees import PyTree
 from bcl_jax.learning.memory import rows
-from bcl_jax.methods.bcl import game_learner, position_on, weighted_batch
+from bcl_jax.methods.bcl import Setup, game_learner, set_up, weighted_batch
 from bcl_jax.methods.bcl_plus import (
     TeacherMemory,
     smoothed_losses,
@@ -90,7 +91,7 @@ def leads(
     if not is_zero(averaging):
         optimizer = optax.chain(optimizer, _averaged(averaging))
 
-    def position(
+    def setup(
         problem: bcl_jax.Problem,
         weights: bcl_jax.Weights,
         memory: TeacherMemory | None,
@@ -98,7 +99,7 @@ def leads(
         clock: bcl_jax.Clock,
         memory_key: jax.Array,
         key: jax.Array,
-    ) -> bcl_jax.Position:
+    ) -> Setup:
         stored = slice(len(batch.y), None)
         gammas = bcl_jax.task_weights(gamma, clock.task, scenario.tasks)
         batch = weighted_batch(batch, memory and memory.store, gammas, clock.task, memory_key)
@@ -110,11 +111,11 @@ def leads(
             own = hidden[stored] - (taught - fixed) if through_teacher else hidden[stored]
             return bcl_jax.feature_distillation(own, fixed, weight=replay.weight)
 
-        def losses(weights: bcl_jax.Weights, inputs: jax.Array) -> jax.Array:
-            logits, _, hidden = problem.features(weights, inputs, key)
+        def losses(weights: bcl_jax.Weights, inputs: jax.Array) -> tuple[jax.Array, PyTree]:
+            logits, stats, hidden = problem.features(weights, inputs, key)
             labelled = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
             if memory is None:
-                return labelled
+                return labelled, stats
             targets, _, taught = problem.features(memory.teacher, inputs[stored])
             distilled = teacher_losses(
                 scenario, logits[stored], targets, replay, clock.task, temperature
@@ -125,7 +126,7 @@ def leads(
                 first, last = map(mismatch, hidden, taught)
                 now = features * (1 + fall * early)
                 replayed += now * (first_layer * first + last_layer * last)
-            return labelled.at[stored].set(replayed)
+            return labelled.at[stored].set(replayed), stats
 
         radius = jnp.asarray(game.radius) * thinning**growth * (1 + shrink * early)
         if by_spacing:
@@ -133,9 +134,9 @@ def leads(
         if moves != "all":
             radius *= (batch.task < clock.task) == (moves == "stored")
         own = dataclasses.replace(game, radius=radius)
-        return position_on(problem, weights, batch, losses, own, clock, key)
+        return set_up(problem, weights, batch, losses, own, clock, key)
 
     policy = teacher_policy(problem, memory_size)
     return game_learner(
-        problem, optimizer, position, policy, updates_per_batch, game.lookahead_steps > 0
+        problem, optimizer, setup, policy, updates_per_batch, game.lookahead_steps > 0
     )

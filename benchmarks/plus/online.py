@@ -1,0 +1,88 @@
+"""Online Split-CIFAR-100 at protocol A's memory and updates, with equal tuning effort."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ml_collections import ConfigDict
+
+from bcl_jax.experiment.config import Settings
+from bcl_jax.report.markup import markdown_grid
+from bcl_jax.report.rounding import rounded
+from benchmarks.plus import cells
+from benchmarks.plus.sweeps import ASCENT, RADIUS, RATE, SMOOTHING, TEACHING, TRIAL
+
+# The seeds, and so the class orders, of protocol A's replay in benchmarks/reproduction.
+TEST = {"seeds": 2}
+# A fifth of the classes, which end with 20 stored examples each, as the whole stream's do.
+SHORT = TRIAL | {
+    "stream.tasks": 4,
+    "stream.order": ",".join(map(str, range(20))),
+    "stream.randomize": False,
+    "method.memory_size": 400,
+    "validation.fraction": 0.2,
+}
+LEARNING_RATES = (0.02, 0.06)
+
+
+class Method(NamedTuple):
+    name: str
+    settings: Settings
+    """It states all that any trial tunes, so that no shipped value moves the runs."""
+    tuned: str
+    values: list[object]
+
+
+_PLUS = {RATE: 0.06, RADIUS: 0.1, TEACHING: 0.35}
+METHODS = {
+    "bcl_plus": Method("bcl_plus", _PLUS, RADIUS, [0.1, 0.4]),
+    "bcl_plus, no player 1": Method("bcl_plus", _PLUS | {ASCENT: 0}, TEACHING, [0.1, 0.35]),
+    "derpp": Method("derpp", {RATE: 0.06, "method.alpha": 0.1}, "method.alpha", [0.1, 0.3]),
+    "er_ace": Method(
+        "er_ace",
+        {RATE: 0.06, "method.separate_passes": False},
+        "method.separate_passes",
+        [False, True],
+    ),
+}
+ABLATED = "bcl_plus, no player 1"
+ABLATIONS: dict[str, Settings] = {
+    "average alone": {TEACHING: 0.0, SMOOTHING: 0.0},
+    "plain replay": {TEACHING: 0.0, SMOOTHING: 0.0, "method.momentum": 0.0},
+}
+
+
+def _cell(workdir: Path, name: str, suffix: str, settings: Settings) -> cells.Cell:
+    method = METHODS[name]
+    config = cells.configured(f"scifar100_online:{method.name}", {**method.settings, **settings})
+    return cells.folder(workdir, "online", name, suffix), config
+
+
+def trials(workdir: Path, name: str) -> cells.Cell:
+    """A method's four trials."""
+    sweep = {RATE: list(LEARNING_RATES), METHODS[name].tuned: METHODS[name].values}
+    return _cell(workdir, name, "trials", SHORT | {"sweep": sweep})
+
+
+def _as_chosen(workdir: Path, name: str, suffix: str, changes: Settings) -> cells.Cell | None:
+    choice = cells.choice(*trials(workdir, name))
+    return choice and _cell(workdir, name, suffix, {**choice["overrides"], **changes})
+
+
+def tests(workdir: Path, name: str) -> cells.Cell | None:
+    return _as_chosen(workdir, name, "tests", TEST)
+
+
+def ablation(workdir: Path, name: str) -> cells.Cell | None:
+    return _as_chosen(workdir, ABLATED, name, {**SHORT, **ABLATIONS[name]})
+
+
+def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
+    """The folders to fill, in order: the later ones depend on what the trials chose."""
+    yield from (trials(workdir, name) for name in METHODS)
+    yield from filter(None, (ablation(workdir, name) for name in ABLATIONS))
+    yield from filter(None, (tests(workdir, name) for name in METHODS))
+
+
+def tables(workdir: Path) -> dict[str, str]:
+    return {}
