@@ -6,7 +6,7 @@ Expect about 97.5% from BCL (Raghavan & Balaprakash 2021), in 10 minutes on two 
 in 6 minutes with `:bcl_plus` after the file's name.
 """
 
-from bcl_jax.configs.smnist_icl import PLUS
+from bcl_jax.configs.smnist_icl import GDUMB, PLUS
 from ml_collections import ConfigDict
 
 from bcl_jax import make_config
@@ -59,6 +59,9 @@ METHODS: dict[str, dict[str, object]] = {
     "agem": {"optimizer.learning_rate": 0.1, "method.memory_size": 16_000},
     "gem": {"optimizer.learning_rate": 0.1, "method.memory_size": 4000},
     "mer": {"optimizer.learning_rate": 0.1},
+    "gdumb": GDUMB | {"method.memory_size": 16_000, "optimizer.learning_rate": 0.001},
+    "icarl": {"method.memory_size": 16_000},
+    "clser": {"method.memory_size": 16_000, "method.consistency": 1.0},
     "dgr": {"method.generator_width": 1000},
     "dgr_distill": {"method.generator_width": 1000},
     "rtf": {"method.generator_width": 1000},
@@ -82,6 +85,7 @@ OPTIONS: dict[str, dict[str, object]] = {
         "method.generator_width": 128,
     },
     "gem,quick": {"method.memory_size": 500},  # Each of its steps passes over the whole memory.
+    "gdumb,quick": {"method.retrain_steps": 200},
     # Ten times their full rates would be too high.
     "bcl,quick": {"optimizer.learning_rate": 0.0003},
     "bcl_plus,quick": {"optimizer.learning_rate": 0.0003},

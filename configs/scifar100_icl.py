@@ -5,6 +5,7 @@ python launch/main.py --config configs/scifar100_icl.py
 It needs an accelerator. The protocol is that of Hsu et al. 2018; no accuracy has been measured.
 """
 
+from bcl_jax.configs.smnist_icl import GDUMB
 from ml_collections import ConfigDict
 
 from bcl_jax import make_config
@@ -43,6 +44,9 @@ METHODS: dict[str, dict[str, object]] = {
     "agem": {"optimizer.learning_rate": 0.01, "method.memory_size": 5600},
     "gem": {"optimizer.learning_rate": 0.01, "method.memory_size": 1400},
     "mer": {"optimizer.learning_rate": 0.1},
+    "gdumb": GDUMB | {"method.memory_size": 5600, "method.retrain_steps": 10_000},
+    "icarl": {"method.memory_size": 5600},
+    "clser": {"method.memory_size": 5600},
 }
 
 OPTIONS: dict[str, dict[str, object]] = {
@@ -59,6 +63,7 @@ OPTIONS: dict[str, dict[str, object]] = {
         "method.generator_width": 128,
     },
     "gem,quick": {"method.memory_size": 200},  # Each of its steps passes over the whole memory.
+    "gdumb,quick": {"method.retrain_steps": 200},
 }
 
 

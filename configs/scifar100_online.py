@@ -36,6 +36,7 @@ SETTINGS = {
 METHODS: dict[str, dict[str, object]] = {
     "adam": {"optimizer.name": "adam", "optimizer.learning_rate": 0.001},
     "adagrad": {"optimizer.name": "adagrad", "optimizer.learning_rate": 0.01},
+    "gdumb": {"optimizer.schedule": "linear"},
 }
 
 OPTIONS: dict[str, dict[str, object]] = {
@@ -64,6 +65,7 @@ OPTIONS: dict[str, dict[str, object]] = {
         "method.memory_size": 200,
         "method.generator_width": 128,
     },
+    "gdumb,quick": {"method.retrain_steps": 200},
 }
 
 

@@ -33,6 +33,9 @@ PLUS: dict[str, object] = {
     "method.smoothing": 0.0,
 }
 
+# GDumb reads the stream once, and each point of a curve would train a network.
+GDUMB: dict[str, object] = {"train.epochs": 1, "curves.every": 0, "optimizer.schedule": "linear"}
+
 # The methods' settings are those of Hsu et al. 2018 and of the BCL authors' logs, where they exist.
 METHODS: dict[str, dict[str, object]] = {
     "bcl_plus": {
@@ -54,6 +57,8 @@ METHODS: dict[str, dict[str, object]] = {
     "agem": {"optimizer.learning_rate": 0.01},
     "gem": {"optimizer.learning_rate": 0.01, "method.memory_size": 1100},
     "mer": {"optimizer.learning_rate": 0.1},  # Chosen by benchmarks/tune_mer.py.
+    "gdumb": GDUMB,
+    "clser": {"method.consistency": 2.0},
 }
 
 OPTIONS: dict[str, dict[str, object]] = {
@@ -65,6 +70,21 @@ OPTIONS: dict[str, dict[str, object]] = {
         "train.steps": 2000,
         "optimizer.head_start": "first_task",
     },
+    # What GDumb's figures rest on (Prabhu et al. 2020): random crops, and 128 passes over 4,400.
+    "prabhu": {"data.padding": 0, "data.augment": "crop", "method.retrain_steps": 4400},
+    # The protocol behind CLS-ER's figure for 500 stored examples (Arani et al. 2022).
+    "arani": {
+        "softmax": "all",
+        "data.padding": 0,
+        "data.normalize": False,
+        "model.width": 100,
+        "train.epochs": 1,
+        "train.batch_size": 10,
+        "optimizer.name": "sgd",
+        "optimizer.learning_rate": 0.1,
+        "method.memory_size": 500,
+        "method.replay_size": 32,
+    },
     # Player 1 keeps the pixels between black and white.
     "bounded": {"data.bounds": "0,255"},
     "quick": {
@@ -75,6 +95,7 @@ OPTIONS: dict[str, dict[str, object]] = {
         "method.generator_width": 128,
     },
     "gem,quick": {"method.memory_size": 200},  # Each of its steps passes over the whole memory.
+    "gdumb,quick": {"method.retrain_steps": 200},
     "van_de_ven,quick": {"train.steps": 200},
     # The buffer sizes of GDumb and CLS-ER. Player 1 moves examples further where few are stored.
     "memory_4400": {"method.memory_size": 4400},

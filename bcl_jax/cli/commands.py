@@ -191,18 +191,18 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     reproduce = commands.add_parser("reproduce", help="compare a benchmark's runs with the papers")
-    reproduce.add_argument("benchmark", help=" or ".join(reproduction.BENCHMARKS))
+    reproduce.add_argument("benchmark", help=", ".join(reproduction.BENCHMARKS))
     reproduce.add_argument(
-        "--methods", type=_words, action="extend", help="as in ewc,si (default: all but bcl_plus)"
+        "--methods", type=_words, action="extend", help="as in ewc,si (default: those of papers)"
     )
     reproduce.add_argument(
-        "--scenarios", type=_words, action="extend", help="of itl,idl,icl (default: all)"
+        "--scenarios", type=_words, action="extend", help="of itl,idl,icl for MNIST (default: all)"
     )
     reproduce.add_argument("--seeds", type=int, help="per cell (default: 1 to 5, by its cost)")
     reproduce.add_argument(
         "--workdir", type=_path, default=Path("runs/reproduce"), help="%(default)s"
     )
-    reproduce.add_argument("--data-dir", help="a folder of MNIST's files: each cell's data.dir")
+    reproduce.add_argument("--data-dir", help="the data set's folder: each cell's data.dir")
     reproduce.add_argument("--no-train", action="store_true", help="only show the finished runs")
     reproduce.set_defaults(command=_reproduce)
 

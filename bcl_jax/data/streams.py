@@ -438,7 +438,8 @@ def with_earlier_labels(stream: Stream) -> Stream:
         heads.append(Head(len(labels), labels=labels) if known else head)
         for selections in tasks.values() if known else ():
             rows, targets = selections[t]
-            selections[t] = Selection(rows, np.int32([*map(labels.index, head.labels)])[targets])
+            moved = np.array([labels.index(label) for label in head.labels], np.int32)
+            selections[t] = Selection(rows, moved[targets])
     parts = {name: Part(part.inputs, tasks[name]) for name, part in stream._parts.items()}
     return dataclasses.replace(stream, heads=tuple(heads[start:]), _parts=parts)
 

@@ -24,7 +24,8 @@ from bcl_jax.learning.learner import Clock
 from bcl_jax.report.names import settings_text
 from bcl_jax.training.checkpoints import find_series
 from bcl_jax.training.job import RunSpec
-from bcl_jax.training.trained import Trained, restored, trained_run
+from bcl_jax.training.snapshots import restored
+from bcl_jax.training.trained import Trained, trained_run
 from bcl_jax.training.workdir import CHECKPOINTS, checkpoint_folder
 
 

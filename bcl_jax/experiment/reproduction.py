@@ -1,7 +1,8 @@
 """The cells of a benchmark's table, and how each compares with what was published.
 
-published.csv holds, for each method and scenario, the BCL authors' log of a whole run. Where that
-ran 4 epochs it also holds the figure of Hsu et al., and for LwF, DGR and RtF van de Ven's.
+published.csv holds, for each method and scenario of MNIST, the BCL authors' log of a whole run.
+Where that ran 4 epochs it also holds the figure of Hsu et al. Other methods, and online CIFAR-100,
+have their own sources.
 """
 
 import csv
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
@@ -23,7 +25,7 @@ from bcl_jax.experiment.identity import config_results
 from bcl_jax.experiment.run import run_experiment
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report.markup import markdown_grid
-from bcl_jax.report.names import MNIST_SHA256
+from bcl_jax.report.names import MNIST_SHA256, count
 from bcl_jax.report.rounding import mean_text, rounded
 from bcl_jax.training.callbacks import Callback
 
@@ -31,6 +33,19 @@ SOURCES = {
     "bcl_logs": "logs in github.com/krm9c/Balanced-Continual-Learning",
     "hsu": "Hsu et al. 2018 (arXiv:1810.12488), Table 2",
     "van_de_ven": "van de Ven & Tolias 2018 (arXiv:1809.10635), Tables 3 and 4",
+    "prabhu": "Prabhu et al. 2020 (ECCV), GDumb",
+    "arani": "Arani et al. 2022, in github.com/NeurAI-Lab/CLS-ER",
+    "ocl_survey": "logs in github.com/AlbinSou/ocl_survey (arXiv:2308.10328)",
+    "avalanche": "github.com/ContinualAI/continual-learning-baselines",
+    "caccia": "Caccia et al. 2022 (arXiv:2104.05025), as those baselines quote it",
+}
+# The option of the config that has a source's protocol.
+_OPTIONS = {
+    "van_de_ven": "van_de_ven",
+    "prabhu": "prabhu",
+    "arani": "arani",
+    "avalanche": "protocol_b",
+    "caccia": "protocol_b",
 }
 
 
@@ -45,10 +60,12 @@ class Published(NamedTuple):
     std: float
     runs: int
     source: str
+    assumed_std: float = 0.0
+    """Stands in where the source gives none, and a like protocol does."""
 
     def tolerance(self, seeds: int) -> float:
         """How far a mean of `seeds` runs may lie from it: max(0.5, 3·σ·√(1/n + 1/n_published))."""
-        return max(0.5, 3 * self.std * math.sqrt(1 / seeds + 1 / self.runs))
+        return max(0.5, 3 * (self.std or self.assumed_std) * math.sqrt(1 / seeds + 1 / self.runs))
 
 
 def published_figures() -> list[Published]:
@@ -65,19 +82,33 @@ def published_figures() -> list[Published]:
             std=float(row["std"] or 0) or float(row["standard_error"] or 0) * math.sqrt(runs),
             runs=runs,
             source=row["source"],
+            assumed_std=float(row["assumed_std"] or 0),
         )
 
     lines = Path(__file__).with_name("published.csv").read_text(encoding="utf-8").splitlines()
     return [parse(row) for row in csv.DictReader(lines)]
 
 
-BENCHMARKS = ("smnist", "pmnist")
 SCENARIOS = ("itl", "idl", "icl")
-# Split-MNIST gets 5 seeds but for these costly methods. Permuted-MNIST gets 1.
-_FEWER_SEEDS = {"gem": 3, "bcl_released": 2, "dgr": 2, "dgr_distill": 2, "rtf": 2}
-_VAN_DE_VEN = ("lwf", "dgr", "dgr_distill", "rtf")
 # bcl_plus comes from no paper, so there is nothing to reproduce.
 FROM_PAPERS = tuple(method for method in METHODS if method != "bcl_plus")
+
+
+class Benchmark(NamedTuple):
+    """What its table holds by default."""
+
+    seeds: int
+    scenarios: Sequence[str] = SCENARIOS
+    methods: Sequence[str] = FROM_PAPERS
+
+
+BENCHMARKS = {
+    "smnist": Benchmark(5),
+    "pmnist": Benchmark(1),
+    "scifar100": Benchmark(2, ["online"], ["er", "er_ace"]),
+}
+_MOST_SEEDS = {"gem": 3, "gdumb": 3, "bcl_released": 2, "dgr": 2, "dgr_distill": 2, "rtf": 2}
+_CIFAR100_MEAN = (0.5071, 0.4865, 0.4409)
 
 _log = logging.getLogger(__name__)
 
@@ -151,34 +182,50 @@ def cells(
     check_count("seeds", 1 if seeds is None else seeds)
     for method in methods or ():
         check_choice("method", method, METHODS)
+    usual, figures = BENCHMARKS[benchmark], published_figures()
     for scenario in scenarios or ():
-        check_choice("scenario", scenario, SCENARIOS)
-    figures = published_figures()
-    for scenario in dict.fromkeys(scenarios or SCENARIOS):
-        for method in dict.fromkeys(methods or FROM_PAPERS):
+        check_choice("scenario", scenario, usual.scenarios)
+    for scenario in dict.fromkeys(scenarios or usual.scenarios):
+        for method in dict.fromkeys(methods or usual.methods):
             name = f"{benchmark}_{scenario}"
             own = [figure for figure in figures if (figure.config, figure.method) == (name, method)]
-            variant = f"{method},van_de_ven" if method in _VAN_DE_VEN else method
-            for memory in dict.fromkeys(figure.memory for figure in own) or [None]:
-                config = load_config(f"{name}:{variant}")
-                usual = _FEWER_SEEDS.get(method, 5) if benchmark == "smnist" else 1
-                config.seeds = usual if seeds is None else seeds
-                if memory:
-                    config.method.memory_size = memory
-                yield Cell(config, [figure for figure in own if figure.memory == memory])
+            for alike in grouped(own, lambda figure: figure.memory) or [[]]:
+                config = _config(name, method, alike[0] if alike else None)
+                config.seeds = seeds or min(usual.seeds, _MOST_SEEDS.get(method, usual.seeds))
+                yield Cell(config, alike)
 
 
-def _check_data(sha256: str, folder: object) -> None:
+def _config(name: str, method: str, figure: Published | None) -> ConfigDict:
+    option = figure and _OPTIONS.get(figure.source)
+    config = load_config(f"{name}:{method},{option}" if option else f"{name}:{method}")
+    if figure and figure.memory:
+        config.method.memory_size = figure.memory
+    return config
+
+
+def _check_mnist(sha256: str, folder: object) -> None:
     # Fashion-MNIST and KMNIST have the same file names.
     if sha256 != MNIST_SHA256:
         raise UserError(f"The published figures are for MNIST, but {folder} has other data.")
+
+
+def _check_data(source: str, data_dir: str | None) -> None:
+    data, folder = load_dataset(source, data_dir), data_dir or "the data folder"
+    if source == "mnist":
+        _check_mnist(fingerprint(data), folder)
+        return
+    # Copies differ in the order of their images, and so in their fingerprints.
+    whole = (data.train.x.shape, len(data.test.x)) == ((50_000, 32, 32, 3), 10_000)
+    if not (whole and np.allclose(data.train.x.mean((0, 1, 2)) / 255, _CIFAR100_MEAN, 0, 1e-4)):
+        raise UserError(f"The published figures are for CIFAR-100, but {folder} has other data.")
 
 
 def _runs(cell: Cell, workdir: Path) -> list[RunRecord]:
     """Those of a cell's seeds that `workdir` holds."""
     if not (results := config_results(workdir / cell.folder, cell.config)):
         return []
-    _check_data(results["data_sha256"], workdir / cell.folder)
+    if cell.config.data.source == "mnist":
+        _check_mnist(results["data_sha256"], workdir / cell.folder)
     return [run for run in results["runs"] if run["seed"] < cell.config.seeds]
 
 
@@ -202,7 +249,7 @@ def run_cells(
     # Reading all cells first refuses a folder of other runs now, rather than hours from now.
     unfinished = [cell for cell in chosen if len(_runs(cell, workdir)) < cell.config.seeds]
     if unfinished:
-        _check_data(fingerprint(load_dataset("mnist", data_dir)), data_dir or "the data folder")
+        _check_data(unfinished[0].config.data.source, data_dir)
         _log.info("%d of %d cells are still to run.", len(unfinished), len(chosen))
     for cell in unfinished:
         cell.config.data.dir, cell.config.checkpoint.keep_final = data_dir, False
@@ -233,7 +280,7 @@ def _row(comparison: Comparison) -> tuple[str, ...]:
         cell.config.name.partition("_")[2].upper(),
         " with ".join((cell.config.method.name, *comparison.corrections)),
         str(cell.memory or ""),
-        f"{train.steps} steps" if train.steps else f"{train.epochs} epochs",
+        f"{train.steps} steps" if train.steps else count(train.epochs, "epoch"),
         str(seeds) if comparison.seeds == cell.config.seeds else f"{seeds} of {cell.config.seeds}",
         mean_text(comparison.finals) if seeds else "",
         f"{rounded(figure.mean)}{spread}" if figure else "",
@@ -249,9 +296,9 @@ def reproduction_table(comparisons: Sequence[Comparison]) -> str:
     grid = markdown_grid([COLUMNS, *map(_row, comparisons)])
     verdicts = [comparison.verdict for comparison in comparisons if comparison.published]
     waiting = verdicts.count("not run")
-    count = (
+    summary = (
         f"{verdicts.count('ok')} of {len(verdicts) - waiting} compared figures are within tolerance"
     )
     cited = {comparison.published.source for comparison in comparisons if comparison.published}
     sources = [f"- {name}: {text}" for name, text in SOURCES.items() if name in cited]
-    return "\n".join([grid, "", *sources, "", f"{count}; {waiting} more are not run."])
+    return "\n".join([grid, "", *sources, "", f"{summary}; {waiting} more are not run."])

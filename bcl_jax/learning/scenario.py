@@ -171,8 +171,8 @@ class Scenario:
         """Refuses tasks for which there is no room, or whose labels would be confused."""
         if len(heads) > len(self.heads):
             raise UserError(
-                f"The scenario does not fit the stream: it has room for {len(self.heads)} tasks, not "
-                f"{len(heads)}. Make it from `stream.heads`, and reserve heads for later tasks."
+                f"The scenario does not fit the stream: it has room for {len(self.heads)} tasks, "
+                f"not {len(heads)}. Make it from `stream.heads`, and reserve heads for later tasks."
             )
         for number, (head, room) in enumerate(zip(heads, self.heads, strict=False), 1):
             fits = head.size == room.size if head.regression else head.size <= room.size

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from bcl_jax.common.errors import UserError
@@ -39,7 +38,8 @@ def check_game(
     """Refuses weights γ and β that do not fit `tasks` tasks, or a stream without boundaries."""
     if balanced and not task_free:
         raise UserError("balanced is for the reservoir of task_free=True. Set both, or neither.")
-    if task_free and (jnp.ndim(game.beta) or np.shape(gamma) not in ((), (2,))):
+    is_rule = isinstance(gamma, str) or callable(gamma)
+    if task_free and (jnp.ndim(game.beta) or not (is_rule or jnp.asarray(gamma).size == 2)):
         raise UserError(
             "With task_free, beta is one number, and gamma a rule or two weights: past and present."
         )

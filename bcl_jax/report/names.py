@@ -31,6 +31,9 @@ METHODS = {
     "dpmcl": "DPMCL",
     "adagrad": "Adagrad",
     "mer": "MER",
+    "gdumb": "GDumb",
+    "icarl": "iCaRL",
+    "clser": "CLS-ER",
 }
 SCENARIOS = {"task": "Task-IL", "domain": "Domain-IL", "class": "Class-IL"}
 SCORING = {"seen": "seen classes", "all": "all outputs"}
@@ -49,7 +52,12 @@ _DATA = {
     "cifar100": "CIFAR-100",
 }
 _OTHER_DATA = {"mnist_sample": "MNIST sample", "bcl_jax:sine_tasks": "Sine regression"}
-_MODELS = {"mlp": "MLP", "convnet": "ConvNet", "wide_resnet": "Wide ResNet"}
+_MODELS = {
+    "mlp": "MLP",
+    "convnet": "ConvNet",
+    "wide_resnet": "Wide ResNet",
+    "slim_resnet": "Slim ResNet-18",
+}
 _WORDS = {
     "method.memory_size": "memory",
     "optimizer.name": "optimiser",
@@ -71,8 +79,8 @@ def _own_name(reference: str) -> str:
 def method_name(method: str) -> str:
     """Its paper's name for it, or that of a user's function.
 
-    >>> method_name("derpp"), method_name("mine.py:clser")
-    ('DER++', 'clser')
+    >>> method_name("derpp"), method_name("mine.py:xder")
+    ('DER++', 'xder')
     """
     return METHODS.get(method, _own_name(method))
 

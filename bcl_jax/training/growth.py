@@ -18,7 +18,15 @@ from bcl_jax.data.labels import Head, labels_recur
 from bcl_jax.data.streams import MAX_TASKS, Stream, classes_recur, is_transformed
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.scenario import Layout, Scenario, Spare, with_layout, with_spare
+from bcl_jax.learning.scenario import (
+    Layout,
+    Scenario,
+    Spare,
+    padded_layout,
+    spare_of,
+    with_layout,
+    with_spare,
+)
 from bcl_jax.models.network import Model
 from bcl_jax.training.compiling import compile_hoisted
 from bcl_jax.training.snapshots import named_leaves, with_leaves
@@ -45,7 +53,7 @@ class Programs:
     sizes: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
     def room(self, example: jax.ShapeDtypeStruct, name: str, count: int) -> int:
-        """The size to pad `count` examples or batches to: an earlier one of this name, or twice it."""
+        """What `count` examples or batches are padded to: an earlier size, or twice the count."""
         if count * (each := tree_bytes(example)) > _MOST_BYTES:
             return count  # Such a call takes longer than compiling, and memory matters more.
         least = 1 if name.endswith("batches") else min(_LEAST_EXAMPLES, _LEAST_BYTES // each)
@@ -124,16 +132,26 @@ def on_scenario(problem: Problem, scenario: Scenario) -> Problem:
     return other
 
 
-def for_any_layout(factory: Factory, learner: Learner) -> Callable[..., Learner]:
-    """A job's `make_learner`, whose one setting is the scenario's layout."""
+class Template(NamedTuple):
+    """How compiled programs make a learner: as `make_learner(**settings)`, with traced settings."""
+
+    make_learner: Callable[..., Learner]
+    settings: dict[str, Layout]
+    built_in: Scenario | None
+    """The scenario, if its layout is part of the programs and may differ from call to call."""
+
+
+def template(factory: Factory | None, learner: Learner) -> Template:
+    problem, scenario = learner.problem, learner.problem.scenario
+    if factory is None or scenario.kind == "task" or not any(spare_of(scenario)):
+        return Template(lambda: learner, {}, None if scenario.kind == "task" else scenario)
 
     def make_learner(layout: Layout | None = None) -> Learner:
         if layout is None:
             return learner
-        problem = learner.problem
-        return factory.learner(on_scenario(problem, with_layout(problem.scenario, layout)))
+        return factory.learner(on_scenario(problem, with_layout(scenario, layout)))
 
-    return make_learner
+    return Template(make_learner, {"layout": padded_layout(scenario)}, None)
 
 
 def embedded(old: PyTree, fresh: PyTree) -> PyTree:

@@ -30,9 +30,10 @@ from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
 from bcl_jax.training.description import plain_settings
 from bcl_jax.training.growth import Factory
 from bcl_jax.training.job import Grid, checked_grid, make_job
+from bcl_jax.training.learner_file import read_learner
 from bcl_jax.training.rules import workdir_rules
 from bcl_jax.training.train import Outcome, train_job
-from bcl_jax.training.trained import Tasks, Trained, as_stream, load_trained
+from bcl_jax.training.trained import Tasks, Trained, as_stream, from_saved
 
 
 @dataclasses.dataclass(frozen=True)
@@ -323,7 +324,8 @@ class Recipe:
                 raise UserError(f"{path} needs a recipe with scenario={scenario.kind!r}.")
             return self._problem(scenario, *rest)
 
-        return load_trained(path, self.softmax, make_problem, self._factory, self._protocol)
+        saved = read_learner(path, self.softmax, make_problem, self._factory.learner)
+        return from_saved(saved, self._factory, self._protocol)
 
 
 def _section(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Some runs at one moment: all that is needed to go on with them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -101,3 +101,17 @@ def with_leaves(leaves: Mapping[str, PyTree], like: State) -> State:
         return jax.random.wrap_key_data(data, dtype=leaf.dtype) if _is_key(leaf) else data
 
     return jax.tree.map_with_path(restore, like)
+
+
+def as_one_run(tree: PyTree) -> dict[str, np.ndarray]:
+    """One run's arrays by path, with a run axis of length 1."""
+    return {name: np.asarray(leaf)[None] for name, leaf in named_leaves(tree).items()}
+
+
+def restored(init: Callable[[jax.Array], PyTree], leaves: Mapping[str, np.ndarray]) -> PyTree:
+    """Arrays by path, with a leading run axis, in the structure that `init(key)` gives."""
+    return from_leaves(leaves, jax.eval_shape(lambda: jax.vmap(init)(jax.random.key(0)[None])))
+
+
+def of_run(tree: PyTree, run: int) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.device_put(leaf[run]), tree)

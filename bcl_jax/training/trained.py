@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.common.files import pack, unpack, user_path, write_bytes
+from bcl_jax.common.files import user_path
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
-from bcl_jax.data.columns import Columns, column_names, in_order
+from bcl_jax.data.columns import column_names, in_order
 from bcl_jax.data.dataset import Pair, is_pair
 from bcl_jax.data.inputs import align_inputs, conform, pad_images
-from bcl_jax.data.labels import Head, Label, clean_targets, places, sorted_labels
+from bcl_jax.data.labels import Label, clean_targets, places, sorted_labels
 from bcl_jax.data.one_hot import align_labels
 from bcl_jax.data.streams import (
     Past,
@@ -33,15 +31,9 @@ from bcl_jax.data.streams import (
     with_room,
 )
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import (
     Layout,
-    Scenario,
-    Spare,
     outputs_of,
-    padded_layout,
-    spare_of,
-    with_spare,
 )
 from bcl_jax.models.network import Weights
 from bcl_jax.training import growth
@@ -49,12 +41,10 @@ from bcl_jax.training.callbacks import Callback, Event, Progress, checked_callba
 from bcl_jax.training.compiling import compile_hoisted
 from bcl_jax.training.growth import Factory, Programs
 from bcl_jax.training.job import Job, RunSpec, make_job
+from bcl_jax.training.learner_file import Saved, write_learner
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.programs import EVALUATION_BATCH
-from bcl_jax.training.snapshots import Scores, Snapshot, from_leaves, named_leaves
-
-FORMAT = 2
-"""That of a saved learner, which docs/checkpoints.md describes."""
+from bcl_jax.training.snapshots import Scores, Snapshot, as_one_run, of_run
 
 Tasks = Stream | Iterable[Any]
 """A stream, or what `task_stream` takes."""
@@ -153,7 +143,7 @@ class Trained:
         earlier[-1] = np.where(np.isnan(earlier[-1]), scorer.row(self), earlier[-1])
         roomy, stream = self._with_room(following(tasks, self._past, self._padding))
         job, spec = roomy._job(stream, earlier), RunSpec(self._seed, {})
-        start = Snapshot(0, 0, _leaves(roomy.state), Scores.blank(1, stream))
+        start = Snapshot(0, 0, as_one_run(roomy.state), Scores.blank(1, stream))
         scorer.programs = roomy._programs
         (trained,) = (
             trained_run(job, spec, cohort.state(), 0, learned_scores(cohort.scores, 0, cohort.task))
@@ -185,17 +175,12 @@ class Trained:
         )
         return dataclasses.replace(self, learner=learner, state=state, _programs=Programs()), stream
 
-    @property
-    def _any_layout(self) -> tuple[Callable[..., Learner], dict[str, Layout]]:
-        """A function that makes the learner, and the arguments that compiled programs give it."""
-        scenario = self.learner.problem.scenario
-        if self._factory is None or scenario.kind == "task":
-            return lambda: self.learner, {}
-        make_learner = growth.for_any_layout(self._factory, self.learner)
-        return make_learner, {"layout": padded_layout(scenario)} if any(spare_of(scenario)) else {}
+    @functools.cached_property
+    def _template(self) -> growth.Template:
+        return growth.template(self._factory, self.learner)
 
     def _job(self, stream: Stream, earlier: np.ndarray) -> Job:
-        (make_learner, settings), example = self._any_layout, self.learner.problem.example
+        (make_learner, settings, built_in), example = self._template, self.learner.problem.example
         job = make_job(
             make_learner,
             with_room(stream, functools.partial(self._programs.room, example)),
@@ -208,23 +193,17 @@ class Trained:
         )
         if is_transformed(stream):  # Its permutations or angles are part of its programs.
             return job
-        fixed = job.schedule.capacity, job.last_competing(None), self._static_layout
+        fixed = job.schedule.capacity, job.last_competing(None), built_in
         return dataclasses.replace(job, compiled=self._programs.compiled.setdefault(fixed, {}))
-
-    @property
-    def _static_layout(self) -> Scenario | None:
-        """The scenario, if programs have its layout built in and it may differ from call to call."""
-        scenario = self.learner.problem.scenario
-        return None if self._any_layout[1] or scenario.kind == "task" else scenario
 
     def _call(self, method: str, *arguments: PyTree) -> Any:
         """One of the learner's methods, compiled once for arguments of these shapes."""
-        make_learner, settings = self._any_layout
+        make_learner, settings, built_in = self._template
 
         def program(settings: dict[str, Layout], *arguments: PyTree) -> Any:
             return getattr(make_learner(**settings), method)(*arguments)
 
-        key, compiled = (method, arguments[-1].shape, self._static_layout), self._programs.compiled
+        key, compiled = (method, arguments[-1].shape, built_in), self._programs.compiled
         if key not in compiled:
             compiled[key] = compile_hoisted(program, (settings, *arguments))
         return compiled[key](settings, *arguments)
@@ -388,31 +367,8 @@ class Trained:
         Args:
             path: the file.
         """
-        problem = self.learner.problem
-        about = {
-            "scenario": problem.scenario.kind,
-            "heads": problem.scenario.heads,
-            "shared_labels": problem.scenario.shared_labels,
-            "spare": spare_of(problem.scenario),
-            "shape": problem.example.shape,
-            "dtype": problem.example.dtype.name,
-            "padding": self._padding,
-            "learned": self._past.heads,
-            "sizes": self._past.sizes,
-            "columns": self._past.columns,
-            "seed": self._seed,
-        }
-        fields = {
-            "format": FORMAT,
-            "about": json.dumps(about, default=int),
-            "mean": np.asarray(problem.mean, float),
-            "std": np.asarray(problem.std, float),
-            "scores": self.scores,
-            "leaves": _leaves(self.state),
-        }
-        if problem.frozen:  # The state lacks them.
-            fields["weights"] = _leaves(self.weights)
-        write_bytes(user_path(path, "the file"), pack(fields))
+        saved = Saved(self.learner, self.state, self.scores, self._past, self._seed, self._padding)
+        write_learner(user_path(path, "the file"), saved)
 
 
 class _EarlierTests(Callback):
@@ -462,20 +418,6 @@ def as_stream(tasks: Tasks) -> Stream:
     return tasks if isinstance(tasks, Stream) else task_stream(tasks)
 
 
-def _leaves(tree: PyTree) -> dict[str, np.ndarray]:
-    """One run's arrays by path, with a run axis of length 1."""
-    return {name: np.asarray(leaf)[None] for name, leaf in named_leaves(tree).items()}
-
-
-def restored(init: Callable[[jax.Array], PyTree], leaves: Mapping[str, np.ndarray]) -> PyTree:
-    """Arrays by path, with a leading run axis, in the structure that `init(key)` gives."""
-    return from_leaves(leaves, jax.eval_shape(lambda: jax.vmap(init)(jax.random.key(0)[None])))
-
-
-def _of_run(tree: PyTree, run: int) -> PyTree:
-    return jax.tree.map(lambda leaf: jax.device_put(leaf[run]), tree)
-
-
 def learned_scores(scores: Scores, run: int, tasks: int | None = None) -> np.ndarray:
     """A run's row of test scores for each task that it has learned, by default those with any."""
     if not scores.healthy[run]:
@@ -497,7 +439,7 @@ def trained_run(job: Job, spec: RunSpec, states: State, run: int, scores: np.nda
     )
     return Trained(
         job.make_learner(**spec.settings) if spec.settings else job.learner,
-        _of_run(states, run),
+        of_run(states, run),
         whole,
         past,
         spec.seed,
@@ -508,45 +450,6 @@ def trained_run(job: Job, spec: RunSpec, states: State, run: int, scores: np.nda
     )
 
 
-def _heads(rows: list[list]) -> tuple[Head, ...]:
-    return tuple(Head(size, regression, tuple(labels)) for size, regression, labels in rows)
-
-
-def _saved_past(about: Mapping[str, Any]) -> Past:
-    heads = _heads(about["learned"])
-    # Earlier versions saved no names, so their learners take columns by position.
-    names = about.get("columns", [Columns()] * len(heads))
-    columns = tuple(Columns(tuple(inputs), tuple(labels)) for inputs, labels in names)
-    return Past(heads, tuple(about["sizes"]), columns)
-
-
-def load_trained(
-    path: Path,
-    softmax: str,
-    make_problem: Callable[..., Problem],
-    factory: Factory,
-    protocol: Mapping[str, Any],
-) -> Trained:
-    """The inverse of `Trained.save`, given the code that the file lacks."""
-    try:
-        fields = unpack(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError:
-        raise UserError(f"{path} is damaged, or was not written by Trained.save.") from None
-    if fields["format"] > FORMAT:
-        raise UserError(f"{path} has format {fields['format']}, which needs a newer bcl_jax.")
-    about = json.loads(fields["about"])
-    heads, shared = _heads(about["heads"]), about.get("shared_labels", False)
-    scenario = Scenario(about["scenario"], heads, shared_labels=shared, softmax=softmax)
-    scenario = with_spare(scenario, Spare(*about.get("spare", ())))
-    example = jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"]))
-    problem = make_problem(scenario, example, fields["mean"], fields["std"])
-    if "weights" in fields:
-        whole = restored(dataclasses.replace(problem, trainable=None).init, fields["weights"])
-        problem = dataclasses.replace(problem, initial=_of_run(whole, 0))
-    learner, past = factory.learner(problem), _saved_past(about)
-    state = _of_run(restored(learner.init, fields["leaves"]), 0)
-    return Trained(
-        learner, state, fields["scores"], past, about["seed"], protocol, about["padding"], factory
-    )
+def from_saved(saved: Saved, factory: Factory, protocol: Mapping[str, Any]) -> Trained:
+    learner, state, scores, past, seed, padding = saved
+    return Trained(learner, state, scores, past, seed, protocol, padding, factory)

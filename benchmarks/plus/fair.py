@@ -62,6 +62,9 @@ METHODS = {
     "er": Method("er", {}, _SCHEDULES),
     "derpp": Method("derpp", {}, {"method.alpha": [0.2, 1.0]}),
     "er_ace": Method("er_ace", {}, _SCHEDULES),
+    "clser": Method("clser", {}, {"method.consistency": [0.5, 2.0]}),
+    # Its last network gets the others' updates, each on as many examples as theirs.
+    "gdumb": Method("gdumb", {"method.retrain_steps": 942, "method.replay_size": 256}, _SCHEDULES),
 }
 ABLATIONS = {
     "bcl, no player 1": Variant("bcl", _NO_PLAYER_1),
@@ -75,6 +78,8 @@ LONGER = {
 }
 VARIANTS = ABLATIONS | LONGER
 VARIANT_BUFFER_SIZES = (500, 16_000)
+# Their recorded runs are from another machine, and GDumb's work counts as testing.
+_UNTIMED = ("clser", "gdumb")
 
 
 def _variant(name: str) -> Variant:
@@ -134,7 +139,7 @@ def _sizes() -> list[str]:
 
 def _seconds(workdir: Path, name: str) -> str:
     results = _results(workdir, name, BUFFER_SIZES[-1])
-    return f"{cells.seconds(results):.0f}" if results else ""
+    return f"{cells.seconds(results):.0f}" if results and name not in _UNTIMED else ""
 
 
 def _chosen(workdir: Path, name: str, retuned: bool = False) -> str:

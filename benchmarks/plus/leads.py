@@ -118,7 +118,7 @@ def leads(
                 return labelled, stats
             targets, _, taught = problem.features(memory.teacher, inputs[stored])
             distilled = teacher_losses(
-                scenario, logits[stored], targets, replay, clock.task, temperature
+                scenario, logits[stored], targets, replay, clock.task, clock.task - 1, temperature
             )
             trust = thinning[stored] ** -teaching
             replayed = trust * labelled[stored] + (1 - trust) * distilled

@@ -7,8 +7,6 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from bcl_jax.experiment.config import Settings
-from bcl_jax.report.markup import markdown_grid
-from bcl_jax.report.rounding import rounded
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import ASCENT, RADIUS, RATE, SMOOTHING, TEACHING, TRIAL
 

@@ -1,0 +1,100 @@
+"""The file of a saved learner, which docs/checkpoints.md describes."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bcl_jax.common.errors import UserError
+from bcl_jax.common.files import pack, unpack, write_bytes
+from bcl_jax.data.columns import Columns
+from bcl_jax.data.labels import Head
+from bcl_jax.data.streams import Past
+from bcl_jax.learning.learner import Learner, State
+from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.scenario import Scenario, Spare, spare_of, with_spare
+from bcl_jax.training.snapshots import as_one_run, of_run, restored
+
+FORMAT = 2
+
+
+class Saved(NamedTuple):
+    learner: Learner
+    state: State
+    scores: np.ndarray
+    past: Past
+    seed: int
+    padding: int
+
+
+def write_learner(path: Path, saved: Saved) -> None:
+    problem = saved.learner.problem
+    about = {
+        "scenario": problem.scenario.kind,
+        "heads": problem.scenario.heads,
+        "shared_labels": problem.scenario.shared_labels,
+        "spare": spare_of(problem.scenario),
+        "shape": problem.example.shape,
+        "dtype": problem.example.dtype.name,
+        "padding": saved.padding,
+        "learned": saved.past.heads,
+        "sizes": saved.past.sizes,
+        "columns": saved.past.columns,
+        "seed": saved.seed,
+    }
+    fields = {
+        "format": FORMAT,
+        "about": json.dumps(about, default=int),
+        "mean": np.asarray(problem.mean, float),
+        "std": np.asarray(problem.std, float),
+        "scores": saved.scores,
+        "leaves": as_one_run(saved.state),
+    }
+    if problem.frozen:  # The state lacks them.
+        fields["weights"] = as_one_run(problem.complete(saved.learner.weights(saved.state)))
+    write_bytes(path, pack(fields))
+
+
+def _heads(rows: list[list]) -> tuple[Head, ...]:
+    return tuple(Head(size, regression, tuple(labels)) for size, regression, labels in rows)
+
+
+def _past(about: Mapping[str, Any]) -> Past:
+    heads = _heads(about["learned"])
+    # Earlier versions saved no names, so their learners take columns by position.
+    names = about.get("columns", [Columns()] * len(heads))
+    columns = tuple(Columns(tuple(inputs), tuple(labels)) for inputs, labels in names)
+    return Past(heads, tuple(about["sizes"]), columns)
+
+
+def read_learner(
+    path: Path,
+    softmax: str,
+    make_problem: Callable[..., Problem],
+    make_learner: Callable[[Problem], Learner],
+) -> Saved:
+    """The inverse of `write_learner`, given the code that the file lacks."""
+    try:
+        fields = unpack(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise UserError(f"{path} is damaged, or was not written by Trained.save.") from None
+    if fields["format"] > FORMAT:
+        raise UserError(f"{path} has format {fields['format']}, which needs a newer bcl_jax.")
+    about = json.loads(fields["about"])
+    heads, shared = _heads(about["heads"]), about.get("shared_labels", False)
+    scenario = Scenario(about["scenario"], heads, shared_labels=shared, softmax=softmax)
+    scenario = with_spare(scenario, Spare(*about.get("spare", ())))
+    example = jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"]))
+    problem = make_problem(scenario, example, fields["mean"], fields["std"])
+    if "weights" in fields:
+        whole = restored(dataclasses.replace(problem, trainable=None).init, fields["weights"])
+        problem = dataclasses.replace(problem, initial=of_run(whole, 0))
+    learner = make_learner(problem)
+    state = of_run(restored(learner.init, fields["leaves"]), 0)
+    return Saved(learner, state, fields["scores"], _past(about), about["seed"], about["padding"])
