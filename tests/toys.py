@@ -68,6 +68,7 @@ class Normalised(nn.Module):
     def __call__(self, x, train):
         x = nn.BatchNorm(use_running_average=not train, momentum=0.9, name="norm")(x)
         x = nn.Dropout(0.1, deterministic=not train)(nn.relu(nn.Dense(16)(x)))
+        self.sow("intermediates", "features", x)
         return nn.Dense(self.outputs)(x)
 
 
@@ -173,15 +174,16 @@ def latest_snapshot(workdir):
 
 
 @contextlib.contextmanager
-def compilations():
-    """A list that gains an entry for each program that is compiled, starting from no cache."""
+def compilations(clear=True):
+    """A list that gains an entry for each program that is compiled, by default from no cache."""
     compiled = []
 
     def count(event, seconds, **_):
         if event == "/jax/core/compile/backend_compile_duration":
             compiled.append(seconds)
 
-    jax.clear_caches()
+    if clear:
+        jax.clear_caches()
     jax.monitoring.register_event_duration_secs_listener(count)
     try:
         yield compiled

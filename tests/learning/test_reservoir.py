@@ -4,6 +4,7 @@ import numpy as np
 import toys
 
 import bcl_jax as bj
+from bcl_jax.learning.memory import BalancedReservoir
 
 STREAM = toys.tagged([20])
 PROBLEM, (TASK,) = toys.problem_for(STREAM), STREAM
@@ -40,3 +41,21 @@ def test_an_empty_slot_is_never_replayed():
         batch = toys.host(fill(jax.random.key(0), 30, batches).sample(jax.random.key(1), like))
         assert sorted(batch.x[batch.weight > 0, 0]) == list(range(8 * batches))
         assert (batch.x[batch.weight == 0] >= 10).all()
+
+
+def test_a_balanced_one_keeps_rare_classes_whole_and_a_uniform_share_of_the_others():
+    stream = toys.tagged([20, 2, 10])
+    problem = toys.problem_for(stream)
+
+    def kept(key):
+        memory = BalancedReservoir.empty(problem, 8)
+        for index, task in enumerate(stream):
+            batch = task.take(jnp.arange(20))  # The smaller tasks end in padding.
+            memory = memory.add(batch, batch.task, jax.random.fold_in(key, index))
+        return memory.store.examples.x[:, 0].astype(int), memory.offered
+
+    tags, offered = toys.host(jax.jit(jax.vmap(kept))(jax.random.split(jax.random.key(0), 4000)))
+    assert (offered == 32).all()
+    assert (np.sort(np.digitize(tags, [20, 22])) == [0, 0, 0, 1, 1, 2, 2, 2]).all()
+    expected = np.repeat([3 / 20, 1, 3 / 10], [20, 2, 10])
+    np.testing.assert_allclose(np.bincount(tags.ravel()) / 4000, expected, atol=0.025)

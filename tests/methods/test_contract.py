@@ -13,6 +13,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.methods.table import METHODS
+from bcl_jax.training import growth
 from bcl_jax.training.checkpoints import Series
 from bcl_jax.training.compiling import trace
 from bcl_jax.training.devices import Devices
@@ -29,6 +30,8 @@ SMALL = {
     "generator_width": 16,
     "latents": 4,
     "strength": 0.01,
+    "retrain_steps": 60,
+    "replay_size": 32,
 }
 KEY = jax.random.key(0)
 
@@ -123,11 +126,14 @@ def test_padding_does_not_count(name):
         jax.jit(learner.update),
     )
 
+    ready = jax.jit(learner.ready)
+
     def weights_after(positions):
         batch = second.take(jnp.array(positions))._replace(weight=jnp.array([1.0, 1.0, 1.0, 0.0]))
         stepped, _ = update(state, first.take(jnp.arange(4)), toys.clock(1), KEY)
         for _ in range(2):
             stepped, _ = update(stepped, batch, toys.clock(1), KEY)
+        stepped = ready(stepped, jnp.int32(1), KEY)
         return np.asarray(learner.weights(stepped).params["hidden_0"]["kernel"])
 
     np.testing.assert_array_equal(weights_after([0, 1, 2, 3]), weights_after([0, 1, 2, 9]))
@@ -162,3 +168,22 @@ def test_frozen_weights_are_neither_in_its_state_nor_constants_of_its_programs(n
     assert (17, 12) not in [leaf.shape for leaf in jax.tree.leaves(traced.out_info)]
     constants = [line for line in traced.lower().as_text().splitlines() if "constant dense" in line]
     assert not any('"0x' in line and "17x12" in line for line in constants)
+
+
+def test_it_grows_and_then_takes_the_layout_of_its_labels_as_an_argument(name):
+    factory = growth.Factory(toys.SmallMLP, functools.partial(build, name))
+    small, (_, _, third) = factory.learner(toys.problem_for(STREAM.first(2))), STREAM
+    state, x = jax.jit(small.init)(KEY), toys.blobs().test.x
+    needed = bj.Scenario("class", STREAM.heads)
+    learner, grown = growth.grown(factory, small, state, needed, STREAM.heads[:2], KEY, x)
+    before, after = (own.params["head"]["kernel"] for own in (state[0].weights, grown[0].weights))
+    np.testing.assert_array_equal(after[:4], before)
+    make_learner, settings, _ = growth.template(factory, learner)
+
+    def program(settings, state):
+        own = make_learner(**settings)
+        batch = own.epoch.take(state, third, jnp.arange(8))
+        state = own.end_task(own.update(state, batch, toys.clock(2), KEY)[0], third, KEY)
+        return own.logits(own.ready(state, jnp.int32(2), KEY), x)
+
+    assert jax.eval_shape(program, settings, grown).shape == (len(x), growth.LEAST_ROOM)

@@ -8,6 +8,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
+from bcl_jax.training.snapshots import of_run
 
 TOY, SGD = toys.Linear(), optax.sgd(1.0)
 
@@ -126,3 +127,85 @@ def test_separate_passes_each_move_the_batch_statistics(method, passes):
         state = TOY.update(learner, jax.jit(learner.init)(key), 0)
         mean = learner.weights(state).stats["batch_stats"]["norm"]["mean"]
         np.testing.assert_allclose(mean, (1 - 0.9**count) * batch_mean, atol=1e-6)
+
+
+def test_updates_per_batch_repeats_the_update_and_stores_the_batch_once():
+    learner = bj.er(TOY.problem, SGD, memory_size=10, updates_per_batch=3, balanced=True)
+    state = TOY.after(learner, 0)
+    theta = TOY.theta(learner, state)
+    for task in 0, 1:
+        state, seen = TOY.update(learner, state, task), slice(4 * task + 4)
+        for _ in range(3):
+            theta = theta - TOY.gradient(theta, TOY.x[seen], TOY.y[seen], task)
+    np.testing.assert_allclose(TOY.theta(learner, state), theta, atol=1e-5)
+    assert state.memory.offered == 8
+
+
+def test_bcl_without_boundaries_weighs_the_past_and_the_present():
+    game = bj.Game(rule="unit", ascent_rate=100.0, radius=0.3, lookahead_steps=0)
+    learner = bj.bcl(TOY.problem, SGD, memory_size=10, task_free=True, gamma=[0.7, 0.3], game=game)
+    state = TOY.update(learner, TOY.after(learner, 0), 0)  # The task never ends.
+    theta, weight = TOY.theta(learner, state), np.repeat([0.7, 0.3], 4) / 4
+    _, ascent = TOY.gradients(theta, TOY.x[:8], TOY.y[:8], 1, weight)
+    moved = TOY.x[:8] + 0.3 * ascent / np.linalg.norm(ascent, axis=1, keepdims=True)
+    expected = theta - TOY.gradient(theta, moved, TOY.y[:8], 1, weight)
+    np.testing.assert_allclose(TOY.theta(learner, TOY.update(learner, state, 1)), expected, 0, 1e-5)
+
+
+def test_bcl_plus_without_boundaries_is_taught_and_tested_by_its_average():
+    game = bj.Game(ascent_steps=0, lookahead_steps=0)
+    settings = {"teaching": 1.0, "temperature": 1.0, "smoothing": 0.0, "updates_per_batch": 1}
+    learner = bj.bcl_plus(TOY.problem, SGD, memory_size=2, task_free=True, game=game, **settings)
+    state = TOY.after(learner, 0)
+    first = TOY.theta(learner, state)
+    theta = first - TOY.gradient(first, *TOY.data(0), 0) / 2
+    teacher, state = (first + theta) / 2, TOY.update(learner, state, 0)
+    # Two of four examples are stored, so half of their loss is the teacher's.
+    x, y = np.asarray(state.memory.store.examples.x), np.asarray(state.memory.store.examples.y)
+    ours, taught = (toys.softmax(TOY.logits(w, x), np.arange(6) < 4) for w in (theta, teacher))
+    past = (TOY.gradient(theta, x, y, 1) + TOY.backward((ours - taught) / 2, x)) / 2
+    theta = theta - (TOY.gradient(theta, *TOY.data(1), 1) + past) / 2
+    tested = TOY.theta(learner, TOY.update(learner, state, 1))
+    np.testing.assert_allclose(tested, (2 * teacher + theta) / 3, atol=1e-6)
+
+
+def test_clser_learns_from_the_surer_average_and_tests_the_stable_one():
+    def thetas(state, consistency):
+        moves = {"plastic_momentum": 0.2, "stable_momentum": 0.6, "stable_frequency": 1.0}
+        learner = bj.clser(TOY.problem, SGD, memory_size=10, consistency=consistency, **moves)
+        after = TOY.update(learner, state, 1)
+        return after.train.weights, after.memory.averages[0], learner.weights(after)
+
+    learner = bj.clser(TOY.problem, SGD, memory_size=10)
+    state, (x, y) = TOY.update(learner, TOY.after(learner, 0), 0), TOY.data(0)
+    averages = tuple(TOY.problem.init(jax.random.key(seed)) for seed in (1, 2))
+    state = state._replace(memory=state.memory._replace(averages=averages))
+    theta, plastic, stable = (TOY.matrix(w.params) for w in (state.train.weights, *averages))
+    logits = np.stack([TOY.logits(plastic, x), TOY.logits(stable, x)])
+    surer = np.argmax([toys.softmax(z, np.arange(6) < 4)[np.arange(4), y] for z in logits], axis=0)
+    assert set(surer) == {0, 1}
+    pull = TOY.backward(2 * (TOY.logits(theta, x) - logits[surer, np.arange(4)]) / (4 * 6), x)
+    found = jax.vmap(thetas, (None, 0))(state, jnp.array([0.0, 2.0]))
+    for run, consistency in enumerate([0, 2]):
+        new = theta - TOY.gradient(theta, TOY.x[:8], TOY.y[:8], 1) - consistency * pull
+        expected = new, 0.2 * plastic + 0.8 * new, 0.6 * stable + 0.4 * new
+        for weights, matrix in zip(of_run(found, run), expected, strict=True):
+            np.testing.assert_allclose(TOY.matrix(weights.params), matrix, atol=1e-5)
+
+
+def test_gdumb_trains_the_initial_weights_on_the_memory_alone():
+    def tested(rate):
+        learner = bj.gdumb(TOY.problem, optax.sgd(rate), memory_size=10, retrain_steps=3)
+        first = state = TOY.after(learner, 0)
+        for task in 0, 1:
+            state = TOY.update(learner, state, task)
+        ready = learner.ready(state, jnp.int32(1), jax.random.key(0))
+        return [learner.weights(own).params for own in (first, state, ready)]
+
+    found = jax.vmap(tested)(jnp.array([0.1, 0.5]))
+    for run, rate in enumerate([0.1, 0.5]):
+        theta, streamed, retrained = map(TOY.matrix, of_run(found, run))
+        np.testing.assert_array_equal(streamed, theta)
+        for _ in range(3):
+            theta = theta - rate * TOY.gradient(theta, TOY.x[:8], TOY.y[:8], 1)
+        np.testing.assert_allclose(retrained, theta, atol=1e-6)

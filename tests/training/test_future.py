@@ -17,7 +17,13 @@ from bcl_jax.training.job import make_job, run_specs
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.snapshots import named_leaves
 
-SMALL = {"memory_size": 24, "updates_per_batch": 1, "generator_width": 8, "latents": 2}
+SMALL = {
+    "memory_size": 24,
+    "updates_per_batch": 1,
+    "generator_width": 8,
+    "latents": 2,
+    "retrain_steps": 4,
+}
 
 
 def task(number, size=24, seed=0, scale=1.0):

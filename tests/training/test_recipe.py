@@ -55,8 +55,6 @@ names["RECIPE"].load("a").learn(list(names["tasks"](range(6)))[2:]).save("b")
     ours, theirs = (s.train.weights.params["head"]["kernel"] for s in (taught.state, whole.state))
     np.testing.assert_allclose(ours, theirs[0], atol=1e-3)
     np.testing.assert_array_equal(taught.scores[2], [np.nan, np.nan, 1])
-    with pytest.raises(bj.UserError, match="room for 3 tasks, not 4"):
-        taught.learn([later])
 
 
 def test_a_regression_can_follow_classes_that_were_learned_without_it():
@@ -80,23 +78,20 @@ def test_uint8_is_refused_after_floats_and_normalisation_can_be_left_out():
         trained.predict(test_x)
     with pytest.raises(bj.UserError, match="same type and scale"):
         trained.learn([(x, y + 2, test_x, test_y + 2)])
-    with pytest.raises(bj.UserError, match="Task 2 has the labels of task 1"):
-        trained.learn([(x / 255, y, test_x / 255, test_y)])
 
 
 @pytest.mark.parametrize(
-    ("changes", "repeats", "message"),
+    ("changes", "message"),
     [
-        ({}, 2, "Task 2 has the labels of task 1"),
-        ({"model": lambda hidden=2, classes=2: bj.MLP(classes, hidden)}, 1, "needs none"),
-        ({"model": lambda inputs, outputs, rngs: None}, 1, "needs inputs, outputs"),
-        ({"optimizer": optax.adam}, 1, r"like optax\.adam\(0\.001\)"),
-        ({"optimizer": optax.polyak_sgd()}, 1, "not the loss"),
+        ({"model": lambda hidden=2, classes=2: bj.MLP(classes, hidden)}, "needs none"),
+        ({"model": lambda inputs, outputs, rngs: None}, "needs inputs, outputs"),
+        ({"optimizer": optax.adam}, r"like optax\.adam\(0\.001\)"),
+        ({"optimizer": optax.polyak_sgd()}, "not the loss"),
     ],
 )
-def test_a_recipe_that_would_go_wrong_says_why(changes, repeats, message):
+def test_a_recipe_that_would_go_wrong_says_why(changes, message):
     with pytest.raises(bj.UserError, match=message):
-        dataclasses.replace(RECIPE, **changes).fit([next(tasks(range(6)))] * repeats)
+        dataclasses.replace(RECIPE, **changes).fit([next(tasks(range(6)))])
 
 
 def test_a_learner_of_format_1_opens_whole():
