@@ -26,6 +26,7 @@ nav:
       - choosing.md
       - bcl_plus.md
       - search.md
+      - online.md
       - game.md
       - balance.md
   - Background:

@@ -59,7 +59,7 @@ if __name__ == "__main__":
     method = functools.partial(bcl_jax.bcl, memory_size=200, game=bcl_jax.Game(radius=0.5))
     recipe = bcl_jax.Recipe(Network, method=method, epochs=30, batch_size=32)
     with tempfile.TemporaryDirectory() as folder:
-        recipe.fit(known, reserve=[2]).save(Path(folder, "trees.bcl"))
+        recipe.fit(known).save(Path(folder, "trees.bcl"))
         trained = recipe.load(Path(folder, "trees.bcl")).learn([later])
     hits = [trained.predict(x_test) == y_test for _, _, x_test, y_test in measurements()]
     print(f"Accuracy: {np.mean(hits):.3f}")

@@ -49,6 +49,18 @@ def fit_sample(**arguments: Any) -> bcl_jax.Trained:
     return recipe.fit(tasks, **arguments)
 
 
+def grown_recipe() -> bcl_jax.Recipe:
+    """The recipe of a learner that has grown, and whose labels came back."""
+    method = functools.partial(bcl_jax.er, memory_size=16)
+    model = functools.partial(bcl_jax.MLP, width=8, depth=1)
+    return bcl_jax.Recipe(model, method=method, optimizer=optax.adam(0.05), epochs=100)
+
+
+def write_grown(path: Path) -> None:
+    first = grown_recipe().fit([([-1.0, 0.0], ["low", "middle"]) * 2])
+    first.learn([(np.array([0.0, 1.0]), np.array(["middle", "high"]))]).save(path)
+
+
 def layout(method: str, dataset: bcl_jax.Dataset) -> str:
     learner = config_job(bcl_jax.load_config(f"smnist_itl:{method},quick"), (dataset,)).learner
     leaves = jax.eval_shape(lambda: named_leaves(learner.init(jax.random.key(0))))
@@ -76,6 +88,7 @@ if __name__ == "__main__":
         model, scenario="task", method=method, optimizer=optax.adam(0.02), epochs=200
     )
     recipe.fit(tasks, reserve=[2]).save(folder / "learner.bcl")
+    write_grown(folder / "grown.bcl")
     sample = bcl_jax.load_dataset("mnist_sample")
     layouts = {method: layout(method, sample) for method in METHODS}
     (folder / "states.json").write_text(json.dumps(layouts, indent=0), "utf-8")

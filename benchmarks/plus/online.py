@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from ml_collections import ConfigDict
 
+from bcl_jax.common.results import Results, RunRecord
 from bcl_jax.experiment.config import Settings
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import ASCENT, RADIUS, RATE, SMOOTHING, TEACHING, TRIAL
@@ -82,5 +84,54 @@ def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
     yield from filter(None, (tests(workdir, name) for name in METHODS))
 
 
+def _finished(cell: cells.Cell | None) -> Results | None:
+    return cell and cells.finished(*cell)
+
+
+def _accuracy(workdir: Path) -> str:
+    found = {name: _finished(tests(workdir, name)) for name in METHODS}
+    rows = [["Method", "Accuracy", "By seed", "Average incremental", "Stored MB"]]
+    for name, results in found.items():
+        if not results:
+            rows.append([name, cells.NOT_RUN, "", "", ""])
+            continue
+        runs = results["runs"]
+        by_seed = ", ".join(map(rounded, cells.accuracies(results)))
+        incremental = 100 * np.array([run["average_incremental"] for run in runs], float)
+        stored = rounded(runs[0]["stored_bytes"] / 1e6)
+        rows.append(
+            [name, cells.format_accuracy(results), by_seed, rounded(incremental.mean()), stored]
+        )
+    return markdown_grid(rows)
+
+
+def _validation(run: RunRecord) -> str:
+    return "diverged" if run["validation"] is None else rounded(100 * run["validation"])
+
+
+def _trials(workdir: Path) -> str:
+    rows = [["Method", "Setting", *(f"Learning rate {rate}" for rate in LEARNING_RATES)]]
+    for name, (_, _, key, values) in METHODS.items():
+        runs = results["runs"] if (results := _finished(trials(workdir, name))) else []
+        scores = {(run["overrides"][key], run["overrides"][RATE]): _validation(run) for run in runs}
+        for value in values:
+            own = [scores.get((value, rate), cells.NOT_RUN) for rate in LEARNING_RATES]
+            rows.append([name, f"{cells.format_key(key)} {value}", *own])
+    return markdown_grid(rows)
+
+
+def _ablations(workdir: Path) -> str:
+    rows = [["Ablation", "Changes", "Validation accuracy"]]
+    for name, changes in ABLATIONS.items():
+        results = _finished(ablation(workdir, name))
+        listed = ", ".join(f"{cells.format_key(key)} {value}" for key, value in changes.items())
+        rows.append([name, listed, _validation(results["runs"][0]) if results else cells.NOT_RUN])
+    return markdown_grid(rows)
+
+
 def tables(workdir: Path) -> dict[str, str]:
-    return {}
+    return {
+        "online": _accuracy(workdir),
+        "online_trials": _trials(workdir),
+        "online_ablations": _ablations(workdir),
+    }

@@ -3,6 +3,8 @@
 python -m benchmarks.speed --avalanche PATH/TO/python
 python -m benchmarks.speed --against CHECKOUT
 python -m benchmarks.speed --convolutions
+python -m benchmarks.speed --online
+python -m benchmarks.speed --later-tasks
 """
 
 import argparse
@@ -30,6 +32,8 @@ if __name__ == "__main__":
     parser.add_argument(
         "--convolutions", action="store_true", help="only compare a ResNet's steps with bare jit's"
     )
+    parser.add_argument("--online", action="store_true", help="only time online CIFAR's updates")
+    parser.add_argument("--later-tasks", action="store_true", help="only time Trained.learn")
     arguments = parser.parse_args()
     # The imports come only now, so that only the comparison with PyTorch needs it.
     if arguments.against:
@@ -40,6 +44,14 @@ if __name__ == "__main__":
         from benchmarks.speed.convolutions import convolution_table
 
         print(convolution_table())
+    elif arguments.online:
+        from benchmarks.speed.online import online_table
+
+        print(online_table())
+    elif arguments.later_tasks:
+        from benchmarks.speed.later_tasks import later_tasks_table
+
+        print(later_tasks_table())
     elif arguments.avalanche is None:
         from benchmarks.speed.measure import measure
 

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import flax.linen as nn
 import jax
@@ -12,7 +12,7 @@ import optax
 import bcl_jax
 from bcl_jax.report.markup import markdown_grid
 from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.job import RunSpec, make_job
+from bcl_jax.training.job import Job, RunSpec, make_job
 
 BATCH, STEPS, ROUNDS = 20, 15, 7
 
@@ -65,6 +65,11 @@ def _ours(x: np.ndarray, y: np.ndarray) -> Callable[[], float]:
     stream = bcl_jax.task_stream([(x, y, x[:BATCH], y[:BATCH])])
     learner = bcl_jax.finetune(bcl_jax.Recipe(SlimResNet).problem(stream), optax.sgd(0.01))
     job = make_job(lambda: learner, stream, {}, epochs=1000, batch_size=BATCH, steps=None)
+    return batch_timer(job)
+
+
+def batch_timer(job: Job) -> Callable[[], float]:
+    """A function that trains on, and gives the seconds that a batch took."""
     cohort = Cohort(job, [RunSpec(0, {})])
 
     def seconds() -> float:
@@ -76,11 +81,14 @@ def _ours(x: np.ndarray, y: np.ndarray) -> Callable[[], float]:
     return seconds
 
 
+def interleaved(timers: Sequence[Callable[[], float]]) -> np.ndarray:
+    """`[rounds, timers]`, after one round that compiles."""
+    return np.array([[timer() for timer in timers] for _ in range(ROUNDS + 1)])[1:]
+
+
 def convolution_table() -> str:
-    """Medians of interleaved rounds, after one that compiles."""
     x = np.random.default_rng(0).integers(0, 256, (BATCH * STEPS, 32, 32, 3), np.uint8)
-    timers = [make(x, np.arange(len(x)) % 10) for make in (_bare, _ours)]
-    rounds = np.array([[timer() for timer in timers] for _ in range(ROUNDS + 1)])[1:]
+    rounds = interleaved([make(x, np.arange(len(x)) % 10) for make in (_bare, _ours)])
     times, ratios = np.median(rounds, axis=0), np.median(rounds / rounds[:, :1], axis=0)
     rows = zip(("one jit call per step", "bcl_jax"), times, ratios, strict=True)
     header = "Slim ResNet-18", "ms per step", "Relative time"

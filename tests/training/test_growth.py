@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -12,6 +13,7 @@ import toys
 from flax import nnx
 
 import bcl_jax as bj
+from scripts.make_format_samples import grown_recipe
 
 DATA, NAMES = toys.blobs(classes=20, features=40), np.array(list("abcdefghijklmnopqrst"))
 RECIPE = bj.Recipe(
@@ -109,3 +111,10 @@ def test_a_model_that_cannot_grow_says_why(model, message):
     first = dataclasses.replace(RECIPE, model=model, epochs=1).fit([task(0, 1)])
     with pytest.raises(bj.UserError, match=message):
         first.learn([pair(2)])
+
+
+def test_a_grown_learner_of_format_2_opens_whole():
+    trained = grown_recipe().load(Path(toys.__file__).with_name("format_2") / "grown.bcl")
+    assert trained.predict([-1.0, 0.0, 1.0]).tolist() == ["low", "middle", "high"]
+    assert trained.output_labels()[:4] == ("low", "middle", "high", None)
+    assert (trained.scores.shape, trained.state.memory.size) == ((2, 2), 16)
