@@ -9,6 +9,8 @@ from ml_collections import ConfigDict
 
 from bcl_jax.common.results import Results, RunRecord
 from bcl_jax.experiment.config import Settings
+from bcl_jax.report.markup import markdown_grid
+from bcl_jax.report.rounding import rounded
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import ASCENT, RADIUS, RATE, SMOOTHING, TEACHING, TRIAL
 
