@@ -78,6 +78,7 @@ OPTIONS: dict[str, dict[str, object]] = {
         "data.padding": 0,
         "data.normalize": False,
         "model.width": 100,
+        "model.xavier": True,
         "train.epochs": 1,
         "train.batch_size": 10,
         "optimizer.name": "sgd",

@@ -18,8 +18,8 @@ from bcl_jax.common.errors import UserError, check_choice, check_count, check_ra
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data import transforms
 from bcl_jax.data.columns import Columns, first_names, in_order, is_reordering, positions
-from bcl_jax.data.dataset import Dataset, Split, as_dataset, is_pair, with_stand_in_test
-from bcl_jax.data.inputs import WHITE, alike, check_images, conform, moments, pad_images
+from bcl_jax.data.dataset import Dataset, Split, as_dataset
+from bcl_jax.data.inputs import WHITE, alike, check_images, conform, moments
 from bcl_jax.data.labels import RECURRING_REMEDY, Head, Label, labels_recur, places, target_columns
 from bcl_jax.data.one_hot import check_one_hot_tasks
 from bcl_jax.data.tasks import Task, Transform
@@ -204,7 +204,7 @@ class Stream:
             pieces = (_columns(part.tasks[t], start + t, width) for t in group)
             columns = [np.concatenate(piece) for piece in zip(*pieces, strict=True)]
             size = len(columns[0])
-            padded = [_padded(column, capacity) for column in columns]
+            padded = [padded_rows(column, capacity) for column in columns]
             index, size, *padded = put((np.int32(start + group[-1]), np.int32(size), *padded))
             yield Task(index, size, inputs, padded[0], padded[1], padded[2], transform)
 
@@ -275,14 +275,14 @@ def joined_tasks(stream: Stream, name: str) -> Task:
     return _joined(inputs, pieces, len(inputs) if is_padded(stream) else 0)
 
 
-def _padded(rows: np.ndarray, size: int) -> np.ndarray:
+def padded_rows(rows: np.ndarray, size: int) -> np.ndarray:
     return rows if size == len(rows) else rows[np.minimum(np.arange(size), len(rows) - 1)]
 
 
 def _joined(inputs: np.ndarray, pieces: Sequence[Sequence[np.ndarray]], room: int = 0) -> Task:
     columns = [np.concatenate(piece) for piece in zip(*pieces, strict=True)]
     size, transform = len(columns[0]), Partial(transforms.unchanged)  # Each run brings its own.
-    rows, labels, origins = (_padded(column, max(size, room)) for column in columns)
+    rows, labels, origins = (padded_rows(column, max(size, room)) for column in columns)
     fields: Any = np.int32(0), np.int32(size), inputs, rows, labels, origins, transform
     return Task(*fields)
 
@@ -302,15 +302,6 @@ def fitted(stream: Stream, heads: Sequence[Head], example: jax.ShapeDtypeStruct)
         for name, part in stream._parts.items()
     }
     return dataclasses.replace(stream, _parts=parts, _columns=target_columns(heads))
-
-
-def with_room(stream: Stream, room: Room) -> Stream:
-    """`stream` with all of its arrays padded, so that streams of similar size share programs."""
-    parts = {
-        name: Part(_padded(inputs, room(f"{name} inputs", len(inputs))), tasks)
-        for name, (inputs, tasks) in stream._parts.items()
-    }
-    return dataclasses.replace(stream, _parts=parts, _room=room)
 
 
 def is_padded(stream: Stream) -> bool:
@@ -395,7 +386,7 @@ def _renumbered(head: Head, order: np.ndarray) -> tuple[Head, Callable[[np.ndarr
     return head._replace(labels=tuple(labels)), places(np.array(renamed), labels).take
 
 
-def _with_aligned_labels(stream: Stream) -> Stream:
+def with_aligned_labels(stream: Stream) -> Stream:
     """Gives each task's label columns the order of the first task that has the same ones."""
     first = {frozenset(own.labels): own.labels for own in reversed(stream.past.columns)}
     heads, columns = list(stream.heads), list(stream.columns)
@@ -408,44 +399,6 @@ def _with_aligned_labels(stream: Stream) -> Stream:
                 selections[t] = Selection(selections[t].rows, convert(selections[t].targets))
     parts = {name: Part(part.inputs, tasks[name]) for name, part in stream._parts.items()}
     return dataclasses.replace(stream, heads=tuple(heads), columns=tuple(columns), _parts=parts)
-
-
-def following(stream: Stream, past: Past, padding: int) -> Stream:
-    """`stream` as the sequel of `past`, with its order of columns and its padding of images."""
-    names = first_names(own.inputs for own in stream.columns)
-    wanted = first_names(own.inputs for own in past.columns) or names
-    parts = {
-        name: Part(pad_images(in_order(inputs, "inputs", names, wanted), padding), tasks)
-        for name, (inputs, tasks) in stream._parts.items()
-    }
-    columns = tuple(own._replace(inputs=wanted) for own in stream.columns)
-
-    def transform(seed: int | jax.Array) -> Transform:
-        return Partial(_shifted, stream.transform(seed), np.int32(len(past.heads)))
-
-    return _with_aligned_labels(
-        dataclasses.replace(stream, transform=transform, _parts=parts, past=past, columns=columns)
-    )
-
-
-def with_earlier_labels(stream: Stream) -> Stream:
-    """For one shared head: a task with known labels takes an earlier task's, then its new ones."""
-    heads, start = list(stream.past.heads), len(stream.past.heads)
-    tasks = {name: list(part.tasks) for name, part in stream._parts.items()}
-    for t, head in enumerate(stream.heads):
-        known = next((h.labels for h in reversed(heads) if labels_recur([h, head])), ())
-        labels = tuple(dict.fromkeys((*known, *head.labels)))
-        heads.append(Head(len(labels), labels=labels) if known else head)
-        for selections in tasks.values() if known else ():
-            rows, targets = selections[t]
-            moved = np.array([labels.index(label) for label in head.labels], np.int32)
-            selections[t] = Selection(rows, moved[targets])
-    parts = {name: Part(part.inputs, tasks[name]) for name, part in stream._parts.items()}
-    return dataclasses.replace(stream, heads=tuple(heads[start:]), _parts=parts)
-
-
-def _shifted(transform: Transform, start: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:
-    return transform(x, task - start)
 
 
 def no_transform(seed: int | jax.Array) -> Transform:
@@ -587,27 +540,4 @@ def task_stream(tasks: Iterable[Any]) -> Stream:
         parts[name] = Part(np.concatenate(own), selections)
     heads = tuple(dataset.head for dataset in datasets)
     columns = tuple(dataset.columns._replace(inputs=features) for dataset in datasets)
-    return _with_aligned_labels(Stream(heads, no_transform, parts, columns=columns))
-
-
-def later_stream(tasks: Iterable[Any], regression: bool) -> Stream:
-    """As `task_stream`, but a task may also be `(x, y)` alone, as a regression if need be.
-
-    Its first example then stands in for its tests, where it shows only whether outputs are finite.
-    """
-    untested = []
-
-    def completed(number: int, task: Any) -> Any:
-        if not is_pair(task):
-            return task
-        untested.append(number)
-        try:
-            return with_stand_in_test(task, regression)
-        except UserError as error:
-            raise UserError(f"Task {number + 1}: {error}") from None
-
-    if is_pair(tasks) and all(hasattr(part, "shape") for part in tasks):
-        raise UserError("Give a list of tasks, as in learn([(x, y)]).")
-    listed = isinstance(tasks, Iterable) and not isinstance(tasks, Dataset)
-    stream = task_stream(itertools.starmap(completed, enumerate(tasks)) if listed else tasks)
-    return dataclasses.replace(stream, _untested=tuple(untested))
+    return with_aligned_labels(Stream(heads, no_transform, parts, columns=columns))

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -22,7 +21,7 @@ from bcl_jax.learning.learner import (
     UpdateFn,
     check_same_diagnostics,
 )
-from bcl_jax.learning.memory import AnyReservoir, BalancedReservoir, Reservoir, TaskMemory, rows
+from bcl_jax.learning.memory import BalancedReservoir, Reservoir, TaskMemory, rows
 from bcl_jax.learning.optimizers import TrainState, start_training
 from bcl_jax.learning.problem import Problem
 from bcl_jax.models.network import Weights
@@ -139,61 +138,6 @@ class MemoryPolicy(NamedTuple):
             after_task=lambda state, task, key: state.train.weights,
             state=TeacherState,
         )
-
-
-class Average(NamedTuple):
-    """An exponential moving average of the weights (Tarvainen & Valpola 2017).
-
-    After the n-th batch, with the chance `frequency`:
-
-        average ← m·average + (1 − m)·weights,  m = min(momentum, 1 − 1/(n + 1))
-
-    It starts as a plain mean, so that the random first weights fade quickly.
-    """
-
-    momentum: chex.Numeric
-    frequency: chex.Numeric = 1.0
-
-    def moved(self, average: Weights, weights: Weights, n: jax.Array, key: jax.Array) -> Weights:
-        rate = jnp.maximum(1 - self.momentum, 1 / (n + 1).astype(float))
-        rate = jnp.where(jax.random.uniform(key) < self.frequency, rate, 0)
-
-        def move(old: jax.Array, new: jax.Array) -> jax.Array:
-            averaged = jnp.issubdtype(new.dtype, jnp.floating)  # A layer may keep a count.
-            return old + rate.astype(old.dtype) * (new - old) if averaged else new
-
-        return jax.tree.map(move, average, weights)
-
-
-class AveragesMemory(NamedTuple):
-    store: AnyReservoir
-    batches: jax.Array
-    averages: tuple[Weights, ...]
-
-
-def with_averages(reservoir: MemoryPolicy, *averages: Average) -> MemoryPolicy:
-    """Keeps these averages of the weights beside a reservoir, in an `AveragesMemory`."""
-
-    def init(weights: Weights) -> AveragesMemory:
-        copies = (weights,) * len(averages)
-        return AveragesMemory(reservoir.init(weights), jnp.zeros((), jnp.int32), copies)
-
-    def after_batch(
-        state: ReplayState, batch: Batch, key: jax.Array, loss: jax.Array, extras: PyTree
-    ) -> AveragesMemory:
-        assert reservoir.after_batch is not None
-        (store, batches, held), (key, *keys) = (
-            state.memory,
-            jax.random.split(key, 1 + len(averages)),
-        )
-        moved = tuple(
-            average.moved(old, state.train.weights, batches + 1, own_key)
-            for average, old, own_key in zip(averages, held, keys, strict=True)
-        )
-        store = reservoir.after_batch(state._replace(memory=store), batch, key, loss, extras)
-        return AveragesMemory(store, batches + 1, moved)
-
-    return MemoryPolicy(init, after_batch)
 
 
 def take_with_stored(task: Task, stored: Batch, count: jax.Array, positions: jax.Array) -> Batch:

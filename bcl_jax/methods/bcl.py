@@ -37,7 +37,7 @@ def check_game(
 ) -> None:
     """Refuses weights γ and β that do not fit `tasks` tasks, or a stream without boundaries."""
     if balanced and not task_free:
-        raise UserError("balanced is for the reservoir of task_free=True. Set both, or neither.")
+        raise UserError("balanced is for the reservoir of task_free=True. Set balanced=False too.")
     is_rule = isinstance(gamma, str) or callable(gamma)
     if task_free and (jnp.ndim(game.beta) or not (is_rule or jnp.asarray(gamma).size == 2)):
         raise UserError(

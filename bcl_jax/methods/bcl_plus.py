@@ -14,17 +14,12 @@ from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.game.cost import Gamma
 from bcl_jax.game.saddle import Game
+from bcl_jax.learning.averages import Average, AveragesMemory, with_averages
 from bcl_jax.learning.learner import Clock, Learner
 from bcl_jax.learning.losses import distillation, feature_distillation, logit_distance
 from bcl_jax.learning.memory import TaskMemory, rows
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.replay import (
-    Average,
-    AveragesMemory,
-    MemoryPolicy,
-    ReplayState,
-    with_averages,
-)
+from bcl_jax.learning.replay import MemoryPolicy, ReplayState
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import Setup, check_game, game_learner, joined_batch, set_up
 from bcl_jax.models.network import Weights
@@ -159,6 +154,7 @@ def bcl_plus(
         task_free: uses no task boundaries, and replays from the second batch on.
         balanced: gives each class an equal share of that reservoir.
         momentum: that of the teacher's average with `task_free`, per batch. 0 turns averaging off.
+            The average lags by 1/(1 − momentum) batches, so lower it for tasks that short.
         game: as in `bcl`. Change one setting with `dataclasses.replace(PLUS_GAME, radius=…)`.
             The default r suits 1,024 normalised inputs, and is far too large for a few.
 

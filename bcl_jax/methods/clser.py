@@ -8,19 +8,14 @@ import optax
 from bcl_jax.common.errors import check_count, check_range
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
+from bcl_jax.learning.averages import Average, AveragesMemory, with_averages
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.losses import logit_distance
 from bcl_jax.learning.memory import of_size
 from bcl_jax.learning.optimizers import TrainState, minimize
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.replay import (
-    Average,
-    AveragesMemory,
-    MemoryPolicy,
-    replay_learner,
-    with_averages,
-)
+from bcl_jax.learning.replay import MemoryPolicy, replay_learner
 from bcl_jax.models.network import Weights
 
 

@@ -21,17 +21,21 @@ class Linear(nn.Module):
     """
 
     features: int
+    xavier: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         chex.assert_rank(x, 2)
-        bound = x.shape[1] ** -0.5
+        fan_in = x.shape[1]
+        bound = (6 / (fan_in + self.features)) ** 0.5 if self.xavier else fan_in**-0.5
 
         def uniform(key: jax.Array, shape: Sequence[int]) -> jax.Array:
             return jax.random.uniform(key, shape, jnp.float32, -bound, bound)
 
-        kernel = self.param("kernel", uniform, (self.features, x.shape[1]))
-        bias = self.param("bias", uniform, (self.features,))
+        kernel = self.param("kernel", uniform, (self.features, fan_in))
+        bias = self.param(
+            "bias", nn.initializers.zeros if self.xavier else uniform, (self.features,)
+        )
         return jnp.einsum("bi,oi->bo", x, kernel) + bias[None]
 
 
@@ -44,6 +48,8 @@ class MLP(nn.Module):
         outputs: the number of logits, which is `Scenario.outputs`.
         width: the units in each hidden layer.
         depth: the number of hidden layers. 0 gives a linear model.
+        xavier: starts from weights uniform on ±√(6/(fan_in + fan_out)) and no bias instead (Glorot
+            & Bengio 2010), as Mammoth's network does.
 
     Examples:
         >>> import bcl_jax, jax, numpy as np
@@ -56,6 +62,7 @@ class MLP(nn.Module):
     outputs: int
     width: int = 400
     depth: int = 2
+    xavier: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -63,9 +70,9 @@ class MLP(nn.Module):
         check_count("model.depth", self.depth, 0, 100)
         x = x.reshape(len(x), -1)
         for layer in range(self.depth):
-            x = nn.relu(Linear(self.width, name=f"hidden_{layer}")(x))
+            x = nn.relu(Linear(self.width, self.xavier, name=f"hidden_{layer}")(x))
             self.sow("intermediates", FEATURES, x)
-        return Linear(self.outputs, name="head")(x)
+        return Linear(self.outputs, self.xavier, name="head")(x)
 
 
 @contextlib.contextmanager

@@ -18,17 +18,14 @@ from bcl_jax.data.columns import column_names, in_order
 from bcl_jax.data.dataset import Pair, is_pair
 from bcl_jax.data.inputs import align_inputs, conform, pad_images
 from bcl_jax.data.labels import Label, clean_targets, places, sorted_labels
+from bcl_jax.data.later_tasks import following, later_stream, with_earlier_labels, with_room
 from bcl_jax.data.one_hot import align_labels
 from bcl_jax.data.streams import (
     Past,
     Stream,
     first_inputs,
-    following,
     is_transformed,
-    later_stream,
     task_stream,
-    with_earlier_labels,
-    with_room,
 )
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.scenario import (

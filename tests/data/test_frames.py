@@ -6,7 +6,7 @@ import pyarrow
 import pytest
 
 import bcl_jax as bj
-from bcl_jax.data import streams
+from bcl_jax.data import later_tasks, streams
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.inputs import align_inputs
 from bcl_jax.data.one_hot import align_labels
@@ -135,7 +135,7 @@ def sequel(first, second):
     """The second task, as a learner of the first is taught it later."""
     stream = bj.task_stream([first])
     past = streams.Past(stream.heads, stream.sizes, stream.columns)
-    return streams.following(bj.task_stream([second]), past, 0)
+    return later_tasks.following(bj.task_stream([second]), past, 0)
 
 
 @pytest.mark.parametrize("join", [lambda *tasks: bj.task_stream(tasks), sequel])

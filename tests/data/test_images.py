@@ -30,7 +30,8 @@ def pets(folder, count=5):
 
 
 @pytest.mark.parametrize(
-    "names", [("train", "test"), ("Train", "VAL"), ("training", "test", "valid")]
+    "names",
+    [("train", "test"), ("Train", "VAL"), ("training", "test", "valid"), ("seg_train", "eval1")],
 )
 def test_splits_are_found_by_name_and_stray_files_are_passed_over(tmp_path, names):
     for count, name in enumerate(names, 1):
@@ -42,6 +43,22 @@ def test_splits_are_found_by_name_and_stray_files_are_passed_over(tmp_path, name
     assert [len(split.y) for split in data.splits.values()] == [2, 4, 6][: len(names)]
     assert data.train.y.tolist() == ["cat", "dog"]
     np.testing.assert_array_equal(data.train.x[:, 3, 3], [RED, BLUE])
+
+
+def test_a_class_may_be_called_train_and_links_are_followed_once(tmp_path):
+    folder, elsewhere = pets(tmp_path / "data"), write(tmp_path / "more" / "a.png").parent
+    (folder / "dog").rename(folder / "train")
+    (folder / "cat" / "more").symlink_to(elsewhere)
+    (elsewhere / "back").symlink_to(folder / "cat")
+    data = bj.load_dataset(folder)
+    assert sorted([*data.train.y, *data.test.y]) == ["cat"] * 6 + ["train"] * 5
+
+
+def test_images_without_a_label_and_classes_without_images_are_named(tmp_path, caplog):
+    (pets(tmp_path / "train") / "emu").mkdir()
+    write(tmp_path / "test" / "1.png")
+    assert bj.load_dataset(tmp_path).test.y.tolist() == ["cat", "dog"]
+    assert "images in test are passed over" in caplog.text and "no images in emu" in caplog.text
 
 
 def test_without_splits_a_seeded_share_of_each_class_is_held_out(tmp_path):
@@ -94,8 +111,11 @@ def test_mixed_sizes_need_a_size_and_a_broken_image_is_named(tmp_path):
     with pytest.raises(bj.UserError, match=r"wide\.png has 12×8.*data\.image_size"):
         bj.load_dataset(tmp_path)
     assert bj.load_dataset(tmp_path, image_size=6).train.x.shape[1:] == (6, 6, 3)
-    (path := tmp_path / "cat" / "3.png").write_bytes(path.read_bytes()[:50])
-    with pytest.raises(bj.UserError, match=r"Cannot read the image .*cat.3\.png"):
+    for path in tmp_path.glob("*/3.png"):
+        path.write_bytes(path.read_bytes()[:50])
+    with pytest.raises(
+        bj.UserError, match=r"(?s)read the image .*cat.3\.png.*dog.3\.png.*2 in all"
+    ):
         bj.load_dataset(tmp_path, image_size=6)
 
 
@@ -116,6 +136,7 @@ def test_images_are_decoded_once_until_the_folder_changes(tmp_path, monkeypatch)
     [
         (["a.png"], "no images in a folder per class"),
         (["photos/cat/a.png", "photos/dog/a.png"], "only the class 'photos'"),
+        (["train/cat.1.png", "test1/1.png"], "train has no images in a folder per class"),
         (["test/cat/a.png", "other/cat/a.png"], "no folder train beside it"),
     ],
 )

@@ -124,3 +124,11 @@ def test_the_cpus_convolution_and_its_gradients_equal_flaxs(size, stride):
 
     with jax.default_matmul_precision("highest"):
         chex.assert_trees_all_close(results(ours), results(plain), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("xavier", "bound"), [(False, 1 / 20), (True, (6 / 500) ** 0.5)])
+def test_initial_weights_fill_their_range(xavier, bound):
+    model = bj.MLP(100, depth=0, xavier=xavier)
+    head = model.init(KEYS[0], np.zeros((1, 400), np.float32))["params"]["head"]
+    assert np.abs(head["kernel"]).max() == pytest.approx(bound, rel=1e-3)
+    assert np.any(head["bias"]) != xavier

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,10 +37,11 @@ _SUFFIXES = (
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "training"),
     **dict.fromkeys(("test", "testing"), "test"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("val", "valid", "validation", "eval"), "validation"),
 }
 _CACHE_FORMAT = 1
 _FILES_PER_CHUNK = 32
+_MOST_NAMED = 20
 
 _log = logging.getLogger(__name__)
 
@@ -63,43 +65,69 @@ def _raise(error: OSError) -> None:
 
 
 def _images_below(folder: Path) -> list[str]:
-    paths = []
-    for place, subfolders, names in os.walk(folder, onerror=_raise):
-        subfolders[:] = [name for name in subfolders if not _is_stray(name)]
+    paths, visited = [], set()
+    for place, subfolders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        if (real := os.path.realpath(place)) in visited:  # Links may form a circle.
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not _is_stray(name))
         images = (n for n in names if n.lower().endswith(_SUFFIXES) and not _is_stray(n))
         paths += [f"{place}{os.sep}{name}" for name in images]
     return sorted(paths)
 
 
+def _named_split(folder: Path) -> str | None:
+    """The split that a word of the folder's name stands for, as in seg_train or test1."""
+    words = re.findall("[a-z]+", folder.name.lower())
+    return next((_SPLITS[word] for word in words if word in _SPLITS), None)
+
+
 def _split_folders(folder: Path) -> dict[str, Path]:
     """The folder of each split. Without one for training, the whole folder is that."""
     found: dict[str, Path] = {}
-    for path in _subfolders(folder):
-        split = _SPLITS.get(path.name.lower())
-        if split and found.setdefault(split, path) != path:
+    subfolders = _subfolders(folder)
+    for path in subfolders:
+        # Without folders inside it is a class, such as train or test_tube, or has no labels.
+        split = _named_split(path)
+        if split and _subfolders(path) and found.setdefault(split, path) != path:
             raise UserError(f"{found[split]} and {path} both hold {split} images. Keep one.")
     if "training" not in found:
-        if nested := [path for path in found.values() if _subfolders(path)]:
-            raise UserError(f"There is {nested[0]}, but no folder train beside it.")
+        if found:
+            raise UserError(f"There is {min(found.values())}, but no folder train beside it.")
+        if subfolders and all(map(_named_split, subfolders)):
+            raise _without_classes(subfolders[-1])
         return {"training": folder}
+    if unused := [p.name for p in subfolders if p not in found.values() and _images_below(p)]:
+        _log.warning(
+            "Warning: %s: the images in %s are passed over. A split is named train, test or val, "
+            "and has a folder per class.",
+            *(folder, ", ".join(unused)),
+        )
     if "test" not in found and "validation" in found:
         found["test"] = found.pop("validation")
     return {split: found[split] for split in ("training", "test", "validation") if split in found}
 
 
+def _without_classes(folder: Path) -> UserError:
+    example = folder / "cat" / "1.jpg"
+    return UserError(f"{folder} has no images in a folder per class, as in {example}.")
+
+
 def _list_files(folder: Path) -> list[_File]:
     files = []
     for split, place in _split_folders(folder).items():
+        classes = {subfolder.name: _images_below(subfolder) for subfolder in _subfolders(place)}
         # macOS stores "é" as two characters, and other systems as one.
         own = [
-            _File(path, split, unicodedata.normalize("NFC", subfolder.name))
-            for subfolder in _subfolders(place)
-            for path in _images_below(subfolder)
+            _File(path, split, unicodedata.normalize("NFC", name))
+            for name, paths in classes.items()
+            for path in paths
         ]
         if not own:
-            raise UserError(
-                f"{place} has no images in a folder per class, as in {place / 'cat' / '1.jpg'}."
-            )
+            raise _without_classes(place)
+        if empty := [name for name, paths in classes.items() if not paths]:
+            _log.warning("Warning: %s has no images in %s.", place, ", ".join(empty))
         files += own
     if len({file.label for file in files}) == 1:
         raise UserError(
@@ -127,7 +155,7 @@ def decode(path: str, size: int | None) -> np.ndarray:
                 file.draft(None, (4 * size, 4 * size))  # A large JPEG decodes faster at less size.
             image = _as_rgb(ImageOps.exif_transpose(file))
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path}: {error}. Replace or remove it.") from None
+        raise UserError(f"Cannot read the image {path}: {error}.") from None
     return np.asarray(ImageOps.fit(image, (size, size)) if size else image)
 
 
@@ -139,12 +167,17 @@ def _decode_all(paths: Sequence[str], size: int | None) -> np.ndarray:
             f"{len(paths):,} images of {width}×{height} pixels take {needed:,} bytes; the limit is "
             f"{MAX_BYTES:,}. Make them smaller with data.image_size."
         )
-    x = np.empty((len(paths), *shape), np.uint8)
+    x, broken = np.empty((len(paths), *shape), np.uint8), []
 
     def fill(start: int) -> bool:
         chunk = x[start : start + _FILES_PER_CHUNK]
         for row, path in enumerate(paths[start : start + _FILES_PER_CHUNK]):
-            if (image := decode(path, size)).shape != shape:
+            try:
+                image = decode(path, size)
+            except UserError as error:  # All are named at once, since each try decodes them all.
+                broken.append(str(error))
+                continue
+            if image.shape != shape:
                 raise UserError(
                     f"{paths[0]} has {width}×{height} pixels, but {path} has {image.shape[1]}×"
                     f"{image.shape[0]}. Give them one size, as with data.image_size=32."
@@ -161,7 +194,10 @@ def _decode_all(paths: Sequence[str], size: int | None) -> np.ndarray:
     try:
         grey = list(track(pool.map(fill, starts), "decoding", total=len(starts)))
     finally:
-        pool.shutdown(cancel_futures=True)  # After Ctrl-C or a broken image, the rest must not run.
+        pool.shutdown(cancel_futures=True)  # After Ctrl-C or an error, the rest must not run.
+    if broken:
+        total = f"Replace or remove the unreadable images: {len(broken):,} in all."
+        raise UserError("\n".join([*sorted(broken)[:_MOST_NAMED], total]))
     return x[..., 0].copy() if all(grey) else x
 
 
