@@ -2,7 +2,7 @@
 
 python launch/main.py --config configs/scifar100_icl.py
 
-It needs an accelerator. The protocol is that of Hsu et al. 2018; no accuracy has been measured.
+It needs an accelerator. The protocol is that of Hsu et al. 2018; no full run has been made.
 """
 
 from bcl_jax.configs.smnist_icl import GDUMB
