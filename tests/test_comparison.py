@@ -8,7 +8,8 @@ import scipy.stats
 
 import bcl_jax as bj
 from bcl_jax.experiment.config import flatten
-from benchmarks.plus import cells, fair, search, targets
+from bcl_jax.experiment.identity import restored_config
+from benchmarks.plus import cells, fair, online, search, targets
 from benchmarks.plus.__main__ import main
 
 ROOT = Path(__file__).parents[1]
@@ -63,7 +64,9 @@ def test_a_method_gets_equal_trials_buffer_size_and_updates(name, retuned, tuned
         config = results["config"]
         assert config["method"]["memory_size"] == size
         assert {key: config[key.split(".")[0]][key.split(".")[1]] for key in best} == best
-        assert [run["updates"] for run in results["runs"]] == pytest.approx([942] * 5, abs=2)
+        retraining = config["method"].get("retrain_steps", 0)
+        updates = [run["updates"] + retraining for run in results["runs"]]
+        assert updates == pytest.approx([942] * 5, abs=2)
 
 
 def test_an_accuracy_has_the_population_standard_deviation():
@@ -127,7 +130,7 @@ def trials_of(config):
     same = "name", "method.name", "model.width", "method.memory_size"
     shipped = flatten(config)
     for results in recorded("search-*"):
-        start = flatten(results["config"])
+        start = flatten(restored_config(results["config"]))
         if all(start[key] == shipped[key] for key in same):
             ((key, values),) = start["sweep"].items()
             for value in values:
@@ -146,7 +149,7 @@ def test_a_shipped_config_is_a_trial_within_noise_of_the_best_on_validation_data
     assert own > max(score for _, score in trials) - 0.05
 
 
-@pytest.mark.parametrize("study", [search, targets, fair])
+@pytest.mark.parametrize("study", [search, targets, fair, online])
 def test_an_empty_folder_gives_tables_that_say_so(study, tmp_path):
     assert all("not run" in table for table in study.tables(tmp_path).values())
 

@@ -56,6 +56,7 @@ _ABSENT_BY_METHOD: dict[str, dict[str, Any]] = {
     "derpp": {**_PLAIN_RESERVOIR, "method.separate_passes": False},
     "er_ace": {**_PLAIN_RESERVOIR, "method.separate_passes": False, "method.task_free": False},
 }
+_ABSENT_BY_MODEL = {"mlp": {"model.xavier": False}}
 _ASKED = ("scoring", "data.normalize_by")
 """These say what a command asked for. A run's record says what was done."""
 _FILE = re.compile(r".+\.(npz|py:\w+)")
@@ -148,6 +149,7 @@ class Run:
         config = results["method_configs"].get(overrides.get("method.name", ""), results["config"])
         sections = {key: value for key, value in config.items() if key != "sweep"}
         absent = _ABSENT | _ABSENT_BY_METHOD.get(config["method"]["name"], {})
+        absent |= _ABSENT_BY_MODEL.get(config["model"]["name"].lower(), {})
         values = absent | flatten_dict(sections, sep=".") | overrides
         # Code and data files may have moved.
         values |= {k: Path(v).name for k, v in values.items() if _FILE.fullmatch(str(v))}

@@ -37,7 +37,8 @@ class Method(NamedTuple):
 
 _PLUS = {RATE: 0.06, RADIUS: 0.1, TEACHING: 0.35}
 METHODS = {
-    "bcl_plus": Method("bcl_plus", _PLUS, RADIUS, [0.1, 0.4]),
+    # It has the teaching that the trials without player 1 chose, so that the two differ in no more.
+    "bcl_plus": Method("bcl_plus", _PLUS | {TEACHING: 0.1}, RADIUS, [0.1, 0.4]),
     "bcl_plus, no player 1": Method("bcl_plus", _PLUS | {ASCENT: 0}, TEACHING, [0.1, 0.35]),
     "derpp": Method("derpp", {RATE: 0.06, "method.alpha": 0.1}, "method.alpha", [0.1, 0.3]),
     "er_ace": Method(

@@ -53,10 +53,14 @@ def test_what_is_taken(dry_run, data, settings, outputs):
         ("CHANNELS_FIRST", ["model.name=convnet"], "Use np.moveaxis(x, 1, -1)."),
         ("MANY", ["data.augment=crop_and_flip"], "needs images, not inputs of shape (94,)."),
         ("RECURRING", [], "is a list of tasks, so set stream.kind=given."),
-        ("RECURRING", ["stream.kind=given", "stream.tasks=2"], 'or use the scenario "task".'),
     ],
 )
 def test_a_refusal_ends_with_its_own_remedy(dry_run, data, settings, ending):
     code, text = dry_run(data, *settings)
     assert code == 2
     assert text.endswith(ending)
+
+
+def test_given_tasks_may_share_labels(dry_run):
+    code, text = dry_run("RECURRING", "stream.kind=given", "stream.tasks=2")
+    assert code == 0, text

@@ -159,15 +159,13 @@ def test_per_channel_never_takes_an_images_columns_for_channels(shape, message):
         bj.Recipe(per_channel=True).problem(images(shape, float)[1])
 
 
-@pytest.mark.parametrize(
-    ("tasks", "domain"), [("ab ac", False), ("ab cd ab", False), ("ab abc", False), ("ab ab", True)]
-)
-def test_no_advice_puts_different_classes_on_one_output(tasks, domain):
+@pytest.mark.parametrize("tasks", ["ab ac", "ab cd ab", "ab abc", "ab ab"])
+def test_a_scenario_with_two_outputs_for_one_label_is_refused_with_a_remedy_that_works(tasks):
     stream = bj.task_stream((X[: len(y)], list(y)) * 2 for y in tasks.split())
-    with pytest.raises(bj.UserError, match="new classes") as error:
+    with pytest.raises(bj.UserError, match=r"shared_labels=True, or by Recipe\.problem"):
         bj.Scenario("class", stream.heads).check(stream.heads)
         check_new_classes(stream)
-    assert ("domain" in str(error.value)) == domain
+    assert bj.Recipe().problem(stream).scenario.outputs == len(set(tasks) - {" "})
 
 
 def test_a_label_that_comes_back_must_keep_its_meaning():
@@ -175,7 +173,7 @@ def test_a_label_that_comes_back_must_keep_its_meaning():
         pairs = [(X[:3], ["a", "b", "c"]), (X[:2], ["a", "c"])]
         return bj.task_stream(bj.Dataset(pair, pair, labels=labels) for pair in pairs).heads
 
-    for kind, message in ("domain", "'c'.*different outputs"), ("class", "'a'.*new classes"):
+    for kind, message in ("domain", "'c'.*different outputs"), ("class", "'a'.*shared_labels"):
         with pytest.raises(bj.UserError, match=message):
             bj.Scenario(kind, heads()).check(heads())
     bj.Scenario("task", heads()).check(heads())

@@ -123,10 +123,13 @@ def test_an_idle_head_keeps_its_moments_and_a_dead_hidden_unit_still_decays():
 def test_every_method_looks_for_idle_heads(name, monkeypatch):
     calls = []
     monkeypatch.setattr("bcl_jax.learning.heads.head_owners", lambda p: calls.append(p) or {})
-    learner = METHODS[name].build(problem_of(bj.MLP(6, depth=0)), optax.sgd(0.1), {})
-    jax.eval_shape(
-        learner.update, jax.eval_shape(learner.init, KEY), BATCHES[0], toys.clock(0), KEY
-    )
+    learner = METHODS[name].build(problem_of(toys.SmallMLP(6)), optax.sgd(0.1), {})
+
+    def program(batch, key):
+        state, _ = learner.update(learner.init(key), batch, toys.clock(0), key)
+        return learner.ready(state, toys.clock(0).task, key)
+
+    jax.eval_shape(program, BATCHES[0], KEY)
     assert calls
 
 

@@ -91,7 +91,7 @@ def test_the_last_features_are_what_the_head_reads(model, widths):
 
 
 def test_a_model_without_features_says_how_to_expose_them():
-    problem = toys.problem_for(STREAM, model=toys.Normalised(6))
+    problem = toys.problem_for(STREAM, depth=0)
     with pytest.raises(bj.UserError, match=r"self\.sow"):
         jax.eval_shape(lambda: problem.features(problem.init(KEY), jnp.zeros((2, 12))))
 

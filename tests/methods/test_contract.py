@@ -32,6 +32,7 @@ SMALL = {
     "strength": 0.01,
     "retrain_steps": 60,
     "replay_size": 32,
+    "stable_momentum": 0.9,  # The tasks are shorter than the default's horizon of 100 batches.
 }
 KEY = jax.random.key(0)
 
@@ -161,7 +162,7 @@ def test_frozen_weights_are_neither_in_its_state_nor_constants_of_its_programs(n
     def program(key, task):
         state = learner.init(key)
         state, _ = learner.update(state, task.take(jnp.arange(8)), toys.clock(1), key)
-        return learner.end_task(state, task, key)
+        return learner.ready(learner.end_task(state, task, key), task.index, key)
 
     traced, weights = trace(program, (KEY, task), "cpu")
     assert (17, 12) in [leaf.shape for leaf in weights.values()]
@@ -176,7 +177,9 @@ def test_it_grows_and_then_takes_the_layout_of_its_labels_as_an_argument(name):
     state, x = jax.jit(small.init)(KEY), toys.blobs().test.x
     needed = bj.Scenario("class", STREAM.heads)
     learner, grown = growth.grown(factory, small, state, needed, STREAM.heads[:2], KEY, x)
-    before, after = (own.params["head"]["kernel"] for own in (state[0].weights, grown[0].weights))
+    before, after = (
+        own.params["head"]["kernel"] for own in (small.weights(state), learner.weights(grown))
+    )
     np.testing.assert_array_equal(after[:4], before)
     make_learner, settings, _ = growth.template(factory, learner)
 
