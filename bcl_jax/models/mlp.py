@@ -1,6 +1,7 @@
 """The fully connected network of the MNIST benchmarks, and a hook into dense layers."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -62,7 +63,7 @@ class MLP(nn.Module):
     outputs: int
     width: int = 400
     depth: int = 2
-    xavier: bool = False
+    xavier: bool = dataclasses.field(default=False, kw_only=True)
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:

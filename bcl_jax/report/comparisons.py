@@ -32,9 +32,12 @@ _ROW = ("name", "method.", "optimizer.", "corrections", _PROGRAM)
 _USUAL = {
     "compute_dtype": "float32",
     "data.augment": "none",
+    "model.xavier": False,
+    "stream.blur": 0,
     "stream.classes_per_task": None,
     "stream.first_classes": None,
     "stream.order": None,
+    "train.shuffle": True,
     "validation.fraction": 0,
 }
 """A caption names these settings whenever they have another value."""
@@ -343,8 +346,9 @@ def compare(runs: Sequence[Run], across: str | None = None) -> list[Comparison]:
         name = names.benchmark_name(settings)
         namesakes = [p for p in parts if names.benchmark_name(p[0].settings) == name]
         unusual = {k for k, usual in _USUAL.items() if settings.get(k, usual) != usual}
-        telling = (model | unusual | table.differing(namesakes)) - {"quick"}
-        setup = _setup(column.some(first, same) | table.some(first, telling))
+        unsaid = _USUAL.keys() - unusual
+        telling = (model - unsaid | unusual | table.differing(namesakes)) - {"quick"}
+        setup = _setup(column.some(first, same - unsaid) | table.some(first, telling))
         tasks = [names.count(settings["stream.tasks"], "task")] if count else []
         detail = ", ".join([*tasks, "quick run"] if settings["quick"] else tasks)
         if settings["quick"]:

@@ -19,7 +19,7 @@ from bcl_jax.common.results import write_results
 from bcl_jax.experiment.config import flatten
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report import names, writing
-from bcl_jax.report.comparisons import _ROW, _TABLE
+from bcl_jax.report.comparisons import _ROW, _TABLE, compare
 from bcl_jax.report.folders import open_workdirs
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.summary import summary
@@ -372,6 +372,14 @@ def test_every_key_added_since_the_recorded_runs_has_its_default_in_them():
         added = today.keys() - flatten(workdir.results["config"]).keys()
         compared = {key for key in added if key.startswith(_TABLE + _ROW)} - {"data.normalize_by"}
         assert {key: settings[key] for key in compared} == {key: today[key] for key in compared}
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"), [({}, False), ({"model.xavier": True, "train.shuffle": False}, True)]
+)
+def test_a_caption_names_rare_settings_only_when_they_are_used(folder, changes, named):
+    (comparison,) = compare(open_workdirs([folder("smnist_icl:er", {0: 0.8}, changes)])[0].reported)
+    assert ("xavier" in comparison.setup) == ("shuffle" in comparison.setup) == named
 
 
 def test_a_caption_says_when_anytime_was_measured_unalike(folder, report, tmp_path):
