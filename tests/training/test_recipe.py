@@ -13,6 +13,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.common.files import pack
+from bcl_jax.training import learner_file
 
 REHEARSAL = functools.partial(bj.naive_rehearsal, memory_size=30)
 RECIPE = bj.Recipe(toys.SmallMLP, method=REHEARSAL, optimizer=optax.adam(0.05), epochs=20)
@@ -113,7 +114,7 @@ def test_a_learner_of_format_1_opens_whole():
         (SAVED.read_bytes(), "class", "scenario='task'"),
         (SAVED.read_bytes()[:-1], "task", "is damaged"),
         (b"", "task", "is damaged"),
-        (pack({"format": 2}), "task", "needs a newer bcl_jax"),
+        (pack({"format": learner_file.FORMAT + 1}), "task", "needs a newer bcl_jax"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
