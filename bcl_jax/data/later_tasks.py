@@ -78,11 +78,14 @@ def with_earlier_labels(stream: Stream) -> Stream:
     tasks = {name: list(part.tasks) for name, part in stream._parts.items()}
     for t, head in enumerate(stream.heads):
         known = next((h.labels for h in reversed(heads) if labels_recur([h, head])), ())
+        if not known:
+            heads.append(head)
+            continue
         labels = tuple(dict.fromkeys((*known, *head.labels)))
-        heads.append(Head(len(labels), labels=labels) if known else head)
-        for selections in tasks.values() if known else ():
+        heads.append(Head(len(labels), labels=labels))
+        moved = np.array([labels.index(label) for label in head.labels], np.int32)
+        for selections in tasks.values():
             rows, targets = selections[t]
-            moved = np.array([labels.index(label) for label in head.labels], np.int32)
             selections[t] = Selection(rows, moved[targets])
     parts = {name: Part(part.inputs, tasks[name]) for name, part in stream._parts.items()}
     return dataclasses.replace(stream, heads=tuple(heads[start:]), _parts=parts)

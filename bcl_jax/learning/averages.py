@@ -54,10 +54,8 @@ def with_averages(reservoir: MemoryPolicy, *averages: Average) -> MemoryPolicy:
         state: ReplayState, batch: Batch, key: jax.Array, loss: jax.Array, extras: PyTree
     ) -> AveragesMemory:
         assert reservoir.after_batch is not None
-        (store, batches, held), (key, *keys) = (
-            state.memory,
-            jax.random.split(key, 1 + len(averages)),
-        )
+        store, batches, held = state.memory
+        key, *keys = jax.random.split(key, 1 + len(averages))
         moved = tuple(
             average.moved(old, state.train.weights, batches + 1, own_key)
             for average, old, own_key in zip(averages, held, keys, strict=True)

@@ -97,7 +97,7 @@ def _folder(workdir: Path, name: str, suffix: object, retuned: bool) -> Path:
     return cells.folder(workdir, "retuned" if retuned else "fair", name, suffix)
 
 
-def trials(workdir: Path, name: str, retuned: bool = False) -> tuple[Path, ConfigDict]:
+def trials(workdir: Path, name: str, retuned: bool = False) -> cells.Cell:
     """A method's six trials."""
     size = RETUNING_BUFFER_SIZE if retuned else TUNING_BUFFER_SIZE
     sweep = {"optimizer.learning_rate": list(LEARNING_RATES), **METHODS[name].tuned}
@@ -109,16 +109,14 @@ def _choice(workdir: Path, name: str, retuned: bool) -> Choice | None:
     return cells.choice(*trials(workdir, _variant(name).base, retuned))
 
 
-def _tests(
-    workdir: Path, name: str, size: int, retuned: bool = False
-) -> tuple[Path, ConfigDict] | None:
+def _tests(workdir: Path, name: str, size: int, retuned: bool = False) -> cells.Cell | None:
     if not (choice := _choice(workdir, name, retuned)):
         return None
     config = _config(name, TEST | choice["overrides"] | {"method.memory_size": size})
     return _folder(workdir, name, size, retuned), config
 
 
-def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
+def plan(workdir: Path) -> Iterator[cells.Cell]:
     """The folders to fill, in order: the later ones depend on what the trials chose."""
     yield from (trials(workdir, name) for name in METHODS)
     for names, sizes in ((METHODS, BUFFER_SIZES), (VARIANTS, VARIANT_BUFFER_SIZES)):

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from bcl_jax.common.results import Results, RunRecord
 from bcl_jax.experiment.config import Settings
@@ -80,7 +79,7 @@ def ablation(workdir: Path, name: str) -> cells.Cell | None:
     return _as_chosen(workdir, ABLATED, name, {**SHORT, **ABLATIONS[name]})
 
 
-def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
+def plan(workdir: Path) -> Iterator[cells.Cell]:
     """The folders to fill, in order: the later ones depend on what the trials chose."""
     yield from (trials(workdir, name) for name in METHODS)
     yield from filter(None, (ablation(workdir, name) for name in ABLATIONS))
@@ -92,10 +91,9 @@ def _finished(cell: cells.Cell | None) -> Results | None:
 
 
 def _accuracy(workdir: Path) -> str:
-    found = {name: _finished(tests(workdir, name)) for name in METHODS}
     rows = [["Method", "Accuracy", "By seed", "Average incremental", "Stored MB"]]
-    for name, results in found.items():
-        if not results:
+    for name in METHODS:
+        if not (results := _finished(tests(workdir, name))):
             rows.append([name, cells.NOT_RUN, "", "", ""])
             continue
         runs = results["runs"]
