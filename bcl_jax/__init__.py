@@ -8,6 +8,7 @@ from bcl_jax.cli.progress import ProgressBar
 from bcl_jax.common.errors import Stopped, StorageError, UserError
 from bcl_jax.common.results import read_results
 from bcl_jax.data.dataset import Dataset, Split
+from bcl_jax.data.encoders import Encoder
 from bcl_jax.data.labels import Head
 from bcl_jax.data.sources import load_dataset, sine_tasks
 from bcl_jax.data.splitting import split_stream
@@ -46,6 +47,7 @@ from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.bcl_plus import PLUS_GAME, bcl_plus
 from bcl_jax.methods.bcl_released import bcl_released, dpmcl
+from bcl_jax.methods.closed_form import ncm, ranpac, slda
 from bcl_jax.methods.clser import clser
 from bcl_jax.methods.experience_replay import derpp, er, er_ace, mer
 from bcl_jax.methods.finetune import finetune, naive_rehearsal
@@ -56,6 +58,7 @@ from bcl_jax.methods.icarl import icarl
 from bcl_jax.methods.importance import fisher, mas_importance
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.penalties import Penalty, PenaltyState, ewc, l2, mas, online_ewc, penalized, si
+from bcl_jax.models.backbone import Backbone
 from bcl_jax.models.convolutional import ConvNet, SlimResNet, WideResNet
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Weights
@@ -78,6 +81,7 @@ from bcl_jax.training.trained import Evaluation, Trained
 __all__ = [
     "MLP",
     "PLUS_GAME",
+    "Backbone",
     "Balance",
     "Batch",
     "Callback",
@@ -86,6 +90,7 @@ __all__ = [
     "ConvNet",
     "Curves",
     "Dataset",
+    "Encoder",
     "Epoch",
     "Evaluation",
     "Event",
@@ -166,6 +171,7 @@ __all__ = [
     "mer",
     "minimize",
     "naive_rehearsal",
+    "ncm",
     "online_ewc",
     "params_gradient",
     "penalized",
@@ -174,6 +180,7 @@ __all__ = [
     "player2_step",
     "pooled_accuracy",
     "project",
+    "ranpac",
     "read_results",
     "replay_learner",
     "rotated_stream",
@@ -184,6 +191,7 @@ __all__ = [
     "scale_by_task_progress",
     "si",
     "sine_tasks",
+    "slda",
     "split_stream",
     "start_training",
     "task_stream",

@@ -17,7 +17,6 @@ def test_operations_are_counted_layer_by_layer(width, outputs):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_pytorch_baseline_takes_our_steps(method):
-    pytest.importorskip("torch", reason="needs the extra `bench`")
     from benchmarks.speed import agreement
 
     assert agreement.disagreement(Case("MLP400", method)) < agreement.TOLERANCE

@@ -12,20 +12,25 @@ from bcl_jax.experiment.config import default_config, flatten
 from scripts.update_tables import recorded_tables, with_tables
 
 ROOT = Path(__file__).parents[1]
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def run_blocks(page):
-    namespace = {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+def run_blocks(page, encoder=ENCODER):
+    namespace, text = {}, page.read_text(encoding="utf-8").replace(ENCODER, encoder)
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, namespace)
     return namespace
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page(page):
-    run_blocks(page)
+def test_a_page(page, model, tmp_path, monkeypatch):
+    """A tiny model and table stand in for the README's."""
     text = page.read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path if page.name == "README.md" else ROOT)
+    rows = (f"{message},{intent}\n" for message, intent in zip(*toys.texts(), strict=True))
+    (tmp_path / "messages.csv").write_text("text,intent\n" + "".join(rows))
+    run_blocks(page, model("bert") if page.name == "README.md" else ENCODER)
     for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
 

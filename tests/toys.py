@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gzip
+import json
 import struct
 
 import flax.linen as nn
@@ -56,6 +57,7 @@ def everything(task):
     return host(task.take(jnp.arange(int(task.size))))
 
 
+WITHOUT_GRADIENTS = "ncm", "slda", "ranpac"
 SmallMLP = functools.partial(bj.MLP, width=16, depth=1)
 
 
@@ -189,3 +191,60 @@ def compilations(clear=True):
         yield compiled
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
+
+
+class BagOfWords(nn.Module):
+    """The mean of the tokens' embeddings, and one hidden layer."""
+
+    outputs: int
+
+    @nn.compact
+    def __call__(self, ids):
+        embedded = nn.Embed(20, 8, name="words")(ids.astype(int))
+        h = jnp.tanh(nn.Dense(8, name="mix")(embedded.mean(1, where=(ids >= 0)[..., None])))
+        self.sow("intermediates", "features", h)
+        return nn.Dense(self.outputs, name="head")(h)
+
+
+def sentences(count=120):
+    """Rows of 2 to 5 ids below 20. Those of class c have the id c among others from 4 on."""
+    rng = np.random.default_rng(0)
+    y = np.arange(count) % 4
+    return [[*rng.integers(4, 20, rng.integers(1, 5)).tolist(), int(c)] for c in y], y
+
+
+WORDS = ["cat", "dog", "owl", "hen", "the", "a", "my", "old", "big"]
+
+
+def texts(count=48):
+    ids, y = sentences(count)
+    return [" ".join(WORDS[i if i < 4 else 4 + i % 5] for i in row) for row in ids], [
+        WORDS[c] for c in y
+    ]
+
+
+def write_model(folder, kind, seed=0):
+    """A tiny random "bert", "roberta", "vit" or "dinov2", as Hugging Face saves one."""
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"initializer_range": 0.3} | ({} if kind == "dinov2" else {"intermediate_size": 32})
+    if kind in ("bert", "roberta"):
+        vocabulary = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+        vocab = {word: place for place, word in enumerate(vocabulary)}
+        transformers.BertTokenizer(vocab=vocab, model_max_length=12).save_pretrained(folder)
+        sizes |= {"vocab_size": len(vocab), "max_position_embeddings": 16, "pad_token_id": 1}
+    else:
+        sizes |= {"image_size": 16, "patch_size": 4}
+        square = {"height": 16, "width": 16}
+        settings = {"image_processor_type": "ViTImageProcessor", "size": square}
+        if kind == "dinov2":
+            settings = {"image_processor_type": "BitImageProcessor", "crop_size": square}
+            settings["size"] = {"shortest_edge": 20}
+        folder.mkdir(exist_ok=True)
+        (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return str(folder)

@@ -1,26 +1,31 @@
-"""The names of a data frame's columns, by which later frames are aligned to the first."""
+"""How a task's data was read, such as its columns' names, by which later data is read alike."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from bcl_jax.common.errors import UserError
 
+if TYPE_CHECKING:
+    from bcl_jax.data.encoders import Encoder
+
 Names = tuple[str, ...]
 
 
 class Columns(NamedTuple):
-    """What the columns of a task's data were called.
+    """What the columns of a task's data were called, and what encoded its inputs.
 
     Attributes:
         inputs: the features in their stored order, or () if they came without names.
         labels: the columns of one-hot labels, so that `labels[c]` names class c, or those of
             several regression targets. It is () if each example had a single label.
+        encoder: what turned texts or images into the stored inputs, if anything did.
     """
 
     inputs: Names = ()
     labels: Names = ()
+    encoder: "Encoder | None" = None
 
 
 def name_of(column: object) -> str:

@@ -1,6 +1,8 @@
-"""A labelled data set in host memory, in its stored type."""
+"""A labelled data set on the host, in its stored type."""
 
+import copy
 import hashlib
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +11,28 @@ from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.data.columns import Columns, Names, column_names, first_names, in_order
+from bcl_jax.data.encoders import (
+    Encoder,
+    as_encoder,
+    encode_cached,
+    encoder_of,
+    gives_tokens,
+    is_encoded,
+)
+from bcl_jax.data.image_files import decode_all, is_picture
 from bcl_jax.data.inputs import align_inputs, alike, pad_images
 from bcl_jax.data.labels import Head, Label, clean_labels, clean_targets, places, sorted_labels
+from bcl_jax.data.mapped import pieces, take_rows
 from bcl_jax.data.one_hot import align_labels, one_hot_columns
+from bcl_jax.data.tables import as_pairs, is_table
+from bcl_jax.data.tokens import clean_tokens
 
 KERAS_NAMES = ("x_train", "y_train", "x_test", "y_test")
+SPLIT_NAMES = "training", "test", "validation"
+TEST_FRACTION = 0.2
 Pair = tuple[ArrayLike, ArrayLike]
+
+_log = logging.getLogger(__name__)
 
 
 class Split(NamedTuple):
@@ -33,12 +51,21 @@ class Dataset:
     """Training, test and perhaps validation examples. docs/data.md lists the forms they may take.
 
     Args:
-        train: the training inputs and their labels, as a pair `(x, y)`.
-        test: the test inputs and their labels.
-        validation: the validation inputs and their labels, if there are any.
+        train: the training inputs and their labels: a pair `(x, y)`, a data frame, or a data set of
+            Hugging Face or PyTorch.
+        test: the test examples. By default they are held out of `train`.
+        validation: the validation examples, if there are any.
         labels: the classes in order. By default those of `train`, sorted. The classes of one-hot
             labels are their columns' numbers, unless this lists a frame's column names.
         regression: whether the labels are real values to predict.
+        label: a table's column of labels, by default "label".
+        inputs: its columns of inputs. By default its one column of texts or images, or else all.
+        encoder: an `Encoder`, or its source, that turns texts or images into features.
+        image_size: the side that images are scaled and cropped to, if they are given as files.
+        tokens: whether the inputs are token ids, which reach the model as they are. Those that an
+            attention mask hides, and the padding of shorter rows, are −1.
+        test_fraction: the share of each class that is held out if there is no `test`. The choice
+            is random but always the same.
 
     Attributes:
         train (Split): the training examples, in their stored dtype.
@@ -56,52 +83,77 @@ class Dataset:
 
     def __init__(
         self,
-        train: Pair,
-        test: Pair,
-        validation: Pair | None = None,
+        train: Any,
+        test: Any = None,
+        validation: Any = None,
         *,
         labels: Sequence[Label] | None = None,
         regression: bool = False,
+        label: str | None = None,
+        inputs: str | Sequence[str] | None = None,
+        encoder: Encoder | str | None = None,
+        image_size: int | None = None,
+        tokens: bool = False,
+        test_fraction: float = TEST_FRACTION,
     ) -> None:
-        pairs = {"training": train, "test": test}
-        if validation is not None:
-            pairs["validation"] = validation
+        if tokens and encoder is not None:
+            raise UserError("An encoder takes texts, and tokens=True takes ids. Give only one.")
+        splits = zip(SPLIT_NAMES, (train, test, validation), strict=True)
+        given = {name: split for name, split in splits if split is not None or name == "training"}
+        kinds = {"encoded": encoder is not None, "tokens": tokens, "regression": regression}
+        pairs = as_pairs(given, label, inputs, **kinds)
         if any(not isinstance(pair, Sequence) or len(pair) != 2 for pair in pairs.values()):
             raise UserError("Give pairs, as in Dataset((x_train, y_train), (x_test, y_test)).")
-        features = first_names(column_names(x) for x, _ in pairs.values())
-        inputs = {
-            f"{name} inputs": align_inputs(x, f"{name} inputs", [Columns(features)])
-            for name, (x, _) in pairs.items()
-        }
-        given = {f"{name} labels": y for name, (_, y) in pairs.items()}
-        self.head, names, targets = _targets(given) if regression else _classes(given, labels)
-        self.columns = Columns(features, names)
-        self.splits = dict(zip(pairs, map(Split, alike(inputs), targets), strict=True))
-        self.train, self.test = self.splits["training"], self.splits["test"]
-        self.validation = self.splits.get("validation")
-        for name, split in self.splits.items():
-            self._check(name, split, "the training data" if labels is None else "`labels`")
-
-    def _check(self, name: str, split: Split, source: str) -> None:
-        x, y = split
-        if len(x) != len(y) or y.shape[1:] != self.train.y.shape[1:]:
-            raise UserError(
-                f"The {name} data needs one label for each example, shaped like the training "
-                f"labels, but its inputs have shape {x.shape} and its labels {y.shape}."
+        # The labels come first, since encoding may take an hour.
+        ys = {f"{name} labels": y for name, (_, y) in pairs.items()}
+        self.head, names, targets = _targets(ys) if regression else _classes(ys, labels)
+        for name, y in zip(pairs, targets, strict=True):
+            self._check_known(name, y, "the training data" if labels is None else "`labels`")
+        held = self._held_out(targets[0], test_fraction, "test") if test is None else None
+        xs = {f"{name} inputs": x for name, (x, _) in pairs.items()}
+        encoder = as_encoder(encoder, image_size)
+        features = () if encoder or tokens else first_names(map(column_names, xs.values()))
+        self.columns = Columns(features, names, encoder)
+        stored, self._origin = _stored(xs, self.columns, tokens, image_size)
+        self.splits = dict(zip(pairs, map(Split, stored, targets), strict=True))
+        for name, (x, y) in self.splits.items():
+            if len(x) != len(y) or y.shape[1:] != targets[0].shape[1:]:
+                raise UserError(
+                    f"The {name} data needs one label for each example, shaped like the training "
+                    f"labels, but its inputs have shape {x.shape} and its labels {y.shape}."
+                )
+        if held is not None:
+            _log.info(
+                "There is no test split: %g%% of the examples are held out.", 100 * test_fraction
             )
+        self._set(self.splits if held is None else self._moving(held, "test"))
+
+    def _check_known(self, name: str, y: np.ndarray, source: str) -> None:
         known = set(self.head.labels)
         for label in () if self.head.regression else sorted_labels(y):
             if label not in known:
                 raise UserError(f"Label {label!r} is in the {name} data but not in {source}.")
 
-    def _with(self, *splits: Split) -> "Dataset":
-        dataset = Dataset(*splits, labels=self.head.labels, regression=self.head.regression)
-        dataset.columns = self.columns
-        return dataset
+    def _set(self, splits: Mapping[str, Split]) -> "Dataset":
+        self.splits = {name: splits[name] for name in SPLIT_NAMES if name in splits}
+        self.train, self.test = self.splits["training"], self.splits["test"]
+        self.validation = self.splits.get("validation")
+        return self
+
+    def _held_out(self, y: np.ndarray, fraction: float, name: str) -> np.ndarray:
+        strata = np.zeros(len(y), int) if self.head.regression else places(y, self.head.labels)
+        return held_out(strata, self.head.labels, fraction, name)
+
+    def _moving(self, held: np.ndarray, name: str) -> dict[str, Split]:
+        """The splits, once the `held` training examples are one of that name."""
+        x, y = self.splits["training"]
+        parts = {"training": ~held, name: held}
+        return self.splits | {n: Split(take_rows(x, own), y[own]) for n, own in parts.items()}
 
     def padded(self, border: int) -> "Dataset":
         """A copy with `border` black pixels on each side of images `[N, height, width, ...]`."""
-        return self._with(*(Split(pad_images(x, border), y) for x, y in self.splits.values()))
+        padded = {name: Split(pad_images(x, border), y) for name, (x, y) in self.splits.items()}
+        return copy.copy(self)._set(padded)
 
     def with_validation(self, fraction: float) -> "Dataset":
         """Holds out a stratified validation set.
@@ -116,10 +168,39 @@ class Dataset:
         """
         if self.validation is not None:
             raise UserError("This data set has validation examples already. Hold out no more.")
-        x, y = self.train
-        strata = np.zeros(len(y), int) if self.head.regression else places(y, self.head.labels)
-        held = held_out(strata, self.head.labels, fraction, "validation")
-        return self._with(Split(x[~held], y[~held]), self.test, Split(x[held], y[held]))
+        held = self._held_out(self.train.y, fraction, "validation")
+        return copy.copy(self)._set(self._moving(held, "validation"))
+
+
+def _are_pictures(x: Any) -> bool:
+    return isinstance(x, list | tuple) and bool(x) and all(map(is_picture, x))
+
+
+def stored_inputs(x: Any, what: str, columns: Sequence[Columns], tokens: bool) -> np.ndarray:
+    """Inputs in the form in which the tasks with these `columns` store theirs."""
+    if (encoder := encoder_of(columns)) and not is_encoded(encoder, x):
+        return encoder(x)
+    if tokens or gives_tokens(encoder):
+        return clean_tokens(x, what)
+    return align_inputs(x, what, columns)
+
+
+def _stored(
+    given: Mapping[str, Any], columns: Columns, tokens: bool, image_size: int | None
+) -> tuple[list[np.ndarray], str]:
+    """The splits' inputs in one shape and type, and a hash of all that an encoder was given."""
+    if not columns.encoder and all(map(_are_pictures, given.values())):
+        images = decode_all([picture for x in given.values() for picture in x], image_size)
+        return np.split(images, np.cumsum(list(map(len, given.values())))[:-1]), ""
+    if not columns.encoder and image_size is not None:
+        raise UserError("data.image_size is for the files of images, but the inputs are none.")
+    inputs, origin = {}, ""
+    for what, x in given.items():
+        if columns.encoder and not is_encoded(columns.encoder, x):
+            x, key = encode_cached(columns.encoder, x, what)
+            origin += key
+        inputs[what] = stored_inputs(x, what, [columns], tokens)
+    return alike(inputs), origin
 
 
 def held_out(
@@ -184,25 +265,42 @@ def fingerprint(*datasets: Dataset) -> str:
             digest.update(ascii(labels).encode())
         for x, y in dataset.splits.values():
             digest.update(f"{x.shape}{x.dtype}".encode())
-            digest.update(np.ascontiguousarray(x).data)
+            # Other hardware rounds features otherwise, so those go by what was encoded.
+            digest.update(dataset._origin.encode())
+            for piece in () if dataset._origin else pieces(x):
+                digest.update(piece.data)
             digest.update(y.tobytes() if regression else places(y, labels).astype("<i4").data)
     return digest.hexdigest()
 
 
-def as_dataset(data: Any) -> Dataset:
-    """A `Dataset` from one, from its pairs, or from four arrays in a tuple or by `KERAS_NAMES`."""
+def _splits_of(data: Any) -> Sequence[Any]:
+    """The first arguments of `Dataset`."""
     if isinstance(data, Mapping) and all(name in data for name in KERAS_NAMES):
         data = [data[name] for name in KERAS_NAMES]
-    if isinstance(data, Dataset):
-        return data
+    if isinstance(data, Mapping) and "train" in data:  # Such as Hugging Face's DatasetDict.
+        held = [data[name] for name in ("test", "validation") if name in data]
+        return data["train"], *held
+    if is_untested(data):
+        return (data,)
     if isinstance(data, Sequence) and len(data) == 4:
-        return Dataset(tuple(data[:2]), tuple(data[2:]))
-    if isinstance(data, Sequence) and len(data) == 2 and isinstance(data[1], tuple):
-        return Dataset(*data)
+        return tuple(data[:2]), tuple(data[2:])
+    if isinstance(data, Sequence) and len(data) == 2 and not isinstance(data[1], Dataset):
+        return data
     raise UserError(
-        f"Give training and test examples: a Dataset, ({', '.join(KERAS_NAMES)}), "
-        "a dict with those keys, or ((x_train, y_train), (x_test, y_test))."
+        f"Give training and test examples: a Dataset, ({', '.join(KERAS_NAMES)}), a dict with "
+        "those keys, or ((x_train, y_train), (x_test, y_test)). Of (x, y) or a table, a share is "
+        "held out."
     )
+
+
+def as_dataset(data: Any, **options: Any) -> Dataset:
+    """A `Dataset` from one, or from its splits in any usual container, with these arguments."""
+    if not isinstance(data, Dataset):
+        return Dataset(*_splits_of(data), **options)
+    if options.get("encoder") is None or data.columns.encoder:
+        return data
+    _, regression, labels = data.head
+    return Dataset(*data.splits.values(), labels=labels, regression=regression, **options)
 
 
 def is_pair(data: Any) -> bool:
@@ -210,11 +308,17 @@ def is_pair(data: Any) -> bool:
     if not isinstance(data, Sequence) or len(data) != 2:
         return False
     y = data[1]
-    return not (isinstance(y, tuple) and len(y) == 2 and not np.isscalar(y[0]))
+    nested = isinstance(y, tuple) and len(y) in (2, 4) and not np.isscalar(y[0])
+    return not (nested or isinstance(y, Dataset | Mapping))
 
 
-def with_stand_in_test(train: Pair, regression: bool) -> Dataset:
+def is_untested(data: Any) -> bool:
+    """Whether it is one split alone."""
+    return is_table(data) or is_pair(data)
+
+
+def with_stand_in_test(train: Any, **options: Any) -> Dataset:
     """A data set whose test split is its first training example."""
-    dataset = Dataset(train, train, regression=regression)
-    dataset.test = dataset.splits["test"] = Split(*(column[:1] for column in dataset.train))
-    return dataset
+    dataset = Dataset(train, train, **options)
+    first = Split(*(column[:1] for column in dataset.train))
+    return dataset._set({"training": dataset.train, "test": first})

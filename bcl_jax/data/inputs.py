@@ -1,8 +1,8 @@
-"""Inputs as people have them, brought into one of the stored types: bool, uint8 or float32."""
+"""Inputs as people have them, brought into a stored type: bool, uint8 or float32, or token ids."""
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.data.columns import Columns, column_names, first_names, in_order
+from bcl_jax.data.mapped import is_mapped, join_rows, pieces
+from bcl_jax.data.tokens import TOKENS, with_length
 
 MAX_BYTES = 2**33
 """The limit on an array that is read from a file or expanded from a sparse matrix."""
@@ -45,9 +47,23 @@ def _check_cells(table: np.ndarray, what: str, names: Sequence[str]) -> None:
                 ) from None
 
 
+def _finite(x: np.ndarray, what: str) -> np.ndarray:
+    start = 0
+    for piece in pieces(x) if x.dtype.kind == "f" else ():
+        if not (finite := np.isfinite(piece)).all():
+            row = start + finite.argmin() // piece[0].size
+            raise UserError(f"Row {row} of the {what} holds NaN or infinity, as float32. Fix it.")
+        start += len(piece)
+    return x
+
+
 def number_rows(values: ArrayLike, what: str, keep: Sequence[type] = ()) -> np.ndarray:
     """Finite numbers of shape `[N, ...]`, as float32 unless their type is among `keep`."""
     values = dense(values, what)
+    mapped: Any = values
+    if is_mapped(mapped) and mapped.ndim > 1 and mapped.size and mapped.dtype.kind in "biuf":
+        stored = mapped.dtype in (*keep, np.float32)
+        return _finite(mapped if stored else join_rows([mapped], np.float32), what)
     try:
         array = np.asarray(values)
         if array.dtype == object and array.ndim == 1:  # A column that holds an array in each row.
@@ -60,12 +76,13 @@ def number_rows(values: ArrayLike, what: str, keep: Sequence[type] = ()) -> np.n
     except (ValueError, TypeError) as error:
         if (names := column_names(values)) and array.dtype == object:
             _check_cells(array, what, names)
-        raise UserError(f"The {what} must be real numbers, in one shape for all: {error}") from None
+        hint = " For texts, name an encoder." * ("string to float" in str(error))
+        raise UserError(
+            f"The {what} must be real numbers, in one shape for all: {error}.{hint}"
+        ) from None
     if not array.ndim or not array.size:
         raise UserError(f"The {what} need at least one example, but have shape {array.shape}.")
-    if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
-        row = finite.argmin() // array[0].size
-        raise UserError(f"Row {row} of the {what} holds NaN or infinity, as float32. Fix it.")
+    _finite(array, what)
     if array.ndim <= 2 and given.dtype.kind in "fiu" and given.dtype != array.dtype:
         _warn_of_rounding(given[:1000], what)
     return array[:, None] if array.ndim == 1 else array
@@ -97,6 +114,11 @@ def align_inputs(x: ArrayLike, what: str, columns: Sequence[Columns]) -> np.ndar
 
 def conform(x: np.ndarray, what: str, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """`x` with examples of this shape and type, if that changes no value."""
+    if x.shape[1:] == tuple(shape) and x.dtype == dtype:
+        return x
+    x = np.asarray(x)
+    if x.dtype == dtype == TOKENS:
+        x = with_length(x, shape[0], what)
     if [n for n in x.shape[1:] if n > 1] != [n for n in shape if n > 1]:
         raise UserError(
             f"The {what} have shape {x.shape[1:]} each, but the training inputs {tuple(shape)}. "
@@ -122,6 +144,8 @@ def alike(inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         next(iter(inputs.values())).shape[1:],
         np.result_type(*narrow or [np.dtype("float32")]),
     )
+    if dtype == TOKENS:
+        shape = max(x.shape[1:] for x in inputs.values())
     return [conform(x, what, shape, dtype) for what, x in inputs.items()]
 
 
@@ -169,9 +193,13 @@ def _channels(x: np.ndarray) -> int:
 
 def moments(x: np.ndarray, per_channel: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of all entries, or per channel or feature. 0 becomes 1."""
-    entries = x.reshape(-1, _channels(x)) if per_channel else x.reshape(-1)
-    # Piece by piece, since NumPy's own variance would copy all images to float64.
-    pieces = np.array_split(entries, x.size // 2**20 + 1)
-    mean = entries.mean(axis=0, dtype=np.float64)
-    std = np.sqrt(sum(np.square(piece - mean).sum(axis=0) for piece in pieces) / len(entries))
+    kept = (_channels(x),) if per_channel else ()
+
+    def average(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        # Piece by piece, since NumPy's own variance would copy all images to float64.
+        sums = (function(piece.reshape(-1, *kept)).sum(0, np.float64) for piece in pieces(x))
+        return np.asarray(sum(sums) / (x.size // math.prod(kept)))[()]
+
+    mean = average(lambda entries: entries)
+    std = np.sqrt(average(lambda entries: np.square(entries - mean)))
     return mean, np.where(std > 0, std, 1.0)

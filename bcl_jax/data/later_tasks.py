@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ from jax.tree_util import Partial
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.data.columns import first_names, in_order
-from bcl_jax.data.dataset import Dataset, is_pair, with_stand_in_test
+from bcl_jax.data.dataset import Dataset, as_dataset, is_pair, is_untested, with_stand_in_test
+from bcl_jax.data.encoders import encoder_of
 from bcl_jax.data.inputs import pad_images
 from bcl_jax.data.labels import Head, labels_recur
 from bcl_jax.data.streams import (
@@ -24,34 +26,49 @@ from bcl_jax.data.streams import (
     task_stream,
     with_aligned_labels,
 )
+from bcl_jax.data.tables import is_table, plain
 from bcl_jax.data.tasks import Transform
 
 
-def later_stream(tasks: Iterable[Any], regression: bool) -> Stream:
-    """As `task_stream`, but a task may also be `(x, y)` alone, as a regression if need be.
+def later_stream(tasks: Iterable[Any], past: Past, tokens: bool) -> Stream:
+    """As `task_stream`, but inputs are read as those of `past` were, and nothing is held out.
 
-    Its first example then stands in for its tests, where it shows only whether outputs are finite.
+    Without test examples a task's first stands in, where it shows only whether outputs are finite.
     """
-    untested = []
+    untested, encoder = [], encoder_of(past.columns)
+    options: dict[str, Any] = {"encoder": encoder, "tokens": tokens and not encoder}
+    regression = all(head.regression for head in past.heads)
 
     def completed(number: int, task: Any) -> Any:
-        if not is_pair(task):
-            return task
-        untested.append(number)
         try:
-            return with_stand_in_test(task, regression)
+            if not is_untested(task):
+                return task if isinstance(task, Dataset) else as_dataset(task, **options)
+            untested.append(number)
+            return with_stand_in_test(task, regression=regression, **options)
         except UserError as error:
             raise UserError(f"Task {number + 1}: {error}") from None
 
     if is_pair(tasks) and all(hasattr(part, "shape") for part in tasks):
         raise UserError("Give a list of tasks, as in learn([(x, y)]).")
-    listed = isinstance(tasks, Iterable) and not isinstance(tasks, Dataset)
+    listed = isinstance(tasks, Iterable) and not (isinstance(tasks, Dataset) or is_table(tasks))
     stream = task_stream(itertools.starmap(completed, enumerate(tasks)) if listed else tasks)
     return dataclasses.replace(stream, _untested=tuple(untested))
 
 
 def _shifted(transform: Transform, start: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:
     return transform(x, task - start)
+
+
+def _warn_of_near_labels(past: Sequence[Head], heads: Sequence[Head]) -> None:
+    known = {label for head in past for label in head.labels}
+    spellings = {plain(label).casefold(): label for label in known}
+    for label in (label for head in heads for label in head.labels if label not in known):
+        if (near := spellings.get(plain(label).casefold())) is not None:
+            warnings.warn(
+                f"The label {label!r} becomes a new class beside {near!r}. If they are one, spell "
+                "them alike.",
+                stacklevel=1,
+            )
 
 
 def following(stream: Stream, past: Past, padding: int) -> Stream:
@@ -62,7 +79,9 @@ def following(stream: Stream, past: Past, padding: int) -> Stream:
         name: Part(pad_images(in_order(inputs, "inputs", names, wanted), padding), tasks)
         for name, (inputs, tasks) in stream._parts.items()
     }
-    columns = tuple(own._replace(inputs=wanted) for own in stream.columns)
+    encoder = encoder_of(past.columns + stream.columns)
+    columns = tuple(own._replace(inputs=wanted, encoder=encoder) for own in stream.columns)
+    _warn_of_near_labels(past.heads, stream.heads)
 
     def transform(seed: int | jax.Array) -> Transform:
         return Partial(_shifted, stream.transform(seed), np.int32(len(past.heads)))
@@ -93,8 +112,9 @@ def with_earlier_labels(stream: Stream) -> Stream:
 
 def with_room(stream: Stream, room: Room) -> Stream:
     """`stream` with all of its arrays padded, so that streams of similar size share programs."""
-    parts = {
+    parts = dict(stream._parts) | {
         name: Part(padded_rows(inputs, room(f"{name} inputs", len(inputs))), tasks)
         for name, (inputs, tasks) in stream._parts.items()
+        if name != "training"  # Each of those tasks is padded as it goes to the device.
     }
     return dataclasses.replace(stream, _parts=parts, _room=room)

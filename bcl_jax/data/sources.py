@@ -2,15 +2,18 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count, unknown
-from bcl_jax.data.dataset import Dataset
-from bcl_jax.data.readers import cifar, idx, images, tfds
-from bcl_jax.data.readers.npz import read_npz
+from bcl_jax.data.dataset import TEST_FRACTION, Dataset, as_dataset
+from bcl_jax.data.encoders import Encoder
+from bcl_jax.data.readers import cifar, idx, images, npz, tables, tfds
 from bcl_jax.data.streams import MAX_TASKS
+from bcl_jax.data.tables import LABEL
 
 SAMPLE = "mnist_sample"
 # Each TFDS name, with the folder that torchvision gives the same files.
@@ -44,21 +47,44 @@ def refuse_directory(source: str, directory: _Path | None) -> None:
         )
 
 
-def _read_folder(folder: Path, image_size: int | None, test_fraction: float) -> Dataset:
-    found = {layout: cifar.find_files(folder, layout) for layout in cifar.LAYOUTS.values()}
-    held = [layout for layout, path in found.items() if path]
-    if len(held) > 1:
-        raise UserError(f"{folder} holds CIFAR-10 and CIFAR-100. Name one, with this as data.dir.")
-    if held:
-        refuse_image_settings(str(folder), image_size, test_fraction)
-        return cifar.read_folder(folder, held[0])
-    return images.read_folder(folder, image_size, test_fraction)
+def completed(dataset: Dataset, source: str, options: dict[str, Any]) -> Dataset:
+    """Encodes a data set that comes whole, and refuses the `options` that it has no use for."""
+    encoded = options["encoder"] is not None and not dataset.columns.encoder
+    uses = {
+        "image_size": "a folder of images",
+        "test_fraction": "a folder of images or a table",
+        **dict.fromkeys(("label", "inputs"), "a table"),
+        "encoder": "data that is not encoded yet",
+    }
+    for key, use in uses.items():
+        unset = options[key] == (TEST_FRACTION if key == "test_fraction" else None)
+        if not unset and not (encoded and key in ("encoder", "image_size")):
+            raise UserError(f"data.{key} is for {use}, but the source is {source}.")
+    return as_dataset(dataset, **options)
 
 
-def refuse_image_settings(source: str, image_size: int | None, test_fraction: float) -> None:
-    if image_size is not None or test_fraction != images.TEST_FRACTION:
-        key = "test_fraction" if image_size is None else "image_size"
-        raise UserError(f"data.{key} is for a folder of images, but the source is {source}.")
+def _read_files(path: Path, options: dict[str, Any]) -> Dataset:
+    """A table, or whatever a folder holds."""
+    if path.is_dir():
+        found = {layout: cifar.find_files(path, layout) for layout in cifar.LAYOUTS.values()}
+        if len(held := [layout for layout, file in found.items() if file]) > 1:
+            raise UserError(
+                f"{path} holds CIFAR-10 and CIFAR-100. Name one, with this as data.dir."
+            )
+        if held:
+            return completed(cifar.read_folder(path, held[0]), str(path), options)
+    if path.is_dir() and (arrays := npz.map_folder(path)):
+        splits = arrays
+    elif not path.is_dir() or tables.holds_tables(path, options["label"] is not None):
+        splits = tables.read_tables(path, options["label"] or LABEL)
+    else:
+        splits, options = images.list_splits(path), options | {"label": None}
+    if splits[1] is not None and options["test_fraction"] != TEST_FRACTION:
+        raise UserError(f"data.test_fraction is set, but {path} has a test split.")
+    try:
+        return Dataset(*splits, **options)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
 
 
 def load_dataset(
@@ -66,27 +92,34 @@ def load_dataset(
     directory: _Path | None = None,
     *,
     image_size: int | None = None,
-    test_fraction: float = images.TEST_FRACTION,
+    test_fraction: float = TEST_FRACTION,
+    label: str | None = None,
+    inputs: str | Sequence[str] | None = None,
+    encoder: Encoder | str | None = None,
 ) -> Dataset:
-    """Loads a folder of images, an .npz file, the bundled "mnist_sample", or a TFDS data set.
+    """Loads a table, a folder, an .npz file, the bundled "mnist_sample", or a TFDS data set.
 
-    A folder has one subfolder per class, either directly or inside `train` and `test`. Its images
-    are decoded once, into the user's cache. docs/data.md gives the rules.
+    A table is a CSV, TSV or Parquet file. A folder has such tables named `train` and `test`, or one
+    subfolder of images per class, either directly or inside `train` and `test`, or .npy files,
+    which are memory-mapped. docs/data.md gives the rules.
 
     "mnist", "fashion_mnist", "kmnist", "cifar10" and "cifar100" need no TensorFlow. Their original
     files are read from `directory` if it is given, else from `$BCL_JAX_DATA_DIR/<source>` if that
     exists, else from the cache of tensorflow-datasets, into which they are downloaded on first use.
 
     Args:
-        source: the data set's name, or the path of a folder or an .npz file.
+        source: the data set's name, or the path of a file or a folder.
         directory: the folder with the original files of those five. For any other TFDS name, TFDS's
             folder of prepared data sets.
-        image_size: scales each image of a folder to this many pixels on its shorter side, and keeps
-            the central square. Images of mixed sizes need it.
-        test_fraction: the share of each class that is held out if a folder has no test images.
+        image_size: scales each image file to this many pixels on its shorter side, and keeps the
+            central square. Images of mixed sizes need it, or an encoder, whose size it then sets.
+        test_fraction: the share of each class that is held out if there is no test split.
+        label: a table's column of labels, by default "label".
+        inputs: its columns of inputs, as in `Dataset`.
+        encoder: an `Encoder`, or its source, that turns texts or images into features.
 
     Returns:
-        The data set, in host memory.
+        The data set, on the host.
 
     Examples:
         >>> import bcl_jax
@@ -94,13 +127,14 @@ def load_dataset(
         (6000, 28, 28)
     """
     source = os.fspath(source)
+    options: dict[str, Any] = {"image_size": image_size, "test_fraction": test_fraction}
+    options |= {"label": label, "inputs": inputs, "encoder": encoder}
     path, named = Path(source).expanduser(), directory and re.fullmatch(_TFDS_NAME, source)
-    if source not in ("", SAMPLE, *PUBLISHED) and not named and os.path.isdir(path):  # noqa: PTH112
+    folder = source not in ("", SAMPLE, *PUBLISHED) and not named and os.path.isdir(path)  # noqa: PTH112
+    if folder or path.suffix.lower() in tables.SUFFIXES:
         refuse_directory(source, directory)
-        return _read_folder(path, image_size, test_fraction)
-    dataset = _read_named(source, directory)
-    refuse_image_settings(source, image_size, test_fraction)
-    return dataset
+        return _read_files(path, options)
+    return completed(_read_named(source, directory), source, options)
 
 
 def _read_named(source: str, directory: _Path | None) -> Dataset:
@@ -111,13 +145,13 @@ def _read_named(source: str, directory: _Path | None) -> Dataset:
         return idx.read_files(idx.find_files(Path(__file__).with_name(SAMPLE), SAMPLE))
     if source.lower().endswith(".npz"):
         refuse_directory(source, directory)
-        return read_npz(Path(source).expanduser())
+        return npz.read_npz(Path(source).expanduser())
     if re.fullmatch(_TFDS_NAME, source) and (dataset := tfds.read_prepared(source, directory)):
         return dataset
     raise UserError(
         f"{unknown('data source', source, [*PUBLISHED, SAMPLE])} "
-        "Any other supervised TFDS name serves too, and so does the path of a folder of images or "
-        "an .npz file."
+        "Any other supervised TFDS name serves too, and so does the path of a folder, or of a "
+        ".csv, .tsv, .parquet or .npz file."
     )
 
 

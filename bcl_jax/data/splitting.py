@@ -12,6 +12,7 @@ from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.columns import listing
 from bcl_jax.data.dataset import Dataset, Split, as_dataset, drawn_from_each
 from bcl_jax.data.labels import Head, Label, places
+from bcl_jax.data.mapped import take_rows
 from bcl_jax.data.streams import MAX_TASKS, Part, Selection, Stream, no_transform
 
 
@@ -115,7 +116,7 @@ def split_stream(
     def part(split: Split) -> Part:
         if len(order) < dataset.head.size:
             used = np.isin(split.y, np.array(order))
-            split = Split(split.x[used], split.y[used])
+            split = Split(take_rows(split.x, used), split.y[used])
         place = places(split.y, order)
         members = _members(np.searchsorted(edges, place, side="right") - 1, tasks)
         return Part(split.x, [Selection(r, place[r] - edges[t]) for t, r in enumerate(members)])

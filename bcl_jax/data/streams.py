@@ -15,14 +15,19 @@ from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError, check_choice, check_count, check_range
+from bcl_jax.common.pytrees import tree_bytes
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data import transforms
 from bcl_jax.data.columns import Columns, first_names, in_order, is_reordering, positions
 from bcl_jax.data.dataset import Dataset, Split, as_dataset
+from bcl_jax.data.encoders import encoder_of, pixel_moments
 from bcl_jax.data.inputs import WHITE, alike, check_images, conform, moments
 from bcl_jax.data.labels import RECURRING_REMEDY, Head, Label, labels_recur, places, target_columns
+from bcl_jax.data.mapped import join_rows, pieces, take_rows
 from bcl_jax.data.one_hot import check_one_hot_tasks
+from bcl_jax.data.tables import is_table
 from bcl_jax.data.tasks import Task, Transform
+from bcl_jax.data.tokens import TOKENS
 
 MAX_TASKS = 1000
 UNLIKE_SCALES = 10
@@ -152,7 +157,7 @@ class Stream:
         inputs, tasks = self._parts["training"]
         return functools.cache(
             lambda per_channel, first: moments(
-                inputs[tasks[0].rows] if first else inputs, per_channel
+                take_rows(inputs, tasks[0].rows) if first else inputs, per_channel
             )
         )
 
@@ -199,14 +204,21 @@ class Stream:
         capacity = max(sum(len(part.tasks[t].rows) for t in group) for group in groups)
         capacity = room_for(self, f"{name} task", capacity)
         width = self._columns or target_columns(self.heads)
-        inputs, transform = put((part.inputs, self.transform(seed)))
-        for group in groups:
-            pieces = (_columns(part.tasks[t], start + t, width) for t in group)
-            columns = [np.concatenate(piece) for piece in zip(*pieces, strict=True)]
-            size = len(columns[0])
-            padded = [padded_rows(column, capacity) for column in columns]
-            index, size, *padded = put((np.int32(start + group[-1]), np.int32(size), *padded))
-            yield Task(index, size, inputs, padded[0], padded[1], padded[2], transform)
+        transform, places = put((self.transform(seed), np.arange(capacity, dtype=np.int32)))
+        whole = functools.cache(lambda: put(np.asarray(part.inputs)))
+
+        def task(group: range) -> Task:
+            own = (_columns(part.tasks[t], start + t, width) for t in group)
+            columns = [np.concatenate(column) for column in zip(*own, strict=True)]
+            rows, *padded = (padded_rows(column, capacity) for column in columns)
+            # Permuted tasks all have all rows, so one copy on the device serves them.
+            every = np.array_equal(rows, np.arange(len(part.inputs)))
+            inputs = whole() if every else put(part.inputs[rows])
+            index, size = np.int32(start + group[-1]), np.int32(len(columns[0]))
+            index, size, labels, origins = put((index, size, *padded))
+            return Task(index, size, inputs, places, labels, origins, transform)
+
+        return map(task, groups)
 
 
 def by_first_task(stream: Stream, by: str) -> bool:
@@ -221,6 +233,10 @@ def normalization(
     stream: Stream, normalize: bool, per_channel: bool, by: str
 ) -> tuple[ArrayLike, ArrayLike]:
     """What to subtract from inputs and divide them by. At the least, uint8 is scaled to [0, 1]."""
+    if stream.example.dtype == TOKENS:
+        return 0.0, 1.0
+    if (encoder := encoder_of(stream.columns)) and not encoder.features:
+        return pixel_moments(encoder)
     if not normalize:
         return 0.0, WHITE if stream.example.dtype == np.uint8 else 1.0
     if by == "protocol":
@@ -251,7 +267,7 @@ def sampled_task(stream: Stream, examples: int) -> Task:
     They are validation examples if there are any, and else test examples.
     """
     part = stream._parts["validation" if stream.has_validation else "test"]
-    tasks, pieces = len(stream.heads), []
+    tasks, samples = len(stream.heads), []
     for task, (rows, targets) in enumerate(part.tasks[:tasks]):
         count = min(max(examples // tasks, 1), len(rows))
         # Shuffled, since a stride can fall in step with the order of the examples.
@@ -259,8 +275,8 @@ def sampled_task(stream: Stream, examples: int) -> Task:
         if not stream.heads[task].regression:
             order = order[np.argsort(targets[order], kind="stable")]
         chosen = np.sort(order[np.arange(count) * len(rows) // count])
-        pieces.append(_columns(Selection(rows[chosen], targets[chosen]), task, stream._columns))
-    whole = _joined(part.inputs, pieces)
+        samples.append(_columns(Selection(rows[chosen], targets[chosen]), task, stream._columns))
+    whole = _joined(part.inputs, samples)
     places: Any = np.arange(len(whole.rows), dtype=np.int32)
     return dataclasses.replace(whole, inputs=whole.inputs[whole.rows], rows=places)
 
@@ -271,16 +287,16 @@ def joined_tasks(stream: Stream, name: str) -> Task:
         stream.validation_tasks()  # Refuses a stream that has none.
     inputs, tasks = stream._parts[name]
     numbered = enumerate(tasks[: len(stream.heads)], len(stream.past.heads))
-    pieces = [_columns(own, task, stream._columns) for task, own in numbered]
-    return _joined(inputs, pieces, len(inputs) if is_padded(stream) else 0)
+    by_task = [_columns(own, task, stream._columns) for task, own in numbered]
+    return _joined(inputs, by_task, len(inputs) if is_padded(stream) else 0)
 
 
 def padded_rows(rows: np.ndarray, size: int) -> np.ndarray:
-    return rows if size == len(rows) else rows[np.minimum(np.arange(size), len(rows) - 1)]
+    return rows if size == len(rows) else take_rows(rows, np.arange(size).clip(max=len(rows) - 1))
 
 
-def _joined(inputs: np.ndarray, pieces: Sequence[Sequence[np.ndarray]], room: int = 0) -> Task:
-    columns = [np.concatenate(piece) for piece in zip(*pieces, strict=True)]
+def _joined(inputs: np.ndarray, by_task: Sequence[Sequence[np.ndarray]], room: int = 0) -> Task:
+    columns = [np.concatenate(column) for column in zip(*by_task, strict=True)]
     size, transform = len(columns[0]), Partial(transforms.unchanged)  # Each run brings its own.
     rows, labels, origins = (padded_rows(column, max(size, room)) for column in columns)
     fields: Any = np.int32(0), np.int32(size), inputs, rows, labels, origins, transform
@@ -302,6 +318,11 @@ def fitted(stream: Stream, heads: Sequence[Head], example: jax.ShapeDtypeStruct)
         for name, part in stream._parts.items()
     }
     return dataclasses.replace(stream, _parts=parts, _columns=target_columns(heads))
+
+
+def task_bytes(stream: Stream) -> int:
+    """Those of the largest training task's inputs."""
+    return max(stream.sizes) * tree_bytes(stream.example)
 
 
 def is_padded(stream: Stream) -> bool:
@@ -328,7 +349,8 @@ def fingerprint(stream: Stream) -> str:
     arrays = [(part.inputs, part.tasks[: len(stream.heads)]) for part in stream._parts.values()]
     for array in jax.tree.leaves((arrays, stream.transform(0))):
         digest.update(f"{array.shape}{array.dtype}".encode())
-        digest.update(np.ascontiguousarray(array).data)
+        for piece in pieces(array):
+            digest.update(piece.data)
     return digest.hexdigest()
 
 
@@ -340,11 +362,11 @@ def validation_fraction(stream: Stream) -> float:
 
 def check_value_range(stream: Stream, low: float, high: float) -> None:
     """Refuses a range that does not hold the training inputs, such as (0, 1) for uint8 images."""
-    inputs = stream._parts["training"].inputs
-    if inputs.min() < np.float32(low) or inputs.max() > np.float32(high):
+    ends = np.array([(own.min(), own.max()) for own in pieces(stream._parts["training"].inputs)])
+    if ends.min() < np.float32(low) or ends.max() > np.float32(high):
         raise UserError(
             f"The bounds are {low:g} to {high:g}, but the training inputs run from "
-            f"{inputs.min():g} to {inputs.max():g}. Give the bounds in the inputs' stored units."
+            f"{ends.min():g} to {ends.max():g}. Give the bounds in the inputs' stored units."
         )
 
 
@@ -391,10 +413,10 @@ def with_aligned_labels(stream: Stream) -> Stream:
     first = {frozenset(own.labels): own.labels for own in reversed(stream.past.columns)}
     heads, columns = list(stream.heads), list(stream.columns)
     tasks = {name: list(part.tasks) for name, part in stream._parts.items()}
-    for t, (inputs, names) in enumerate(stream.columns):
+    for t, (_, names, _) in enumerate(stream.columns):
         if is_reordering(names, wanted := first.setdefault(frozenset(names), names)):
             heads[t], convert = _renumbered(heads[t], positions(names, wanted))
-            columns[t] = Columns(inputs, wanted)
+            columns[t] = columns[t]._replace(labels=wanted)
             for selections in tasks.values():
                 selections[t] = Selection(selections[t].rows, convert(selections[t].targets))
     parts = {name: Part(part.inputs, tasks[name]) for name, part in stream._parts.items()}
@@ -489,15 +511,15 @@ def rotated_stream(
     return _repeated(dataset, tasks, transform, "rotated")
 
 
-def as_tasks(tasks: Iterable[Any]) -> tuple[Dataset, ...]:
-    """Each task as a `Dataset`. A generator is read once."""
-    if isinstance(tasks, Dataset) or not isinstance(tasks, Iterable):
+def as_tasks(tasks: Iterable[Any], **options: Any) -> tuple[Dataset, ...]:
+    """Each task as a `Dataset` with these arguments. A generator is read once."""
+    if isinstance(tasks, Dataset) or is_table(tasks) or not isinstance(tasks, Iterable):
         raise UserError("Give a list of tasks, or cut one data set into tasks with split_stream.")
     datasets = []
     for number, task in enumerate(tasks, 1):
         check_count("The number of tasks", number, 1, MAX_TASKS)
         try:
-            datasets.append(as_dataset(task))
+            datasets.append(as_dataset(task, **options))
         except UserError as error:
             raise UserError(f"Task {number}: {error}") from None
     check_count("The number of tasks", len(datasets), 1, MAX_TASKS)
@@ -509,7 +531,8 @@ def task_stream(tasks: Iterable[Any]) -> Stream:
 
     Args:
         tasks: the tasks in order. Each is a `Dataset`, `(x_train, y_train, x_test, y_test)`, a dict
-            with those keys, or `((x_train, y_train), (x_test, y_test))`.
+            with those keys, or `((x_train, y_train), (x_test, y_test))`. Of `(x, y)` or a table, a
+            fifth is held out for testing.
 
     Returns:
         The stream.
@@ -537,7 +560,8 @@ def task_stream(tasks: Iterable[Any]) -> Stream:
         own = inputs[index :: len(names)]
         starts = itertools.accumulate(map(len, own), initial=0)
         selections = [_whole(d.splits[name], d.head, next(starts)) for d in datasets]
-        parts[name] = Part(np.concatenate(own), selections)
+        parts[name] = Part(join_rows(own), selections)
     heads = tuple(dataset.head for dataset in datasets)
-    columns = tuple(dataset.columns._replace(inputs=features) for dataset in datasets)
+    encoder = encoder_of([dataset.columns for dataset in datasets])
+    columns = tuple(d.columns._replace(inputs=features, encoder=encoder) for d in datasets)
     return with_aligned_labels(Stream(heads, no_transform, parts, columns=columns))

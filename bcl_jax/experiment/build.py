@@ -13,8 +13,9 @@ from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.data import streams
-from bcl_jax.data.dataset import Dataset, as_dataset
-from bcl_jax.data.sources import load_dataset, refuse_directory, refuse_image_settings
+from bcl_jax.data.dataset import Dataset, as_dataset, is_untested
+from bcl_jax.data.encoders import Encoder
+from bcl_jax.data.sources import completed, load_dataset, refuse_directory
 from bcl_jax.data.splitting import split_stream
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.transforms import crop_and_flip, random_crop
@@ -41,21 +42,35 @@ Data = tuple[Dataset, ...]
 """One data set, or for a given stream one per task."""
 
 
+def _encoder(config: ConfigDict) -> Encoder | None:
+    """It stops before its network if that is the model."""
+    data, trains = config.data, config.model.name == "backbone"
+    if data.encoder is None and (trains or data.max_length is not None):
+        key = "The model backbone" if trains else "data.max_length"
+        raise UserError(f"{key} needs a pretrained model in data.encoder.")
+    if data.encoder is None:
+        return None
+    sizes = {"image_size": data.image_size, "max_length": data.max_length}
+    return Encoder(data.encoder, features=not trains, **sizes)
+
+
 def load_data(config: ConfigDict) -> Data:
     source, given = config.data.source, config.stream.kind == "given"
-    for_images = {key: config.data[key] for key in ("image_size", "test_fraction")}
+    options = {key: config.data[key] for key in ("image_size", "test_fraction", "label")}
+    options |= {"inputs": _listed(config.data.inputs) or None, "encoder": _encoder(config)}
     if not is_reference(source):
         if given:
             raise UserError("A given stream needs a data.source of tasks, as path.py:name.")
-        return (load_dataset(source, config.data.dir, **for_images),)
+        return (load_dataset(source, config.data.dir, **options),)
     refuse_directory(source, config.data.dir)
-    refuse_image_settings(source, **for_images)
     data = resolve(source)
     if callable(data):
         counted = "tasks" in inspect.signature(data).parameters
         data = data(tasks=config.stream.tasks) if counted else data()
     try:
-        return streams.as_tasks(data) if given else (as_dataset(data),)
+        if isinstance(data, Dataset) and not given:
+            return (completed(data, "a Dataset", options),)
+        return streams.as_tasks(data, **options) if given else (as_dataset(data, **options),)
     except UserError as error:
         if not given and _starts_with_task(data):
             raise UserError(f"{source} is a list of tasks, so set stream.kind=given.") from None
@@ -63,6 +78,8 @@ def load_data(config: ConfigDict) -> Data:
 
 
 def _starts_with_task(data: Any) -> bool:
+    if is_untested(data):
+        return False
     try:
         as_dataset(next(iter(data)))
     except (UserError, TypeError, StopIteration):
@@ -163,6 +180,8 @@ def _bounds(text: str) -> tuple[float, float] | None:
 
 def _model(config: ConfigDict) -> Callable[[int], Model]:
     settings = {key: value for key, value in config.model.items() if key != "weights"}
+    if settings["name"] == "backbone":
+        settings["encoder"] = _encoder(config)
     model = look_up("model", settings.pop("name"), MODELS)
     return lambda outputs: sized(model, outputs, **settings)
 

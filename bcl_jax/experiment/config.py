@@ -14,7 +14,7 @@ from ml_collections import ConfigDict, config_dict
 
 from bcl_jax.common.errors import UserError, check_choice, unknown
 from bcl_jax.common.results import METHOD
-from bcl_jax.data.readers.images import TEST_FRACTION
+from bcl_jax.data.dataset import TEST_FRACTION
 from bcl_jax.experiment.registry import (
     MODELS,
     blaming,
@@ -57,6 +57,10 @@ def default_config(method: str = "bcl") -> ConfigDict:
         "data": {
             "source": "mnist",
             "dir": config_dict.placeholder(str),
+            "label": config_dict.placeholder(str),
+            "inputs": config_dict.placeholder(str),
+            "encoder": config_dict.placeholder(str),
+            "max_length": config_dict.placeholder(int),
             "image_size": config_dict.placeholder(int),
             "test_fraction": TEST_FRACTION,
             "padding": 0,

@@ -47,7 +47,7 @@ def identity(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     values = {k: v for k, v in recorded_values(checked(config)).items() if k not in _FREE_KEYS}
     # Code and data files may move.
     for key, value in values.items():
-        if is_reference(value) or key == "data.source":
+        if is_reference(value) or key == "data.source" or (key == "data.encoder" and value):
             values[key] = Path(value).name
     # A sweep may gain values, as a run may gain seeds.
     return values | {"sweep": sorted(values["sweep"])}

@@ -9,6 +9,7 @@ from bcl_jax.models.network import mode_arguments
 
 # Shipped configs set these for all their variants, so only a sweep of them is a mistake.
 _IF_SWEPT = "train.epochs", "optimizer.head_start", "data.bounds"
+_CLOSED_FORM = "ncm", "slda", "ranpac"
 _PERTURBING = "bcl", "bcl_plus", "bcl_released"
 
 
@@ -25,8 +26,14 @@ def _reasons(values: Settings) -> dict[str, str]:
         ("scenario", values["scenario"] != "class", ["softmax"]),
         (METHOD, method in METHODS and method not in _PERTURBING, ["data.bounds"]),
     ]
+    if method in _CLOSED_FORM:
+        unused = ("optimizer.", "train.", *(() if values["method.from_model"] else ["model."]))
+        rules.append((METHOD, True, [key for key in values if key.startswith(unused)]))
     if method in ("bcl", "bcl_plus"):
         ascent = ["method.ascent_rate", "method.radius", "method.rule"]
+        ascent += ["method.layer", "method.relative_radius"]
+        relative = values["method.relative_radius"] is not None
+        rules.append(("method.relative_radius", relative, ["method.radius"]))
         if method == "bcl_plus":
             ascent.append("method.growth")
             rules.append(("method.task_free", not values["method.task_free"], ["method.momentum"]))
@@ -51,6 +58,7 @@ def ignored_keys(groups: Sequence[Settings], swept: Container[str]) -> dict[str,
         defaults = flatten(default_config(values[METHOD]))
         defaults |= {f"model.{k}": own.default for k, own in model_settings(values[MODEL]).items()}
         for key, reason in reasons.items():
-            if key in swept or (key not in _IF_SWEPT and values[key] != defaults[key]):
+            shipped = key in _IF_SWEPT or values[METHOD] in _CLOSED_FORM
+            if key in swept or (not shipped and values[key] != defaults[key]):
                 ignored[key] = reason
     return {key: reason for key, reason in ignored.items() if key not in used}

@@ -34,6 +34,7 @@ from bcl_jax.learning.optimizers import (
 from bcl_jax.learning.problem import Problem
 from bcl_jax.methods.settings import Setting, settings_of
 from bcl_jax.methods.table import METHODS, Method
+from bcl_jax.models.backbone import Backbone
 from bcl_jax.models.convolutional import ConvNet, SlimResNet, WideResNet
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import is_module, mode_arguments
@@ -121,7 +122,13 @@ def look_up(what: str, name: str, known: Mapping[str, Any]) -> Any:
     return resolve(name)
 
 
-MODELS = {"mlp": MLP, "convnet": ConvNet, "wide_resnet": WideResNet, "slim_resnet": SlimResNet}
+MODELS = {
+    "mlp": MLP,
+    "convnet": ConvNet,
+    "wide_resnet": WideResNet,
+    "slim_resnet": SlimResNet,
+    "backbone": Backbone,
+}
 OPTIMIZERS: dict[str, Callable[[float], optax.GradientTransformation]] = {
     "sgd": optax.sgd,
     "adam": optax.adam,

@@ -90,8 +90,8 @@ def published_figures() -> list[Published]:
 
 
 SCENARIOS = ("itl", "idl", "icl")
-# bcl_plus comes from no paper, so there is nothing to reproduce.
-FROM_PAPERS = tuple(method for method in METHODS if method != "bcl_plus")
+# bcl_plus comes from no paper, and the papers of the other three start from pretrained features.
+FROM_PAPERS = tuple(name for name in METHODS if name not in ("bcl_plus", "ncm", "slda", "ranpac"))
 
 
 class Benchmark(NamedTuple):

@@ -44,7 +44,7 @@ def has_heads(problem: Problem) -> bool:
 
 def _find_owners(problem: Problem) -> Owners:
     weights = jax.eval_shape(lambda: problem.complete(problem.init(jax.random.key(0))))
-    inputs = jax.ShapeDtypeStruct((1, *problem.example.shape), jnp.float32)
+    inputs = jax.eval_shape(problem.blank_inputs)
     jaxpr = jax.make_jaxpr(problem.predict)(weights, inputs).jaxpr
     found = input_owners(jaxpr, [problem.scenario.owners[None]])
     heads = {

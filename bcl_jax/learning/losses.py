@@ -127,3 +127,8 @@ def blend(task: jax.Array, current: jax.Array, replay: jax.Array) -> jax.Array:
     """(1/t)·current + (1 − 1/t)·replay on the t-th task (van de Ven & Tolias 2018)."""
     share = 1 / (task + 1).astype(current.dtype)
     return share * current + (1 - share) * replay
+
+
+def unit_rows(vectors: jax.Array) -> jax.Array:
+    """Each row scaled to length 1, or left at 0."""
+    return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import numbers
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import chex
 import jax
@@ -16,11 +17,15 @@ from numpy.typing import ArrayLike
 from bcl_jax.common.errors import UserError, check_choice, check_positive, unknown
 from bcl_jax.common.pytrees import PyTree, difference
 from bcl_jax.data.tasks import Batch
+from bcl_jax.data.tokens import TOKENS
 from bcl_jax.learning.scenario import Scenario
-from bcl_jax.models.network import Model, Network, Weights, as_network, computing_in
+from bcl_jax.models.mlp import MLP
+from bcl_jax.models.network import Model, Network, Shifted, Weights, as_network, computing_in
 
 EXAMPLES_AXIS = "bcl_jax_examples"
 """The mesh axis of the devices that share one run."""
+Inputs = jax.Array | Shifted
+"""Normalised inputs, perhaps with player 1's offset to a hidden layer."""
 
 
 def _sharded(x: jax.Array) -> jax.Array:
@@ -112,6 +117,24 @@ class Problem:
         check_choice("compute_dtype", self.compute_dtype, ("float32", "bfloat16"))
         if self.bounds is not None and not _is_range(self.bounds):
             raise UserError(f"bounds must be (low, high), as in (0, 255), not {self.bounds!r}.")
+        if self.takes_tokens and isinstance(self.model, MLP):
+            raise UserError(
+                "Token ids need a model that embeds them, such as Backbone, not the MLP."
+            )
+
+    @property
+    def takes_tokens(self) -> bool:
+        """Whether the inputs are token ids, which reach the network as they are."""
+        return self.example.dtype == TOKENS
+
+    def blank_inputs(self, count: int = 1) -> jax.Array:
+        """Zeros in the shape and type of `inputs`, to trace the network with."""
+        return jnp.zeros((count, *self.example.shape), TOKENS if self.takes_tokens else jnp.float32)
+
+    @functools.cached_property
+    def _traced(self) -> dict[object, Any]:
+        """What tracing the network has found out, since each program builds its learner anew."""
+        return {}
 
     @functools.cached_property
     def _network(self) -> Network:
@@ -123,7 +146,7 @@ class Problem:
         )
 
     def _whole_init(self, key: jax.Array) -> Weights:
-        inputs = jnp.zeros((1, *self.example.shape), jnp.float32)
+        inputs = self.blank_inputs()
         weights = self._network.init(key, inputs)
         outputs = jax.eval_shape(lambda w: self._network.apply(w, inputs, None)[0], weights)
         if (shape := getattr(outputs, "shape", None)) != (1, self.scenario.outputs):
@@ -191,20 +214,26 @@ class Problem:
             key: with one, as in training, they are augmented first.
 
         Returns:
-            (x − mean) / std, in float32.
+            (x − mean) / std, in float32, or token ids as they are.
         """
         chex.assert_shape(x, (None, *self.example.shape))
         x = x if key is None else self.augmented(x, key)
+        if self.takes_tokens:
+            return _sharded(jnp.asarray(x))
         mean, std = (np.array(m, np.float32, ndmin=x.ndim) for m in (self.mean, self.std))
         return _sharded((x.astype(jnp.float32) - mean) / std)
 
-    def predict(self, weights: Weights, inputs: jax.Array) -> jax.Array:
-        """Logits for normalised inputs, in inference mode."""
-        return self._network.apply(self.complete(weights), inputs, None)[0]
+    def _apply(
+        self, weights: Weights, inputs: Inputs, key: jax.Array | None, features: bool = False
+    ) -> tuple[jax.Array, PyTree, tuple[jax.Array, ...]]:
+        x, tap = (inputs.inputs, inputs.tap()) if isinstance(inputs, Shifted) else (inputs, None)
+        return self._network.apply(self.complete(weights), x, key, features, self.frozen, tap)
 
-    def forward(
-        self, weights: Weights, inputs: jax.Array, key: jax.Array
-    ) -> tuple[jax.Array, PyTree]:
+    def predict(self, weights: Weights, inputs: Inputs) -> jax.Array:
+        """Logits for normalised inputs, in inference mode."""
+        return self._apply(weights, inputs, None)[0]
+
+    def forward(self, weights: Weights, inputs: Inputs, key: jax.Array) -> tuple[jax.Array, PyTree]:
         """A forward pass in training mode.
 
         Args:
@@ -215,10 +244,10 @@ class Problem:
         Returns:
             The logits, and the batch statistics after the pass.
         """
-        return self._network.apply(self.complete(weights), inputs, key, False, self.frozen)[:2]
+        return self._apply(weights, inputs, key)[:2]
 
     def features(
-        self, weights: Weights, inputs: jax.Array, key: jax.Array | None = None
+        self, weights: Weights, inputs: Inputs, key: jax.Array | None = None
     ) -> tuple[jax.Array, PyTree, tuple[jax.Array, ...]]:
         """The logits, the statistics and the hidden features of one pass.
 
@@ -231,14 +260,13 @@ class Problem:
             What `forward` gives, and each array that the model sows as "features". In the
                 built-in models the last of these is what the output layer reads.
         """
-        whole = self.complete(weights)
-        logits, stats, features = self._network.apply(whole, inputs, key, True, self.frozen)
+        logits, stats, features = self._apply(weights, inputs, key, features=True)
         if not features:
             raise UserError(
                 'The model exposes no hidden features. Call self.sow("intermediates", "features", '
                 'h) in a Linen module, or self.sow(nnx.Intermediate, "features", h) in an NNX one.'
             )
-        if wrong := [h.shape for h in features if h.shape[:1] != inputs.shape[:1]]:
+        if wrong := [h.shape for h in features if h.shape[:1] != (len(inputs),)]:
             raise UserError(
                 f"Each sown feature needs a leading example axis, but for {len(inputs)} inputs "
                 f"the model sows the shape {wrong[0]}."
@@ -250,8 +278,7 @@ class Problem:
         """Whether the model sows any, so that `features` can be called."""
 
         def sown(key: jax.Array) -> tuple[jax.Array, ...]:
-            inputs = jnp.zeros((1, *self.example.shape), jnp.float32)
-            return self._network.apply(self._whole_init(key), inputs, None, True)[2]
+            return self._network.apply(self._whole_init(key), self.blank_inputs(), None, True)[2]
 
         return bool(jax.eval_shape(sown, jax.random.key(0)))
 

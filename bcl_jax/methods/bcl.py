@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.common.errors import UserError
+from bcl_jax.common.errors import UserError, check_range
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
 from bcl_jax.game.cost import Gamma, task_weights
@@ -24,7 +24,8 @@ from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import AnyReservoir, TaskMemory
 from bcl_jax.learning.optimizers import TrainState, unmoved_parameters, with_clock
-from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.perturbing import checked_layer, target
+from bcl_jax.learning.problem import Inputs, Problem
 from bcl_jax.learning.replay import MemoryPolicy, ReplayState, replay_learner
 from bcl_jax.models.network import Weights
 
@@ -90,6 +91,30 @@ def joined_batch(
     return _weigh(batch, gammas[PRESENT]).join(_weigh(memory.sample(key, batch), gammas[PAST]))
 
 
+class Player1(NamedTuple):
+    """Where player 1 plays, and in which units. `bcl` describes both."""
+
+    layer: str | None
+    relative_radius: chex.Numeric | None
+
+    @classmethod
+    def checked(
+        cls, problem: Problem, game: Game, layer: str | None, relative_radius: chex.Numeric | None
+    ) -> "Player1":
+        check_range("relative_radius", relative_radius)
+        if not game.ascent_steps:
+            return cls(None, None)
+        return cls(checked_layer(problem, layer), relative_radius)
+
+
+def _relative(game: Game, share: chex.Numeric, spread: jax.Array, step: jax.Array) -> Game:
+    """The game at this step, with a radius of `share` and all lengths in units of `spread`."""
+    rate = game.ascent_rate(step) if callable(game.ascent_rate) else game.ascent_rate
+    # The α of the paper's rule is a rise of H, and no length.
+    rate = rate if game.rule == "paper" else spread * rate
+    return dataclasses.replace(game, radius=spread * share, ascent_rate=rate)
+
+
 class Setup(NamedTuple):
     position: Position
     cost_and_stats: Callable[[PyTree, jax.Array], tuple[jax.Array, PyTree]]
@@ -100,27 +125,35 @@ def set_up(
     problem: Problem,
     weights: Weights,
     batch: Batch,
-    losses: Callable[[Weights, jax.Array], tuple[jax.Array, PyTree]],
+    losses: Callable[[Weights, Inputs], tuple[jax.Array, PyTree]],
     game: Game,
+    player1: Player1,
     clock: Clock,
     key: jax.Array,
+    widening: chex.Numeric | None = None,
 ) -> Setup:
     """The game over J = Σ weight·loss on a `weighted_batch`.
 
-    `losses(weights, inputs)` gives each example's loss, and the new running statistics.
+    `losses(weights, inputs)` gives each example's loss, and the new running statistics. `widening`
+    multiplies each example's radius.
     """
+    moved = target(problem, player1.layer, problem.inputs(batch.x, key))
+    if player1.relative_radius is not None:
+        game = _relative(game, player1.relative_radius, moved.spread(weights, batch), clock.step)
+    if widening is not None and game.radius is not None:
+        game = dataclasses.replace(game, radius=game.radius * widening)
 
     @functools.partial(jax.jit, inline=True)  # So that the game's passes share one trace.
     def cost_and_stats(params: PyTree, x: jax.Array) -> tuple[jax.Array, PyTree]:
-        each, stats = losses(Weights(params, weights.stats), x)
+        each, stats = losses(Weights(params, weights.stats), moved.fed(x))
         return jnp.sum(batch.weight * each), stats
 
     def cost(params: PyTree, x: jax.Array) -> jax.Array:
         return cost_and_stats(params, x)[0]
 
     beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
-    own = dataclasses.replace(game, beta=beta, bounds=problem.input_bounds)
-    position = Position(cost, weights.params, problem.inputs(batch.x, key), own, clock.step)
+    own = dataclasses.replace(game, beta=beta, bounds=moved.bounds)
+    position = Position(cost, weights.params, moved.x, own, clock.step)
     return Setup(position, cost_and_stats)
 
 
@@ -194,6 +227,8 @@ def bcl(
     updates_per_batch: int = 1,
     task_free: bool = False,
     balanced: bool = False,
+    layer: str | None = None,
+    relative_radius: float | None = None,
     game: Game = Game(),
 ) -> Learner:
     """Balanced Continual Learning (Raghavan & Balaprakash 2021, arXiv:2109.14035).
@@ -219,12 +254,19 @@ def bcl(
         updates_per_batch: κ, the updates on each batch, each with a fresh replay batch.
         task_free: uses no task boundaries, and replays from the second batch on.
         balanced: gives each class an equal share of that reservoir.
+        layer: the path of a submodule, such as "hidden_0", whose output player 1 moves in place of
+            the inputs. For token ids it is by default the first layer: their embeddings.
+        relative_radius: takes the place of the game's radius, as a share of the root mean square
+            distance between the batch's examples there. So it suits inputs of any scale and number.
         game: the hyper-parameters of the game. Its `beta` may hold one value per task. A schedule
             in its `ascent_rate` sees the number of the batch within the task.
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`,
             or with `task_free` what `MemoryPolicy.reservoir` keeps.
+
+    Raises:
+        UserError: if player 1's moves could not change the network's outputs.
 
     Examples:
         >>> import functools, bcl_jax, jax
@@ -238,6 +280,7 @@ def bcl(
     """
     scenario = problem.scenario
     check_game(scenario.tasks, gamma, discount, game, task_free, balanced)
+    player1 = Player1.checked(problem, game, layer, relative_radius)
 
     def setup(
         problem: Problem,
@@ -250,11 +293,11 @@ def bcl(
     ) -> Setup:
         batch = joined_batch(batch, memory, gamma, discount, clock, scenario.tasks, memory_key)
 
-        def losses(weights: Weights, inputs: jax.Array) -> tuple[jax.Array, PyTree]:
+        def losses(weights: Weights, inputs: Inputs) -> tuple[jax.Array, PyTree]:
             logits, stats = problem.forward(weights, inputs, key)
             return scenario.losses(logits, batch, clock.task), stats
 
-        return set_up(problem, weights, batch, losses, game, clock, key)
+        return set_up(problem, weights, batch, losses, game, player1, clock, key)
 
     if task_free:
         policy = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)

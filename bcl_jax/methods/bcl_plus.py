@@ -1,6 +1,5 @@
 """The paper's game beside a teacher: the network as the last task left it, or its average."""
 
-import dataclasses
 import warnings
 from typing import NamedTuple
 
@@ -18,10 +17,10 @@ from bcl_jax.learning.averages import Average, AveragesMemory, with_averages
 from bcl_jax.learning.learner import Clock, Learner
 from bcl_jax.learning.losses import distillation, feature_distillation, logit_distance
 from bcl_jax.learning.memory import TaskMemory, rows
-from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.problem import Inputs, Problem
 from bcl_jax.learning.replay import MemoryPolicy, ReplayState
 from bcl_jax.learning.scenario import Scenario
-from bcl_jax.methods.bcl import Setup, check_game, game_learner, joined_batch, set_up
+from bcl_jax.methods.bcl import Player1, Setup, check_game, game_learner, joined_batch, set_up
 from bcl_jax.models.network import Weights
 
 PLUS_GAME = Game(rule="unit", ascent_rate=100.0, radius=2.0, lookahead_steps=0)
@@ -117,6 +116,8 @@ def bcl_plus(
     task_free: bool = False,
     balanced: bool = False,
     momentum: chex.Numeric = 0.99,
+    layer: str | None = None,
+    relative_radius: float | None = None,
     game: Game = PLUS_GAME,
 ) -> Learner:
     """`bcl` with a teacher, a radius for each example, and other defaults. See docs/bcl_plus.md.
@@ -155,6 +156,8 @@ def bcl_plus(
         balanced: gives each class an equal share of that reservoir.
         momentum: that of the teacher's average with `task_free`, per batch. 0 turns averaging off.
             The average lags by 1/(1 − momentum) batches, so lower it for tasks that short.
+        layer: as in `bcl`. The teacher's layer gets the same offset.
+        relative_radius: r, as in `bcl`. Try 0.05.
         game: as in `bcl`. Change one setting with `dataclasses.replace(PLUS_GAME, radius=…)`.
             The default r suits 1,024 normalised inputs, and is far too large for a few.
 
@@ -178,6 +181,7 @@ def bcl_plus(
     """
     scenario = problem.scenario
     check_game(scenario.tasks, gamma, discount, game, task_free, balanced)
+    player1 = Player1.checked(problem, game, layer, relative_radius)
     check_range("momentum", momentum, 0, 1)
     if task_free:
         reservoir = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
@@ -212,7 +216,7 @@ def bcl_plus(
         known_task = clock.task if task_free else clock.task - 1
         thinning = _thinning(memory, batch, clock.task)
 
-        def losses(weights: Weights, inputs: jax.Array) -> tuple[jax.Array, PyTree]:
+        def losses(weights: Weights, inputs: Inputs) -> tuple[jax.Array, PyTree]:
             if memory is None:
                 logits, stats = problem.forward(weights, inputs, key)
                 return smoothed_losses(scenario, logits, batch, clock.task, smoothing), stats
@@ -230,13 +234,11 @@ def bcl_plus(
             )
             replayed = trust * labelled[stored] + (1 - trust) * distilled
             if matches_features:
-                own = tuple(layer[stored] for layer in hidden)
+                own = tuple(h[stored] for h in hidden)
                 replayed += features * feature_distillation(own, taught, weight=replay.weight)
             return labelled.at[stored].set(replayed), stats
 
-        radius = None if game.radius is None else game.radius * thinning**growth
-        widened = dataclasses.replace(game, radius=radius)
-        return set_up(problem, weights, batch, losses, widened, clock, key)
+        return set_up(problem, weights, batch, losses, game, player1, clock, key, thinning**growth)
 
     learner = game_learner(
         problem, optimizer, setup, policy, updates_per_batch, game.lookahead_steps > 0

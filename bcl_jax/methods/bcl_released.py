@@ -21,7 +21,8 @@ from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import TaskMemory, rows
 from bcl_jax.learning.optimizers import TrainState, descend
-from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.perturbing import checked_layer, target
+from bcl_jax.learning.problem import Inputs, Problem
 from bcl_jax.learning.replay import MemoryPolicy, replay_learner
 from bcl_jax.methods.finetune import finetune_step
 from bcl_jax.models.network import Weights
@@ -55,7 +56,7 @@ def _released(
         memory_key, key = jax.random.split(key)
         drawn = _draw(memory, batch, memory_key)
 
-        def cost(params: PyTree, x: jax.Array) -> jax.Array:
+        def cost(params: PyTree, x: Inputs) -> jax.Array:
             logits, _ = problem.forward(Weights(params, train.weights.stats), x, key)
             return problem.scenario.loss(logits, drawn, clock.task)
 
@@ -75,6 +76,7 @@ def bcl_released(
     memory_size: int = 16_000,
     epsilon: chex.Numeric = 0.1,
     updates_per_batch: int = 10,
+    layer: str | None = None,
 ) -> Learner:
     """BCL as the released code of Raghavan & Balaprakash 2021 computes it, with plain SGD.
 
@@ -91,6 +93,7 @@ def bcl_released(
         epsilon: ε, the size of the sign step, in normalised inputs.
         updates_per_batch: the updates on each b, each with a fresh m. The released code's default
             is 3, whereas the authors' logs fit 10.
+        layer: as in `bcl`.
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
@@ -105,12 +108,18 @@ def bcl_released(
         10
     """
     check_range("epsilon", epsilon)
+    layer = checked_layer(problem, layer)
 
-    def memory_gradient(cost: Cost, params: PyTree, x: jax.Array) -> PyTree:
-        clean, ascent = jax.grad(cost, (0, 1))(params, x)
+    def memory_gradient(cost: Cost, params: PyTree, inputs: jax.Array) -> PyTree:
+        moved = target(problem, layer, inputs)
+
+        def cost_at(params: PyTree, x: jax.Array) -> jax.Array:
+            return cost(params, moved.fed(x))
+
+        clean, ascent = jax.grad(cost_at, (0, 1))(params, moved.x)
         delta_x = player1_step(None, ascent, rate=epsilon, radius=None, rule="sign")
-        delta_x = clip_to_bounds(x, delta_x, problem.input_bounds)
-        return optax.tree.sub(jax.grad(cost)(params, x + delta_x), clean)
+        delta_x = clip_to_bounds(moved.x, delta_x, moved.bounds)
+        return optax.tree.sub(jax.grad(cost_at)(params, moved.x + delta_x), clean)
 
     return _released(problem, optimizer, memory_gradient, memory_size, updates_per_batch)
 

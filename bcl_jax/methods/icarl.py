@@ -13,6 +13,7 @@ from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Epoch, Info, Learner
+from bcl_jax.learning.losses import unit_rows
 from bcl_jax.learning.memory import empty_batch, rows
 from bcl_jax.learning.optimizers import TrainState, minimize
 from bcl_jax.learning.problem import Problem
@@ -39,13 +40,9 @@ class Exemplars(NamedTuple):
     """The weights as the last task ended."""
 
 
-def _normalized(vectors: jax.Array) -> jax.Array:
-    return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-
-
 def _features(problem: Problem, weights: Weights, inputs: jax.Array) -> jax.Array:
     """φ: what the output layer reads, scaled to length 1."""
-    return _normalized(problem.features(weights, inputs)[2][-1].reshape(len(inputs), -1))
+    return unit_rows(problem.features(weights, inputs)[2][-1].reshape(len(inputs), -1))
 
 
 def _in_batches(function: Callable[[jax.Array], jax.Array], count: int) -> jax.Array:
@@ -112,7 +109,7 @@ def _after_task(problem: Problem, state: ReplayState, task: Task) -> Exemplars:
     weight = (ranks[kept] < share).astype(jnp.float32)
     means = jax.ops.segment_sum(weight[:, None] * features[kept], classes[kept], outputs)
     return Exemplars(
-        candidates(kept)._replace(weight=weight), ranks[kept], _normalized(means), weights
+        candidates(kept)._replace(weight=weight), ranks[kept], unit_rows(means), weights
     )
 
 

@@ -13,6 +13,7 @@ from bcl_jax.learning.problem import Problem
 from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.bcl_plus import bcl_plus
 from bcl_jax.methods.bcl_released import bcl_released, dpmcl
+from bcl_jax.methods.closed_form import ncm, ranpac, slda
 from bcl_jax.methods.clser import clser
 from bcl_jax.methods.experience_replay import derpp, er, er_ace, mer
 from bcl_jax.methods.finetune import finetune, naive_rehearsal
@@ -90,6 +91,9 @@ METHODS = {
     "clser": Method(clser, "Replay taught by a fast and a slow average of the weights, CLS-ER"),
     "gdumb": Method(gdumb, "Trains a new network on a class-balanced memory before each test"),
     "icarl": Method(icarl, "Herding, distillation and the nearest class mean"),
+    "ncm": Method(ncm, "The nearest class mean, without gradients"),
+    "slda": Method(slda, "Streaming linear discriminant analysis, without gradients"),
+    "ranpac": Method(ranpac, "Ridge regression on random features, without gradients"),
     "agem": Method(agem, "Averaged gradient episodic memory", "sgd"),
     "gem": Method(gem, "Gradient episodic memory", "sgd"),
     "mer": Method(mer, "Meta-experience replay", "sgd"),

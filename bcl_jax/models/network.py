@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import flax.linen as nn
@@ -60,6 +60,40 @@ class Weights(NamedTuple):
         return cls(variables["params"], others)
 
 
+Tap = Callable[[str, jax.Array], jax.Array]
+"""`(layer, output) → output`, called as each submodule returns. A layer's name is its path."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shifted:
+    """Inputs, and an offset `[examples, entries]` to add to the output of one layer."""
+
+    inputs: jax.Array
+    layer: str
+    offset: jax.Array
+
+    def __getitem__(self, rows: slice) -> "Shifted":
+        return Shifted(self.inputs[rows], self.layer, self.offset[rows])
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def tap(self) -> Tap:
+        """For one pass. A layer that runs twice is shifted the first time."""
+        pending = {self.layer: self.offset}
+
+        def add(layer: str, output: jax.Array) -> jax.Array:
+            if layer not in pending or output.size != self.offset.size:
+                return output
+            return output + pending.pop(layer).reshape(output.shape).astype(output.dtype)
+
+        return add
+
+
+def tapped(tap: Tap, path: Sequence[object], output: Any) -> Any:
+    return tap("/".join(map(str, path)), output) if isinstance(output, jax.Array) else output
+
+
 class Apply(Protocol):
     def __call__(
         self,
@@ -68,6 +102,7 @@ class Apply(Protocol):
         key: jax.Array | None,
         features: bool = False,
         frozen: PyTree = None,
+        tap: Tap | None = None,
     ) -> tuple[jax.Array, PyTree, tuple[jax.Array, ...]]:
         """The outputs, the statistics and, if asked for, the hidden features.
 
@@ -96,10 +131,11 @@ def computing_in(dtype: str, network: Network) -> Network:
         key: jax.Array | None,
         features: bool = False,
         frozen: PyTree = None,
+        tap: Tap | None = None,
     ) -> Any:
         params, inputs = cast((weights.params, inputs), dtype)
         outputs, stats, hidden = network.apply(
-            Weights(params, weights.stats), inputs, key, features, frozen
+            Weights(params, weights.stats), inputs, key, features, frozen, tap
         )
         outputs, hidden = cast((outputs, hidden), "float32")
         return outputs, optax.tree.cast_like(stats, weights.stats), hidden
@@ -180,6 +216,15 @@ def _running_averages(layers: set[tuple[Any, ...]]) -> contextlib.AbstractContex
     return nn.intercept_methods(switch) if layers else contextlib.nullcontext()
 
 
+def _tapping(tap: Tap | None) -> contextlib.AbstractContextManager[None]:
+    def after(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        output, layer = call(*args, **kwargs), context.module
+        is_layer = context.method_name == "__call__" and layer.scope and layer.path
+        return tapped(tap, layer.path, output) if tap and is_layer else output
+
+    return nn.intercept_methods(after) if tap else contextlib.nullcontext()
+
+
 def _linen(module: nn.Module) -> Network:
     fields = {field.name for field in dataclasses.fields(module)}
     # Flax refuses a mode that is given both as a field and as an argument.
@@ -201,13 +246,15 @@ def _linen(module: nn.Module) -> Network:
         key: jax.Array | None,
         features: bool = False,
         frozen: PyTree = None,
+        tap: Tap | None = None,
     ) -> Any:
         variables, train = {"params": weights.params, **weights.stats}, key is not None
         # Flax draws from "params" for any stream that is not named.
         rngs = {} if key is None else {"dropout": key, "params": jax.random.fold_in(key, 1)}
         mutable = [*(weights.stats if train else ()), *(["intermediates"] if features else ())]
         layers = frozen_layers(weights.stats.get(_BATCH_STATS, {}), weights.params, frozen)
-        with _running_averages(layers), corrected("frozen_layers", train and bool(layers)):
+        marked = corrected("frozen_layers", train and bool(layers))
+        with _running_averages(layers), _tapping(tap), marked:
             outputs, changed = bound("apply", train)(variables, inputs, rngs=rngs, mutable=mutable)
         stats = {name: changed[name] for name in weights.stats} if train else weights.stats
         stats = keep_statistics({(_BATCH_STATS, *path) for path in layers}, weights.stats, stats)

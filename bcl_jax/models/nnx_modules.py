@@ -1,5 +1,6 @@
 """An NNX module as a `Network`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,14 @@ from bcl_jax.common.marks import corrected
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.models.network import (
     Network,
+    Tap,
     Weights,
     arguments_of,
     frozen_layers,
     keep_statistics,
     mode_arguments,
     sown_features,
+    tapped,
 )
 
 
@@ -61,6 +64,21 @@ def _set_mode(module: nnx.Module, train: bool, frozen: set[tuple[Any, ...]]) -> 
     return any(getattr(layer, "rate", getattr(layer, "dropout_rate", 1)) != 0 for layer, _ in held)
 
 
+@functools.cache
+def _with_tap(cls: type) -> type:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.bcl_jax_tap(cls.__call__(self, *args, **kwargs))
+
+    return type(cls)(cls.__name__, (cls,), {"__call__": call})
+
+
+def _set_taps(module: nnx.Module, tap: Tap) -> None:
+    for path, layer in list(nnx.iter_modules(module)):
+        if path and callable(layer):
+            object.__setattr__(layer, "__class__", _with_tap(type(layer)))
+            layer.bcl_jax_tap = functools.partial(tapped, tap, path)  # type: ignore[attr-defined]
+
+
 def _weights(module: nnx.Module) -> Weights:
     params, _, stats = nnx.state(module, nnx.Param, nnx.RngState, ...)
     return Weights(nnx.to_pure_dict(params), nnx.to_pure_dict(stats))
@@ -76,6 +94,7 @@ def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
         key: jax.Array | None,
         features: bool = False,
         frozen: PyTree = None,
+        tap: Tap | None = None,
     ) -> Any:
         train, rngs = key is not None, nnx.Rngs(0 if key is None else key)
 
@@ -92,6 +111,8 @@ def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
         layers = frozen_layers(batch_stats, weights.params, frozen)
         holds = _set_mode(module, train, layers)
         arguments = arguments_of(module.__call__)
+        if tap:
+            _set_taps(module, tap)
         extra = {"rngs": rngs} if "rngs" in arguments else {}
         call = nnx.capture(module, nnx.Intermediate)
         with corrected("frozen_layers", train and (holds or bool(layers))):

@@ -36,6 +36,7 @@ UNFINISHED, NO_WINNER = "unfinished", "no winner"
 _ABSENT = {
     "compute_dtype": "float32",
     "data.bounds": "none",
+    **dict.fromkeys(("data.encoder", "data.inputs", "data.label", "data.max_length")),
     "data.image_size": None,
     "data.test_fraction": 0.2,
     "optimizer.trainable": None,
@@ -48,10 +49,14 @@ _ABSENT = {
 }
 """What a stored config means by lacking a key."""
 _PLAIN_RESERVOIR = {"method.balanced": False, "method.updates_per_batch": 1}
-_WITH_BOUNDARIES = {"method.balanced": False, "method.task_free": False}
+_EARLY_GAME = {
+    **dict.fromkeys(("method.balanced", "method.task_free"), False),
+    **dict.fromkeys(("method.layer", "method.relative_radius")),
+}
 _ABSENT_BY_METHOD: dict[str, dict[str, Any]] = {
-    "bcl": _WITH_BOUNDARIES,
-    "bcl_plus": {**_WITH_BOUNDARIES, "method.features": 0.0, "method.momentum": 0.99},
+    "bcl": _EARLY_GAME,
+    "bcl_released": {"method.layer": None},
+    "bcl_plus": {**_EARLY_GAME, "method.features": 0.0, "method.momentum": 0.99},
     "er": _PLAIN_RESERVOIR,
     "derpp": {**_PLAIN_RESERVOIR, "method.separate_passes": False},
     "er_ace": {**_PLAIN_RESERVOIR, "method.separate_passes": False, "method.task_free": False},
@@ -59,7 +64,7 @@ _ABSENT_BY_METHOD: dict[str, dict[str, Any]] = {
 _ABSENT_BY_MODEL = {"mlp": {"model.xavier": False}}
 _ASKED = ("scoring", "data.normalize_by")
 """These say what a command asked for. A run's record says what was done."""
-_FILE = re.compile(r".+\.(npz|py:\w+)")
+_FILE = re.compile(r".+\.(npz|csv|tsv|parquet|py:\w+)")
 
 
 def rules(record: RunRecord, scenario: str) -> dict[str, str]:

@@ -34,6 +34,9 @@ METHODS = {
     "gdumb": "GDumb",
     "icarl": "iCaRL",
     "clser": "CLS-ER",
+    "ncm": "NCM",
+    "slda": "SLDA",
+    "ranpac": "RanPAC",
 }
 SCENARIOS = {"task": "Task-IL", "domain": "Domain-IL", "class": "Class-IL"}
 SCORING = {"seen": "seen classes", "all": "all outputs"}
@@ -57,6 +60,7 @@ _MODELS = {
     "convnet": "ConvNet",
     "wide_resnet": "Wide ResNet",
     "slim_resnet": "Slim ResNet-18",
+    "backbone": "Pretrained backbone",
 }
 _WORDS = {
     "method.memory_size": "memory",

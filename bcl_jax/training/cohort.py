@@ -74,7 +74,7 @@ class Cohort:
         seeds = np.array([spec.seed for spec in specs], np.int32)
         settings = job.traced_settings(specs)
         self._runs = devices.queue(Call(programs.init, devices.scatter((seeds, settings))))
-        self._tested: programs.Tested | None = None
+        self._tested: list[programs.Tested] = []
         self._tests = functools.cache(functools.partial(_tests, devices))
         if start is None:
             initial = self._means(self._test(self._runs, "test", 0), "test")
@@ -255,8 +255,10 @@ class Cohort:
         )
         ready = self._ready(self._runs, self.task + 1)
         self._tested = self._test(ready, "test", self.task + 1)
-        self._task = next(self._tasks, self._task)
         row = self._means(self._tested, "test")
+        if self.task + 1 < len(stream):
+            del self._task  # Or two tasks would be on the devices.
+            self._task = next(self._tasks)
         healthy &= np.isfinite(row).all(axis=1)
         test[healthy, self.task] = np.where(tested_tasks(stream), row[healthy], np.nan)
         self.skipped += self.job.schedule.task_steps[self.task] - self.step
@@ -277,7 +279,7 @@ class Cohort:
         """All test examples' true and predicted outputs, each `[runs, examples]`."""
         # A cohort that was restored at its very end has tested nothing.
         tested = self._tested or self._test(self._ready(self._runs, self.task), "test", self.task)
-        true, predicted = self._devices.gather((tested.true, tested.predicted))
+        true, predicted = self._gathered(tested, "test", "true", "predicted")
         tests = self._tests("test")[0]
         return tests.by_example(true), tests.by_example(predicted)
 
@@ -294,16 +296,31 @@ class Cohort:
 
     def _test(
         self, runs: programs.Run, split: str, arrived: int, account: str = _EVALUATE
-    ) -> programs.Tested:
-        shared = self._tests(split)[1], self._latest(arrived)
-        return self._devices.queue(Call(programs.evaluate, (runs,), shared), account)
+    ) -> list[programs.Tested]:
+        """Queues the tests. If they go to the devices in parts, it waits for all but the last."""
+        devices, (tests, resident) = self._devices, self._tests(split)
+        found: list[programs.Tested] = []
+        for part in [resident] if resident else tests.parts(self.job.stream):
+            if found:
+                jax.block_until_ready(found[-1])
+            shared = resident or devices.share(part), self._latest(arrived)
+            found.append(devices.queue(Call(programs.evaluate, (runs,), shared), account))
+            del shared  # Or the next part would arrive beside it.
+        return found
 
-    def _means(self, tested: programs.Tested, split: str) -> np.ndarray:
+    def _gathered(
+        self, tested: list[programs.Tested], split: str, *fields: str
+    ) -> list[np.ndarray]:
+        parts = self._devices.gather([[getattr(part, name) for part in tested] for name in fields])
+        batches = len(self._tests(split)[0].batches)
+        return [np.concatenate(own, axis=1)[:, :batches] for own in parts]
+
+    def _means(self, tested: list[programs.Tested], split: str) -> np.ndarray:
         self._devices.wait()
-        return self._tests(split)[0].means(*self._devices.gather((tested.sums, tested.finite)))
+        return self._tests(split)[0].means(*self._gathered(tested, split, "sums", "finite"))
 
 
-def _tests(devices: Devices, split: str) -> tuple[programs.Tests, programs.Tests]:
-    """The "test" or "validation" examples, on the host and on the devices."""
+def _tests(devices: Devices, split: str) -> tuple[programs.Tests, programs.Tests | None]:
+    """The "test" or "validation" examples on the host and, if they fit, on the devices."""
     tests = programs.Tests.of(devices.job.stream, split)
-    return tests, devices.share(tests)
+    return tests, devices.share(tests) if tests.fits(devices.job.stream) else None

@@ -12,6 +12,7 @@ import numpy as np
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import pack, unpack, write_bytes
 from bcl_jax.data.columns import Columns
+from bcl_jax.data.encoders import Encoder, as_encoder, encoder_of
 from bcl_jax.data.labels import Head
 from bcl_jax.data.streams import Past
 from bcl_jax.learning.learner import Learner, State
@@ -32,7 +33,7 @@ class Saved(NamedTuple):
 
 
 def write_learner(path: Path, saved: Saved) -> None:
-    problem = saved.learner.problem
+    problem, encoder = saved.learner.problem, encoder_of(saved.past.columns)
     about = {
         "scenario": problem.scenario.kind,
         "heads": problem.scenario.heads,
@@ -43,7 +44,8 @@ def write_learner(path: Path, saved: Saved) -> None:
         "padding": saved.padding,
         "learned": saved.past.heads,
         "sizes": saved.past.sizes,
-        "columns": saved.past.columns,
+        "columns": [own[:2] for own in saved.past.columns],
+        "encoder": encoder and dataclasses.asdict(encoder),
         "seed": saved.seed,
     }
     fields = {
@@ -63,11 +65,19 @@ def _heads(rows: list[list]) -> tuple[Head, ...]:
     return tuple(Head(size, regression, tuple(labels)) for size, regression, labels in rows)
 
 
-def _past(about: Mapping[str, Any]) -> Past:
+def _encoder(fields: Mapping[str, Any] | None, source: str | None) -> Encoder | None:
+    if source is None:
+        return Encoder(**fields) if fields else None
+    if not fields:
+        raise UserError("That learner has no encoder, so no other can take its place.")
+    return as_encoder(Encoder(**{**fields, "source": source}))
+
+
+def _past(about: Mapping[str, Any], encoder: Encoder | None) -> Past:
     heads = _heads(about["learned"])
     # Earlier versions saved no names, so their learners take columns by position.
-    names = about.get("columns", [Columns()] * len(heads))
-    columns = tuple(Columns(tuple(inputs), tuple(labels)) for inputs, labels in names)
+    names = about.get("columns", [((), ())] * len(heads))
+    columns = tuple(Columns(tuple(inputs), tuple(labels), encoder) for inputs, labels in names)
     return Past(heads, tuple(about["sizes"]), columns)
 
 
@@ -76,6 +86,7 @@ def read_learner(
     softmax: str,
     make_problem: Callable[..., Problem],
     make_learner: Callable[[Problem], Learner],
+    encoder: str | None = None,
 ) -> Saved:
     """The inverse of `write_learner`, given the code that the file lacks."""
     try:
@@ -97,4 +108,5 @@ def read_learner(
         problem = dataclasses.replace(problem, initial=of_run(whole, 0))
     learner = make_learner(problem)
     state = of_run(restored(learner.init, fields["leaves"]), 0)
-    return Saved(learner, state, fields["scores"], _past(about), about["seed"], about["padding"])
+    past = _past(about, _encoder(about.get("encoder"), encoder))
+    return Saved(learner, state, fields["scores"], past, about["seed"], about["padding"])

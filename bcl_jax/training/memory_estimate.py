@@ -8,6 +8,7 @@ import jax
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import tree_bytes
+from bcl_jax.data.streams import task_bytes
 from bcl_jax.training.devices import Devices, spread
 from bcl_jax.training.hosts import largest
 from bcl_jax.training.job import Job
@@ -27,7 +28,7 @@ class Footprint(NamedTuple):
     """The bytes on one device."""
 
     shared: int
-    """The data and any frozen weights."""
+    """A task, a part of the tests, and any frozen weights."""
     state: int
     scratch: int
     """What the hungriest program needs beside its arguments."""
@@ -74,7 +75,9 @@ def _least_footprint(job: Job) -> tuple[Footprint, int]:
     learner, key = job.learner, jax.eval_shape(lambda: jax.random.key(0))
     state, weights = jax.eval_shape(lambda key: (learner.init(key), learner.problem.init(key)), key)
     frozen = tree_bytes(learner.problem.frozen)
-    return Footprint(job.stream.nbytes + frozen, tree_bytes(state), 0), tree_bytes(weights) + frozen
+    return Footprint(task_bytes(job.stream) + frozen, tree_bytes(state), 0), tree_bytes(
+        weights
+    ) + frozen
 
 
 def _refuse_if_too_large(footprint: Footprint) -> None:
@@ -87,7 +90,7 @@ def _refuse_if_too_large(footprint: Footprint) -> None:
 
 
 def check_state_fits(job: Job) -> None:
-    """Refuses a job if the data and one run's state exceed a device. Nothing compiles."""
+    """Refuses a job if a task and one run's state exceed a device. Nothing compiles."""
     if job.runs_at_once is None:
         _refuse_if_too_large(_least_footprint(job)[0])
     else:

@@ -35,7 +35,8 @@ def later_calls(devices: Devices, runs: programs.Run, curve_examples: int) -> di
     if job.learner.before_evaluation is not None:
         calls["before evaluation"] = Call(programs.before_evaluation, (runs,), (latest,))
     for name in ("test", "validation") if stream.has_validation else ("test",):
-        calls[name] = Call(programs.evaluate, (runs,), (programs.Tests.of(stream, name), latest))
+        part = next(programs.Tests.of(stream, name).parts(stream))
+        calls[name] = Call(programs.evaluate, (runs,), (part, latest))
     return calls | {"shuffle": Call(programs.shuffle, (runs.seed,), (task, span))}
 
 

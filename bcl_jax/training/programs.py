@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from bcl_jax.common.pytrees import tree_bytes
 from bcl_jax.common.seeds import seed_key
-from bcl_jax.data.streams import Stream, is_padded, joined_tasks, room_for
+from bcl_jax.data.streams import Stream, is_padded, joined_tasks, padded_rows, room_for, task_bytes
 from bcl_jax.data.tasks import Batch, Task, Transform, in_arrival_order, shuffled
 from bcl_jax.game.saddle import diagnose
 from bcl_jax.learning.learner import Clock, Info, Learner, PhasedUpdate, State
@@ -20,6 +21,8 @@ from bcl_jax.training.job import Job
 EVALUATION_BATCH = 500
 _PADDED_BATCH = 128
 IMAGES = 8
+SMALL_TESTS = 2**25
+"""Test inputs of up to this many bytes stay on the device, however small the tasks are."""
 
 
 class Run(NamedTuple):
@@ -105,6 +108,11 @@ def before_evaluation(job: Job, run: Run, task: jax.Array) -> Run:
     return run._replace(state=learner.ready(run.state, task, key))
 
 
+def _room(stream: Stream) -> int:
+    """The bytes of test inputs that are on a device at once."""
+    return max(task_bytes(stream), SMALL_TESTS)
+
+
 class Tests(NamedTuple):
     """The held-out examples of all tasks, in batches of one task each."""
 
@@ -127,6 +135,28 @@ class Tests(NamedTuple):
         empty = room_for(stream, f"{name} batches", len(batches)) - len(batches)
         last = 2 * examples.size - 1  # The last task's last example, at weight 0.
         return cls(examples, np.pad(batches, ((0, empty), (0, 0)), constant_values=last))
+
+    def fits(self, stream: Stream) -> bool:
+        """Whether all of them may stay on the device, beside a training task."""
+        return self.examples.inputs.nbytes <= _room(stream)
+
+    def parts(self, stream: Stream) -> Iterator["Tests"]:
+        """These tests, or else their batches in parts of one shape. The last repeats a batch."""
+        if self.fits(stream):
+            yield self
+            return
+        whole, size = self.examples, self.batches.shape[1]
+        count = max(_room(stream) // (size * tree_bytes(stream.example)), 1)
+        places = np.arange(count * size, dtype=np.int32)
+        for start in range(0, len(self.batches), count):
+            own = padded_rows(self.batches[start : start + count], count).ravel()
+            rows, labels, origins = (
+                column[own % whole.size] for column in (whole.rows, whole.labels, whole.origins)
+            )
+            fields: Any = {"rows": places, "labels": labels, "origins": origins}
+            fields |= {"inputs": whole.inputs[rows], "size": np.int32(len(places))}
+            batches = np.where(own < whole.size, places, places + len(places))
+            yield Tests(dataclasses.replace(whole, **fields), batches.reshape(count, size))
 
     def means(self, sums: np.ndarray, finite: np.ndarray) -> np.ndarray:
         """`[runs, tasks]` from those fields of `Tested`, with NaN where a logit was not finite."""

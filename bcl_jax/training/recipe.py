@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import user_path
 from bcl_jax.common.seeds import MAX_SEED
+from bcl_jax.data.encoders import encoder_of
 from bcl_jax.data.labels import Head
 from bcl_jax.data.streams import by_first_task, classes_recur, normalization
 from bcl_jax.learning.heads import hold_idle_heads
@@ -24,6 +25,7 @@ from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.table import METHODS, Method
+from bcl_jax.models.backbone import check_backbone
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Model, Weights, sized
 from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
@@ -61,6 +63,7 @@ class Recipe:
         steps: if given, each task gets this many full batches instead of `epochs`.
         shuffle: False trains on each task's examples in the order in which they were given.
         normalize: by the training inputs' mean and deviation. False only scales uint8 to [0, 1].
+            Token ids, and images that an encoder prepared for a `Backbone`, ignore it.
         normalize_by: the tasks that those are taken from, as in `Stream.moments`.
         per_channel: normalises each channel or feature by itself, rather than all entries alike.
         augment: `(key, x) → x`, applied to stored inputs at each draw for training.
@@ -155,6 +158,7 @@ class Recipe:
         )
         moments = normalization(stream, self.normalize, self.per_channel, self.normalize_by)
         problem = self._problem(scenario, stream.example, *moments, initial)
+        check_backbone(problem.model, encoder_of(stream.columns))
         # An augmentation checks its inputs as it is traced, which a dry run would never do.
         batch = jax.ShapeDtypeStruct((2, *stream.example.shape), stream.example.dtype)
         jax.eval_shape(lambda x: problem.augmented(x, jax.random.key(0)), batch)
@@ -308,11 +312,12 @@ class Recipe:
         )
         return outcome.trained(0)
 
-    def load(self, path: str | os.PathLike[str]) -> Trained:
+    def load(self, path: str | os.PathLike[str], *, encoder: str | None = None) -> Trained:
         """Opens what `Trained.save` wrote.
 
         Args:
             path: the file. This recipe's model, method and optimiser must have the same state.
+            encoder: where the learner's pretrained model is now, if its folder has moved.
 
         Returns:
             The learner, which goes on with this recipe's settings.
@@ -324,7 +329,7 @@ class Recipe:
                 raise UserError(f"{path} needs a recipe with scenario={scenario.kind!r}.")
             return self._problem(scenario, *rest)
 
-        saved = read_learner(path, self.softmax, make_problem, self._factory.learner)
+        saved = read_learner(path, self.softmax, make_problem, self._factory.learner, encoder)
         return from_saved(saved, self._factory, self._protocol)
 
 

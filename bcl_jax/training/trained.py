@@ -15,8 +15,8 @@ from bcl_jax.common.files import user_path
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data.columns import column_names, in_order
-from bcl_jax.data.dataset import Pair, is_pair
-from bcl_jax.data.inputs import align_inputs, conform, pad_images
+from bcl_jax.data.dataset import Pair, is_pair, stored_inputs
+from bcl_jax.data.inputs import conform, pad_images
 from bcl_jax.data.labels import Label, clean_targets, places, sorted_labels
 from bcl_jax.data.later_tasks import following, later_stream, with_earlier_labels, with_room
 from bcl_jax.data.one_hot import align_labels
@@ -135,7 +135,7 @@ class Trained:
         """
         callbacks = checked_callbacks(callbacks, on_progress, None)
         if not isinstance(tasks, Stream):
-            tasks = later_stream(tasks, all(head.regression for head in self._past.heads))
+            tasks = later_stream(tasks, self._past, self.learner.problem.takes_tokens)
         scorer, earlier = _EarlierTests(self, earlier_tests), self.scores.copy()
         earlier[-1] = np.where(np.isnan(earlier[-1]), scorer.row(self), earlier[-1])
         roomy, stream = self._with_room(following(tasks, self._past, self._padding))
@@ -229,9 +229,10 @@ class Trained:
         Returns:
             `[examples, outputs]`: logits, or a regression's values. See `output_labels`.
         """
-        example = self.learner.problem.example
-        x = pad_images(align_inputs(x, "inputs", self._past.columns), self._padding)
-        x = conform(x, "inputs", example.shape, example.dtype)
+        problem = self.learner.problem
+        x = stored_inputs(x, "inputs", self._past.columns, problem.takes_tokens)
+        x = pad_images(x, self._padding)
+        x = conform(x, "inputs", problem.example.shape, problem.example.dtype)
         starts = range(0, len(x), EVALUATION_BATCH)
         return np.concatenate([self._logits(x[i : i + EVALUATION_BATCH]) for i in starts])
 
@@ -297,8 +298,8 @@ class Trained:
         """Each example's label. For a regression, its value or row of values.
 
         Args:
-            x: inputs as they were given for training. No stream's permutation or rotation is
-                applied. A data frame's columns may come in any order.
+            x: inputs as they were given for training, such as texts for an encoder. No stream's
+                permutation or rotation is applied. A data frame's columns may come in any order.
             task: lets only that task's outputs compete, counted from 0. The task scenario needs it,
                 as does the domain scenario if tasks differ in their labels. In the class scenario
                 leave it out, or the result is task-incremental and hides forgetting.

@@ -12,7 +12,7 @@ import bcl_jax
 from bcl_jax.common.errors import check_choice, is_zero
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.learning.memory import rows
-from bcl_jax.methods.bcl import Setup, game_learner, set_up, weighted_batch
+from bcl_jax.methods.bcl import Player1, Setup, game_learner, set_up, weighted_batch
 from bcl_jax.methods.bcl_plus import (
     TeacherMemory,
     smoothed_losses,
@@ -111,7 +111,7 @@ def leads(
             own = hidden[stored] - (taught - fixed) if through_teacher else hidden[stored]
             return bcl_jax.feature_distillation(own, fixed, weight=replay.weight)
 
-        def losses(weights: bcl_jax.Weights, inputs: jax.Array) -> tuple[jax.Array, PyTree]:
+        def losses(weights: bcl_jax.Weights, inputs: Any) -> tuple[jax.Array, PyTree]:
             logits, stats, hidden = problem.features(weights, inputs, key)
             labelled = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
             if memory is None:
@@ -134,7 +134,7 @@ def leads(
         if moves != "all":
             radius *= (batch.task < clock.task) == (moves == "stored")
         own = dataclasses.replace(game, radius=radius)
-        return set_up(problem, weights, batch, losses, own, clock, key)
+        return set_up(problem, weights, batch, losses, own, Player1(None, None), clock, key)
 
     policy = teacher_policy(problem, memory_size)
     return game_learner(

@@ -83,7 +83,7 @@ CONTAINERS = {
 # Generative replay draws pixels, so it takes only the forms that can hold uint8.
 GENERATIVE = ("dgr", "dgr_distill", "rtf")
 UINT8_INPUTS = ("frame", "series of rows", "masked", "jax")
-SMALL = {"memory_size": 8, "updates_per_batch": 1, "generator_width": 4, "latents": 2}
+SMALL = {"memory_size": 8, "updates_per_batch": 1, "generator_width": 4, "latents": 2, "width": 8}
 
 
 def forms(inputs):

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 import bcl_jax as bj
-from bcl_jax.data.readers import cifar, images
+from bcl_jax.data import image_files as images
+from bcl_jax.data.readers import cifar
 
 RED, BLUE, WHITE = (200, 0, 0), (0, 0, 200), (255, 255, 255)
 

@@ -119,7 +119,9 @@ def test_an_idle_head_keeps_its_moments_and_a_dead_hidden_unit_still_decays():
         assert all(tree["Dense_0"]["bias"])
 
 
-@pytest.mark.parametrize("name", {m.factory: name for name, m in METHODS.items()}.values())
+@pytest.mark.parametrize(
+    "name", {m.factory: n for n, m in METHODS.items() if n not in toys.WITHOUT_GRADIENTS}.values()
+)
 def test_every_method_looks_for_idle_heads(name, monkeypatch):
     calls = []
     monkeypatch.setattr("bcl_jax.learning.heads.head_owners", lambda p: calls.append(p) or {})

@@ -48,7 +48,8 @@ def test_a_method_takes_regression_or_says_that_it_needs_classes(name):
             METHODS[name].factory(toys.problem_for(MIXED, "task"), optax.sgd(1)), MIXED
         )
 
-    if name in ("lwf", "dgr", "dgr_distill", "rtf", "er_ace", "clser", "gdumb", "icarl"):
+    of_classes = "lwf", "dgr", "dgr_distill", "rtf", "er_ace", "clser", "gdumb", "icarl"
+    if name in (*of_classes, *toys.WITHOUT_GRADIENTS):
         with pytest.raises(bj.UserError, match="needs classes, but task 2 is a regression"):
             check()
     else:

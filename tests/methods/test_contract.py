@@ -32,6 +32,8 @@ SMALL = {
     "strength": 0.01,
     "retrain_steps": 60,
     "replay_size": 32,
+    "width": 24,
+    "held_out": 30,
     "stable_momentum": 0.9,  # The tasks are shorter than the default's horizon of 100 batches.
 }
 KEY = jax.random.key(0)
@@ -121,6 +123,8 @@ def test_its_state_keeps_its_shapes_and_types_with_traced_settings(name, kind):
 
 
 def test_padding_does_not_count(name):
+    if name in toys.WITHOUT_GRADIENTS:
+        pytest.skip("It takes no batches. test_closed_form.py has tasks that are padded.")
     learner, (first, second, _) = build(name, toys.problem_for(STREAM)), STREAM
     state, update = (
         jax.jit(lambda: learner.end_task(learner.init(KEY), first, KEY))(),
@@ -157,7 +161,8 @@ def test_its_programs_lower_for_cuda_and_tpu(name):
 def test_frozen_weights_are_neither_in_its_state_nor_constants_of_its_programs(name):
     """The frozen layer is the only array with 17·12 entries."""
     problem = dataclasses.replace(toys.problem_for(STREAM, width=17), trainable="head")
-    learner, task = build(name, problem), next(iter(STREAM))
+    settings = {"from_model": True} if name in toys.WITHOUT_GRADIENTS else {}
+    learner, task = build(name, problem, **settings), next(iter(STREAM))
 
     def program(key, task):
         state = learner.init(key)

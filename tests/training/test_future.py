@@ -23,6 +23,8 @@ SMALL = {
     "generator_width": 8,
     "latents": 2,
     "retrain_steps": 4,
+    "width": 16,
+    "held_out": 8,
 }
 
 

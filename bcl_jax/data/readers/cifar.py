@@ -180,7 +180,7 @@ def read_folder(folder: Path, layout: Layout) -> Dataset:
             f"{folder} holds neither {layout.archive} nor its files, nor {layout.python_folder}, "
             "nor folders train and test of images."
         )
-    dataset = images.read_folder(folder)
+    dataset = Dataset(*images.list_splits(folder))
     size, _, labels = dataset.head
     if (size, dataset.train.x.shape[1:]) != (layout.classes, (32, 32, 3)):
         raise UserError(

@@ -1,10 +1,11 @@
-"""Archives as Keras has them: `np.savez(path, x_train=…, y_train=…, x_test=…, y_test=…)`."""
+"""NumPy's files with Keras's names, such as x_train: in an .npz archive, or in a folder of .npy."""
 
 import math
 import tokenize
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -55,3 +56,21 @@ def read_npz(path: Path) -> Dataset:
         return as_dataset(arrays)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+
+
+def _mapped(path: Path) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(path, "r")
+    except _FAULTS as error:
+        raise UserError(f"Cannot map {path}: {getattr(error, 'strerror', error)}.") from None
+
+
+def map_folder(folder: Path) -> list[Any]:
+    """The training and test pairs, memory-mapped. The list is empty without an x_train.npy."""
+    x, y, x_test, y_test = (folder / f"{name}.npy" for name in KERAS_NAMES)
+    if not x.exists():
+        return []
+    return [
+        (_mapped(x), _mapped(y)),
+        (_mapped(x_test), _mapped(y_test)) if x_test.exists() else None,
+    ]

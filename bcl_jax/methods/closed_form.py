@@ -1,0 +1,340 @@
+"""Methods without gradients: a linear head in closed form, from the moments of fixed features.
+
+Each reads a task's examples once, as the task ends. So epochs, batch sizes, the optimiser and the
+order of the examples change nothing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from bcl_jax.common.errors import UserError, check_count, check_positive, check_range
+from bcl_jax.data.tasks import Batch, Task, shuffled
+from bcl_jax.learning.learner import Clock, Info, Learner
+from bcl_jax.learning.losses import unit_rows
+from bcl_jax.learning.memory import Reservoir
+from bcl_jax.learning.problem import Problem
+from bcl_jax.models.network import Weights
+
+_CHUNK = 512
+_UNSEEN = -1e30
+"""The logit of a class without examples."""
+_RIDGES = 10.0 ** np.arange(1, -5, -1)
+"""As multiples of the mean of G's diagonal. Below the last, float32's rounding would take over."""
+_HELD_OUT_SHARE = 0.2
+
+_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+class Moments(NamedTuple):
+    """All that the heads need of the examples so far.
+
+    Centred sums lose far less to rounding than Σhhᵀ does, whose entries the means dominate.
+    """
+
+    counts: jax.Array
+    """n_c, for each output."""
+    means: jax.Array
+    """μ_c: `[outputs, features]`."""
+    scatter: Any
+    """S = Σ (h − μ_c)(h − μ_c)ᵀ over all examples, or None if the method needs none."""
+
+    def add(self, features: jax.Array, classes: jax.Array, weight: jax.Array) -> "Moments":
+        """Merges examples in (Chan et al. 1979). A weight of −1 takes them out again."""
+        chex.assert_rank([features, classes, weight], [2, 1, 1])
+        members = jax.nn.one_hot(classes, len(self.counts)).T * weight[None]
+        added = members.sum(axis=1)
+        counts = self.counts + added
+        own_means = _matmul(members, features) / jnp.where(added == 0, 1, added)[:, None]
+        share, gaps = added / jnp.maximum(counts, 1), own_means - self.means
+        means = jnp.where(counts[:, None] > 0, self.means + share[:, None] * gaps, 0)
+        if self.scatter is None:
+            return Moments(counts, means, None)
+        rows = jnp.concatenate([features - own_means[classes], gaps])
+        weights = jnp.concatenate([weight, jnp.where(counts > 0, self.counts * share, 0)])
+        return Moments(counts, means, self.scatter + _matmul(rows.T * weights[None], rows))
+
+
+class LinearHead(NamedTuple):
+    """logits = h·kernelᵀ + bias"""
+
+    kernel: jax.Array
+    bias: jax.Array
+
+
+class Projection(NamedTuple):
+    """What `ranpac` keeps beside the moments."""
+
+    matrix: jax.Array
+    """W: `[features, width]`."""
+    held_out: Reservoir | None
+    """The examples that choose λ."""
+    ridge: jax.Array
+    """λ, as the last task chose it."""
+
+
+class ClosedFormState(NamedTuple):
+    weights: Weights
+    """The model's, which never change."""
+    moments: Moments
+    head: LinearHead
+    projection: Projection | None = None
+
+
+def _features(problem: Problem, from_model: bool, weights: Weights, inputs: jax.Array) -> jax.Array:
+    """f: the inputs, or what the model's output layer reads."""
+    if from_model:
+        inputs = problem.features(weights, inputs)[2][-1]
+    return inputs.reshape(len(inputs), -1)
+
+
+def _projected(features: jax.Array, projection: Projection | None) -> jax.Array:
+    return features if projection is None else jax.nn.relu(_matmul(features, projection.matrix))
+
+
+def _closed_form(
+    name: str,
+    problem: Problem,
+    from_model: bool,
+    solve: Callable[[ClosedFormState, jax.Array], ClosedFormState],
+    *,
+    scatter: bool = True,
+    project: Callable[[jax.Array, int], Projection] | None = None,
+    unit_length: bool = False,
+) -> Learner:
+    """A learner that adds each task to its moments, and then lets `solve` fit the head."""
+    scenario = problem.scenario
+    scenario.need_classes(name)
+    if problem.takes_tokens and not from_model:
+        raise UserError(f"{name} needs features, not token ids. Set from_model=True.")
+    features = functools.partial(_features, problem, from_model)
+
+    def init(key: jax.Array) -> ClosedFormState:
+        weights = problem.init(key)
+        width = jax.eval_shape(features, weights, problem.blank_inputs()).shape[1]
+        projection = project(jax.random.fold_in(key, 1), width) if project else None
+        width = projection.matrix.shape[1] if projection else width
+        counts, means = jnp.zeros(scenario.outputs), jnp.zeros((scenario.outputs, width))
+        moments = Moments(counts, means, jnp.zeros((width, width)) if scatter else None)
+        return ClosedFormState(weights, moments, LinearHead(means, counts), projection)
+
+    def wait(
+        state: ClosedFormState, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[Any, Info]:
+        return state, {"loss": jnp.zeros(())}
+
+    def end_task(state: ClosedFormState, task: Task, key: jax.Array) -> ClosedFormState:
+        size = min(_CHUNK, len(task.rows))
+
+        def add(chunk: jax.Array, state: ClosedFormState) -> ClosedFormState:
+            batch, projection = task.take(chunk * size + jnp.arange(size)), state.projection
+            own = _projected(features(state.weights, problem.inputs(batch.x)), projection)
+            if projection and projection.held_out:
+                held_out = projection.held_out.add(batch, jax.random.fold_in(key, chunk + 1))
+                projection = projection._replace(held_out=held_out)
+            moments = state.moments.add(own, scenario.units(batch), batch.weight)
+            return state._replace(moments=moments, projection=projection)
+
+        state = jax.lax.fori_loop(0, -(-task.size // size), add, state)
+        return solve(state, jax.random.fold_in(key, 0))
+
+    def predict(state: ClosedFormState, inputs: jax.Array) -> jax.Array:
+        own = _projected(features(state.weights, inputs), state.projection)
+        logits = _matmul(unit_rows(own) if unit_length else own, state.head.kernel.T)
+        return jnp.where(state.moments.counts[None] > 0, logits + state.head.bias[None], _UNSEEN)
+
+    return Learner(
+        problem,
+        init,
+        wait,
+        weights=lambda state: state.weights,
+        end_task=end_task,
+        updates_per_batch=0,
+        predict=predict,
+    )
+
+
+def ncm(
+    problem: Problem, optimizer: optax.GradientTransformation, *, from_model: bool = False
+) -> Learner:
+    """The nearest class mean, as in SimpleCIL (Zhou et al. 2023, arXiv:2303.07338).
+
+        logit_c = cos(f, μ_c)
+
+    where μ_c is the mean of the features f of class c.
+
+    Args:
+        problem: the scenario and the normalisation, as from `Recipe.problem`.
+        optimizer: not used.
+        from_model: takes f from the model's last hidden features, at its initial weights. By
+            default f is the input itself, such as an `Encoder`'s features, and the model is idle.
+
+    Returns:
+        The learner. Its state holds the class counts and means as `moments`.
+
+    Raises:
+        UserError: if a task is a regression.
+
+    Examples:
+        >>> import bcl_jax
+        >>> pets = [[1.0, 0.0], [0.0, 1.0]], ["cat", "dog"]
+        >>> trained = bcl_jax.Recipe(method=bcl_jax.ncm, normalize=False).fit([(pets, pets)])
+        >>> trained.outputs([[3.0, 4.0]]).astype(float).round(3).tolist()
+        [[0.6, 0.8]]
+    """
+
+    def solve(state: ClosedFormState, key: jax.Array) -> ClosedFormState:
+        return state._replace(head=state.head._replace(kernel=unit_rows(state.moments.means)))
+
+    return _closed_form("ncm", problem, from_model, solve, scatter=False, unit_length=True)
+
+
+def slda(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    shrinkage: chex.Numeric = 1e-4,
+    from_model: bool = False,
+) -> Learner:
+    """Streaming linear discriminant analysis (Hayes & Kanan 2020, arXiv:1909.01520).
+
+        Λ       = ((1 − ε)·Σ + ε·I)⁻¹
+        logit_c = fᵀΛμ_c − ½·μ_cᵀΛμ_c
+
+    Σ is the covariance of the features f about their class means μ_c. It is exact here, where the
+    authors' running estimate depends on the order of the examples.
+
+    Args:
+        problem: the scenario and the normalisation, as from `Recipe.problem`.
+        optimizer: not used.
+        shrinkage: ε, above 0 and at most 1. Raise it if there are fewer examples than features.
+        from_model: as in `ncm`.
+
+    Returns:
+        The learner. Its state holds the class means and their shared scatter as `moments`.
+
+    Raises:
+        UserError: if a task is a regression.
+
+    Examples:
+        >>> import bcl_jax
+        >>> pets = [[0.0], [1.0], [4.0], [5.0]], ["cat", "cat", "dog", "dog"]
+        >>> bcl_jax.Recipe(method=bcl_jax.slda).fit([(pets, pets)]).predict([2.4, 2.6]).tolist()
+        ['cat', 'dog']
+    """
+    check_positive("shrinkage", shrinkage)
+    check_range("shrinkage", shrinkage, 0, 1)
+
+    def solve(state: ClosedFormState, key: jax.Array) -> ClosedFormState:
+        counts, means, scatter = state.moments
+        # Unlike a Cholesky factor, this survives eigenvalues that rounding took below 0.
+        variances, axes = jnp.linalg.eigh(scatter / counts.sum())
+        shrunk = (1 - shrinkage) * jnp.maximum(variances, 0) + shrinkage
+        kernel = _matmul(_matmul(means, axes) / shrunk[None], axes.T)
+        return state._replace(head=LinearHead(kernel, -0.5 * jnp.sum(kernel * means, axis=1)))
+
+    return _closed_form("slda", problem, from_model, solve)
+
+
+def ridge_head(moments: Moments, ridge: chex.Numeric) -> jax.Array:
+    """((G + λI)⁻¹Q)ᵀ, without forming G, whose condition float32 cannot take.
+
+    With the rows B_c = √n_c·μ_c, G = S + BᵀB and Q = Bᵀ√N. So for A = S + λI, Woodbury's identity
+    gives (G + λI)⁻¹Q = A⁻¹Bᵀ(I + BA⁻¹Bᵀ)⁻¹√N.
+    """
+    counts, means, scatter = moments
+    roots = jnp.sqrt(counts)[:, None]
+    factor = jax.scipy.linalg.cho_factor(scatter + ridge * jnp.eye(means.shape[1]), lower=True)
+    solved = jax.scipy.linalg.cho_solve(factor, (roots * means).T)
+    return roots * jnp.linalg.solve(jnp.eye(len(means)) + _matmul(roots * means, solved), solved.T)
+
+
+def _best_ridge(
+    moments: Moments, features: jax.Array, classes: jax.Array, held: jax.Array
+) -> jax.Array:
+    """The λ with the least squared error on the `held` examples, of a head fitted without them."""
+    counts, means, scatter = moments
+    diagonal = jnp.diagonal(scatter) + _matmul(counts, jnp.square(means))
+    ridges = _RIDGES * jnp.maximum(diagonal.mean(), 1e-12)
+    rest, targets = moments.add(features, classes, -held), jax.nn.one_hot(classes, len(counts))
+
+    def error(ridge: jax.Array) -> jax.Array:
+        gaps = _matmul(features, ridge_head(rest, ridge).T) - targets
+        return _matmul(held, jnp.square(gaps).sum(axis=1))
+
+    # One at a time, since each takes a matrix of G's size. A failed factorisation gives NaN.
+    return ridges[jnp.nanargmin(jax.lax.map(error, ridges))]
+
+
+def ranpac(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    width: int = 5000,
+    ridge: float | None = None,
+    held_out: int = 1000,
+    from_model: bool = False,
+) -> Learner:
+    """Ridge regression on random features, RanPAC (McDonnell et al. 2023, arXiv:2307.02251).
+
+        h      = relu(f·W),  W normal and fixed
+        logits = hᵀ(G + λI)⁻¹Q,  G = Σhhᵀ,  Q = Σhyᵀ
+
+    The sums run over all examples so far, and y is one-hot. After each task λ is chosen among six
+    powers of ten, by the squared error on a held-out fifth of the training examples, or on
+    `held_out` of them if that is less. The head is then fitted to all. The authors hold out of the
+    latest task alone, which a small task would mislead, and adapt the backbone on the first.
+
+    Args:
+        problem: the scenario and the normalisation, as from `Recipe.problem`.
+        optimizer: not used.
+        width: the number of random features. G takes 4·width² bytes: 100 MB by default.
+        ridge: a fixed λ. No example is then stored.
+        held_out: the capacity of the reservoir whose examples choose λ.
+        from_model: as in `ncm`.
+
+    Returns:
+        The learner. Its state holds `moments`, from which G and Q follow, and as `projection` the
+            `matrix` W and the `ridge` λ.
+
+    Raises:
+        UserError: if a task is a regression.
+
+    Examples:
+        >>> import functools, bcl_jax
+        >>> xor = [[0, 0], [0, 1], [1, 0], [1, 1]], ["even", "odd", "odd", "even"]
+        >>> method = functools.partial(bcl_jax.ranpac, width=64, ridge=0.1)
+        >>> bcl_jax.Recipe(method=method).fit([(xor, xor)]).scores.tolist()
+        [[1.0]]
+    """
+    check_count("width", width)
+    check_count("held_out", held_out)
+    check_positive("ridge", ridge)
+
+    def project(key: jax.Array, features: int) -> Projection:
+        reservoir = Reservoir.empty(problem, held_out) if ridge is None else None
+        return Projection(jax.random.normal(key, (features, width)), reservoir, jnp.zeros(()))
+
+    def solve(state: Any, key: jax.Array) -> ClosedFormState:
+        weights, moments, head, projection = state
+        chosen: chex.Numeric | None = ridge
+        if chosen is None:
+            reservoir, batch = projection.held_out, projection.held_out.examples
+            inputs = _features(problem, from_model, weights, problem.inputs(batch.x))
+            ranks = jnp.argsort(shuffled(key, reservoir.size, held_out))
+            count = jnp.minimum(_HELD_OUT_SHARE * reservoir.offered, reservoir.size)
+            held = (ranks + 1 <= count).astype(float)
+            classes = problem.scenario.units(batch)
+            chosen = _best_ridge(moments, _projected(inputs, projection), classes, held)
+        return state._replace(
+            head=head._replace(kernel=ridge_head(moments, chosen)),
+            projection=projection._replace(ridge=jnp.asarray(chosen, float)),
+        )
+
+    return _closed_form("ranpac", problem, from_model, solve, project=project)

@@ -1,0 +1,204 @@
+"""A pretrained transformer that trains in JAX. torchax traces transformers' own implementation."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.data.encoders import Encoder, model_of
+from bcl_jax.data.pretrained import Pretrained, check_installed
+from bcl_jax.data.tokens import PADDING, TOKENS
+from bcl_jax.models.mlp import Linear
+from bcl_jax.models.network import FEATURES
+
+Arrays = Mapping[str, jax.Array]
+
+
+class _Bridge(NamedTuple):
+    weights: Arrays
+    """The parameters and buffers. Programs close over those that are frozen, so runs share them."""
+    parameters: tuple[str, ...]
+    """Their names in the order of the pass, without the pooler's, which nothing reads."""
+    layers: dict[str, str]
+    """The path of the embeddings and of each block."""
+    dense: dict[str, tuple[int, int]]
+    """Each dense layer's numbers of outputs and inputs."""
+    forward: Callable[..., tuple[jax.Array, Arrays]]
+    """`(weights, adapters, offsets, inputs) → features, each layer's output`"""
+
+
+def _layers(model: Pretrained) -> dict[str, str]:
+    import torch
+
+    network = model.network
+    depth = getattr(network.config, "num_hidden_layers", -1)
+    stacks = [
+        path
+        for path, module in network.named_modules()
+        if isinstance(module, torch.nn.ModuleList) and len(module) == depth
+    ]
+    if not (stacks and hasattr(network, "embeddings")):
+        raise UserError(
+            f"{model.source} can give features, but cannot train. That needs a transformer such as "
+            "BERT, RoBERTa, ViT or DINOv2."
+        )
+    return {"embeddings": "embeddings"} | {f"block_{n}": f"{stacks[0]}.{n}" for n in range(depth)}
+
+
+def _forward(
+    model: Pretrained, weights: Arrays, adapters: Any, offsets: Arrays, inputs: jax.Array
+) -> tuple[jax.Array, Arrays]:
+    import torch
+    import torchax
+
+    bridge, network, outputs = torchax.default_env(), model.network, {}
+
+    def adapt(path: str, module: Any, arguments: Any, output: Any) -> Any:
+        x, (down, up) = bridge.t2j_iso(arguments[0]), adapters[path]
+        return output + bridge.j2t_iso(x @ down @ up)
+
+    def shift(name: str, module: Any, arguments: Any, output: Any) -> Any:
+        first, *rest = output if isinstance(output, tuple) else [output]
+        outputs[name] = bridge.t2j_iso(first)
+        shifted = bridge.j2t_iso(outputs[name] + offsets[name]) if name in offsets else first
+        return (shifted, *rest) if isinstance(output, tuple) else shifted
+
+    hooks = [(path, functools.partial(adapt, path)) for path in adapters]
+    hooks += [(path, functools.partial(shift, name)) for name, path in _layers(model).items()]
+    handles = [network.get_submodule(path).register_forward_hook(hook) for path, hook in hooks]
+    mask = None if model.sees_images else inputs != PADDING
+    inputs = jnp.moveaxis(inputs, -1, 1) if mask is None else jnp.where(mask, inputs, model.pad_id)
+    try:
+        # PyTorch's code relies on broadcasting, and asks for int64 where JAX has int32.
+        with bridge, torch.no_grad(), jax.numpy_rank_promotion("allow"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Explicitly requested dtype")
+            tensors, arguments = bridge.j2t_iso((dict(weights), model.arguments(inputs, mask)))
+            hidden = torch.func.functional_call(network, tensors, (), arguments).last_hidden_state
+    finally:
+        for handle in handles:
+            handle.remove()
+    return model.pooled(bridge.t2j_iso(hidden), mask), outputs
+
+
+@functools.lru_cache(maxsize=4)
+def _bridge(model: Pretrained) -> _Bridge:
+    check_installed("torchax")
+    os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")  # torchax would turn it on.
+    import torch
+
+    network = model.network
+    tensors = dict(network.named_parameters()) | dict(network.named_buffers())
+    with jax.ensure_compile_time_eval():  # The first use may lie inside a trace.
+        weights = {name: jnp.asarray(own.cpu().numpy()) for name, own in tensors.items()}
+    parameters = tuple(name for name, _ in network.named_parameters() if "pooler" not in name)
+    dense = {
+        path: (module.out_features, module.in_features)
+        for path, module in network.named_modules()
+        if isinstance(module, torch.nn.Linear)
+    }
+    # A method makes many passes, and `jit` traces the slow bridge once for all of one shape.
+    forward = jax.jit(functools.partial(_forward, model))
+    return _Bridge(weights, parameters, _layers(model), dense, forward)
+
+
+class _Tap(nn.Module):
+    """Stands for a layer of the transformer, so that player 1 can name it."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x
+
+
+class Backbone(nn.Module):
+    """A pretrained text or image transformer, and a linear head on its features.
+
+    All of it trains, or its last blocks, or low-rank adapters (Hu et al. 2021, arXiv:2106.09685):
+
+        W·x + B·A·x,  with W frozen, and B = 0 at the start
+
+    What does not train is in no run's state and no file, and all seeds share it. Dropout is off.
+    Its layers are "embeddings", "block_0" and so on. See docs/pretrained.md.
+
+    Attributes:
+        outputs: the number of logits, which is `Scenario.outputs`.
+        encoder: the data's `Encoder`, with `features=False`. A config takes it from `data.encoder`.
+        blocks: trains only this many of the last blocks. 0 leaves the head alone to train.
+        rank: if above 0, each dense layer of those blocks trains an adapter of this rank instead.
+
+    Examples:
+        >>> import functools, bcl_jax
+        >>> encoder = bcl_jax.Encoder("sentence-transformers/all-MiniLM-L6-v2", features=False)
+        >>> recipe = bcl_jax.Recipe(functools.partial(bcl_jax.Backbone, encoder=encoder, rank=8))
+        >>> recipe.model(77).rank
+        8
+    """
+
+    outputs: int
+    encoder: Encoder | None = None
+    blocks: int | None = None
+    rank: int = 0
+
+    def _trainable(self, bridge: _Bridge) -> tuple[dict[str, jax.Array], dict[str, Any]]:
+        """The pretrained weights that train, and the adapters."""
+        blocks = list(bridge.layers.values())[1:]
+        check_count("model.rank", self.rank, 0, 1024)
+        if self.blocks is not None:
+            check_count("model.blocks", self.blocks, 0, len(blocks))
+            blocks = blocks[len(blocks) - self.blocks :]
+        inside, down = tuple(f"{path}." for path in blocks), nn.initializers.lecun_normal()
+        if self.rank:
+            return {}, {
+                path: (
+                    self.param(f"{path}.down", down, (fan_in, self.rank)),
+                    self.param(f"{path}.up", nn.initializers.zeros, (self.rank, fan_out)),
+                )
+                for path, (fan_out, fan_in) in bridge.dense.items()
+                if path.startswith(inside)
+            }
+        names = [n for n in bridge.parameters if self.blocks is None or n.startswith(inside)]
+        return {n: self.param(n, lambda key, n=n: bridge.weights[n]) for n in names}, {}
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if not isinstance(self.encoder, Encoder):
+            raise UserError("Give Backbone the data's encoder, as Encoder(name, features=False).")
+        model = model_of(self.encoder)
+        if (x.ndim, x.dtype == TOKENS) != ((4, False) if model.sees_images else (2, True)):
+            raise UserError(
+                f"{model.source} takes {'images' if model.sees_images else 'token ids'}, not "
+                f"{x.dtype}{list(x.shape[1:])}. Give the data an Encoder with features=False."
+            )
+        bridge = _bridge(model)
+        trained, adapters = self._trainable(bridge)
+        # Under `compute_dtype` parameters arrive rounded, and the frozen ones must follow.
+        scale = self.param("scale", nn.initializers.ones, ())
+        weights = {
+            name: own.astype(scale.dtype) if own.dtype == np.float32 else own
+            for name, own in bridge.weights.items()
+        }
+        forward = functools.partial(bridge.forward, weights | trained, adapters)
+        features, outputs = forward({}, x)
+        offsets = {}
+        for name in bridge.layers:
+            output = jax.lax.stop_gradient(outputs[name])
+            if (tapped := _Tap(name=name)(output)) is not output:
+                offsets[name] = tapped - output
+        if offsets:  # The compiler drops what is then unused of the first pass.
+            features = forward(offsets, x)[0]
+        self.sow("intermediates", FEATURES, features)
+        # A head's initial weights suit entries of about 1, and not a length of 1.
+        gain = features.shape[1] ** 0.5 if model.unit_length else 1
+        return Linear(self.outputs, name="head")(gain * scale * features)
+
+
+def check_backbone(model: object, encoder: Encoder | None) -> None:
+    """Refuses data that another model's tokenizer or preprocessing made."""
+    own = model.encoder if isinstance(model, Backbone) else None
+    if isinstance(own, Encoder) and encoder and model_of(own).sha256 != model_of(encoder).sha256:
+        raise UserError(f"The Backbone is {own.source}, but {encoder.source} encoded the data.")

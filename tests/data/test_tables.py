@@ -1,0 +1,155 @@
+"""Tables as people save them, and other libraries' data sets, give the clean result."""
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+import bcl_jax as bj
+from bcl_jax.data.dataset import as_dataset, fingerprint
+from bcl_jax.data.readers.tables import read_tables
+from bcl_jax.data.tables import as_pairs
+
+FRAME = pd.DataFrame(
+    {"mass": np.arange(12) / 4, "legs": [2, 4] * 6, "label": ["old hen", "café cat"] * 6}
+)
+CSV = FRAME.to_csv(index=False)
+CLEAN = bj.Dataset((FRAME[["mass", "legs"]], FRAME.label))
+
+
+def load(tmp_path, text, name="pets.csv", **options):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return bj.load_dataset(tmp_path / name, **options)
+
+
+SAVED = {
+    "plain": CSV,
+    "byte-order mark and CRLF": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "CR": CSV.replace("\n", "\r"),
+    "semicolons and decimal commas": FRAME.to_csv(index=False, sep=";", decimal=","),
+    "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
+    "tabs": FRAME.to_csv(index=False, sep="\t"),
+    "a title": 'The "label, of pets\nlabel,,\n\n' + CSV,
+    "empty rows and columns": CSV.replace("\n", ",,\n,,,,\n\n"),
+    "an index": FRAME.to_csv(),
+    "spaces": CSV.replace(",", " , ").replace("old hen", "old\xa0 hen "),
+    "letter case": CSV.replace("label", "Label").replace("old hen", "Old Hen", 1),
+    "decomposed letters": CSV.replace("é", "e\u0301", 2),
+    "a repeated header": CSV.replace("\n1.0,", "\nmass,legs,label\n1.0,"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path, form):
+    data = load(tmp_path, SAVED[form])
+    assert (fingerprint(data), data.columns) == (fingerprint(CLEAN), CLEAN.columns)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CSV.replace("label", "labels"), "Did you mean labels"),
+        (CSV.encode("cp1252"), "Line 3 of .* is not UTF-8"),
+        (
+            "Pets\n" + CSV.replace("0.5,2,old hen", "0.5,2,"),
+            "Row 5 .* nothing in the column 'label'",
+        ),
+        (CSV.replace("0.5,", ","), "Row 4 .* nothing in the column 'mass'"),
+        (CSV.replace("0.5,", "n/a,"), "Row 4 .* holds 'n/a' in 'mass', which is no number. Fix"),
+        (CSV.replace("0.5,2,old hen", "0.5,2,old, hen"), "in line 4, saw 4. Put cells"),
+        ("a;label\n1.250;x\n7;x\n", "'1.250' in 'a', where '.' could mark thousands"),
+        ('a,label\n"1,250",x\n7,x\n', "'1,250' in 'a', where ',' could mark thousands"),
+        ("a,label\n1,y\n2,Y\n", "'y' and 'Y' could be one class or two"),
+        ("a,label,label\n1,x,x\n", "2 columns 'label'"),
+        ("text,label\nhi,x\nho,x\n", "For texts, name a model in data.encoder"),
+        ('a\tlabel\n"1\tx\n2"\tx\n', "Row 2 .* opens a quote"),
+        ("a,label\n", "has no rows"),
+        ("", "needs a header"),
+    ],
+)
+def test_an_ambiguous_or_broken_table_names_the_cause(tmp_path, text, message):
+    with pytest.raises(bj.UserError, match=f"(?s){message}"):
+        load(tmp_path, text)
+
+
+def texts_of(tmp_path, text, inputs=None):
+    (tmp_path / "a.csv").write_text(text)
+    frames = {"training": read_tables(tmp_path, "label")[0]}
+    x, y = as_pairs(frames, None, inputs, encoded=True, tokens=False, regression=False)["training"]
+    return x, list(y)
+
+
+def test_texts_stay_as_they_were_written(tmp_path):
+    text = 'id,text,label\n1,NA,007\n2,"a, ""b""\n\nc",7\n3,12,None\n4,=A1,7\n'
+    assert texts_of(tmp_path, text) == (
+        ["NA", 'a, "b"\n\nc', "12", "=A1"],
+        ["007", "7", "None", "7"],
+    )
+
+
+def test_several_columns_of_text_must_be_named_and_are_then_joined(tmp_path):
+    text = "subject,body,label\nHi,my card,3.0\n,lost,10\n"
+    with pytest.raises(bj.UserError, match=r"2 could\. Name it in data\.inputs"):
+        texts_of(tmp_path, text)
+    assert texts_of(tmp_path, text, ["subject", "body"]) == (["Hi\nmy card", "lost"], [3, 10])
+    with pytest.raises(bj.UserError, match="both an input and the label"):
+        texts_of(tmp_path, text, ["body", "Label"])
+
+
+def test_a_folder_has_a_table_for_each_split_in_any_format(tmp_path):
+    FRAME[:6].to_parquet(tmp_path / "train-00000-of-00002.parquet")
+    FRAME[6:10].to_parquet(tmp_path / "train-00001-of-00002.parquet")
+    test = FRAME[10:].assign(label=FRAME.label.str.upper()).iloc[:, ::-1]
+    (tmp_path / "Test.TSV").write_text(test.to_csv(sep="\t"), encoding="utf-8")
+    data, x = bj.load_dataset(tmp_path), FRAME[["mass", "legs"]]
+    expected = bj.Dataset((x[:10], FRAME.label[:10]), (x[10:], FRAME.label[10:]))
+    assert fingerprint(data) == fingerprint(expected)
+    with pytest.raises(bj.UserError, match="has a test split"):
+        bj.load_dataset(tmp_path, test_fraction=0.5)
+
+
+def test_a_column_of_paths_is_read_from_the_tables_folder(tmp_path):
+    (tmp_path / "photos").mkdir()
+    for n in range(4):
+        Image.new("RGB", (5 + n, 6), (n, 9, 0)).save(tmp_path / "photos" / f"{n}.png")
+    rows = "".join(f"{n},photos\\{n}.png,{n % 2}\n" for n in range(4))
+    data = load(tmp_path, f"id,file,label\n{rows}", image_size=2, test_fraction=0.5)
+    for x, y in data.train, data.test:
+        assert (x.shape, (x[:, 0, 0, 0] % 2).tolist()) == ((2, 2, 2, 3), y.tolist())
+
+
+def test_frames_and_hugging_face_data_sets_are_tables():
+    names = datasets.ClassLabel(names=["old hen", "café cat"])
+    hub = datasets.Dataset.from_pandas(FRAME.assign(label=[0, 1] * 6)).cast_column("label", names)
+    for table in FRAME, hub, datasets.DatasetDict(train=hub):
+        assert fingerprint(as_dataset(table)) == fingerprint(CLEAN)
+    data = bj.Dataset(hub.select([3, 0]), hub.select([1]), inputs="mass")
+    assert (data.train.x.tolist(), data.test.y.tolist()) == ([[0.75], [0.0]], ["café cat"])
+    assert bj.Dataset(FRAME, FRAME, label="mass", inputs="legs", regression=True).test.y[1] == 0.25
+
+
+def test_images_of_pytorch_and_hugging_face_get_their_channels_last():
+    x, y = np.random.default_rng(0).integers(0, 256, (4, 6, 5, 3), np.uint8), np.arange(4) % 2
+    tensors = torch.utils.data.TensorDataset(torch.tensor(x).permute(0, 3, 1, 2), torch.tensor(y))
+    hub = datasets.Dataset.from_dict({"image": list(map(Image.fromarray, x)), "label": y})
+    for form in tensors, hub:
+        np.testing.assert_equal(tuple(bj.Dataset(form, form).train), (x, y))
+
+
+def test_of_a_pair_alone_a_share_of_each_class_is_held_out():
+    x, y = np.arange(30.0), np.repeat([0, 1], [20, 10])
+    data = bj.Dataset((x, y), test_fraction=0.1)
+    assert (data.test.y.tolist(), sorted([*data.train.x.flat, *data.test.x.flat])) == (
+        [0, 0, 1],
+        [*x],
+    )
+    stream = bj.task_stream([(x, y)])
+    assert (stream.sizes, stream.test_sizes) == ((24,), (6,))
+
+
+def test_a_later_label_that_differs_in_case_alone_gets_a_warning():
+    trained = bj.Recipe(method=bj.ncm).fit([FRAME])
+    with pytest.warns(UserWarning, match="'Old hen' becomes a new class beside 'old hen'"):
+        assert len(trained.learn([FRAME.assign(label="Old hen")]).labels()) == 3

@@ -1,0 +1,117 @@
+"""The methods without gradients equal NumPy, in float64, on all the examples at once."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+import toys
+
+import bcl_jax as bj
+from bcl_jax.methods import closed_form
+
+RNG = np.random.default_rng(0)
+# Class 0 spans two chunks. The offset makes G as badly conditioned as real features do.
+Y = RNG.permutation(np.repeat(np.arange(4), [600, 40, 25, 7]))
+X = (5 + RNG.normal(size=(4, 6))[Y] + RNG.normal(size=(len(Y), 6))).astype(np.float32)
+QUERIES, HOT = X[::30] + np.float32(0.1), np.eye(4)[Y]
+MEANS = HOT.T @ X.astype(float) / HOT.sum(0)[:, None]
+RANPAC = functools.partial(bj.ranpac, width=200)
+
+
+def pair(rows):
+    return X[rows], Y[rows]
+
+
+def fit(method, rows=Y < 2, **fields):
+    """Two tasks, of which the second arrives later."""
+    recipe = bj.Recipe(method=method, normalize=False, **fields)
+    return recipe.fit([(pair(rows), pair(rows))]).learn([pair(~rows)])
+
+
+def logits(trained):
+    columns = [trained.output_labels().index(label) for label in range(4)]
+    return trained.outputs(QUERIES)[:, columns]
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def hidden(trained, x):
+    return np.maximum(x.astype(float) @ np.asarray(trained.state.projection.matrix), 0)
+
+
+def ridge_regression(h, y, ridge):
+    return np.linalg.solve(h.T @ h + ridge * np.eye(h.shape[1]), h.T @ y)
+
+
+def test_ncm_gives_the_cosine_with_each_class_mean():
+    np.testing.assert_allclose(logits(fit(bj.ncm)), unit(QUERIES) @ unit(MEANS).T, atol=1e-6)
+
+
+def test_slda_is_lda_although_classes_come_back_and_epochs_repeat():
+    residuals = X - MEANS[Y]
+    kernel = MEANS @ np.linalg.inv(0.9 * residuals.T @ residuals / len(Y) + 0.1 * np.eye(6))
+    trained = fit(functools.partial(bj.slda, shrinkage=0.1), np.arange(len(Y)) < 90, epochs=3)
+    expected = QUERIES @ kernel.T - 0.5 * (kernel * MEANS).sum(1)
+    np.testing.assert_allclose(logits(trained), expected, rtol=1e-5)
+
+
+def test_ranpac_is_ridge_regression_where_plain_float32_is_not():
+    trained = fit(functools.partial(RANPAC, ridge=0.1))
+    h, queries = hidden(trained, X), hidden(trained, QUERIES)
+    expected = queries @ ridge_regression(h, HOT, 0.1)
+    np.testing.assert_allclose(logits(trained), expected, atol=1e-3)
+    single = h.astype(np.float32)
+    plain = np.linalg.solve(single.T @ single + np.float32(0.1) * np.eye(200, dtype="f"), h.T @ HOT)
+    assert np.abs(queries @ plain - expected).max() > 1e-3
+
+
+def test_ranpac_fits_all_examples_at_the_ridge_that_it_chose():
+    trained = fit(RANPAC)
+    head = ridge_regression(hidden(trained, X), HOT, float(trained.state.projection.ridge))
+    np.testing.assert_allclose(logits(trained), hidden(trained, QUERIES) @ head, atol=1e-3)
+
+
+def test_the_ridge_is_the_best_on_examples_that_its_head_never_saw():
+    h = np.maximum((X - 5.0) @ np.random.default_rng(1).normal(size=(6, 400)), 0)
+    held = (np.arange(len(Y)) % 5 == 0) | (Y == 3)  # One class is held out whole.
+    ridges = np.mean(np.sum(h**2, axis=0)) * 10.0 ** np.arange(-4, 2)
+    errors = [
+        np.sum((h[held] @ ridge_regression(h[~held], HOT[~held], ridge) - HOT[held]) ** 2)
+        for ridge in ridges
+    ]
+    assert 0 < np.argmin(errors) < 5
+
+    @jax.jit
+    def chosen(h):
+        empty = closed_form.Moments(np.zeros(4), np.zeros((4, 400)), np.zeros((400, 400)))
+        return closed_form._best_ridge(empty.add(h, Y, np.ones(len(Y))), h, Y, held.astype(float))
+
+    assert chosen(h) == pytest.approx(ridges[np.argmin(errors)], rel=1e-4)
+
+
+def test_from_model_reads_the_last_hidden_layer():
+    trained = fit(functools.partial(bj.ncm, from_model=True), model=toys.SmallMLP)
+    layer = trained.weights.params["hidden_0"]
+    train, queries = (
+        np.maximum(x @ layer["kernel"].T + layer["bias"][None], 0) for x in (X, QUERIES)
+    )
+    np.testing.assert_allclose(logits(trained), unit(queries) @ unit(HOT.T @ train).T, atol=1e-6)
+
+
+def test_a_grid_varies_the_ridge_under_vmap():
+    recipe = bj.Recipe(method=functools.partial(bj.ranpac, width=20, ridge=1.0), normalize=False)
+    outcome = recipe.sweep([((X, Y), (X, Y))], grid={"method.ridge": [100.0, 1e4]})
+    for run, ridge in enumerate([100.0, 1e4]):
+        trained = outcome.trained(run)
+        expected = hidden(trained, QUERIES) @ ridge_regression(hidden(trained, X), HOT, ridge)
+        np.testing.assert_allclose(logits(trained), expected, atol=1e-4)
+
+
+def test_token_ids_are_no_features():
+    stream = bj.task_stream([bj.Dataset(*[([[1], [2]], [0, 1])] * 2, tokens=True)])
+    with pytest.raises(bj.UserError, match="needs features, not token ids"):
+        bj.slda(bj.Recipe(toys.BagOfWords).problem(stream), optax.sgd(1))

@@ -1,0 +1,128 @@
+"""A pretrained transformer in JAX. PyTorch is the reference for features and gradients."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+import torch
+import toys
+import transformers
+
+import bcl_jax as bj
+from bcl_jax.data.encoders import model_of
+from bcl_jax.models.backbone import _bridge
+from bcl_jax.models.network import Shifted
+from bcl_jax.training.compiling import trace
+
+TEXTS, LABELS = toys.texts()
+IMAGES = np.random.default_rng(0).integers(0, 256, (len(TEXTS), 24, 30, 3), np.uint8)
+KEY = jax.random.key(0)
+
+
+def set_up(folder, raw=TEXTS, image_size=None, **settings):
+    encoder = bj.Encoder(folder, features=False, image_size=image_size)
+    data = bj.Dataset((raw, LABELS), (raw, LABELS), encoder=encoder)
+    model = functools.partial(bj.Backbone, encoder=encoder, **settings)
+    return bj.Recipe(model), bj.split_stream(data, 2), data.test.x
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [("bert", None), ("roberta", None), ("vit", None), ("vit", 8), ("dinov2", 12)]
+)
+def test_its_features_are_the_references(model, kind, size):
+    raw = TEXTS if "bert" in kind else IMAGES
+    recipe, stream, x = set_up(model(kind), raw, size, rank=2)
+    problem = recipe.problem(stream)
+    features = jax.jit(lambda: problem.features(problem.init(KEY), problem.inputs(x))[2][-1])()
+    np.testing.assert_allclose(features, bj.Encoder(model(kind), image_size=size)(raw), atol=1e-4)
+
+
+def test_its_gradients_under_vmap_are_pytorchs_in_the_weights_and_the_embeddings(model):
+    recipe, stream, x = set_up(model("bert"))
+    problem, x = recipe.problem(stream), x[:3]
+
+    def cost(weights, offset):
+        return (problem.features(weights, Shifted(x, "embeddings", offset))[2][-1] ** 3).sum()
+
+    offsets = np.random.default_rng(0).normal(size=(2, 3, 12 * 16)).astype(np.float32) / 10
+    gradients = jax.jit(jax.vmap(lambda o: jax.grad(cost, (0, 1))(problem.init(KEY), o)))(offsets)
+
+    network, mask = transformers.AutoModel.from_pretrained(model("bert")), torch.tensor(x >= 0)
+    offset = torch.tensor(offsets[1], requires_grad=True)
+    network.embeddings.register_forward_hook(lambda _, __, out: out + offset.view(out.shape))
+    hidden = network(torch.tensor(x).clamp(min=0), mask).last_hidden_state
+    (((hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)) ** 3).sum().backward()
+    np.testing.assert_allclose(gradients[1][1], offset.grad, atol=1e-4)
+    for name, own in network.encoder.named_parameters("encoder"):
+        np.testing.assert_allclose(gradients[0].params[name][1], own.grad, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_adds_its_product_to_the_dense_layers_kernel(model):
+    (adapted, stream, x), (whole, *_) = (
+        set_up(model("bert"), rank=2, blocks=1),
+        set_up(model("bert")),
+    )
+    adapted, whole = adapted.problem(stream), whole.problem(stream)
+    low, full = (jax.jit(problem.init)(KEY) for problem in (adapted, whole))
+    layer, up = (
+        "encoder.layer.1.intermediate.dense",
+        np.linspace(-1, 1, 64, dtype="f").reshape(2, 32),
+    )
+    low.params[f"{layer}.up"], full.params["head"] = up, low.params["head"]
+    full.params[f"{layer}.weight"] += (low.params[f"{layer}.down"] @ up).T
+    np.testing.assert_allclose(
+        jax.jit(adapted.predict)(low, x), jax.jit(whole.predict)(full, x), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({"blocks": 0}, 0),
+        ({"blocks": 1}, 4 * 17 * 16 + 17 * 32 + 33 * 16 + 2 * 32),
+        ({"rank": 3}, 2 * 3 * (4 * 32 + 2 * 48)),
+    ],
+)
+def test_what_is_frozen_is_an_argument_that_all_seeds_share(model, settings, size):
+    recipe, stream, x = set_up(model("bert"), **settings)
+    problem = recipe.problem(stream)
+    params = jax.eval_shape(problem.init, KEY).params
+    assert sum(leaf.size for leaf in jax.tree.leaves(params)) == size + 17 * 4 + 1
+    seeds = jax.vmap(lambda key: problem.predict(problem.init(key), x))
+    shared = trace(seeds, (jax.random.split(KEY),), "cpu").weights.values()
+    words = _bridge(model_of(problem.model.encoder)).weights["embeddings.word_embeddings.weight"]
+    assert any(own is words for own in shared)
+
+
+def test_bcl_plus_trains_adapters_on_texts_and_the_saved_learner_takes_them(model, tmp_path):
+    recipe, stream, _ = set_up(model("bert"), rank=4, blocks=1)
+    method = functools.partial(
+        bj.bcl_plus, memory_size=16, updates_per_batch=1, relative_radius=0.05
+    )
+    recipe = bj.Recipe(recipe.model, method=method, optimizer=optax.adam(0.01), epochs=40)
+    trained = recipe.fit(stream)
+    assert trained.scores[-1].min() > 0.8
+    assert np.abs(trained.weights.params["encoder.layer.1.output.dense.up"]).max() > 0.01
+    trained.save(tmp_path / "pets.bcl")
+    assert recipe.load(tmp_path / "pets.bcl").evaluate(TEXTS, LABELS).accuracy == pytest.approx(
+        trained.scores[-1].mean()
+    )
+
+
+def test_it_computes_in_bfloat16_if_asked(model):
+    recipe, stream, x = set_up(model("bert"), rank=2)
+    problem = bj.Recipe(recipe.model, compute_dtype="bfloat16").problem(stream)
+    half, full = (
+        jax.jit(lambda p=p: p.predict(p.init(KEY), x))() for p in (problem, problem.in_float32)
+    )
+    assert 1e-4 < np.abs(half - full).max() < 0.1
+
+
+def test_data_of_another_encoder_is_refused(model):
+    recipe, *_ = set_up(model("bert"))
+    with pytest.raises(bj.UserError, match="encoded the data"):
+        recipe.fit(set_up(model("roberta"))[1])
+    with pytest.raises(bj.UserError, match=r"takes token ids.*features=False"):
+        recipe.fit([bj.Dataset((TEXTS, LABELS), encoder=model("bert"))])
