@@ -14,6 +14,7 @@ nav:
       - own_problem.md
       - data.md
       - models.md
+      - pretrained.md
       - callbacks.md
       - configs.md
       - sweeps.md

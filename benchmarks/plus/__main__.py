@@ -1,14 +1,16 @@
-"""python -m benchmarks.plus {search,targets,fair,online} [--workdir FOLDER] [--no-train]"""
+"""python -m benchmarks.plus STUDY [--workdir FOLDER] [--no-train]"""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from bcl_jax.cli.commands import exit_code, use_compilation_cache
-from benchmarks.plus import cells, fair, online, search, targets
+from benchmarks.plus import cells, fair, online, pretrained, search, targets
 
-STUDIES = {"search": search, "targets": targets, "fair": fair, "online": online}
+STUDIES: dict[str, Any] = {"search": search, "targets": targets, "fair": fair, "online": online}
+STUDIES |= pretrained.STUDIES
 
 
 def main(argv: Sequence[str] | None = None) -> int:

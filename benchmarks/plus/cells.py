@@ -1,5 +1,6 @@
 """Runs that are kept in named folders, and the figures that tables take from them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
 import bcl_jax
-from bcl_jax.common.results import Choice, Results
+from bcl_jax.common.results import Choice, Results, RunRecord
 from bcl_jax.experiment.config import Settings, update
 from bcl_jax.experiment.identity import config_results
 from bcl_jax.report.error_bars import Errors, mean_and_error
@@ -69,6 +70,21 @@ def format_key(key: str) -> str:
 def format_accuracy(results: Results | None) -> str:
     """The mean ± population standard deviation over seeds."""
     return _mean_and_error(accuracies(results), "std") if results else NOT_RUN
+
+
+def format_validation(run: RunRecord) -> str:
+    return "diverged" if run["validation"] is None else rounded(100 * run["validation"])
+
+
+def format_trials(
+    results: Results | None, fixed: Settings, key: str, values: Sequence[object]
+) -> list[str]:
+    """The validation accuracy at each value of `key`, among the trials with the `fixed` values."""
+    runs = [
+        r for r in (results["runs"] if results else []) if fixed.items() <= r["overrides"].items()
+    ]
+    scores = {run["overrides"][key]: format_validation(run) for run in runs}
+    return [scores.get(value, NOT_RUN) for value in values]
 
 
 def format_difference(one: Results | None, other: Results | None) -> str:

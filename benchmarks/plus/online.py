@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bcl_jax.common.results import Results, RunRecord
+from bcl_jax.common.results import Results
 from bcl_jax.experiment.config import Settings
 from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.rounding import rounded
@@ -106,17 +106,12 @@ def _accuracy(workdir: Path) -> str:
     return markdown_grid(rows)
 
 
-def _validation(run: RunRecord) -> str:
-    return "diverged" if run["validation"] is None else rounded(100 * run["validation"])
-
-
 def _trials(workdir: Path) -> str:
     rows = [["Method", "Setting", *(f"Learning rate {rate}" for rate in LEARNING_RATES)]]
     for name, (_, _, key, values) in METHODS.items():
-        runs = results["runs"] if (results := _finished(trials(workdir, name))) else []
-        scores = {(run["overrides"][key], run["overrides"][RATE]): _validation(run) for run in runs}
+        results = _finished(trials(workdir, name))
         for value in values:
-            own = [scores.get((value, rate), cells.NOT_RUN) for rate in LEARNING_RATES]
+            own = cells.format_trials(results, {key: value}, RATE, LEARNING_RATES)
             rows.append([name, f"{cells.format_key(key)} {value}", *own])
     return markdown_grid(rows)
 
@@ -126,7 +121,8 @@ def _ablations(workdir: Path) -> str:
     for name, changes in ABLATIONS.items():
         results = _finished(ablation(workdir, name))
         listed = ", ".join(f"{cells.format_key(key)} {value}" for key, value in changes.items())
-        rows.append([name, listed, _validation(results["runs"][0]) if results else cells.NOT_RUN])
+        score = cells.format_validation(results["runs"][0]) if results else cells.NOT_RUN
+        rows.append([name, listed, score])
     return markdown_grid(rows)
 
 

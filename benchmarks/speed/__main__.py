@@ -5,6 +5,7 @@ python -m benchmarks.speed --against CHECKOUT
 python -m benchmarks.speed --convolutions
 python -m benchmarks.speed --online
 python -m benchmarks.speed --later-tasks
+python -m benchmarks.speed --memory
 """
 
 import argparse
@@ -34,6 +35,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--online", action="store_true", help="only time online CIFAR's updates")
     parser.add_argument("--later-tasks", action="store_true", help="only time Trained.learn")
+    parser.add_argument("--memory", action="store_true", help="only measure it, on mapped data")
     arguments = parser.parse_args()
     # The imports come only now, so that only the comparison with PyTorch needs it.
     if arguments.against:
@@ -52,6 +54,10 @@ if __name__ == "__main__":
         from benchmarks.speed.later_tasks import later_tasks_table
 
         print(later_tasks_table())
+    elif arguments.memory:
+        from benchmarks.speed.memory import memory_table
+
+        print(memory_table())
     elif arguments.avalanche is None:
         from benchmarks.speed.measure import measure
 

@@ -1,0 +1,103 @@
+"""Methods with and without gradients on pretrained features, and a backbone that trains."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from bcl_jax.common.results import Results
+from bcl_jax.experiment.config import Settings
+from bcl_jax.report.markup import markdown_grid
+from bcl_jax.report.rounding import rounded
+from benchmarks.plus import cells
+from benchmarks.plus.sweeps import ASCENT, RATE, TEACHING, TRIAL
+
+TEST = {"seeds": 3}
+RELATIVE = "method.relative_radius"
+LEARNING_RATES = (0.0003, 0.001, 0.003)
+WITHOUT_GRADIENTS = "ncm", "slda", "ranpac"
+
+
+class Tuned(NamedTuple):
+    method: str
+    settings: Settings
+    """It states all that any trial tunes, so that no shipped value moves the runs."""
+    key: str
+    values: list[object]
+
+
+_PLUS = {RATE: 0.001, RELATIVE: 0.05, TEACHING: 0.35}
+TUNED = {
+    "bcl_plus": Tuned("bcl_plus", _PLUS, RELATIVE, [0.02, 0.05, 0.15]),
+    "bcl_plus, no player 1": Tuned("bcl_plus", _PLUS | {ASCENT: 0}, TEACHING, [0.1, 0.35, 0.7]),
+    "derpp": Tuned("derpp", {RATE: 0.001, "method.alpha": 0.1}, "method.alpha", [0.03, 0.1, 0.5]),
+}
+
+
+class Study(NamedTuple):
+    """Frozen features of a pretrained model, with equal tuning for the methods with gradients."""
+
+    name: str
+    config: str
+    adapted: Mapping[str, Settings]
+    """The runs that train the backbone."""
+
+    def _cell(self, workdir: Path, variant: str, settings: Settings, *words: str) -> cells.Cell:
+        config = cells.configured(f"{self.config}:{variant}", settings)
+        return cells.folder(workdir, self.name, *words), config
+
+    def trials(self, workdir: Path, name: str) -> cells.Cell:
+        method, settings, key, values = TUNED[name]
+        sweep = {"sweep": {RATE: list(LEARNING_RATES), key: values}}
+        return self._cell(workdir, method, {**settings, **TRIAL, **sweep}, name, "trials")
+
+    def tests(self, workdir: Path, name: str) -> cells.Cell | None:
+        if name in WITHOUT_GRADIENTS:
+            return self._cell(workdir, name, TEST, name, "tests")
+        if name in self.adapted:
+            return self._cell(workdir, "bcl_plus,adapters", self.adapted[name], name, "tests")
+        if not (choice := cells.choice(*self.trials(workdir, name))):
+            return None
+        settings = {**TUNED[name].settings, **choice["overrides"], **TEST}
+        return self._cell(workdir, TUNED[name].method, settings, name, "tests")
+
+    @property
+    def _names(self) -> list[str]:
+        return [*WITHOUT_GRADIENTS, *TUNED, *self.adapted]
+
+    def plan(self, workdir: Path) -> Iterator[cells.Cell]:
+        """The folders to fill, in order: the later ones depend on what the trials chose."""
+        yield from (self.trials(workdir, name) for name in TUNED)
+        yield from filter(None, (self.tests(workdir, name) for name in self._names))
+
+    def _accuracy(self, workdir: Path) -> str:
+        rows = [["Method", "Accuracy", "Stored MB", "Seconds"]]
+        for name in self._names:
+            cell = self.tests(workdir, name)
+            results: Results | None = cell and cells.finished(*cell)
+            rows.append([name, cells.format_accuracy(results), "", ""])
+            if results:
+                stored = results["runs"][0]["stored_bytes"] / 1e6
+                rows[-1][2:] = rounded(stored), f"{cells.seconds(results):.1f}"
+        return markdown_grid(rows)
+
+    def _trials(self, workdir: Path) -> str:
+        rows = [["Method", "Setting", *(f"Learning rate {rate}" for rate in LEARNING_RATES)]]
+        for name, (_, _, key, values) in TUNED.items():
+            results = cells.finished(*self.trials(workdir, name))
+            for value in values:
+                own = cells.format_trials(results, {key: value}, RATE, LEARNING_RATES)
+                rows.append([name, f"{cells.format_key(key)} {value}", *own])
+        return markdown_grid(rows)
+
+    def tables(self, workdir: Path) -> dict[str, str]:
+        return {self.name: self._accuracy(workdir), f"{self.name}_trials": self._trials(workdir)}
+
+
+_ADAPTED: dict[str, Settings] = {
+    "bcl_plus, adapters": {},
+    "bcl_plus, adapters, no player 1": {ASCENT: 0},
+}
+STUDIES = {
+    "banking77": Study("banking77", "banking77", _ADAPTED),
+    "cifar100": Study("cifar100", "scifar100_pretrained", {}),
+}
