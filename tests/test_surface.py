@@ -17,7 +17,11 @@ def test_the_released_surface_holds(release, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     released, now = json.loads(release.read_bytes()), surface()
     changed = {k: (v, now.get(k)) for k, v in released.items() if now.get(k) != v}
-    assert {k: v for k, v in changed.items() if k not in GROWING} == {}
+    # An argument may gain a default, if it keeps its place.
+    relaxed = {
+        k for k, (was, new) in changed.items() if was == f"{str(new).split(',')[0]}, required"
+    }
+    assert {k: v for k, v in changed.items() if k not in GROWING | relaxed} == {}
     demanded = [
         name
         for name, what in now.items()

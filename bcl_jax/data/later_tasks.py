@@ -112,9 +112,8 @@ def with_earlier_labels(stream: Stream) -> Stream:
 
 def with_room(stream: Stream, room: Room) -> Stream:
     """`stream` with all of its arrays padded, so that streams of similar size share programs."""
-    parts = dict(stream._parts) | {
+    parts = {
         name: Part(padded_rows(inputs, room(f"{name} inputs", len(inputs))), tasks)
         for name, (inputs, tasks) in stream._parts.items()
-        if name != "training"  # Each of those tasks is padded as it goes to the device.
     }
     return dataclasses.replace(stream, _parts=parts, _room=room)

@@ -23,7 +23,7 @@ from bcl_jax.data.dataset import Dataset, Split, as_dataset
 from bcl_jax.data.encoders import encoder_of, pixel_moments
 from bcl_jax.data.inputs import WHITE, alike, check_images, conform, moments
 from bcl_jax.data.labels import RECURRING_REMEDY, Head, Label, labels_recur, places, target_columns
-from bcl_jax.data.mapped import join_rows, pieces, take_rows
+from bcl_jax.data.mapped import Rows, is_mapped, join_rows, pieces, take_rows
 from bcl_jax.data.one_hot import check_one_hot_tasks
 from bcl_jax.data.tables import is_table
 from bcl_jax.data.tasks import Task, Transform
@@ -204,7 +204,7 @@ class Stream:
         capacity = max(sum(len(part.tasks[t].rows) for t in group) for group in groups)
         capacity = room_for(self, f"{name} task", capacity)
         width = self._columns or target_columns(self.heads)
-        transform, places = put((self.transform(seed), np.arange(capacity, dtype=np.int32)))
+        transform = put(self.transform(seed))
         whole = functools.cache(lambda: put(np.asarray(part.inputs)))
 
         def task(group: range) -> Task:
@@ -212,11 +212,13 @@ class Stream:
             columns = [np.concatenate(column) for column in zip(*own, strict=True)]
             rows, *padded = (padded_rows(column, capacity) for column in columns)
             # Permuted tasks all have all rows, so one copy on the device serves them.
-            every = np.array_equal(rows, np.arange(len(part.inputs)))
-            inputs = whole() if every else put(part.inputs[rows])
+            if not is_mapped(part.inputs) or np.array_equal(rows, np.arange(len(part.inputs))):
+                inputs = whole()
+            else:
+                inputs, rows = put(part.inputs[rows]), np.arange(capacity, dtype=np.int32)
             index, size = np.int32(start + group[-1]), np.int32(len(columns[0]))
-            index, size, labels, origins = put((index, size, *padded))
-            return Task(index, size, inputs, places, labels, origins, transform)
+            index, size, rows, labels, origins = put((index, size, rows, *padded))
+            return Task(index, size, inputs, rows, labels, origins, transform)
 
         return map(task, groups)
 
@@ -320,9 +322,17 @@ def fitted(stream: Stream, heads: Sequence[Head], example: jax.ShapeDtypeStruct)
     return dataclasses.replace(stream, _parts=parts, _columns=target_columns(heads))
 
 
-def task_bytes(stream: Stream) -> int:
-    """Those of the largest training task's inputs."""
-    return max(stream.sizes) * tree_bytes(stream.example)
+def resident_bytes(stream: Stream) -> int:
+    """Those of the training inputs on a device: all or, if they are mapped, the largest task's."""
+    inputs = stream._parts["training"].inputs
+    return max(stream.sizes) * tree_bytes(stream.example) if is_mapped(inputs) else inputs.nbytes
+
+
+def task_by_task(stream: Stream) -> Stream:
+    """`stream` with its training inputs as if mapped, so that one task at a time is on a device."""
+    inputs, tasks = stream._parts["training"]
+    lazy: Any = Rows([inputs], np.arange(len(inputs)), inputs.dtype)
+    return dataclasses.replace(stream, _parts={**stream._parts, "training": Part(lazy, tasks)})
 
 
 def is_padded(stream: Stream) -> bool:
@@ -349,7 +359,7 @@ def fingerprint(stream: Stream) -> str:
     arrays = [(part.inputs, part.tasks[: len(stream.heads)]) for part in stream._parts.values()]
     for array in jax.tree.leaves((arrays, stream.transform(0))):
         digest.update(f"{array.shape}{array.dtype}".encode())
-        for piece in pieces(array):
+        for piece in pieces(array if array.ndim else array[None]):
             digest.update(piece.data)
     return digest.hexdigest()
 

@@ -60,7 +60,8 @@ class Task:
     Attributes:
         index: the task's place in the stream, counted from 0.
         size: its number of examples.
-        inputs: the stored inputs, shared by all seeds.
+        inputs: the inputs of the whole data set, shared by all tasks and seeds. If that is
+            memory-mapped or too large for the device, this task's alone.
         rows: each example's row in `inputs`, padded to the largest task.
         labels: each example's entry of `Batch.y`.
         origins: each example's task, which is `index` unless the stream was merged.

@@ -21,9 +21,11 @@ from bcl_jax.data.streams import (
     check_value_range,
     fitted,
     room_for,
+    task_by_task,
 )
 from bcl_jax.learning.learner import Learner
 from bcl_jax.training.growth import Factory
+from bcl_jax.training.memory_limits import accelerator_bytes
 
 MAX_RUNS = 100_000
 Grid = Mapping[str, Sequence[float]]
@@ -219,6 +221,8 @@ def make_job(
     if problem.scenario.kind == "class" and not problem.scenario.shared_labels:
         check_new_classes(stream)
     stream = fitted(stream, problem.scenario.heads, problem.example)
+    if stream.nbytes > accelerator_bytes() / 2:
+        stream = task_by_task(stream)
     if problem.bounds is not None:
         check_value_range(stream, *problem.bounds)
     schedule = make_schedule(

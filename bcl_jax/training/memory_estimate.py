@@ -8,7 +8,7 @@ import jax
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import tree_bytes
-from bcl_jax.data.streams import task_bytes
+from bcl_jax.data.streams import resident_bytes
 from bcl_jax.training.devices import Devices, spread
 from bcl_jax.training.hosts import largest
 from bcl_jax.training.job import Job
@@ -28,7 +28,7 @@ class Footprint(NamedTuple):
     """The bytes on one device."""
 
     shared: int
-    """A task, a part of the tests, and any frozen weights."""
+    """The data that is there at once, and any frozen weights."""
     state: int
     scratch: int
     """What the hungriest program needs beside its arguments."""
@@ -75,7 +75,7 @@ def _least_footprint(job: Job) -> tuple[Footprint, int]:
     learner, key = job.learner, jax.eval_shape(lambda: jax.random.key(0))
     state, weights = jax.eval_shape(lambda key: (learner.init(key), learner.problem.init(key)), key)
     frozen = tree_bytes(learner.problem.frozen)
-    return Footprint(task_bytes(job.stream) + frozen, tree_bytes(state), 0), tree_bytes(
+    return Footprint(resident_bytes(job.stream) + frozen, tree_bytes(state), 0), tree_bytes(
         weights
     ) + frozen
 
@@ -90,7 +90,7 @@ def _refuse_if_too_large(footprint: Footprint) -> None:
 
 
 def check_state_fits(job: Job) -> None:
-    """Refuses a job if a task and one run's state exceed a device. Nothing compiles."""
+    """Refuses a job if the data and one run's state exceed a device. Nothing compiles."""
     if job.runs_at_once is None:
         _refuse_if_too_large(_least_footprint(job)[0])
     else:

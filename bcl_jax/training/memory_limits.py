@@ -54,3 +54,8 @@ def device_bytes() -> int:
     host = host_bytes() // jax.local_device_count()
     own = min((d.memory_stats() or {}).get("bytes_limit", host) for d in jax.local_devices())
     return max(int(-largest(-own)[0]), 1)
+
+
+def accelerator_bytes() -> float:
+    """The memory of this process's first device, or infinity if that is the host's."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", float("inf"))

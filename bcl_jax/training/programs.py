@@ -12,7 +12,14 @@ import optax
 
 from bcl_jax.common.pytrees import tree_bytes
 from bcl_jax.common.seeds import seed_key
-from bcl_jax.data.streams import Stream, is_padded, joined_tasks, padded_rows, room_for, task_bytes
+from bcl_jax.data.streams import (
+    Stream,
+    is_padded,
+    joined_tasks,
+    padded_rows,
+    resident_bytes,
+    room_for,
+)
 from bcl_jax.data.tasks import Batch, Task, Transform, in_arrival_order, shuffled
 from bcl_jax.game.saddle import diagnose
 from bcl_jax.learning.learner import Clock, Info, Learner, PhasedUpdate, State
@@ -110,7 +117,7 @@ def before_evaluation(job: Job, run: Run, task: jax.Array) -> Run:
 
 def _room(stream: Stream) -> int:
     """The bytes of test inputs that are on a device at once."""
-    return max(task_bytes(stream), SMALL_TESTS)
+    return max(resident_bytes(stream), SMALL_TESTS)
 
 
 class Tests(NamedTuple):
@@ -137,7 +144,7 @@ class Tests(NamedTuple):
         return cls(examples, np.pad(batches, ((0, empty), (0, 0)), constant_values=last))
 
     def fits(self, stream: Stream) -> bool:
-        """Whether all of them may stay on the device, beside a training task."""
+        """Whether all of them may stay on the device, beside the training inputs."""
         return self.examples.inputs.nbytes <= _room(stream)
 
     def parts(self, stream: Stream) -> Iterator["Tests"]:

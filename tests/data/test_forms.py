@@ -112,7 +112,7 @@ def test_every_form_of_a_task_serves_also_from_a_generator():
     keras = dict(x_train=X, y_train=Y, x_test=X[:2], y_test=Y[:2])  # noqa: C408
     forms = [keras, tuple(keras.values()), ((X, Y), (X[:2], Y[:2])), bj.Dataset((X, Y), (X, Y))]
     assert bj.task_stream(form for form in forms).sizes == (6,) * 4
-    for tasks, message in [([(X, Y)], "training and test"), (forms[-1], "list of tasks")]:
+    for tasks, message in [([(X, Y, X)], "training and test"), (forms[-1], "list of tasks")]:
         with pytest.raises(bj.UserError, match=message):
             bj.task_stream(tasks)
 

@@ -40,7 +40,7 @@ def test_dummies_in_one_split_and_labels_in_the_other(names):
 def test_classes_are_column_numbers_unless_labels_lists_the_names():
     dataset = bj.Dataset((X, HOT), (X, HOT))
     assert fingerprint(dataset) == fingerprint(bj.Dataset(*[(X.to_numpy(), Y)] * 2))
-    assert dataset.padded(0).columns == (tuple(X), tuple(WORDS))
+    assert dataset.padded(0).columns[:2] == (tuple(X), tuple(WORDS))
     assert held_out_labels(HOT, HOT, labels=HOT.columns) == WORDS[Y].tolist()
 
 

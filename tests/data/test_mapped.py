@@ -31,7 +31,8 @@ def prepared(data):
     split = bj.split_stream(data.with_validation(0.1), 3, order=range(6))
     for stream in split, bj.task_stream([data, data]):
         yield fingerprint(data), streams.fingerprint(stream), stream.moments(per_channel=True)
-    yield next(split.train_tasks(put=lambda arrays: arrays)).inputs
+    first = next(split.train_tasks(put=lambda arrays: arrays))
+    yield first.inputs[first.rows]
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
@@ -71,14 +72,17 @@ def fit(stream, workdir=None):
 
 def test_the_device_holds_one_task_however_many_there_are(tmp_path, monkeypatch):
     monkeypatch.setattr(programs, "SMALL_TESTS", 0)
-    write(tmp_path, 12, 53)
-    assert fit(bj.split_stream(bj.load_dataset(tmp_path), 12))[1] == 100 * 53 * 4
+    in_memory = write(tmp_path, 12, 53)
+    scores, held = fit(bj.split_stream(bj.load_dataset(tmp_path), 12))
+    assert held == 100 * 53 * 4
+    monkeypatch.setattr("bcl_jax.training.job.accelerator_bytes", lambda: in_memory.train.x.nbytes)
+    np.testing.assert_equal(fit(bj.split_stream(in_memory, 12)), (scores, held))
 
 
 def test_tests_in_parts_give_the_same_scores_and_confusions(tmp_path, monkeypatch):
-    data = write(tmp_path, 7, 5)
-    stream = bj.split_stream(data, 5)  # Of unlike sizes, so that batches are padded.
-    whole = fit(stream, tmp_path / "whole")[0]
+    # The tasks have unlike sizes, so that batches are padded.
+    whole = fit(bj.split_stream(write(tmp_path, 7, 5), 5), tmp_path / "whole")[0]
+    stream = bj.split_stream(bj.load_dataset(tmp_path), 5)
     monkeypatch.setattr(programs, "SMALL_TESTS", 0)
     assert len(list(programs.Tests.of(stream, "test").parts(stream))) == 2
     np.testing.assert_array_equal(fit(stream, tmp_path / "parts")[0], whole)
