@@ -21,7 +21,6 @@ LABEL = "label"
 """The column of labels, unless another is named."""
 SEMICOLONS = "semicolons"
 """Marks a frame whose file had them, as it does where a dot may stand for thousands."""
-_NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
 _TRUTHS = {"true": "1", "false": "0"}
 
 _log = logging.getLogger(__name__)
@@ -111,42 +110,51 @@ def _is_text(column: Any) -> bool:
     return all(isinstance(cell, str) for cell in column.dropna())
 
 
-def _numerals(column: Any) -> tuple[Any, np.ndarray]:
-    """A text column's cells as they would be written as numbers, and which of them are."""
-    cells = column.astype(str).str.strip().str.lower().replace(_TRUTHS).str.replace("−", "-")
-    return cells, cells.str.fullmatch(_NUMBER, na=False).to_numpy(bool)
+def _parsed(column: Any, point: str) -> Any:
+    """A text column as numbers with this mark before the decimals, and NaN where that fails."""
+    cells = column.astype(str).str.normalize("NFKC").str.strip().str.lower().replace(_TRUTHS)
+    cells, group = cells.str.replace("−", "-"), "[, ]" if point == "." else "[. ]"
+    whole, decimals = rf"(\d+|[1-9]\d?\d?({group}\d{{3}})+)", rf"[{point}]\d*"
+    valid = cells.str.fullmatch(rf"[-+]?({whole}({decimals})?|{decimals}\d)(e[-+]?\d+)?", na=False)
+    return (
+        cells.where(valid).str.replace(group, "", regex=True).str.replace(point, ".").astype(float)
+    )
+
+
+def _share_of_numbers(column: Any) -> float:
+    return max(_parsed(column, point).notna().mean() for point in ".,")
 
 
 def _numbers(column: Any, what: str, semicolons: bool) -> Any:
     """A column of numbers, with a dot or a comma before the decimals."""
     if not _is_text(column):
         return column
-    cells, numeric = _numerals(column)
 
-    def refusal(rows: np.ndarray, fault: str) -> UserError:
+    def refusal(rows: Any, fault: str) -> UserError:
         row, cell = column.index[rows.argmax()], column.iloc[rows.argmax()]
         return UserError(f"Row {row} of the {what} holds {cell[:60]!r} in {column.name!r}, {fault}")
 
-    if not numeric.all():
-        remedy = "Fix it." if numeric.mean() > 0.5 else "For texts, name a model in data.encoder."
-        raise refusal(~numeric, f"which is no number. {remedy} Or list other data.inputs.")
-    marked = {mark: cells.str.contains(mark, regex=False).to_numpy(bool) for mark in ",."}
-    for mark in ",." if semicolons or marked[","].any() else "":
-        grouped = cells.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}").to_numpy(bool)
-        if marked[mark].any() and grouped[marked[mark]].all():
-            raise refusal(
-                marked[mark],
-                f"where {mark!r} could mark thousands or decimals. Save the numbers without "
-                "separators of thousands, or with four decimals.",
-            )
-    return cells.str.replace(",", ".").astype(float)
+    dotted = _parsed(column, ".")
+    if dotted.notna().all() and not (semicolons or column.str.contains(",").any()):
+        return dotted
+    worse, best = sorted([_parsed(column, ","), dotted], key=lambda own: own.count())
+    if best.isna().any():
+        remedy = "Fix it" if best.count() > len(best) / 2 else "For texts, name a data.encoder"
+        raise refusal(best.isna(), f"which is no number. {remedy}, or list other data.inputs.")
+    if worse.notna().all() and (worse != best).any():
+        raise refusal(
+            worse != best,
+            "whose mark could stand for thousands or for decimals. Save the numbers without "
+            "separators of thousands, or with four decimals.",
+        )
+    return best
 
 
 def _kind(column: Any) -> str:
     cells = column.dropna()
     if len(cells) and all(map(is_picture, cells)):
         return "images"
-    return "texts" if _is_text(cells) and _numerals(cells)[1].sum() <= len(cells) / 2 else "numbers"
+    return "texts" if _is_text(cells) and _share_of_numbers(cells) <= 0.5 else "numbers"
 
 
 def _input_names(frame: Any, label: Any, encoded: bool, tokens: bool) -> list[str]:
@@ -170,6 +178,11 @@ def _input_names(frame: Any, label: Any, encoded: bool, tokens: bool) -> list[st
     return chosen
 
 
+def _trimmed(text: str) -> str:
+    """A path keeps its letters as its file system has them."""
+    return text.strip() if is_picture(text) else unicodedata.normalize("NFC", text.strip())
+
+
 def _inputs(frame: Any, names: Sequence[str], what: str, encoded: bool, tokens: bool) -> Any:
     columns = [_find(frame, name, what) for name in names]
     if tokens:
@@ -182,7 +195,7 @@ def _inputs(frame: Any, names: Sequence[str], what: str, encoded: bool, tokens: 
     first, *_ = columns = [_filled(column, what) for column in columns]
     single = len(columns) == 1 and (is_picture(first.iloc[0]) or np.ndim(first.iloc[0]))
     if encoded or single:
-        return [cell.strip() if isinstance(cell, str) else cell for cell in first]
+        return [_trimmed(cell) if isinstance(cell, str) else cell for cell in first]
     numbers = [_numbers(column, what, SEMICOLONS in frame.attrs).to_numpy() for column in columns]
     return import_pandas().DataFrame(dict(zip(names, numbers, strict=True)))
 

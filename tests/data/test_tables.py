@@ -59,11 +59,11 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path, form
         (CSV.replace("0.5,", ","), "Row 4 .* nothing in the column 'mass'"),
         (CSV.replace("0.5,", "n/a,"), "Row 4 .* holds 'n/a' in 'mass', which is no number. Fix"),
         (CSV.replace("0.5,2,old hen", "0.5,2,old, hen"), "in line 4, saw 4. Put cells"),
-        ("a;label\n1.250;x\n7;x\n", "'1.250' in 'a', where '.' could mark thousands"),
-        ('a,label\n"1,250",x\n7,x\n', "'1,250' in 'a', where ',' could mark thousands"),
+        ("a;label\n1.250;x\n7;x\n", "'1.250' in 'a', whose mark could stand for thousands"),
+        ('a,label\n"1,250",x\n7,x\n', "'1,250' in 'a', whose mark could stand for thousands"),
         ("a,label\n1,y\n2,Y\n", "'y' and 'Y' could be one class or two"),
         ("a,label,label\n1,x,x\n", "2 columns 'label'"),
-        ("text,label\nhi,x\nho,x\n", "For texts, name a model in data.encoder"),
+        ("text,label\nhi,x\nho,x\n", "For texts, name a data.encoder"),
         ('a\tlabel\n"1\tx\n2"\tx\n', "Row 2 .* opens a quote"),
         ("a,label\n", "has no rows"),
         ("", "needs a header"),
@@ -72,6 +72,11 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path, form
 def test_an_ambiguous_or_broken_table_names_the_cause(tmp_path, text, message):
     with pytest.raises(bj.UserError, match=f"(?s){message}"):
         load(tmp_path, text)
+
+
+@pytest.mark.parametrize("number", ["1,250.5", "1.250,5", "1\xa0250,5", "1250,5", "1.2505E3"])
+def test_thousands_are_read_where_the_decimals_tell_them_apart(tmp_path, number):
+    assert load(tmp_path, "a;label\n" + f"{number};x\n" * 2).train.x.tolist() == [[1250.5]]
 
 
 def texts_of(tmp_path, text, inputs=None):

@@ -30,6 +30,8 @@ def _header(path: Path, text: str, label: str) -> tuple[int, str]:
             if len(cells) > 1 and plain(label).casefold() in map(str.casefold, cells):
                 return number, delimiter
             widest = cells if len(widest) < 2 else widest
+    if len(widest) < 2:
+        raise UserError(f"{path} needs a header that names a column of labels and one of inputs.")
     raise UserError(
         f"{path}: {unknown('column', label, [cell[:40] for cell in widest[:40]])}\n"
         "The file needs a header, and data.label names the column of labels in it."
