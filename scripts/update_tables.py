@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.reproduction import reproduction_table
-from benchmarks.plus import fair, online, pretrained, search, targets
+from benchmarks.plus.__main__ import STUDIES
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,7 +19,7 @@ def recorded_tables() -> dict[str, str]:
         cells, workdir = reproduction.cells(benchmark), ROOT / "benchmarks/reproduction"
         comparisons = [c for cell in cells for c in reproduction.compare(cell, workdir)]
         tables[benchmark] = reproduction_table(comparisons)
-    for study in (search, targets, fair, online, *pretrained.STUDIES.values()):
+    for study in STUDIES.values():
         tables |= study.tables(ROOT / "benchmarks/plus/results")
     return tables
 

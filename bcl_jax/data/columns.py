@@ -13,6 +13,15 @@ if TYPE_CHECKING:
 Names = tuple[str, ...]
 
 
+class Source(NamedTuple):
+    """Where a task's examples stood in its table, and how the files of its images were decoded."""
+
+    label: str | None = None
+    inputs: Names = ()
+    image_size: int | None = None
+    grey: bool = False
+
+
 class Columns(NamedTuple):
     """What the columns of a task's data were called, and what encoded its inputs.
 
@@ -21,11 +30,18 @@ class Columns(NamedTuple):
         labels: the columns of one-hot labels, so that `labels[c]` names class c, or those of
             several regression targets. It is () if each example had a single label.
         encoder: what turned texts or images into the stored inputs, if anything did.
+        source: how its table and its images were read.
     """
 
     inputs: Names = ()
     labels: Names = ()
     encoder: "Encoder | None" = None
+    source: Source = Source()
+
+
+def source_of(columns: Sequence[Columns]) -> Source:
+    """That of the first task that has one."""
+    return next((own.source for own in columns if own.source != Source()), Source())
 
 
 def name_of(column: object) -> str:

@@ -10,7 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.data.columns import Columns, Names, column_names, first_names, in_order
+from bcl_jax.data.columns import (
+    Columns,
+    Names,
+    column_names,
+    first_names,
+    in_order,
+    is_numbered,
+    listing,
+    source_of,
+)
 from bcl_jax.data.encoders import (
     Encoder,
     as_encoder,
@@ -18,13 +27,15 @@ from bcl_jax.data.encoders import (
     encoder_of,
     gives_tokens,
     is_encoded,
+    marked,
 )
-from bcl_jax.data.image_files import decode_all, is_picture
+from bcl_jax.data.image_files import are_pictures, decode_all, decode_like
 from bcl_jax.data.inputs import align_inputs, alike, pad_images
 from bcl_jax.data.labels import Head, Label, clean_labels, clean_targets, places, sorted_labels
 from bcl_jax.data.mapped import pieces, take_rows
 from bcl_jax.data.one_hot import align_labels, one_hot_columns
-from bcl_jax.data.tables import as_pairs, is_table
+from bcl_jax.data.readers import named_split
+from bcl_jax.data.tables import as_pairs, is_table, table_inputs
 from bcl_jax.data.tokens import clean_tokens
 
 KERAS_NAMES = ("x_train", "y_train", "x_test", "y_test")
@@ -101,7 +112,7 @@ class Dataset:
         splits = zip(SPLIT_NAMES, (train, test, validation), strict=True)
         given = {name: split for name, split in splits if split is not None or name == "training"}
         kinds = {"encoded": encoder is not None, "tokens": tokens, "regression": regression}
-        pairs = as_pairs(given, label, inputs, **kinds)
+        pairs, source = as_pairs(given, label, inputs, **kinds)
         if any(not isinstance(pair, Sequence) or len(pair) != 2 for pair in pairs.values()):
             raise UserError("Give pairs, as in Dataset((x_train, y_train), (x_test, y_test)).")
         # The labels come first, since encoding may take an hour.
@@ -113,8 +124,14 @@ class Dataset:
         xs = {f"{name} inputs": x for name, (x, _) in pairs.items()}
         encoder = as_encoder(encoder, image_size)
         features = () if encoder or tokens else first_names(map(column_names, xs.values()))
-        self.columns = Columns(features, names, encoder)
-        stored, self._origin = _stored(xs, self.columns, tokens, image_size)
+        if not encoder and all(map(are_pictures, xs.values())):
+            stored, self._origin = _decoded(list(xs.values()), image_size), ""
+            source = source._replace(image_size=image_size, grey=stored[0].ndim == 3)
+        elif not encoder and image_size is not None:
+            raise UserError("data.image_size is for the files of images, but the inputs are none.")
+        else:
+            stored, self._origin = _stored(xs, Columns(features, names, encoder), tokens)
+        self.columns = Columns(features, names, encoder, source)
         self.splits = dict(zip(pairs, map(Split, stored, targets), strict=True))
         for name, (x, y) in self.splits.items():
             if len(x) != len(y) or y.shape[1:] != targets[0].shape[1:]:
@@ -172,35 +189,37 @@ class Dataset:
         return copy.copy(self)._set(self._moving(held, "validation"))
 
 
-def _are_pictures(x: Any) -> bool:
-    return isinstance(x, list | tuple) and bool(x) and all(map(is_picture, x))
-
-
 def stored_inputs(x: Any, what: str, columns: Sequence[Columns], tokens: bool) -> np.ndarray:
     """Inputs in the form in which the tasks with these `columns` store theirs."""
-    if (encoder := encoder_of(columns)) and not is_encoded(encoder, x):
+    encoder, source = encoder_of(columns), source_of(columns)
+    if is_table(x) and (encoder or (source.inputs and not any(own.inputs for own in columns))):
+        x = table_inputs(x, source, encoder is not None, tokens and not encoder)
+    if encoder and not is_encoded(encoder, x):
         return encoder(x)
+    if are_pictures(x):
+        return decode_like(x, source.image_size, source.grey)
     if tokens or gives_tokens(encoder):
         return clean_tokens(x, what)
     return align_inputs(x, what, columns)
 
 
+def _decoded(splits: Sequence[Sequence[Any]], size: int | None) -> list[np.ndarray]:
+    """Together, so that all have one shape."""
+    images = decode_all([picture for split in splits for picture in split], size)
+    return np.split(images, np.cumsum(list(map(len, splits)))[:-1])
+
+
 def _stored(
-    given: Mapping[str, Any], columns: Columns, tokens: bool, image_size: int | None
+    given: Mapping[str, Any], columns: Columns, tokens: bool
 ) -> tuple[list[np.ndarray], str]:
     """The splits' inputs in one shape and type, and a hash of all that an encoder was given."""
-    if not columns.encoder and all(map(_are_pictures, given.values())):
-        images = decode_all([picture for x in given.values() for picture in x], image_size)
-        return np.split(images, np.cumsum(list(map(len, given.values())))[:-1]), ""
-    if not columns.encoder and image_size is not None:
-        raise UserError("data.image_size is for the files of images, but the inputs are none.")
     inputs, origin = {}, ""
     for what, x in given.items():
         if columns.encoder and not is_encoded(columns.encoder, x):
             x, key = encode_cached(columns.encoder, x, what)
             origin += key
         inputs[what] = stored_inputs(x, what, [columns], tokens)
-    return alike(inputs), origin
+    return [marked(x) if columns.encoder else x for x in alike(inputs)], origin
 
 
 def held_out(
@@ -211,6 +230,10 @@ def held_out(
         raise UserError(f"The {what} fraction must lie between 0 and 1, not be {fraction}.")
     present, counts = np.unique(classes, return_counts=True)
     quotas = np.maximum(np.round(fraction * counts), 1)
+    if what == "test" and (single := counts == 1).any() and not single.all():
+        rare = listing([labels[place] for place in present[single]])
+        _log.warning("Warning: classes with one example are trained on, and not tested: %s.", rare)
+        quotas[single] = 0
     if (emptied := quotas >= counts).any():
         whom = f"class {labels[present[emptied.argmax()]]!r}" if labels else "a task"
         raise UserError(f"A {what} fraction of {fraction} leaves {whom} no training example.")
@@ -273,13 +296,13 @@ def fingerprint(*datasets: Dataset) -> str:
     return digest.hexdigest()
 
 
-def _splits_of(data: Any) -> Sequence[Any]:
+def splits_of(data: Any) -> Sequence[Any]:
     """The first arguments of `Dataset`."""
     if isinstance(data, Mapping) and all(name in data for name in KERAS_NAMES):
         data = [data[name] for name in KERAS_NAMES]
     if isinstance(data, Mapping) and "train" in data:  # Such as Hugging Face's DatasetDict.
-        held = [data[name] for name in ("test", "validation") if name in data]
-        return data["train"], *held
+        named = {named_split(str(name)): split for name, split in data.items()}
+        return data["train"], *(named[name] for name in SPLIT_NAMES[1:] if name in named)
     if is_untested(data):
         return (data,)
     if isinstance(data, Sequence) and len(data) == 4:
@@ -296,7 +319,7 @@ def _splits_of(data: Any) -> Sequence[Any]:
 def as_dataset(data: Any, **options: Any) -> Dataset:
     """A `Dataset` from one, or from its splits in any usual container, with these arguments."""
     if not isinstance(data, Dataset):
-        return Dataset(*_splits_of(data), **options)
+        return Dataset(*splits_of(data), **options)
     if options.get("encoder") is None or data.columns.encoder:
         return data
     _, regression, labels = data.head
@@ -307,7 +330,9 @@ def is_pair(data: Any) -> bool:
     """Whether it is `(x, y)`, and not two such pairs."""
     if not isinstance(data, Sequence) or len(data) != 2:
         return False
-    y = data[1]
+    x, y = data
+    if is_table(x) and is_table(y) and set(names := column_names(x)) == set(column_names(y)):
+        return bool(names) and is_numbered(names)
     nested = isinstance(y, tuple) and len(y) in (2, 4) and not np.isscalar(y[0])
     return not (nested or isinstance(y, Dataset | Mapping))
 

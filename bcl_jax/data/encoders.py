@@ -15,10 +15,11 @@ from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import slug
 from bcl_jax.data import image_files
 from bcl_jax.data.caching import cache_path, read_cached, track, write_cached
-from bcl_jax.data.columns import Columns
+from bcl_jax.data.columns import Columns, Source
 from bcl_jax.data.inputs import WHITE, check_images
 from bcl_jax.data.mapped import Rows
 from bcl_jax.data.pretrained import Pretrained, open_pretrained
+from bcl_jax.data.tables import is_table, table_inputs
 from bcl_jax.data.tokens import PADDING, TOKENS
 
 MAX_LENGTH = 128
@@ -72,7 +73,7 @@ class Encoder:
         """Encodes a list of texts, or of images: paths, PIL images or uint8 arrays."""
         items = raw_items(self, inputs, "inputs")
         starts = range(0, len(items), _CHUNK)
-        return np.concatenate([_encode(self, items[i : i + _CHUNK]) for i in starts])
+        return marked(np.concatenate([_encode(self, items[i : i + _CHUNK]) for i in starts]))
 
 
 def as_encoder(encoder: Any, image_size: int | None = None) -> Encoder | None:
@@ -115,6 +116,15 @@ def gives_tokens(encoder: Encoder | None) -> bool:
     return encoder is not None and not encoder.features and not model_of(encoder).sees_images
 
 
+class _Prepared(np.ndarray):
+    """Images that have been scaled and cropped. Raw ones may have the same shape."""
+
+
+def marked(x: np.ndarray) -> np.ndarray:
+    """An encoder's outputs, such that `is_encoded` knows them and any of their rows."""
+    return x.view(_Prepared) if x.dtype == np.uint8 else x
+
+
 def is_encoded(encoder: Encoder, x: Any) -> bool:
     """Whether `x` has the form of the encoder's outputs, as a `Dataset`'s own examples do."""
     if not hasattr(x, "dtype") or not isinstance(x.dtype, np.dtype):
@@ -123,7 +133,7 @@ def is_encoded(encoder: Encoder, x: Any) -> bool:
         return x.ndim == 2 and x.dtype.kind == "f"
     if gives_tokens(encoder):
         return x.dtype.kind in "iu"
-    return x.dtype == np.uint8 and x.shape[1:] == _pixels(encoder, [_BLACK]).shape[1:]
+    return isinstance(x, _Prepared)
 
 
 def raw_items(encoder: Encoder, x: Any, what: str) -> Any:
@@ -132,10 +142,8 @@ def raw_items(encoder: Encoder, x: Any, what: str) -> Any:
     kind = "images" if model.sees_images else "texts"
     if isinstance(x, str | os.PathLike) or not hasattr(x, "__len__") or not len(x):
         raise UserError(f"The {what} must be a list of {kind}, even if there is only one.")
-    if hasattr(x, "columns"):
-        if len(x.columns) != 1:
-            raise UserError(f"The {what} must be one column of {kind}, not {len(x.columns)}.")
-        x = x[x.columns[0]]
+    if is_table(x):
+        x = table_inputs(x, Source(), encoded=True, tokens=False)
     if model.sees_images and isinstance(x, np.ndarray | Rows) and x.dtype == np.uint8:
         check_images(x.shape[1:], "An encoder")
         if x.ndim == 3 and x.shape[2] in (3, 4):
@@ -151,7 +159,7 @@ def raw_items(encoder: Encoder, x: Any, what: str) -> Any:
                 f"{encoder.source} takes {kind}{forms}, but row {row} of the {what} is "
                 f"{f'an array of {item.dtype}' if np.ndim(item) else repr(item)[:80]}."
             )
-    if not model.sees_images and all(map(image_files.is_picture, items)):
+    if not model.sees_images and image_files.are_pictures(items) and os.path.isfile(items[0]):  # noqa: PTH113
         raise UserError(f"{encoder.source} takes texts, but the {what} are the paths of images.")
     return items
 
@@ -271,4 +279,4 @@ def encode_cached(encoder: Encoder, x: Any, what: str) -> tuple[np.ndarray, str]
             chunk, announced = _encode(encoder, own), True
             writes = writes and write_cached(path, key, chunk)
         chunks.append(chunk)
-    return np.concatenate(chunks), hashlib.sha256("".join(keys).encode()).hexdigest()
+    return marked(np.concatenate(chunks)), hashlib.sha256("".join(keys).encode()).hexdigest()

@@ -42,6 +42,10 @@ def is_picture(value: object) -> bool:
     return isinstance(value, Image.Image) or (isinstance(value, Mapping) and "bytes" in value)
 
 
+def are_pictures(x: Any) -> bool:
+    return isinstance(x, list | tuple) and bool(x) and all(map(is_picture, x))
+
+
 def _name(picture: Picture) -> str:
     path = picture.get("path") if isinstance(picture, Mapping) else picture
     return str(path) if isinstance(path, str | os.PathLike) else "that is held in memory"
@@ -173,3 +177,11 @@ def decode_all(pictures: Sequence[Picture], size: int | None) -> np.ndarray:
         _log.info("Decoding %s images. Later runs read them from a cache.", f"{len(paths):,}")
         write_cached(cache, stamp, x := _decode_all(paths, size))
     return x
+
+
+def decode_like(pictures: Sequence[Picture], size: int | None, grey: bool) -> np.ndarray:
+    """Later images in the form that `decode_all` gave earlier ones. Nothing is cached."""
+    x = _decode_all(pictures, size)
+    if grey:
+        return x if x.ndim == 3 else x.mean(axis=3).round().astype(np.uint8)
+    return x if x.ndim == 4 else np.repeat(x[..., None], 3, axis=3)

@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import os
 import warnings
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,11 +13,14 @@ import numpy as np
 from jax.tree_util import Partial
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.data.columns import first_names, in_order
-from bcl_jax.data.dataset import Dataset, as_dataset, is_pair, is_untested, with_stand_in_test
+from bcl_jax.data.cells import as_known, plain
+from bcl_jax.data.columns import first_names, in_order, source_of
+from bcl_jax.data.dataset import SPLIT_NAMES, Dataset, is_pair, splits_of, with_stand_in_test
 from bcl_jax.data.encoders import encoder_of
+from bcl_jax.data.image_files import are_pictures, decode_like
 from bcl_jax.data.inputs import pad_images
 from bcl_jax.data.labels import Head, labels_recur
+from bcl_jax.data.readers.tables import read_table
 from bcl_jax.data.streams import (
     Part,
     Past,
@@ -26,8 +31,27 @@ from bcl_jax.data.streams import (
     task_stream,
     with_aligned_labels,
 )
-from bcl_jax.data.tables import is_table, plain
+from bcl_jax.data.tables import LABEL, as_pairs, is_table
 from bcl_jax.data.tasks import Transform
+
+
+def _as_pairs(task: Any, past: Past, tokens: bool, regression: bool) -> list[Any]:
+    """A task's splits, with its tables and the files of its images read as the earlier ones."""
+    source, encoded = source_of(past.columns), encoder_of(past.columns) is not None
+    if isinstance(task, str | os.PathLike):
+        task = read_table(Path(task).expanduser(), source.label or LABEL)
+    pairs = splits = dict(zip(SPLIT_NAMES, splits_of(task), strict=False))
+    if any(map(is_table, splits.values())):
+        kinds = {"encoded": encoded, "tokens": tokens and not encoded, "regression": regression}
+        pairs = as_pairs(splits, source.label, source.inputs or None, **kinds)[0]
+        known = [label for head in past.heads for label in head.labels]
+        pairs = {n: (x, as_known(y, known) if known else y) for n, (x, y) in pairs.items()}
+
+    def decoded(x: Any) -> Any:
+        files = not encoded and are_pictures(x)
+        return decode_like(x, source.image_size, source.grey) if files else x
+
+    return [(decoded(pair[0]), pair[1]) if is_pair(pair) else pair for pair in pairs.values()]
 
 
 def later_stream(tasks: Iterable[Any], past: Past, tokens: bool) -> Stream:
@@ -41,16 +65,21 @@ def later_stream(tasks: Iterable[Any], past: Past, tokens: bool) -> Stream:
 
     def completed(number: int, task: Any) -> Any:
         try:
-            if not is_untested(task):
-                return task if isinstance(task, Dataset) else as_dataset(task, **options)
+            if isinstance(task, Dataset):
+                return task
+            train, *tests = _as_pairs(task, past, tokens, regression)
+            if tests:
+                return Dataset(train, *tests, **options)
             untested.append(number)
-            return with_stand_in_test(task, regression=regression, **options)
+            return with_stand_in_test(train, regression=regression, **options)
         except UserError as error:
             raise UserError(f"Task {number + 1}: {error}") from None
 
     if is_pair(tasks) and all(hasattr(part, "shape") for part in tasks):
         raise UserError("Give a list of tasks, as in learn([(x, y)]).")
-    listed = isinstance(tasks, Iterable) and not (isinstance(tasks, Dataset) or is_table(tasks))
+    listed = isinstance(tasks, Iterable) and not (
+        isinstance(tasks, Dataset | str) or is_table(tasks)
+    )
     stream = task_stream(itertools.starmap(completed, enumerate(tasks)) if listed else tasks)
     return dataclasses.replace(stream, _untested=tuple(untested))
 
@@ -65,8 +94,8 @@ def _warn_of_near_labels(past: Sequence[Head], heads: Sequence[Head]) -> None:
     for label in (label for head in heads for label in head.labels if label not in known):
         if (near := spellings.get(plain(label).casefold())) is not None:
             warnings.warn(
-                f"The label {label!r} becomes a new class beside {near!r}. If they are one, spell "
-                "them alike.",
+                f"The label {label!r} becomes a new class beside {near!r}. If they are one, give "
+                "them one spelling and type.",
                 stacklevel=1,
             )
 

@@ -11,8 +11,11 @@ from numpy.typing import DTypeLike
 _PIECE_ENTRIES = 2**20
 
 
-class Rows:
-    """Some rows of some arrays, which are read, as `dtype`, only when they are indexed."""
+class Rows(np.lib.mixins.NDArrayOperatorsMixin):
+    """Some rows of some arrays, which are read, as `dtype`, only when they are indexed.
+
+    Whatever else an array can do reads them all first.
+    """
 
     def __init__(self, arrays: Sequence[Any], index: np.ndarray, dtype: DTypeLike) -> None:
         self._arrays, self._index = arrays, index
@@ -25,6 +28,8 @@ class Rows:
         return self.shape[0]
 
     def __getitem__(self, positions: Any) -> np.ndarray:
+        if isinstance(positions, tuple):
+            return self[:][positions]
         rows = self._index[positions]
         flat = rows.ravel()
         owners = np.searchsorted(self._ends, flat, side="right")
@@ -33,6 +38,15 @@ class Rows:
             array, own = self._arrays[owner], owners == owner
             read[own] = array[flat[own] - (self._ends[owner] - len(array))]
         return read.reshape(*rows.shape, *self.shape[1:])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(self[:], name)
+
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **keywords: Any) -> Any:
+        read = (own[:] if isinstance(own, Rows) else own for own in inputs)
+        return getattr(ufunc, method)(*read, **keywords)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)

@@ -37,7 +37,7 @@ def one_hot_columns(y: ArrayLike) -> Names:
 def _meanings(heads: Sequence[Head], columns: Sequence[Columns]) -> dict[str, Label]:
     """The label that each column name stands for."""
     meanings: dict[str, Label] = {}
-    for head, (_, names, _) in zip(heads, columns, strict=True):
+    for head, (_, names, *_) in zip(heads, columns, strict=True):
         meanings |= {name: place for place, name in enumerate(names)}
         meanings |= {name_of(label): label for label in head.labels if not names}
     return meanings

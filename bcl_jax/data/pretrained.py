@@ -17,7 +17,12 @@ from typing import Any
 
 from bcl_jax.common.errors import UserError
 
-_FILES = "*.json", "*.txt", "*.model", "model*.safetensors"
+_FILES = (
+    *("config.json", "model*.safetensors*", "preprocessor_config.json"),
+    *("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "*.model"),
+    *("modules.json", "sentence_bert_config.json", "*_Pooling/config.json"),
+)
+"""Those that decide a model's features."""
 _PACKAGES = "torch", "transformers", "huggingface_hub"
 _POOLINGS = {"cls_token": "cls", "mean_tokens": "mean"}
 
@@ -147,6 +152,8 @@ class Pretrained:
             raise UserError(
                 f"{self.source} is not a single encoder. Name one such as BERT, ViT or DINOv2."
             )
+        if hasattr(network.config, "mask_ratio"):  # A masked autoencoder would drop random patches.
+            network.config.mask_ratio = 0.0
         return network.eval().requires_grad_(False)
 
     @functools.cached_property
@@ -156,7 +163,14 @@ class Pretrained:
             auto = (
                 transformers.AutoImageProcessor if self.sees_images else transformers.AutoTokenizer
             )
-            return auto.from_pretrained(self.folder, trust_remote_code=False)
+            own = auto.from_pretrained(self.folder, trust_remote_code=False)
+        # Without its files, transformers makes up a tokenizer to which all words are unknown.
+        if not self.sees_images and len(own) <= len(own.all_special_ids):
+            raise UserError(
+                f"{self.source} has neither a tokenizer.json nor a preprocessor_config.json. Save "
+                "the model's tokenizer or image processor there too."
+            )
+        return own
 
     def arguments(self, inputs: Any, mask: Any = None) -> dict[str, Any]:
         """Those of the network, for token ids with their mask, or for pixels `[N, 3, H, W]`."""
@@ -168,8 +182,7 @@ class Pretrained:
 
 
 def _own_files(folder: Path) -> set[Path]:
-    patterns = *_FILES, "*_Pooling/config.json"
-    return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    return {path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}
 
 
 @functools.cache

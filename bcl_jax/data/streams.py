@@ -19,7 +19,7 @@ from bcl_jax.common.pytrees import tree_bytes
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data import transforms
 from bcl_jax.data.columns import Columns, first_names, in_order, is_reordering, positions
-from bcl_jax.data.dataset import Dataset, Split, as_dataset
+from bcl_jax.data.dataset import Dataset, Split, as_dataset, is_pair
 from bcl_jax.data.encoders import encoder_of, pixel_moments
 from bcl_jax.data.inputs import WHITE, alike, check_images, conform, moments
 from bcl_jax.data.labels import RECURRING_REMEDY, Head, Label, labels_recur, places, target_columns
@@ -423,7 +423,7 @@ def with_aligned_labels(stream: Stream) -> Stream:
     first = {frozenset(own.labels): own.labels for own in reversed(stream.past.columns)}
     heads, columns = list(stream.heads), list(stream.columns)
     tasks = {name: list(part.tasks) for name, part in stream._parts.items()}
-    for t, (_, names, _) in enumerate(stream.columns):
+    for t, (_, names, *_) in enumerate(stream.columns):
         if is_reordering(names, wanted := first.setdefault(frozenset(names), names)):
             heads[t], convert = _renumbered(heads[t], positions(names, wanted))
             columns[t] = columns[t]._replace(labels=wanted)
@@ -523,8 +523,12 @@ def rotated_stream(
 
 def as_tasks(tasks: Iterable[Any], **options: Any) -> tuple[Dataset, ...]:
     """Each task as a `Dataset` with these arguments. A generator is read once."""
-    if isinstance(tasks, Dataset) or is_table(tasks) or not isinstance(tasks, Iterable):
+    if isinstance(tasks, Dataset | str) or is_table(tasks) or not isinstance(tasks, Iterable):
         raise UserError("Give a list of tasks, or cut one data set into tasks with split_stream.")
+    if isinstance(tasks, tuple) and len(tasks) == 2 and all(map(is_pair, tasks)):
+        raise UserError(
+            "Two pairs may be one task's training and test examples. Give a list of tasks."
+        )
     datasets = []
     for number, task in enumerate(tasks, 1):
         check_count("The number of tasks", number, 1, MAX_TASKS)

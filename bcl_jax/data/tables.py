@@ -3,25 +3,24 @@
 A table's rows go by their index in messages. That of a file is a spreadsheet's row number.
 """
 
-import collections
 import importlib.util
 import logging
 import sys
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bcl_jax.common.errors import UserError, unknown
-from bcl_jax.data.columns import listing, name_of
+from bcl_jax.data.cells import as_labels, as_numbers, filled, is_text, plain, share_of_numbers
+from bcl_jax.data.columns import Source, column_names, listing, name_of
 from bcl_jax.data.image_files import is_picture
 
 LABEL = "label"
 """The column of labels, unless another is named."""
 SEMICOLONS = "semicolons"
 """Marks a frame whose file had them, as it does where a dot may stand for thousands."""
-_TRUTHS = {"true": "1", "false": "0"}
 
 _log = logging.getLogger(__name__)
 
@@ -40,15 +39,10 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 def is_table(data: object) -> bool:
     """A pandas or Polars frame, an Arrow table, or a data set of Hugging Face or PyTorch."""
     return (
-        hasattr(type(data), "to_pandas")
+        (hasattr(type(data), "to_pandas") and bool(column_names(data)))
         or _is_instance(data, "pandas", "DataFrame")
         or _is_instance(data, "torch.utils.data", "Dataset")
     )
-
-
-def plain(text: object) -> str:
-    """Without stray spaces, and with one spelling of letters such as é."""
-    return " ".join(unicodedata.normalize("NFC", name_of(text)).split())
 
 
 def _from_torch(value: Any) -> Any:
@@ -95,66 +89,11 @@ def _find(frame: Any, name: str, what: str) -> Any:
     return frame[found[0]]
 
 
-def _filled(column: Any, what: str) -> Any:
-    """Refuses an empty cell."""
-    blank = column.isna() | column.map(lambda cell: isinstance(cell, str) and not cell.strip())
-    if (blank := blank.to_numpy(bool)).any():
-        raise UserError(
-            f"Row {column.index[blank.argmax()]} of the {what} has nothing in the column "
-            f"{column.name!r}. Fill in or drop such rows: {blank.sum():,} in all."
-        )
-    return column
-
-
-def _is_text(column: Any) -> bool:
-    return all(isinstance(cell, str) for cell in column.dropna())
-
-
-def _parsed(column: Any, point: str) -> Any:
-    """A text column as numbers with this mark before the decimals, and NaN where that fails."""
-    cells = column.astype(str).str.normalize("NFKC").str.strip().str.lower().replace(_TRUTHS)
-    cells, group = cells.str.replace("−", "-"), "[, ]" if point == "." else "[. ]"
-    whole, decimals = rf"(\d+|[1-9]\d?\d?({group}\d{{3}})+)", rf"[{point}]\d*"
-    valid = cells.str.fullmatch(rf"[-+]?({whole}({decimals})?|{decimals}\d)(e[-+]?\d+)?", na=False)
-    return (
-        cells.where(valid).str.replace(group, "", regex=True).str.replace(point, ".").astype(float)
-    )
-
-
-def _share_of_numbers(column: Any) -> float:
-    return max(_parsed(column, point).notna().mean() for point in ".,")
-
-
-def _numbers(column: Any, what: str, semicolons: bool) -> Any:
-    """A column of numbers, with a dot or a comma before the decimals."""
-    if not _is_text(column):
-        return column
-
-    def refusal(rows: Any, fault: str) -> UserError:
-        row, cell = column.index[rows.argmax()], column.iloc[rows.argmax()]
-        return UserError(f"Row {row} of the {what} holds {cell[:60]!r} in {column.name!r}, {fault}")
-
-    dotted = _parsed(column, ".")
-    if dotted.notna().all() and not (semicolons or column.str.contains(",").any()):
-        return dotted
-    worse, best = sorted([_parsed(column, ","), dotted], key=lambda own: own.count())
-    if best.isna().any():
-        remedy = "Fix it" if best.count() > len(best) / 2 else "For texts, name a data.encoder"
-        raise refusal(best.isna(), f"which is no number. {remedy}, or list other data.inputs.")
-    if worse.notna().all() and (worse != best).any():
-        raise refusal(
-            worse != best,
-            "whose mark could stand for thousands or for decimals. Save the numbers without "
-            "separators of thousands, or with four decimals.",
-        )
-    return best
-
-
 def _kind(column: Any) -> str:
     cells = column.dropna()
     if len(cells) and all(map(is_picture, cells)):
         return "images"
-    return "texts" if _is_text(cells) and _share_of_numbers(cells) <= 0.5 else "numbers"
+    return "texts" if is_text(cells) and share_of_numbers(cells) <= 0.5 else "numbers"
 
 
 def _input_names(frame: Any, label: Any, encoded: bool, tokens: bool) -> list[str]:
@@ -192,40 +131,12 @@ def _inputs(frame: Any, names: Sequence[str], what: str, encoded: bool, tokens: 
         joined = zip(*(column.fillna("").map(name_of) for column in columns), strict=True)
         texts = ["\n".join(filter(None, map(str.strip, parts))) for parts in joined]
         columns = [import_pandas().Series(texts, frame.index, name=" or ".join(names))]
-    first, *_ = columns = [_filled(column, what) for column in columns]
+    first, *_ = columns = [filled(column, what) for column in columns]
     single = len(columns) == 1 and (is_picture(first.iloc[0]) or np.ndim(first.iloc[0]))
     if encoded or single:
         return [_trimmed(cell) if isinstance(cell, str) else cell for cell in first]
-    numbers = [_numbers(column, what, SEMICOLONS in frame.attrs).to_numpy() for column in columns]
+    numbers = [as_numbers(column, what, SEMICOLONS in frame.attrs).to_numpy() for column in columns]
     return import_pandas().DataFrame(dict(zip(names, numbers, strict=True)))
-
-
-def _one_spelling(labels: Iterable[str]) -> dict[str, str]:
-    """Each label's most common spelling among those that differ in letter case alone."""
-    spellings, chosen = collections.Counter(labels), dict[str, str]()
-    for label, _ in spellings.most_common():
-        usual = chosen.setdefault(label.casefold(), label)
-        if usual != label and len(label) <= 2:
-            raise UserError(
-                f"The labels {usual!r} and {label!r} could be one class or two. Spell them alike, "
-                "or rename one."
-            )
-    merged = {label: chosen[label.casefold()] for label in spellings}
-    if odd := [f"{label!r} as {usual!r}" for label, usual in merged.items() if label != usual]:
-        _log.warning("Warning: labels differ in letter case. Reading %s.", ", ".join(odd[:20]))
-    return merged
-
-
-def _labels(columns: Sequence[Any]) -> list[Any]:
-    """The splits' labels, as whole numbers if all are written so, and each in one spelling."""
-    if not all(map(_is_text, columns)):
-        return [column.tolist() for column in columns]
-    columns = [column.astype(str).map(plain) for column in columns]
-    whole = r"(0|-?[1-9]\d{0,17})([.,]0{1,2})?"
-    if all(column.str.fullmatch(whole).all() for column in columns):
-        return [column.str.extract(whole)[0].astype(int).to_numpy() for column in columns]
-    spelling = _one_spelling(label for column in columns for label in column)
-    return [column.map(spelling).tolist() for column in columns]
 
 
 def as_pairs(
@@ -236,18 +147,19 @@ def as_pairs(
     encoded: bool,
     tokens: bool,
     regression: bool,
-) -> dict[str, Any]:
-    """Each split that is a table as `(x, y)`. The first says which columns are the inputs."""
+) -> tuple[dict[str, Any], Source]:
+    """Each split that is a table as `(x, y)`, and the columns, which the first table decides."""
     pairs = {n: _as_frame(s, f"{n} data") if is_table(s) else s for n, s in splits.items()}
     if not (frames := {name: frame for name, frame in pairs.items() if is_table(frame)}):
         if label is not None or inputs is not None:
             raise UserError("data.label and data.inputs name a table's columns, but this is none.")
-        return pairs
+        return pairs, Source()
+    label = LABEL if label is None else name_of(label)
     whats = [f"{name} table" for name in frames]
     if empty := [what for what, frame in zip(whats, frames.values(), strict=True) if frame.empty]:
         raise UserError(f"The {empty[0]} has no rows.")
     try:
-        found = list(map(_find, frames.values(), [label or LABEL] * len(whats), whats))
+        found = list(map(_find, frames.values(), [label] * len(whats), whats))
     except UserError as error:
         raise UserError(f"{error}\ndata.label names the column of labels.") from None
     names = [inputs] if isinstance(inputs, str) else list(map(name_of, inputs or ()))
@@ -255,12 +167,19 @@ def as_pairs(
     if any(_find(first, name, whats[0]).name == found[0].name for name in names):
         raise UserError(f"The column {found[0].name!r} cannot be both an input and the label.")
     names = names or _input_names(first, found[0].name, encoded, tokens)
-    labels = list(map(_filled, found, whats))
+    labels = list(map(filled, found, whats))
     if regression:
         marks = (SEMICOLONS in frame.attrs for frame in frames.values())
-        labels = [column.to_numpy() for column in map(_numbers, labels, whats, marks)]
+        labels = [column.to_numpy() for column in map(as_numbers, labels, whats, marks)]
     for (name, frame), what, y in zip(
-        frames.items(), whats, labels if regression else _labels(labels), strict=True
+        frames.items(), whats, labels if regression else as_labels(labels), strict=True
     ):
         pairs[name] = _inputs(frame, names, what, encoded, tokens), y
-    return pairs
+    return pairs, Source(label, tuple(names))
+
+
+def table_inputs(table: Any, source: Source, encoded: bool, tokens: bool) -> Any:
+    """The texts, images or ids in a table, which needs no labels."""
+    frame = _as_frame(table, "inputs")
+    names = source.inputs or _input_names(frame, None, encoded, tokens)
+    return _inputs(frame, names, "table", encoded, tokens)

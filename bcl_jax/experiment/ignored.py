@@ -9,7 +9,7 @@ from bcl_jax.models.network import mode_arguments
 
 # Shipped configs set these for all their variants, so only a sweep of them is a mistake.
 _IF_SWEPT = "train.epochs", "optimizer.head_start", "data.bounds"
-_CLOSED_FORM = "ncm", "slda", "ranpac"
+_CLOSED_FORM = [name for name, method in METHODS.items() if not method.gradients]
 _PERTURBING = "bcl", "bcl_plus", "bcl_released"
 
 

@@ -90,8 +90,8 @@ def published_figures() -> list[Published]:
 
 
 SCENARIOS = ("itl", "idl", "icl")
-# bcl_plus comes from no paper, and the papers of the other three start from pretrained features.
-FROM_PAPERS = tuple(name for name in METHODS if name not in ("bcl_plus", "ncm", "slda", "ranpac"))
+# bcl_plus comes from no paper, and those without gradients start from pretrained features.
+FROM_PAPERS = tuple(name for name, own in METHODS.items() if own.gradients and name != "bcl_plus")
 
 
 class Benchmark(NamedTuple):

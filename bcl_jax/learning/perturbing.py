@@ -112,7 +112,7 @@ def checked_layer(problem: Problem, layer: str | None) -> str | None:
 
     Raises a `UserError` if its moves could not change the network's outputs.
     """
-    if layer is None and problem.takes_tokens:
+    if layer is None and problem.tokens:
         if (layer := next(iter(_sizes(problem)), None)) is None:
             raise UserError(
                 "Player 1 cannot move token ids, and the model has no layer that embeds them. Make "

@@ -86,6 +86,7 @@ class Problem:
             A batch norm whose parameters are all frozen stays in inference mode.
         bounds: `(low, high)`, the valid range of stored inputs, such as (0, 255). Player 1 then
             keeps them inside it.
+        tokens: whether the inputs are token ids, which reach the network as they are.
 
     Examples:
         `Recipe.problem` makes one from a stream. Written out, that is:
@@ -109,6 +110,7 @@ class Problem:
     compute_dtype: str = "float32"
     trainable: str | Sequence[str] | None = None
     bounds: tuple[float, float] | None = None
+    tokens: bool = False
 
     def __post_init__(self) -> None:
         check_positive("The standard deviation of the inputs", self.std)
@@ -117,19 +119,14 @@ class Problem:
         check_choice("compute_dtype", self.compute_dtype, ("float32", "bfloat16"))
         if self.bounds is not None and not _is_range(self.bounds):
             raise UserError(f"bounds must be (low, high), as in (0, 255), not {self.bounds!r}.")
-        if self.takes_tokens and isinstance(self.model, MLP):
+        if self.tokens and isinstance(self.model, MLP):
             raise UserError(
                 "Token ids need a model that embeds them, such as Backbone, not the MLP."
             )
 
-    @property
-    def takes_tokens(self) -> bool:
-        """Whether the inputs are token ids, which reach the network as they are."""
-        return self.example.dtype == TOKENS
-
     def blank_inputs(self, count: int = 1) -> jax.Array:
         """Zeros in the shape and type of `inputs`, to trace the network with."""
-        return jnp.zeros((count, *self.example.shape), TOKENS if self.takes_tokens else jnp.float32)
+        return jnp.zeros((count, *self.example.shape), TOKENS if self.tokens else jnp.float32)
 
     @functools.cached_property
     def _traced(self) -> dict[object, Any]:
@@ -218,7 +215,7 @@ class Problem:
         """
         chex.assert_shape(x, (None, *self.example.shape))
         x = x if key is None else self.augmented(x, key)
-        if self.takes_tokens:
+        if self.tokens:
             return _sharded(jnp.asarray(x))
         mean, std = (np.array(m, np.float32, ndmin=x.ndim) for m in (self.mean, self.std))
         return _sharded((x.astype(jnp.float32) - mean) / std)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.common.errors import UserError, check_range
+from bcl_jax.common.errors import UserError, check_positive
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
 from bcl_jax.game.cost import Gamma, task_weights
@@ -101,7 +101,7 @@ class Player1(NamedTuple):
     def checked(
         cls, problem: Problem, game: Game, layer: str | None, relative_radius: chex.Numeric | None
     ) -> "Player1":
-        check_range("relative_radius", relative_radius)
+        check_positive("relative_radius", relative_radius)
         if not game.ascent_steps:
             return cls(None, None)
         return cls(checked_layer(problem, layer), relative_radius)

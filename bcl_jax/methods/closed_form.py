@@ -1,7 +1,7 @@
 """Methods without gradients: a linear head in closed form, from the moments of fixed features.
 
-Each reads a task's examples once, as the task ends. So epochs, batch sizes, the optimiser and the
-order of the examples change nothing.
+Each reads a task's examples once, as the task ends. So epochs, batch sizes and the optimiser change
+nothing.
 """
 
 import functools
@@ -20,6 +20,7 @@ from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.losses import unit_rows
 from bcl_jax.learning.memory import Reservoir
 from bcl_jax.learning.problem import Problem
+from bcl_jax.models.backbone import Backbone
 from bcl_jax.models.network import Weights
 
 _CHUNK = 512
@@ -111,8 +112,9 @@ def _closed_form(
     """A learner that adds each task to its moments, and then lets `solve` fit the head."""
     scenario = problem.scenario
     scenario.need_classes(name)
-    if problem.takes_tokens and not from_model:
-        raise UserError(f"{name} needs features, not token ids. Set from_model=True.")
+    if not from_model and (problem.tokens or isinstance(problem.model, Backbone)):
+        given = "token ids" if problem.tokens else "a backbone's pixels"
+        raise UserError(f"{name} needs features, not {given}. Set from_model=True.")
     features = functools.partial(_features, problem, from_model)
 
     def init(key: jax.Array) -> ClosedFormState:

@@ -39,6 +39,8 @@ class Method(NamedTuple):
     """The optimiser that it is run with unless a config names another."""
     merged: bool = False
     """Whether it is run on `Stream.merged`."""
+    gradients: bool = True
+    """Whether it trains the model."""
 
     def typed_settings(self) -> dict[str, Setting]:
         """Each setting's default and type."""
@@ -91,9 +93,13 @@ METHODS = {
     "clser": Method(clser, "Replay taught by a fast and a slow average of the weights, CLS-ER"),
     "gdumb": Method(gdumb, "Trains a new network on a class-balanced memory before each test"),
     "icarl": Method(icarl, "Herding, distillation and the nearest class mean"),
-    "ncm": Method(ncm, "The nearest class mean, without gradients"),
-    "slda": Method(slda, "Streaming linear discriminant analysis, without gradients"),
-    "ranpac": Method(ranpac, "Ridge regression on random features, without gradients"),
+    "ncm": Method(ncm, "The nearest class mean, without gradients", gradients=False),
+    "slda": Method(
+        slda, "Streaming linear discriminant analysis, without gradients", gradients=False
+    ),
+    "ranpac": Method(
+        ranpac, "Ridge regression on random features, without gradients", gradients=False
+    ),
     "agem": Method(agem, "Averaged gradient episodic memory", "sgd"),
     "gem": Method(gem, "Gradient episodic memory", "sgd"),
     "mer": Method(mer, "Meta-experience replay", "sgd"),

@@ -177,9 +177,9 @@ class Backbone(nn.Module):
         bridge = _bridge(model)
         trained, adapters = self._trainable(bridge)
         # Under `compute_dtype` parameters arrive rounded, and the frozen ones must follow.
-        scale = self.param("scale", nn.initializers.ones, ())
+        dtype = jnp.result_type(*jax.tree.leaves(self.variables.get("params")) or [np.float32])
         weights = {
-            name: own.astype(scale.dtype) if own.dtype == np.float32 else own
+            name: own.astype(dtype) if own.dtype == np.float32 else own
             for name, own in bridge.weights.items()
         }
         forward = functools.partial(bridge.forward, weights | trained, adapters)
@@ -194,7 +194,7 @@ class Backbone(nn.Module):
         self.sow("intermediates", FEATURES, features)
         # A head's initial weights suit entries of about 1, and not a length of 1.
         gain = features.shape[1] ** 0.5 if model.unit_length else 1
-        return Linear(self.outputs, name="head")(gain * scale * features)
+        return Linear(self.outputs, name="head")(gain * features)
 
 
 def check_backbone(model: object, encoder: Encoder | None) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import pack, unpack, write_bytes
-from bcl_jax.data.columns import Columns
+from bcl_jax.data.columns import Columns, Source, source_of
 from bcl_jax.data.encoders import Encoder, as_encoder, encoder_of
 from bcl_jax.data.labels import Head
 from bcl_jax.data.streams import Past
@@ -45,6 +45,7 @@ def write_learner(path: Path, saved: Saved) -> None:
         "learned": saved.past.heads,
         "sizes": saved.past.sizes,
         "columns": [own[:2] for own in saved.past.columns],
+        "source": source_of(saved.past.columns),
         "encoder": encoder and dataclasses.asdict(encoder),
         "seed": saved.seed,
     }
@@ -77,7 +78,11 @@ def _past(about: Mapping[str, Any], encoder: Encoder | None) -> Past:
     heads = _heads(about["learned"])
     # Earlier versions saved no names, so their learners take columns by position.
     names = about.get("columns", [((), ())] * len(heads))
-    columns = tuple(Columns(tuple(inputs), tuple(labels), encoder) for inputs, labels in names)
+    source = Source(*about.get("source", ()))
+    source = source._replace(inputs=tuple(source.inputs))
+    columns = tuple(
+        Columns(tuple(inputs), tuple(labels), encoder, source) for inputs, labels in names
+    )
     return Past(heads, tuple(about["sizes"]), columns)
 
 

@@ -18,6 +18,7 @@ from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.encoders import encoder_of
 from bcl_jax.data.labels import Head
 from bcl_jax.data.streams import by_first_task, classes_recur, normalization
+from bcl_jax.data.tokens import TOKENS
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Learner, check_learner
 from bcl_jax.learning.optimizers import is_optimizer
@@ -131,6 +132,7 @@ class Recipe:
             compute_dtype=self.compute_dtype,
             trainable=self.trainable,
             bounds=self.bounds,
+            tokens=example.dtype == TOKENS,
         )
 
     def problem(
@@ -330,6 +332,7 @@ class Recipe:
             return self._problem(scenario, *rest)
 
         saved = read_learner(path, self.softmax, make_problem, self._factory.learner, encoder)
+        check_backbone(saved.learner.problem.model, encoder_of(saved.past.columns))
         return from_saved(saved, self._factory, self._protocol)
 
 

@@ -119,8 +119,9 @@ class Trained:
         spare. So after the first call, those of similar size compile nothing.
 
         Args:
-            tasks: a stream, or a list. Each task is `(x, y)`, or has test examples too, in a form
-                that `task_stream` takes.
+            tasks: a stream, or a list. Each task is `(x, y)`, a table or a table's file, or has
+                test examples too, in a form that `task_stream` takes. A table is read by the
+                columns of the earlier ones.
             earlier_tests: for each task learned so far, its test examples `(x, y)` or None. They
                 fill in the new rows of `scores`, and any gap in the last row so far.
             on_progress: called every few seconds.
@@ -135,7 +136,7 @@ class Trained:
         """
         callbacks = checked_callbacks(callbacks, on_progress, None)
         if not isinstance(tasks, Stream):
-            tasks = later_stream(tasks, self._past, self.learner.problem.takes_tokens)
+            tasks = later_stream(tasks, self._past, self.learner.problem.tokens)
         scorer, earlier = _EarlierTests(self, earlier_tests), self.scores.copy()
         earlier[-1] = np.where(np.isnan(earlier[-1]), scorer.row(self), earlier[-1])
         roomy, stream = self._with_room(following(tasks, self._past, self._padding))
@@ -230,7 +231,7 @@ class Trained:
             `[examples, outputs]`: logits, or a regression's values. See `output_labels`.
         """
         problem = self.learner.problem
-        x = stored_inputs(x, "inputs", self._past.columns, problem.takes_tokens)
+        x = stored_inputs(x, "inputs", self._past.columns, problem.tokens)
         x = pad_images(x, self._padding)
         x = conform(x, "inputs", problem.example.shape, problem.example.dtype)
         starts = range(0, len(x), EVALUATION_BATCH)

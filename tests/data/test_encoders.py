@@ -113,8 +113,11 @@ def test_a_saved_learner_takes_texts_learns_new_classes_and_knows_its_model(mode
         recipe.load(tmp_path / "pets.bcl").predict(["a cat"])
     with pytest.raises(bj.UserError, match="not the model that the training data was encoded"):
         recipe.load(tmp_path / "pets.bcl", encoder=model("roberta"))
-    trained = recipe.load(tmp_path / "pets.bcl", encoder=moved)
-    trained = trained.learn([(frame.text[~early], frame.pet[~early])])
+    (moved / "notes.txt").write_text("No part of the model.")
+    frame[~early].to_csv(tmp_path / "later.csv", sep=";")
+    trained = recipe.load(tmp_path / "pets.bcl", encoder=moved).learn([tmp_path / "later.csv"])
+    np.testing.assert_array_equal(trained.outputs(frame), trained.outputs(TEXTS))
+    assert len(trained.predict(["my cat.jpg"])) == 1
     assert trained.labels() == ("cat", "dog", "hen", "owl")
     assert trained.evaluate(TEXTS, LABELS).accuracy > 0.8
     np.testing.assert_array_equal(trained.outputs(TEXTS), trained.outputs(bj.Encoder(moved)(TEXTS)))
@@ -160,7 +163,12 @@ def test_without_the_extra_the_error_names_the_command(monkeypatch):
     ("kind", "inputs", "settings", "message"),
     [
         ("bert", ["a cat", None], {}, "takes texts, but row 1"),
-        ("bert", ["1.png", "2.png"], {}, "the paths of images"),
+        (
+            "bert",
+            [Path(__file__).parents[2].joinpath("docs/split_mnist.png").as_posix()],
+            {},
+            "the paths of images",
+        ),
         ("bert", TEXTS, {"image_size": 8}, "data.image_size must stay unset"),
         ("bert", TEXTS, {"max_length": 13}, "from 3 to 12"),
         ("vit", TEXTS, {}, "takes images: paths"),
@@ -172,3 +180,16 @@ def test_without_the_extra_the_error_names_the_command(monkeypatch):
 def test_inputs_of_another_kind_are_named(model, kind, inputs, settings, message):
     with pytest.raises(bj.UserError, match=message):
         bj.Encoder(model(kind), **settings)(inputs)
+
+
+def test_a_model_without_its_tokenizer_is_refused(model, tmp_path):
+    shutil.copytree(
+        model("bert"), tmp_path / "bare", ignore=shutil.ignore_patterns("tok*", "vocab*")
+    )
+    with pytest.raises(bj.UserError, match=r"neither a tokenizer\.json"):
+        bj.Encoder(tmp_path / "bare")(TEXTS)
+
+
+def test_a_masked_autoencoder_sees_the_whole_image(model):
+    encoder = bj.Encoder(model("vit_mae"))
+    np.testing.assert_allclose(encoder(IMAGES), encoder(IMAGES), atol=1e-5)

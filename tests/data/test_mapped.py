@@ -88,3 +88,15 @@ def test_tests_in_parts_give_the_same_scores_and_confusions(tmp_path, monkeypatc
     np.testing.assert_array_equal(fit(stream, tmp_path / "parts")[0], whole)
     one, other = (next((tmp_path / name / "confusion").iterdir()) for name in ("whole", "parts"))
     assert one.read_bytes() == other.read_bytes()
+
+
+def test_a_mapped_split_still_behaves_as_an_array(tmp_path):
+    expected = write(tmp_path, 1, 4, np.float64).train.x
+    x = bj.load_dataset(tmp_path).train.x
+    for use in (
+        lambda a: a.mean(0),
+        lambda a: a.reshape(-1),
+        lambda a: 1 - a / 2,
+        lambda a: a[:, 0],
+    ):
+        np.testing.assert_array_equal(use(x), use(expected))

@@ -8,8 +8,10 @@ import torch
 from PIL import Image
 
 import bcl_jax as bj
-from bcl_jax.data.dataset import as_dataset, fingerprint
+from bcl_jax.data.dataset import as_dataset, fingerprint, stored_inputs
+from bcl_jax.data.later_tasks import following, later_stream
 from bcl_jax.data.readers.tables import read_tables
+from bcl_jax.data.streams import Past
 from bcl_jax.data.tables import as_pairs
 
 FRAME = pd.DataFrame(
@@ -44,7 +46,7 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path, form):
     data = load(tmp_path, SAVED[form])
-    assert (fingerprint(data), data.columns) == (fingerprint(CLEAN), CLEAN.columns)
+    assert (fingerprint(data), data.columns.inputs) == (fingerprint(CLEAN), ("mass", "legs"))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,8 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path, form
         ("a,label\n1,y\n2,Y\n", "'y' and 'Y' could be one class or two"),
         ("a,label,label\n1,x,x\n", "2 columns 'label'"),
         ("text,label\nhi,x\nho,x\n", "For texts, name a data.encoder"),
-        ('a\tlabel\n"1\tx\n2"\tx\n', "Row 2 .* opens a quote"),
+        ('a\tlabel\n"1\tx\n2"\tx\n', "Line 2 .* opens a quote"),
+        ('a,label\n1,x\n"my card,x\nlost,x\nmy 5" screen,y\n', "Line 3 .* opens a quote"),
         ("a,label\n", "has no rows"),
         ("", "needs a header"),
     ],
@@ -82,7 +85,9 @@ def test_thousands_are_read_where_the_decimals_tell_them_apart(tmp_path, number)
 def texts_of(tmp_path, text, inputs=None):
     (tmp_path / "a.csv").write_text(text)
     frames = {"training": read_tables(tmp_path, "label")[0]}
-    x, y = as_pairs(frames, None, inputs, encoded=True, tokens=False, regression=False)["training"]
+    x, y = as_pairs(frames, None, inputs, encoded=True, tokens=False, regression=False)[0][
+        "training"
+    ]
     return x, list(y)
 
 
@@ -123,6 +128,11 @@ def test_a_column_of_paths_is_read_from_the_tables_folder(tmp_path):
     data = load(tmp_path, f"id,file,label\n{rows}", image_size=2, test_fraction=0.5)
     for x, y in data.train, data.test:
         assert (x.shape, (x[:, 0, 0, 0] % 2).tolist()) == ((2, 2, 2, 3), y.tolist())
+    Image.new("L", (9, 7), 5).save(grey := tmp_path / "grey.png")
+    for later in [grey], pd.DataFrame({"file": [grey]}):
+        x = stored_inputs(later, "inputs", [data.columns], tokens=False)
+        np.testing.assert_array_equal(x, np.full((1, 2, 2, 3), 5), strict=False)
+        assert x.shape == (1, 2, 2, 3)
 
 
 def test_frames_and_hugging_face_data_sets_are_tables():
@@ -154,7 +164,27 @@ def test_of_a_pair_alone_a_share_of_each_class_is_held_out():
     assert (stream.sizes, stream.test_sizes) == ((24,), (6,))
 
 
-def test_a_later_label_that_differs_in_case_alone_gets_a_warning():
-    trained = bj.Recipe(method=bj.ncm).fit([FRAME])
-    with pytest.warns(UserWarning, match="'Old hen' becomes a new class beside 'old hen'"):
-        assert len(trained.learn([FRAME.assign(label="Old hen")]).labels()) == 3
+def test_two_frames_or_a_dict_are_splits_and_two_bare_pairs_are_in_doubt():
+    one = FRAME[:1].astype({"label": "category"})
+    for form in (FRAME, one), {"train": FRAME, "val": one}:
+        assert [len(split.y) for split in as_dataset(form).splits.values()] == [12, 1]
+    with pytest.raises(bj.UserError, match="may be one task's training and test"):
+        bj.task_stream((CLEAN.train, CLEAN.test))
+
+
+def test_a_class_of_one_example_is_trained_on():
+    data = bj.Dataset((np.arange(6), list("aaaaab")))
+    assert (data.train.y.tolist(), data.test.y.tolist()) == (list("aaaab"), ["a"])
+
+
+def test_a_later_table_is_read_by_the_first_ones_columns_and_spellings():
+    frame = pd.DataFrame(
+        {"id": range(4), "x": [0, 1, 5, 6], "code": ["401", "401", "other", "other"]}
+    )
+    past = bj.Dataset(frame, label="code", inputs="x")
+    past = Past((past.head,), (2,), (past.columns,))
+    for codes, labels in ([401, 500], ("401", "500")), (["OTHER ", "401"], ("401", "other")):
+        stream = later_stream([frame[:2].assign(code=codes)], past, tokens=False)
+        assert (stream.heads[0].labels, stream.sizes, stream.example.shape) == (labels, (2,), (1,))
+    with pytest.warns(UserWarning, match="'Other' becomes a new class beside 'other'"):
+        following(later_stream([([1], ["Other"])], past, tokens=False), past, 0)

@@ -1,5 +1,6 @@
 """A pretrained transformer in JAX. PyTorch is the reference for features and gradients."""
 
+import dataclasses
 import functools
 
 import jax
@@ -11,6 +12,7 @@ import toys
 import transformers
 
 import bcl_jax as bj
+from bcl_jax.data.dataset import stored_inputs
 from bcl_jax.data.encoders import model_of
 from bcl_jax.models.backbone import _bridge
 from bcl_jax.models.network import Shifted
@@ -89,7 +91,7 @@ def test_what_is_frozen_is_an_argument_that_all_seeds_share(model, settings, siz
     recipe, stream, x = set_up(model("bert"), **settings)
     problem = recipe.problem(stream)
     params = jax.eval_shape(problem.init, KEY).params
-    assert sum(leaf.size for leaf in jax.tree.leaves(params)) == size + 17 * 4 + 1
+    assert sum(leaf.size for leaf in jax.tree.leaves(params)) == size + 17 * 4
     seeds = jax.vmap(lambda key: problem.predict(problem.init(key), x))
     shared = trace(seeds, (jax.random.split(KEY),), "cpu").weights.values()
     words = _bridge(model_of(problem.model.encoder)).weights["embeddings.word_embeddings.weight"]
@@ -109,6 +111,9 @@ def test_bcl_plus_trains_adapters_on_texts_and_the_saved_learner_takes_them(mode
     assert recipe.load(tmp_path / "pets.bcl").evaluate(TEXTS, LABELS).accuracy == pytest.approx(
         trained.scores[-1].mean()
     )
+    other = set_up(toys.write_model(tmp_path / "other", "bert", seed=1), rank=4, blocks=1)[0].model
+    with pytest.raises(bj.UserError, match="encoded the data"):
+        dataclasses.replace(recipe, model=other).load(tmp_path / "pets.bcl")
 
 
 def test_it_computes_in_bfloat16_if_asked(model):
@@ -126,3 +131,13 @@ def test_data_of_another_encoder_is_refused(model):
         recipe.fit(set_up(model("roberta"))[1])
     with pytest.raises(bj.UserError, match=r"takes token ids.*features=False"):
         recipe.fit([bj.Dataset((TEXTS, LABELS), encoder=model("bert"))])
+
+
+def test_raw_images_of_the_models_size_are_prepared_once(model):
+    raw = IMAGES[:, :16, :16]
+    recipe, stream, x = set_up(model("dinov2"), raw, blocks=0)
+    np.testing.assert_array_equal(x, set_up(model("dinov2"), list(raw))[2])
+    assert (x != raw).any()
+    np.testing.assert_array_equal(stored_inputs(x[[3, 1]], "", stream.columns, False), x[[3, 1]])
+    with pytest.raises(bj.UserError, match="not a backbone's pixels"):
+        bj.ncm(recipe.problem(stream), optax.sgd(1))

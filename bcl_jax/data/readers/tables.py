@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from bcl_jax.common.errors import UserError, unknown
+from bcl_jax.data.cells import plain
 from bcl_jax.data.dataset import SPLIT_NAMES
 from bcl_jax.data.image_files import is_picture
 from bcl_jax.data.inputs import MAX_BYTES
 from bcl_jax.data.readers import is_stray, named_split
-from bcl_jax.data.tables import SEMICOLONS, import_pandas, plain
+from bcl_jax.data.tables import SEMICOLONS, import_pandas
 
 SUFFIXES = ".csv", ".tsv", ".parquet"
 _DELIMITERS = ",;\t|"
@@ -38,6 +39,22 @@ def _header(path: Path, text: str, label: str) -> tuple[int, str]:
     )
 
 
+def _check_quotes(path: Path, body: str, delimiter: str, title: int) -> None:
+    """A quote that is left open would make one cell of all rows up to the next quote."""
+    rows = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True, skipinitialspace=True)
+    while True:
+        start = rows.line_num + 1
+        try:
+            # A TSV file seldom quotes, so there a cell with tabs and lines is such a fault too.
+            faulty = any("\t" in cell and "\n" in cell for cell in next(rows)) and delimiter == "\t"
+        except StopIteration:
+            return
+        except csv.Error as error:
+            faulty = rows.line_num > start and "field limit" not in str(error)
+        if faulty:
+            raise UserError(f"Line {title + start} of {path} opens a quote that it does not close.")
+
+
 def _read_text(path: Path, label: str) -> Any:
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -45,9 +62,11 @@ def _read_text(path: Path, label: str) -> Any:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f'Line {line} of {path} is not UTF-8. Save it as "CSV UTF-8".') from None
     title, delimiter = _header(path, text, label)
+    body = text.split("\n", title)[-1]
+    _check_quotes(path, body, delimiter, title)
     # As text and with the header as a row, so that pandas guesses no type, index or name.
     cells = import_pandas().read_csv(
-        io.StringIO("\n" * title + text.split("\n", title)[-1]),
+        io.StringIO("\n" * title + body),
         sep=delimiter,
         skiprows=title,
         header=None,
@@ -62,14 +81,8 @@ def _read_text(path: Path, label: str) -> Any:
     kept = (rows.map(str.strip) != "").any(axis=1) & (rows != cells.iloc[0]).any(axis=1)
     # A column without a name is empty, or the row numbers that pandas and R write.
     frame = rows.loc[kept, names != ""].set_axis(list(names[names != ""]), axis=1)
-    if delimiter == "\t" and (merged := frame.map(_holds_rows).any(axis=1)).any():
-        raise UserError(f"Row {merged.idxmax()} of {path} opens a quote that it does not close.")
     frame.attrs = {SEMICOLONS: True} if delimiter == ";" else {}
     return frame
-
-
-def _holds_rows(cell: str) -> bool:
-    return "\t" in cell and "\n" in cell
 
 
 def read_table(path: Path, label: str) -> Any:
