@@ -13,8 +13,8 @@ from bcl_jax.report.rounding import rounded
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import ASCENT, RADIUS, RATE, SMOOTHING, TEACHING, TRIAL
 
-# The seeds, and so the class orders, of protocol A's replay in benchmarks/reproduction.
-TEST = {"seeds": 2}
+# The first seed, and so the first class order, of protocol A's replay in benchmarks/reproduction.
+TEST = {"seeds": 1}
 # A fifth of the classes, which end with 20 stored examples each, as the whole stream's do.
 SHORT = TRIAL | {
     "stream.tasks": 4,
@@ -91,18 +91,16 @@ def _finished(cell: cells.Cell | None) -> Results | None:
 
 
 def _accuracy(workdir: Path) -> str:
-    rows = [["Method", "Accuracy", "By seed", "Average incremental", "Stored MB"]]
+    rows = [["Method", "Accuracy", "Average incremental", "Forgetting", "Stored MB"]]
     for name in METHODS:
         if not (results := _finished(tests(workdir, name))):
             rows.append([name, cells.NOT_RUN, "", "", ""])
             continue
         runs = results["runs"]
-        by_seed = ", ".join(map(rounded, cells.accuracies(results)))
-        incremental = 100 * np.array([run["average_incremental"] for run in runs], float)
-        stored = rounded(runs[0]["stored_bytes"] / 1e6)
-        rows.append(
-            [name, cells.format_accuracy(results), by_seed, rounded(incremental.mean()), stored]
-        )
+        metrics = [(run["average_incremental"], run["forgetting"]) for run in runs]
+        means = 100 * np.array(metrics, float).mean(axis=0)
+        stored = runs[0]["stored_bytes"] / 1e6
+        rows.append([name, cells.format_accuracy(results), *map(rounded, (*means, stored))])
     return markdown_grid(rows)
 
 
