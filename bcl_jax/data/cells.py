@@ -115,7 +115,9 @@ def as_known(labels: Iterable[Any], known: Sequence[Label]) -> list[Any]:
     names = {plain(label): label for label in known}
     folded = {name.casefold(): label for name, label in names.items() if len(name) > _SHORT}
     texts = all(isinstance(label, str) for label in known)
-    return [
-        names.get(plain(own), folded.get(plain(own).casefold(), plain(own) if texts else own))
-        for own in labels
-    ]
+
+    def spelled(label: Any) -> Any:
+        name = plain(label)
+        return names.get(name, folded.get(name.casefold(), name if texts else label))
+
+    return list(map(spelled, labels))

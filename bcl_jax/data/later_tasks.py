@@ -27,6 +27,7 @@ from bcl_jax.data.streams import (
     Room,
     Selection,
     Stream,
+    lists_tasks,
     padded_rows,
     task_stream,
     with_aligned_labels,
@@ -77,10 +78,9 @@ def later_stream(tasks: Iterable[Any], past: Past, tokens: bool) -> Stream:
 
     if is_pair(tasks) and all(hasattr(part, "shape") for part in tasks):
         raise UserError("Give a list of tasks, as in learn([(x, y)]).")
-    listed = isinstance(tasks, Iterable) and not (
-        isinstance(tasks, Dataset | str) or is_table(tasks)
-    )
-    stream = task_stream(itertools.starmap(completed, enumerate(tasks)) if listed else tasks)
+    if lists_tasks(tasks):
+        tasks = itertools.starmap(completed, enumerate(tasks))
+    stream = task_stream(tasks)
     return dataclasses.replace(stream, _untested=tuple(untested))
 
 

@@ -521,9 +521,14 @@ def rotated_stream(
     return _repeated(dataset, tasks, transform, "rotated")
 
 
+def lists_tasks(tasks: Any) -> bool:
+    """Whether it holds tasks, and is not itself one task's data or file."""
+    return isinstance(tasks, Iterable) and not (isinstance(tasks, Dataset | str) or is_table(tasks))
+
+
 def as_tasks(tasks: Iterable[Any], **options: Any) -> tuple[Dataset, ...]:
     """Each task as a `Dataset` with these arguments. A generator is read once."""
-    if isinstance(tasks, Dataset | str) or is_table(tasks) or not isinstance(tasks, Iterable):
+    if not lists_tasks(tasks):
         raise UserError("Give a list of tasks, or cut one data set into tasks with split_stream.")
     if isinstance(tasks, tuple) and len(tasks) == 2 and all(map(is_pair, tasks)):
         raise UserError(
