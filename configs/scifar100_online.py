@@ -37,6 +37,10 @@ METHODS: dict[str, dict[str, object]] = {
     "adam": {"optimizer.name": "adam", "optimizer.learning_rate": 0.001},
     "adagrad": {"optimizer.name": "adagrad", "optimizer.learning_rate": 0.01},
     "gdumb": {"optimizer.schedule": "linear"},
+    # These three are the best trials on validation data in docs/online.md.
+    "bcl_plus": {"optimizer.learning_rate": 0.06, "method.radius": 0.1, "method.teaching": 0.1},
+    "derpp": {"optimizer.learning_rate": 0.02, "method.alpha": 0.3},
+    "er_ace": {"optimizer.learning_rate": 0.02},
 }
 
 OPTIONS: dict[str, dict[str, object]] = {

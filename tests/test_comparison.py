@@ -149,6 +149,12 @@ def test_a_shipped_config_is_a_trial_within_noise_of_the_best_on_validation_data
     assert own > max(score for _, score in trials) - 0.05
 
 
+@pytest.mark.parametrize("name", ["bcl_plus", "derpp", "er_ace"])
+def test_the_online_config_ships_what_its_trials_chose(name):
+    tested, shipped = online.tests(RECORDED, name)[1], bj.load_config(f"scifar100_online:{name}")
+    assert (shipped.method, shipped.optimizer) == (tested.method, tested.optimizer)
+
+
 @pytest.mark.parametrize("study", [search, targets, fair, online])
 def test_an_empty_folder_gives_tables_that_say_so(study, tmp_path):
     assert all("not run" in table for table in study.tables(tmp_path).values())
