@@ -27,9 +27,9 @@ class Tuned(NamedTuple):
 
 _PLUS = {RATE: 0.001, RELATIVE: 0.05, TEACHING: 0.35}
 TUNED = {
-    "bcl_plus": Tuned("bcl_plus", _PLUS, RELATIVE, [0.02, 0.05, 0.15]),
+    "bcl_plus": Tuned("bcl_plus", _PLUS, RELATIVE, [0.01, 0.02, 0.05]),
     "bcl_plus, no player 1": Tuned("bcl_plus", _PLUS | {ASCENT: 0}, TEACHING, [0.1, 0.35, 0.7]),
-    "derpp": Tuned("derpp", {RATE: 0.001, "method.alpha": 0.1}, "method.alpha", [0.03, 0.1, 0.5]),
+    "derpp": Tuned("derpp", {RATE: 0.001, "method.alpha": 0.1}, "method.alpha", [0.1, 0.5, 1.5]),
 }
 
 
