@@ -52,6 +52,23 @@ def _layers(model: Pretrained) -> dict[str, str]:
     return {"embeddings": "embeddings"} | {f"block_{n}": f"{stacks[0]}.{n}" for n in range(depth)}
 
 
+@jax.custom_vjp
+def _widened(narrow: jax.Array, up: jax.Array) -> jax.Array:
+    """`narrow @ up`. JAX's own gradient would transpose the wide cotangent, not `narrow`.
+
+    On a CPU that takes as long as the rest of the step.
+    """
+    return narrow @ up
+
+
+def _widened_gradients(inputs: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, ...]:
+    narrow, up = inputs
+    return g @ up.T, narrow.reshape(-1, len(up)).T @ g.reshape(-1, up.shape[1])
+
+
+_widened.defvjp(lambda narrow, up: (narrow @ up, (narrow, up)), _widened_gradients)
+
+
 def _forward(
     model: Pretrained, weights: Arrays, adapters: Any, offsets: Arrays, inputs: jax.Array
 ) -> tuple[jax.Array, Arrays]:
@@ -62,7 +79,7 @@ def _forward(
 
     def adapt(path: str, module: Any, arguments: Any, output: Any) -> Any:
         x, (down, up) = bridge.t2j_iso(arguments[0]), adapters[path]
-        return output + bridge.j2t_iso(x @ down @ up)
+        return output + bridge.j2t_iso(_widened(x @ down, up))
 
     def shift(name: str, module: Any, arguments: Any, output: Any) -> Any:
         first, *rest = output if isinstance(output, tuple) else [output]

@@ -77,6 +77,14 @@ def test_an_adapter_adds_its_product_to_the_dense_layers_kernel(model):
     np.testing.assert_allclose(
         jax.jit(adapted.predict)(low, x), jax.jit(whole.predict)(full, x), atol=1e-5
     )
+    own, kernel = (
+        jax.jit(jax.grad(lambda w, p=p: (p.predict(w, x) ** 2).mean()))(weights).params
+        for p, weights in ((adapted, low), (whole, full))
+    )
+    kernel, down = kernel[f"{layer}.weight"].T, low.params[f"{layer}.down"]
+    np.testing.assert_allclose(own[f"{layer}.up"], down.T @ kernel, atol=1e-7, rtol=1e-3)
+    np.testing.assert_allclose(own[f"{layer}.down"], kernel @ up.T, atol=1e-7, rtol=1e-3)
+    assert min(np.abs(own[f"{layer}.{part}"]).max() for part in ("up", "down")) > 1e-5
 
 
 @pytest.mark.parametrize(
