@@ -31,15 +31,21 @@ WITHOUT_GRADIENTS: dict[str, object] = {
     "train.epochs": 1,
     "curves.every": 0,
 }
-METHODS: dict[str, dict[str, object]] = dict.fromkeys(("ncm", "slda", "ranpac"), WITHOUT_GRADIENTS)
+METHODS: dict[str, dict[str, object]] = {
+    **dict.fromkeys(("ncm", "slda", "ranpac"), WITHOUT_GRADIENTS),
+    # Chosen on validation data by benchmarks/plus/pretrained.py, here and on CIFAR-100 alike.
+    "bcl_plus": {"optimizer.learning_rate": 0.0003, "method.relative_radius": 0.01},
+    "derpp": {"method.alpha": 1.5},
+}
 
 OPTIONS: dict[str, dict[str, object]] = {
     "adapters": {
         "data.max_length": 32,
         "model.name": "backbone",
         "model.rank": 8,
-        "train.epochs": 3,
+        "train.epochs": 2,
         "train.batch_size": 32,
+        "optimizer.learning_rate": 0.001,
         "method.updates_per_batch": 1,
         "curves.every": 0,
     },

@@ -9,7 +9,7 @@ import scipy.stats
 import bcl_jax as bj
 from bcl_jax.experiment.config import flatten
 from bcl_jax.experiment.identity import restored_config
-from benchmarks.plus import cells, fair, online, search, targets
+from benchmarks.plus import cells, fair, online, pretrained, search, targets
 from benchmarks.plus.__main__ import main
 
 ROOT = Path(__file__).parents[1]
@@ -155,7 +155,14 @@ def test_the_online_config_ships_what_its_trials_chose(name):
     assert (shipped.method, shipped.optimizer) == (tested.method, tested.optimizer)
 
 
-@pytest.mark.parametrize("study", [search, targets, fair, online])
+@pytest.mark.parametrize("name", ["bcl_plus", "derpp"])
+@pytest.mark.parametrize("study", pretrained.STUDIES.values(), ids=pretrained.STUDIES)
+def test_the_pretrained_configs_ship_what_their_trials_chose(study, name):
+    tested, shipped = study.tests(RECORDED, name)[1], bj.load_config(f"{study.config}:{name}")
+    assert (shipped.method, shipped.optimizer) == (tested.method, tested.optimizer)
+
+
+@pytest.mark.parametrize("study", [search, targets, fair, online, *pretrained.STUDIES.values()])
 def test_an_empty_folder_gives_tables_that_say_so(study, tmp_path):
     assert all("not run" in table for table in study.tables(tmp_path).values())
 

@@ -96,6 +96,7 @@ class Study(NamedTuple):
 _ADAPTED: dict[str, Settings] = {
     "bcl_plus, adapters": {},
     "bcl_plus, adapters, no player 1": {ASCENT: 0},
+    "bcl_plus, adapters, no player 1, one task": {ASCENT: 0, "stream.tasks": 1},
 }
 STUDIES = {
     "banking77": Study("banking77", "banking77", _ADAPTED),
