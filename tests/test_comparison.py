@@ -106,6 +106,12 @@ def test_the_readme_shows_the_recorded_gain_of_the_game(study, size, words):
     assert f"{paired(*folders)} {words}" in readme()
 
 
+@pytest.mark.parametrize("name", ["ranpac", "bcl_plus"])
+def test_the_readme_shows_the_recorded_accuracies_on_banking77(name):
+    scores = finals(RECORDED / f"banking77-{name}-tests")
+    assert f"`{name}` scores {mean_and_std(scores)}" in readme()
+
+
 def test_the_readme_shows_the_recorded_accuracy_without_player_1():
     scores = finals(RECORDED / "target-pmnist_icl-bcl_plus-16000-no_player_1")
     assert f"{mean_and_std(scores)} without player 1" in readme()
