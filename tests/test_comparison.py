@@ -155,17 +155,17 @@ def test_a_shipped_config_is_a_trial_within_noise_of_the_best_on_validation_data
     assert own > max(score for _, score in trials) - 0.05
 
 
-@pytest.mark.parametrize("name", ["bcl_plus", "derpp", "er_ace"])
-def test_the_online_config_ships_what_its_trials_chose(name):
-    tested, shipped = online.tests(RECORDED, name)[1], bj.load_config(f"scifar100_online:{name}")
-    assert (shipped.method, shipped.optimizer) == (tested.method, tested.optimizer)
-
-
-@pytest.mark.parametrize("name", ["bcl_plus", "derpp"])
-@pytest.mark.parametrize("study", pretrained.STUDIES.values(), ids=pretrained.STUDIES)
-def test_the_pretrained_configs_ship_what_their_trials_chose(study, name):
-    tested, shipped = study.tests(RECORDED, name)[1], bj.load_config(f"{study.config}:{name}")
-    assert (shipped.method, shipped.optimizer) == (tested.method, tested.optimizer)
+@pytest.mark.parametrize(
+    ("study", "config", "names"),
+    [
+        (online, "scifar100_online", ["bcl_plus", "derpp", "er_ace"]),
+        *((study, study.config, ["bcl_plus", "derpp"]) for study in pretrained.STUDIES.values()),
+    ],
+)
+def test_a_config_ships_what_its_trials_chose(study, config, names):
+    for name in names:
+        tested, shipped = study.tests(RECORDED, name)[1], bj.load_config(f"{config}:{name}")
+        assert (shipped.method, shipped.optimizer) == (tested.method, tested.optimizer), name
 
 
 @pytest.mark.parametrize("study", [search, targets, fair, online, *pretrained.STUDIES.values()])
