@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.rounding import rounded
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import ASCENT, RADIUS, RATE, SMOOTHING, TEACHING, TRIAL
+from benchmarks.plus.tuning import Tuned, trials_table
 
 # The first seed, and so the first class order, of protocol A's replay in benchmarks/reproduction.
 TEST = {"seeds": 1}
@@ -26,21 +26,13 @@ SHORT = TRIAL | {
 LEARNING_RATES = (0.02, 0.06)
 
 
-class Method(NamedTuple):
-    name: str
-    settings: Settings
-    """It states all that any trial tunes, so that no shipped value moves the runs."""
-    tuned: str
-    values: list[object]
-
-
 _PLUS = {RATE: 0.06, RADIUS: 0.1, TEACHING: 0.35}
 METHODS = {
     # It has the teaching that the trials without player 1 chose, so that the two differ in no more.
-    "bcl_plus": Method("bcl_plus", _PLUS | {TEACHING: 0.1}, RADIUS, [0.1, 0.4]),
-    "bcl_plus, no player 1": Method("bcl_plus", _PLUS | {ASCENT: 0}, TEACHING, [0.1, 0.35]),
-    "derpp": Method("derpp", {RATE: 0.06, "method.alpha": 0.1}, "method.alpha", [0.1, 0.3]),
-    "er_ace": Method(
+    "bcl_plus": Tuned("bcl_plus", _PLUS | {TEACHING: 0.1}, RADIUS, [0.1, 0.4]),
+    "bcl_plus, no player 1": Tuned("bcl_plus", _PLUS | {ASCENT: 0}, TEACHING, [0.1, 0.35]),
+    "derpp": Tuned("derpp", {RATE: 0.06, "method.alpha": 0.1}, "method.alpha", [0.1, 0.3]),
+    "er_ace": Tuned(
         "er_ace",
         {RATE: 0.06, "method.separate_passes": False},
         "method.separate_passes",
@@ -55,15 +47,14 @@ ABLATIONS: dict[str, Settings] = {
 
 
 def _cell(workdir: Path, name: str, suffix: str, settings: Settings) -> cells.Cell:
-    method = METHODS[name]
-    config = cells.configured(f"scifar100_online:{method.name}", {**method.settings, **settings})
+    tuned = METHODS[name]
+    config = cells.configured(f"scifar100_online:{tuned.method}", {**tuned.settings, **settings})
     return cells.folder(workdir, "online", name, suffix), config
 
 
 def trials(workdir: Path, name: str) -> cells.Cell:
     """A method's four trials."""
-    sweep = {RATE: list(LEARNING_RATES), METHODS[name].tuned: METHODS[name].values}
-    return _cell(workdir, name, "trials", SHORT | {"sweep": sweep})
+    return _cell(workdir, name, "trials", {**SHORT, **METHODS[name].sweep(LEARNING_RATES)})
 
 
 def _as_chosen(workdir: Path, name: str, suffix: str, changes: Settings) -> cells.Cell | None:
@@ -104,16 +95,6 @@ def _accuracy(workdir: Path) -> str:
     return markdown_grid(rows)
 
 
-def _trials(workdir: Path) -> str:
-    rows = [["Method", "Setting", *(f"Learning rate {rate}" for rate in LEARNING_RATES)]]
-    for name, (_, _, key, values) in METHODS.items():
-        results = _finished(trials(workdir, name))
-        for value in values:
-            own = cells.format_trials(results, {key: value}, RATE, LEARNING_RATES)
-            rows.append([name, f"{cells.format_key(key)} {value}", *own])
-    return markdown_grid(rows)
-
-
 def _ablations(workdir: Path) -> str:
     rows = [["Ablation", "Changes", "Validation accuracy"]]
     for name, changes in ABLATIONS.items():
@@ -127,6 +108,6 @@ def _ablations(workdir: Path) -> str:
 def tables(workdir: Path) -> dict[str, str]:
     return {
         "online": _accuracy(workdir),
-        "online_trials": _trials(workdir),
+        "online_trials": trials_table(METHODS, LEARNING_RATES, lambda name: trials(workdir, name)),
         "online_ablations": _ablations(workdir),
     }

@@ -10,19 +10,12 @@ from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.rounding import rounded
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import ASCENT, RATE, TEACHING, TRIAL
+from benchmarks.plus.tuning import Tuned, trials_table
 
 TEST = {"seeds": 3}
 RELATIVE = "method.relative_radius"
 LEARNING_RATES = (0.0003, 0.001, 0.003)
 WITHOUT_GRADIENTS = "ncm", "slda", "ranpac"
-
-
-class Tuned(NamedTuple):
-    method: str
-    settings: Settings
-    """It states all that any trial tunes, so that no shipped value moves the runs."""
-    key: str
-    values: list[object]
 
 
 _PLUS = {RATE: 0.001, RELATIVE: 0.05, TEACHING: 0.35}
@@ -46,9 +39,9 @@ class Study(NamedTuple):
         return cells.folder(workdir, self.name, *words), config
 
     def trials(self, workdir: Path, name: str) -> cells.Cell:
-        method, settings, key, values = TUNED[name]
-        sweep = {"sweep": {RATE: list(LEARNING_RATES), key: values}}
-        return self._cell(workdir, method, {**settings, **TRIAL, **sweep}, name, "trials")
+        tuned = TUNED[name]
+        settings = {**tuned.settings, **TRIAL, **tuned.sweep(LEARNING_RATES)}
+        return self._cell(workdir, tuned.method, settings, name, "trials")
 
     def tests(self, workdir: Path, name: str) -> cells.Cell | None:
         if name in WITHOUT_GRADIENTS:
@@ -80,17 +73,9 @@ class Study(NamedTuple):
                 rows[-1][2:] = rounded(stored), f"{cells.seconds(results):.1f}"
         return markdown_grid(rows)
 
-    def _trials(self, workdir: Path) -> str:
-        rows = [["Method", "Setting", *(f"Learning rate {rate}" for rate in LEARNING_RATES)]]
-        for name, (_, _, key, values) in TUNED.items():
-            results = cells.finished(*self.trials(workdir, name))
-            for value in values:
-                own = cells.format_trials(results, {key: value}, RATE, LEARNING_RATES)
-                rows.append([name, f"{cells.format_key(key)} {value}", *own])
-        return markdown_grid(rows)
-
     def tables(self, workdir: Path) -> dict[str, str]:
-        return {self.name: self._accuracy(workdir), f"{self.name}_trials": self._trials(workdir)}
+        trials = trials_table(TUNED, LEARNING_RATES, lambda name: self.trials(workdir, name))
+        return {self.name: self._accuracy(workdir), f"{self.name}_trials": trials}
 
 
 _ADAPTED: dict[str, Settings] = {
