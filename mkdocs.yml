@@ -12,6 +12,7 @@ theme:
 nav:
   - Using it:
       - own_problem.md
+      - defaults.md
       - data.md
       - models.md
       - pretrained.md

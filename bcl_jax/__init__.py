@@ -34,6 +34,7 @@ from bcl_jax.learning.losses import distillation, feature_distillation, logit_di
 from bcl_jax.learning.memory import Reservoir, TaskMemory
 from bcl_jax.learning.optimizers import (
     TrainState,
+    default_optimizer,
     descend,
     minimize,
     scale_by_task_progress,
@@ -138,6 +139,7 @@ __all__ = [
     "check_run_balance",
     "clser",
     "crop_and_flip",
+    "default_optimizer",
     "delta_x_gradient",
     "derpp",
     "descend",

@@ -18,23 +18,15 @@ SETTINGS = {
     "data.encoder": "sentence-transformers/all-MiniLM-L6-v2",
     "stream.tasks": 7,
     "model.depth": 1,
-    "train.epochs": 10,
-    "train.batch_size": 64,
-    "optimizer.schedule": "linear",
     "method.memory_size": 770,
-    "method.relative_radius": 0.05,
 }
 
 # These read each task once, as it ends, so a curve would show nothing.
-WITHOUT_GRADIENTS: dict[str, object] = {
-    "data.normalize": False,
-    "train.epochs": 1,
-    "curves.every": 0,
-}
+WITHOUT_GRADIENTS: dict[str, object] = {"curves.every": 0}
 METHODS: dict[str, dict[str, object]] = {
     **dict.fromkeys(("ncm", "slda", "ranpac"), WITHOUT_GRADIENTS),
-    # Chosen on validation data by benchmarks/plus/pretrained.py, here and on CIFAR-100 alike.
-    "bcl_plus": {"optimizer.learning_rate": 0.0003, "method.relative_radius": 0.01},
+    # Chosen on validation data by benchmarks/plus/pretrained.py.
+    "bcl_plus": {"method.relative_radius": 0.1},
     "derpp": {"method.alpha": 1.5},
 }
 
@@ -46,7 +38,6 @@ OPTIONS: dict[str, dict[str, object]] = {
         "train.epochs": 2,
         "train.batch_size": 32,
         "optimizer.learning_rate": 0.001,
-        "method.updates_per_batch": 1,
         "curves.every": 0,
     },
     # No texts are bundled, so this runs the same methods on the pixels of MNIST digits.

@@ -6,12 +6,13 @@ Expect about 97.5% from BCL (Raghavan & Balaprakash 2021), in 10 minutes on two 
 in 6 minutes with `:bcl_plus` after the file's name.
 """
 
+from bcl_jax.configs._published import PROTOCOL, as_published
 from bcl_jax.configs.smnist_icl import GDUMB, PLUS
 from ml_collections import ConfigDict
 
 from bcl_jax import make_config
 
-SETTINGS = {
+SETTINGS = PROTOCOL | {
     "name": "pmnist_icl",
     "scenario": "class",
     "data.source": "mnist",
@@ -101,4 +102,4 @@ def with_quick_rate(config: ConfigDict) -> ConfigDict:
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return with_quick_rate(make_config(variant, SETTINGS, METHODS, OPTIONS))
+    return with_quick_rate(make_config(variant, SETTINGS, as_published(METHODS), OPTIONS))

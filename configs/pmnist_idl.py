@@ -4,6 +4,7 @@ python launch/main.py --config configs/pmnist_idl.py
 """
 
 from bcl_jax.configs import pmnist_icl as base
+from bcl_jax.configs._published import as_published
 from ml_collections import ConfigDict
 
 from bcl_jax import make_config
@@ -20,4 +21,4 @@ METHODS = base.METHODS | {
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return base.with_quick_rate(make_config(variant, SETTINGS, METHODS, base.OPTIONS))
+    return base.with_quick_rate(make_config(variant, SETTINGS, as_published(METHODS), base.OPTIONS))

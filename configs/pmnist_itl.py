@@ -4,6 +4,7 @@ python launch/main.py --config configs/pmnist_itl.py
 """
 
 from bcl_jax.configs import pmnist_icl as base
+from bcl_jax.configs._published import as_published
 from bcl_jax.configs.smnist_itl import ALL_HEADS
 from ml_collections import ConfigDict
 
@@ -22,4 +23,4 @@ METHODS = base.METHODS | {
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return base.with_quick_rate(make_config(variant, SETTINGS, METHODS, base.OPTIONS))
+    return base.with_quick_rate(make_config(variant, SETTINGS, as_published(METHODS), base.OPTIONS))

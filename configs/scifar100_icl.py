@@ -5,12 +5,13 @@ python launch/main.py --config configs/scifar100_icl.py
 It needs an accelerator. The protocol is that of Hsu et al. 2018; no full run has been made.
 """
 
+from bcl_jax.configs._published import PROTOCOL, as_published
 from bcl_jax.configs.smnist_icl import GDUMB
 from ml_collections import ConfigDict
 
 from bcl_jax import make_config
 
-SETTINGS = {
+SETTINGS = PROTOCOL | {
     "name": "scifar100_icl",
     "scenario": "class",
     "data.source": "cifar100",
@@ -68,4 +69,4 @@ OPTIONS: dict[str, dict[str, object]] = {
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return make_config(variant, SETTINGS, METHODS, OPTIONS)
+    return make_config(variant, SETTINGS, as_published(METHODS), OPTIONS)

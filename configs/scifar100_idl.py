@@ -6,6 +6,7 @@ It needs an accelerator. The protocol is that of Hsu et al. 2018; no full run ha
 """
 
 from bcl_jax.configs import scifar100_icl as base
+from bcl_jax.configs._published import as_published
 from ml_collections import ConfigDict
 
 from bcl_jax import make_config
@@ -24,4 +25,4 @@ METHODS = base.METHODS | {
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return make_config(variant, SETTINGS, METHODS, base.OPTIONS)
+    return make_config(variant, SETTINGS, as_published(METHODS), base.OPTIONS)

@@ -6,11 +6,13 @@ This is protocol A of docs/online.md, that of Soutif-Cormerais et al. 2023 (arXi
 replay reaches 28.15%. The option protocol_b is that of Avalanche's baselines.
 """
 
+from bcl_jax.configs._published import PROTOCOL, as_published
 from ml_collections import ConfigDict
 
 from bcl_jax import make_config
 
-SETTINGS = {
+MEMORY_SIZE = 2000
+SETTINGS = PROTOCOL | {
     "name": "scifar100_online",
     "scenario": "class",
     "data.source": "cifar100",
@@ -25,7 +27,7 @@ SETTINGS = {
     "train.batch_size": 10,
     "optimizer.name": "sgd",
     "optimizer.learning_rate": 0.0599,
-    "method.memory_size": 2000,
+    "method.memory_size": MEMORY_SIZE,
     "method.balanced": True,
     "method.task_free": True,
     "method.updates_per_batch": 3,
@@ -74,4 +76,4 @@ OPTIONS: dict[str, dict[str, object]] = {
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return make_config(variant, SETTINGS, METHODS, OPTIONS)
+    return make_config(variant, SETTINGS, as_published(METHODS, MEMORY_SIZE), OPTIONS)

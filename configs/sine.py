@@ -19,9 +19,9 @@ SETTINGS = {
     "train.epochs": 50,
     "train.batch_size": 32,
     "optimizer.learning_rate": 0.003,
-    "optimizer.schedule": "linear",
     "method.memory_size": 500,
-    "method.radius": 0.01,  # An input is one number, and a push moves it off its target.
+    # The waves have no noise, so any push moves an input off its target.
+    "method.relative_radius": 0.01,
 }
 
 OPTIONS: dict[str, dict[str, object]] = {"quick": {"train.epochs": 15}}

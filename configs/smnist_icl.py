@@ -5,11 +5,12 @@ python launch/main.py --config configs/smnist_icl.py
 Expect about 97.4% from BCL (Raghavan & Balaprakash 2021), in a minute on two CPU cores.
 """
 
+from bcl_jax.configs._published import PROTOCOL, as_published
 from ml_collections import ConfigDict
 
 from bcl_jax import make_config
 
-SETTINGS = {
+SETTINGS = PROTOCOL | {
     "name": "smnist_icl",
     "scenario": "class",
     "data.source": "mnist",
@@ -112,4 +113,4 @@ OPTIONS: dict[str, dict[str, object]] = {
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return make_config(variant, SETTINGS, METHODS, OPTIONS)
+    return make_config(variant, SETTINGS, as_published(METHODS), OPTIONS)

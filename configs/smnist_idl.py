@@ -4,6 +4,7 @@ python launch/main.py --config configs/smnist_idl.py
 """
 
 from bcl_jax.configs import smnist_icl as base
+from bcl_jax.configs._published import as_published
 from ml_collections import ConfigDict
 
 from bcl_jax import make_config
@@ -24,4 +25,4 @@ METHODS = base.METHODS | {
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return make_config(variant, SETTINGS, METHODS, base.OPTIONS)
+    return make_config(variant, SETTINGS, as_published(METHODS), base.OPTIONS)

@@ -4,7 +4,6 @@ python examples/own_data.py
 bcl-jax run --config examples/own_data.py --config.seeds=3 --sweep model.hidden=16,64
 """
 
-import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,18 +45,13 @@ def get_config(variant: str = "") -> ConfigDict:
         "stream.kind": "given",
         "stream.tasks": 3,
         "model.name": f"{__file__}:Network",
-        "train.epochs": 30,
-        "train.batch_size": 32,
-        "method.memory_size": 200,
-        "method.radius": 0.5,
     }
     return bcl_jax.make_config(variant, settings)
 
 
 if __name__ == "__main__":
     *known, later = measurements()
-    method = functools.partial(bcl_jax.bcl, memory_size=200, game=bcl_jax.Game(radius=0.5))
-    recipe = bcl_jax.Recipe(Network, method=method, epochs=30, batch_size=32)
+    recipe = bcl_jax.Recipe(Network)
     with tempfile.TemporaryDirectory() as folder:
         recipe.fit(known).save(Path(folder, "trees.bcl"))
         trained = recipe.load(Path(folder, "trees.bcl")).learn([later])

@@ -9,7 +9,7 @@ import optax
 
 import bcl_jax
 
-optimizer, game = optax.adam(0.05), bcl_jax.Game(radius=0.1)
+optimizer, game = optax.adam(0.05), bcl_jax.Game()
 
 
 @jax.jit
@@ -17,7 +17,7 @@ def step(state: bcl_jax.SaddleState, x: jax.Array, y: jax.Array) -> bcl_jax.Sadd
     def cost(weights: jax.Array, x: jax.Array) -> jax.Array:
         return optax.sigmoid_binary_cross_entropy(x @ weights, y).mean()
 
-    return bcl_jax.saddle_step(cost, state, x, None, optimizer=optimizer, game=game)[0]
+    return bcl_jax.saddle_step(cost, state, x, None, optimizer=optimizer, game=game, targets=y)[0]
 
 
 def draw(seed: int) -> tuple[jax.Array, jax.Array]:

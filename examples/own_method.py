@@ -33,10 +33,13 @@ def averaged_replay(
             lambda w: problem.loss(*w, both, clock.task, key), train, optimizer, clock
         )
 
-    def remember(state: Any, batch: bj.Batch, key: jax.Array, loss: jax.Array, _: None) -> Memory:
+    def remember(
+        state: Any, batch: bj.Batch, key: jax.Array, loss: jax.Array, _: None, clock: bj.Clock
+    ) -> Memory:
         (params, stats), (examples, average) = state.train.weights, state.memory
         params = optax.incremental_update(params, average.params, rate)
-        return Memory(examples.add(batch, key, after=loss), bj.Weights(params, stats))
+        new = batch._replace(weight=batch.weight * (clock.epoch == 0))  # Each is stored once.
+        return Memory(examples.add(new, key, after=loss), bj.Weights(params, stats))
 
     policy = bj.MemoryPolicy(
         init=lambda weights: Memory(bj.Reservoir.empty(problem, memory_size), weights),
@@ -48,5 +51,5 @@ def averaged_replay(
 
 if __name__ == "__main__":
     stream = bj.split_stream(bj.load_dataset("mnist_sample"), tasks=5)
-    trained = bj.Recipe(method=averaged_replay, batch_size=32).fit(stream)
+    trained = bj.Recipe(method=averaged_replay).fit(stream)
     print(f"Accuracy: {bj.average_accuracy(trained.scores):.3f}")

@@ -1,6 +1,8 @@
-"""Writes stopped workdirs, a saved learner and the state layouts, for later releases to open.
+"""Writes saved learners, workdirs and their predictions, for later releases to open.
 
-python scripts/make_format_samples.py tests/format_N
+python scripts/make_format_samples.py tests/RELEASE
+
+Run it with that release installed. The recipes set little, so they store that release's defaults.
 """
 
 import contextlib
@@ -11,84 +13,73 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-import optax
 
 import bcl_jax
-from bcl_jax.experiment.build import config_job
 from bcl_jax.experiment.config import update
-from bcl_jax.methods.table import METHODS
-from bcl_jax.training import cohort
-from bcl_jax.training.snapshots import named_leaves
 
-SETTINGS = {
-    "seeds": 2,
-    "figures": False,
-    "data.padding": 0,
-    "stream.tasks": 2,
-    "model.width": 2,
-    "train.steps": 10,
-    "optimizer.schedule": "linear",
-    "method.memory_size": 4,
+SMALL = functools.partial(bcl_jax.MLP, width=8, depth=1)
+RECIPES = {
+    "default": bcl_jax.Recipe(),
+    "bcl_plus": bcl_jax.Recipe(method=bcl_jax.bcl_plus),
+    "er": bcl_jax.Recipe(SMALL, method=bcl_jax.er, per_channel=True, epochs=100),
+    "slda": bcl_jax.Recipe(SMALL, method=bcl_jax.slda),
+    "regression": bcl_jax.Recipe(SMALL, scenario="task", method=bcl_jax.gem, epochs=100),
 }
+PROBES = np.array([[10.0, 0.0], [14.0, 1.0], [11.0, 4.0], [30.0, -9.0]])
 
 
-def stop(progress: bcl_jax.Progress) -> None:
-    if progress.step == 17:
-        signal.raise_signal(signal.SIGTERM)
+def task(classes: list[int], regression: bool = False) -> bcl_jax.Dataset:
+    """Two columns, around a corner of a square for each class."""
+    y = np.tile(classes, 200)
+    noise = np.random.RandomState(classes[0]).normal(0, 0.3, (len(y), 2))
+    x = np.column_stack([10 + 4 * (y % 2), 4 * (y // 2)]) + noise
+    y = 5 + x[:, 0] / 4 if regression else y
+    return bcl_jax.Dataset((x[40:], y[40:]), (x[:40], y[:40]), regression=regression)
 
 
-def fit_sample(**arguments: Any) -> bcl_jax.Trained:
-    """A recipe with frozen weights, whose workdir is kept stopped in its second task."""
-    method = functools.partial(bcl_jax.er, memory_size=8)
-    model = functools.partial(bcl_jax.MLP, width=8, depth=1)
-    recipe = bcl_jax.Recipe(model, scenario="task", method=method, steps=10, trainable="head")
-    x = np.arange(16) / 8
-    tasks = [bcl_jax.Dataset(*[(x, slope * x)] * 2, regression=True) for slope in (1, -1)]
-    return recipe.fit(tasks, **arguments)
+def regressions() -> list[bcl_jax.Dataset]:
+    return [task(classes, regression=True) for classes in ([0, 1], [2, 3])]
 
 
-def grown_recipe() -> bcl_jax.Recipe:
-    """The recipe of a learner that has grown, and whose labels came back."""
-    method = functools.partial(bcl_jax.er, memory_size=16)
-    model = functools.partial(bcl_jax.MLP, width=8, depth=1)
-    return bcl_jax.Recipe(model, method=method, optimizer=optax.adam(0.05), epochs=100)
+def replay(problem: bcl_jax.Problem, optimizer: Any, alpha: float = 1) -> bcl_jax.Learner:
+    """A method of one's own, with a whole number as the default of a float."""
+    return bcl_jax.derpp(problem, optimizer, memory_size=8, alpha=alpha)
 
 
-def write_grown(path: Path) -> None:
-    first = grown_recipe().fit([([-1.0, 0.0], ["low", "middle"]) * 2])
-    first.learn([(np.array([0.0, 1.0]), np.array(["middle", "high"]))]).save(path)
+class Stop(bcl_jax.Callback):
+    """Sends the signal of a pre-emption once some runs have ended, in the second task."""
+
+    def __init__(self, after: int) -> None:
+        self.after = after
+
+    def on_epoch_end(self, event: bcl_jax.Event) -> None:
+        if event.task == 1 and event.progress.runs_done >= self.after:
+            signal.raise_signal(signal.SIGTERM)
 
 
-def layout(method: str, dataset: bcl_jax.Dataset) -> str:
-    learner = config_job(bcl_jax.load_config(f"smnist_itl:{method},quick"), (dataset,)).learner
-    leaves = jax.eval_shape(lambda: named_leaves(learner.init(jax.random.key(0))))
-    return " ".join(f"{name}:{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items())
+def write_workdir(workdir: Path, method: str, settings: dict[str, Any]) -> list[float]:
+    """One run finishes and one is stopped. Gives the former's predictions."""
+    config = bcl_jax.make_config(method, {"name": "sample", "figures": False})
+    data = {"data.source": "scripts.make_format_samples:regressions", "data.per_channel": True}
+    stream = {"scenario": "domain", "stream.kind": "given", "stream.tasks": 2}
+    small = {"model.width": 4, "model.depth": 1, "train.epochs": 3, "runs_at_once": 1}
+    update(config, data | stream | small | settings)
+    with contextlib.suppress(bcl_jax.Stopped):
+        bcl_jax.run_experiment(config, workdir, callbacks=[Stop(after=1)])
+    return bcl_jax.load_run(workdir).predict(PROBES).tolist()
 
 
 if __name__ == "__main__":
-    folder, config = Path(sys.argv[1]), bcl_jax.load_config("smnist_icl:er,quick")
-    update(config, SETTINGS)
-    cohort.CHUNK_SECONDS = 0.0
-    with contextlib.suppress(bcl_jax.Stopped):
-        bcl_jax.run_experiment(config, folder / "workdir", on_progress=stop)
-    with contextlib.suppress(bcl_jax.Stopped):
-        fit_sample(workdir=folder / "fit", on_progress=stop)
+    folder, predictions = Path(sys.argv[1]), {}
+    for name, recipe in RECIPES.items():
+        trained = recipe.fit(regressions() if name == "regression" else [task([0, 1])])
+        trained.save(folder / f"{name}.bcl")
+        predictions[name] = trained.outputs(PROBES).tolist()
+    game = {"seeds": 2, "method.memory_size": 8, "method.relative_radius": 0.05}
+    predictions["seeds"] = write_workdir(folder / "seeds", "bcl_plus", game)
+    own, sweep = "scripts.make_format_samples:replay", {"sweep": {"method.alpha": [1.0, 2.0]}}
+    predictions["sweep"] = write_workdir(folder / "sweep", own, sweep)
     for marker in folder.rglob("commit_success.txt"):
         marker.write_bytes(b"")  # Orbax notes the absolute path there, and never reads it.
-    x, values = np.linspace(-1, 1, 8), np.linspace(0, 2, 8)
-    tasks = [
-        (x, np.where(x > 0, "up", "down")) * 2,
-        bcl_jax.Dataset(*[(x, values)] * 2, regression=True),
-    ]
-    method = functools.partial(bcl_jax.er, memory_size=8)
-    model = functools.partial(bcl_jax.MLP, width=8, depth=1)
-    recipe = bcl_jax.Recipe(
-        model, scenario="task", method=method, optimizer=optax.adam(0.02), epochs=200
-    )
-    recipe.fit(tasks, reserve=[2]).save(folder / "learner.bcl")
-    write_grown(folder / "grown.bcl")
-    sample = bcl_jax.load_dataset("mnist_sample")
-    layouts = {method: layout(method, sample) for method in METHODS}
-    (folder / "states.json").write_text(json.dumps(layouts, indent=0), "utf-8")
+    (folder / "predictions.json").write_text(json.dumps(predictions), "utf-8")

@@ -3,24 +3,28 @@
 Rewrites each table between `<!-- name -->` and `<!-- end -->` in docs/ from the recorded runs.
 """
 
+import json
 import re
 from pathlib import Path
 
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.reproduction import reproduction_table
+from benchmarks.defaults.scores import table
 from benchmarks.plus.__main__ import STUDIES
 
 ROOT = Path(__file__).parents[1]
 
 
 def recorded_tables() -> dict[str, str]:
-    tables = {}
+    tables = {
+        "defaults": table(json.loads((ROOT / "benchmarks/defaults/scores.json").read_bytes()))
+    }
     for benchmark in reproduction.BENCHMARKS:
         cells, workdir = reproduction.cells(benchmark), ROOT / "benchmarks/reproduction"
         comparisons = [c for cell in cells for c in reproduction.compare(cell, workdir)]
         tables[benchmark] = reproduction_table(comparisons)
-    for study in STUDIES.values():
-        tables |= study.tables(ROOT / "benchmarks/plus/results")
+    for name in STUDIES.keys() - {"cifar100"}:  # That one has no recorded run.
+        tables |= STUDIES[name].tables(ROOT / "benchmarks/plus/results")
     return tables
 
 

@@ -7,8 +7,7 @@ import pytest
 import scipy.stats
 
 import bcl_jax as bj
-from bcl_jax.experiment.config import flatten
-from bcl_jax.experiment.identity import restored_config
+from bcl_jax.experiment.config import checked, flatten
 from benchmarks.plus import cells, fair, online, pretrained, search, targets
 from benchmarks.plus.__main__ import main
 
@@ -28,7 +27,7 @@ def finals(folder):
 
 
 def mean_and_std(values):
-    spread = f" ± {statistics.pstdev(values):.2f}" if len(values) > 1 else ""
+    spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
     # A mean can be an exact half, as 98.235 is. Tables round it up, whatever its float's last bit.
     return f"{statistics.mean(values) + 1e-9:.2f}{spread}"
 
@@ -69,7 +68,7 @@ def test_a_method_gets_equal_trials_buffer_size_and_updates(name, retuned, tuned
         assert updates == pytest.approx([942] * 5, abs=2)
 
 
-def test_an_accuracy_has_the_population_standard_deviation():
+def test_an_accuracy_has_the_sample_standard_deviation():
     folder = RECORDED / "fair-er-500"
     assert cells.format_accuracy(bj.read_results(folder)) == mean_and_std(finals(folder))
 
@@ -136,7 +135,7 @@ def trials_of(config):
     same = "name", "method.name", "model.width", "method.memory_size"
     shipped = flatten(config)
     for results in recorded("search-*"):
-        start = flatten(restored_config(results["config"]))
+        start = flatten(checked(results["config"]))
         if all(start[key] == shipped[key] for key in same):
             ((key, values),) = start["sweep"].items()
             for value in values:
@@ -159,7 +158,7 @@ def test_a_shipped_config_is_a_trial_within_noise_of_the_best_on_validation_data
     ("study", "config", "names"),
     [
         (online, "scifar100_online", ["bcl_plus", "derpp", "er_ace"]),
-        *((study, study.config, ["bcl_plus", "derpp"]) for study in pretrained.STUDIES.values()),
+        (pretrained.STUDIES["banking77"], "banking77", ["bcl_plus", "derpp"]),
     ],
 )
 def test_a_config_ships_what_its_trials_chose(study, config, names):

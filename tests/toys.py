@@ -170,6 +170,13 @@ def write_idx(folder, rename=lambda name: name + ".gz", pack=gzip.compress):
     return folder
 
 
+def hearing(function):
+    """Callbacks that give `function` the `Progress` after each chunk of steps."""
+    callback = bj.Callback()
+    callback.on_progress = lambda event: function(event.progress)
+    return [callback]
+
+
 def latest_snapshot(workdir):
     (group,) = (workdir / "checkpoints").iterdir()
     return find_series(group)[0].load()

@@ -26,7 +26,7 @@ from bcl_jax.common.results import FILENAME
 from bcl_jax.data import sources
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.config import load_config
-from bcl_jax.experiment.identity import config_results, default_workdir, for_workdir
+from bcl_jax.experiment.identity import config_results, default_workdir
 from bcl_jax.experiment.load_run import check_run_balance
 from bcl_jax.experiment.reproduction import reproduction_table
 from bcl_jax.experiment.run import Experiment, fill_workdir, make_experiment, stored_config
@@ -65,7 +65,6 @@ def _run(args: argparse.Namespace) -> int:
     apply_flags(config, args.flags, args.sweep)
     config.sweep = sweep_values(config)
     workdir = args.workdir or default_workdir(config)
-    config = for_workdir(config, workdir)
     if not args.dry_run:
         return _train(make_experiment(config), workdir, console)
     config_results(workdir, config)
@@ -116,7 +115,8 @@ def _balance(args: argparse.Namespace) -> int:
 
 def _prepare(args: argparse.Namespace) -> int:
     dataset = sources.load_dataset(args.source, args.dir)
-    print(f"Read {len(dataset.train.y):,} training and {len(dataset.test.y):,} test examples.")
+    counts = (f"{len(split.y):,} {name}" for name, split in dataset.splits.items())
+    print(f"Read {' and '.join(counts)} examples.")
     return 0
 
 

@@ -1,7 +1,7 @@
 """The type of a pytree, its leaves by path, and where two pytrees differ."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -43,3 +43,13 @@ def difference(one: Any, other: Any, one_place: str, other_place: str) -> str | 
         return fault
     first, second = (str(jax.tree.structure(tree)) for tree in (one, other))
     return None if first == second else f" is {first} {one_place} and {second} {other_place}"
+
+
+def depends_on_first(function: Callable[..., PyTree], first: PyTree, *rest: PyTree) -> list[bool]:
+    """For each leaf of the result, whether operations lead to it from the first argument."""
+    jaxpr = jax.make_jaxpr(function)(first, *rest).jaxpr
+    reached = set(map(id, jaxpr.invars[: len(jax.tree.leaves(first))]))
+    for equation in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return [id(result) in reached for result in jaxpr.outvars]

@@ -10,11 +10,14 @@ from typing import Any, NotRequired, TypedDict, TypeVar, get_type_hints
 
 from flax.traverse_util import flatten_dict
 
+from bcl_jax.common import migrate
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import user_path, write_json
 
 T = TypeVar("T")
-FORMAT = 1
+FORMAT = 2
+REVISION = 3
+"""The training rules of today's runs. CHANGELOG.md says what each revision changed."""
 FILENAME = "results.json"
 METHOD = "method.name"
 
@@ -24,6 +27,8 @@ class RunRecord(TypedDict):
 
     seed: int
     overrides: dict[str, Any]
+    revision: int
+    scoring: str
     status: str
     updates: int
     scores: list[list[float | None]]
@@ -35,9 +40,6 @@ class RunRecord(TypedDict):
     validation: float | None
     environment: int
     recorded: NotRequired[dict[str, list[float | None]]]
-    # Version 0.1 wrote none of these.
-    scoring: NotRequired[str]
-    corrections: NotRequired[list[str]]
     test_sizes: NotRequired[list[int]]
     pooled: NotRequired[float | None]
     average_incremental: NotRequired[float | None]
@@ -113,11 +115,6 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def corrections_of(run: RunRecord) -> str:
-    """As one word. Runs that differ in it are never pooled."""
-    return "+".join(run.get("corrections", ())) or "none"
-
-
 def by_overrides(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:
     """The runs of each point of a sweep, which differ only in their seed."""
     return grouped(runs, lambda run: _key(run["overrides"]))
@@ -151,10 +148,11 @@ def read_results(workdir: str | os.PathLike[str]) -> Results:
     path = user_path(workdir, "the workdir")
     path = path if path.is_file() else path / FILENAME
     try:
-        results = json.loads(path.read_bytes())
+        results: Any = json.loads(path.read_bytes())
         if results["format"] > FORMAT:
             raise UserError(f"it has format {results['format']}, which needs a newer bcl_jax")
         _check_fields(results, Results)
+        results = migrate.results(results, path.parent)
         for run in results["runs"] + results["trials"]:
             _check_fields(run, RunRecord)
     except KeyError as error:
@@ -257,7 +255,7 @@ def _points(results: Results, sweep: Mapping[str, Sequence[Any]]) -> Iterator[di
 
 
 def _seeds(config: Mapping[str, Any]) -> Sequence[int]:
-    """A config counts its seeds. A call from Python lists them, or once kept only the first."""
+    """A config counts its seeds, and a call from Python lists them."""
     seeds, first = config.get("seeds", 1), config["first_seed"]
     return range(first, first + seeds) if isinstance(seeds, int) else seeds
 
@@ -272,12 +270,6 @@ def is_unfinished(results: Results) -> bool:
     if not is_validated(results):
         return False
     tried, chosen = candidates(results), [choice["overrides"] for choice in winners(results)]
-    if "request" not in results and results["selection"]:
-        # Some command ended. Of the others, `config` keeps the values but not their combinations.
-        held = {item for run in tried for item in run["overrides"].items()}
-        asked = {(key, v) for key, values in results["config"]["sweep"].items() for v in values}
-        learned = [run["overrides"] for run in results["runs"]]
-        return not asked <= held or any(point not in learned for point in chosen)
     request = results.get("request", results["config"])
     points, seeds = list(_points(results, request["sweep"])), _seeds(request)
     contests = [contest(point) for point in points]

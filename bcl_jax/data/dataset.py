@@ -64,7 +64,7 @@ class Dataset:
     Args:
         train: the training inputs and their labels: a pair `(x, y)`, a data frame, or a data set of
             Hugging Face or PyTorch.
-        test: the test examples. By default they are held out of `train`.
+        test: the test examples, if there are any.
         validation: the validation examples, if there are any.
         labels: the classes in order. By default those of `train`, sorted. The classes of one-hot
             labels are their columns' numbers, unless this lists a frame's column names.
@@ -75,12 +75,11 @@ class Dataset:
         image_size: the side that images are scaled and cropped to, if they are given as files.
         tokens: whether the inputs are token ids, which reach the model as they are. Those that an
             attention mask hides, and the padding of shorter rows, are −1.
-        test_fraction: the share of each class that is held out if there is no `test`. The choice
-            is random but always the same.
+        test_fraction: the share of each class to hold out if there is no `test`, as in
+            `with_test`. By default all of `train` is learned.
 
     Attributes:
         train (Split): the training examples, in their stored dtype.
-        test (Split): the test examples.
         validation (Split | None): the validation examples.
         head (Head): the classes, or the number of values to predict.
         columns (Columns): the column names of data frames: `.inputs`, and `.labels` for one-hot
@@ -105,7 +104,7 @@ class Dataset:
         encoder: Encoder | str | None = None,
         image_size: int | None = None,
         tokens: bool = False,
-        test_fraction: float = TEST_FRACTION,
+        test_fraction: float | None = None,
     ) -> None:
         if tokens and encoder is not None:
             raise UserError("An encoder takes texts, and tokens=True takes ids. Give only one.")
@@ -120,7 +119,11 @@ class Dataset:
         self.head, names, targets = _targets(ys) if regression else _classes(ys, labels)
         for name, y in zip(pairs, targets, strict=True):
             self._check_known(name, y, "the training data" if labels is None else "`labels`")
-        held = self._held_out(targets[0], test_fraction, "test") if test is None else None
+        held = (
+            self._held_out(targets[0], test_fraction, "test")
+            if test is None and test_fraction
+            else None
+        )
         xs = {f"{name} inputs": x for name, (x, _) in pairs.items()}
         encoder = as_encoder(encoder, image_size)
         features = () if encoder or tokens else first_names(map(column_names, xs.values()))
@@ -139,10 +142,6 @@ class Dataset:
                     f"The {name} data needs one label for each example, shaped like the training "
                     f"labels, but its inputs have shape {x.shape} and its labels {y.shape}."
                 )
-        if held is not None:
-            _log.info(
-                "There is no test split: %g%% of the examples are held out.", 100 * test_fraction
-            )
         self._set(self.splits if held is None else self._moving(held, "test"))
 
     def _check_known(self, name: str, y: np.ndarray, source: str) -> None:
@@ -153,9 +152,17 @@ class Dataset:
 
     def _set(self, splits: Mapping[str, Split]) -> "Dataset":
         self.splits = {name: splits[name] for name in SPLIT_NAMES if name in splits}
-        self.train, self.test = self.splits["training"], self.splits["test"]
-        self.validation = self.splits.get("validation")
+        self.train, self.validation = self.splits["training"], self.splits.get("validation")
         return self
+
+    @property
+    def test(self) -> Split:
+        """The test examples. It raises a `UserError` if there are none."""
+        if "test" not in self.splits:
+            raise UserError(
+                "This data set has no test examples. To hold some out, give test_fraction=0.2."
+            )
+        return self.splits["test"]
 
     def _held_out(self, y: np.ndarray, fraction: float, name: str) -> np.ndarray:
         strata = np.zeros(len(y), int) if self.head.regression else places(y, self.head.labels)
@@ -171,6 +178,21 @@ class Dataset:
         """A copy with `border` black pixels on each side of images `[N, height, width, ...]`."""
         padded = {name: Split(pad_images(x, border), y) for name, (x, y) in self.splits.items()}
         return copy.copy(self)._set(padded)
+
+    def with_test(self, fraction: float) -> "Dataset":
+        """Holds out a stratified test set, unless there is one. The choice is always the same.
+
+        Args:
+            fraction: the share of each class's training examples to hold out.
+
+        Returns:
+            A data set with test examples.
+        """
+        if "test" in self.splits:
+            return self
+        held = self._held_out(self.train.y, fraction, "test")
+        _log.info("There is no test split: %g%% of the examples are held out.", 100 * fraction)
+        return copy.copy(self)._set(self._moving(held, "test"))
 
     def with_validation(self, fraction: float) -> "Dataset":
         """Holds out a stratified validation set.
@@ -266,6 +288,12 @@ def _classes(
     what, train = next(iter(given.items()))
     found, names = clean_labels(train, what), one_hot_columns(train)
     classes = sorted_labels(found) if labels is None else _listed(labels)
+    many = labels is None and not names and len(classes) > max(len(found) / 3, 50)
+    if many and np.asarray(train).dtype.kind == "f":
+        raise UserError(
+            f"The {len(found):,} {what} are floats with {len(classes):,} values. To predict a "
+            "number, give Dataset(..., regression=True). If they are classes, give integers."
+        )
     if names and not set(found.tolist()) <= set(classes):  # `labels` lists the columns' names.
         names = ()
     head, columns = Head(len(classes), labels=classes), Columns(labels=names)
@@ -311,8 +339,7 @@ def splits_of(data: Any) -> Sequence[Any]:
         return data
     raise UserError(
         f"Give training and test examples: a Dataset, ({', '.join(KERAS_NAMES)}), a dict with "
-        "those keys, or ((x_train, y_train), (x_test, y_test)). Of (x, y) or a table, a share is "
-        "held out."
+        "those keys, or ((x_train, y_train), (x_test, y_test)). (x, y) or a table is learned whole."
     )
 
 
@@ -323,7 +350,9 @@ def as_dataset(data: Any, **options: Any) -> Dataset:
     if options.get("encoder") is None or data.columns.encoder:
         return data
     _, regression, labels = data.head
-    return Dataset(*data.splits.values(), labels=labels, regression=regression, **options)
+    return Dataset(
+        *map(data.splits.get, SPLIT_NAMES), labels=labels, regression=regression, **options
+    )
 
 
 def is_pair(data: Any) -> bool:
@@ -342,8 +371,13 @@ def is_untested(data: Any) -> bool:
     return is_table(data) or is_pair(data)
 
 
-def with_stand_in_test(train: Any, **options: Any) -> Dataset:
-    """A data set whose test split is its first training example."""
-    dataset = Dataset(train, train, **options)
-    first = Split(*(column[:1] for column in dataset.train))
-    return dataset._set({"training": dataset.train, "test": first})
+def with_stand_in_test(dataset: Dataset) -> Dataset:
+    """`dataset` with a test split: if it has none, the first training example of each class.
+
+    Those show whether the outputs are finite. Their scores are never reported.
+    """
+    if "test" in dataset.splits:
+        return dataset
+    x, y = dataset.train
+    firsts = [0] if dataset.head.regression else np.unique(y, return_index=True)[1]
+    return copy.copy(dataset)._set(dataset.splits | {"test": Split(x[firsts], y[firsts])})

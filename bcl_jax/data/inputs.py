@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -153,10 +153,10 @@ def check_images(shape: Sequence[int], purpose: str) -> None:
     """Refuses examples that are not `[height, width]` or `[height, width, channels]`."""
     if len(shape) not in (2, 3):
         raise UserError(f"{purpose} needs images, not inputs of shape {tuple(shape)}.")
-    _check_channels_last(shape, purpose)
+    check_channels_last(shape, purpose)
 
 
-def _check_channels_last(shape: Sequence[int], purpose: str) -> None:
+def check_channels_last(shape: Sequence[int], purpose: str) -> None:
     if len(shape) != 3:
         return
     # Feature maps such as (3, 3, 512) are square in front, and multispectral images at the back.
@@ -175,31 +175,3 @@ def pad_images(x: np.ndarray, border: int) -> np.ndarray:
         return x
     check_images(x.shape[1:], "Padding")
     return np.pad(x, [(border, border) if axis in (1, 2) else (0, 0) for axis in range(x.ndim)])
-
-
-def _channels(x: np.ndarray) -> int:
-    """The number of channels or features, which lie along the last axis."""
-    shape = x.shape[1:]
-    _check_channels_last(shape, "per_channel")
-    if len(shape) == 2 and x.dtype == np.uint8 and shape[1] > 4:
-        return 1  # Grey images, whose last axis is their width.
-    if len(shape) == 2 and shape[0] == shape[1] > 4:
-        raise UserError(
-            f"per_channel cannot tell whether inputs of shape {shape} are grey images or sequences "
-            "of features. Give images as x[..., None], and sequences as x[:, :, None]."
-        )
-    return shape[-1]
-
-
-def moments(x: np.ndarray, per_channel: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of all entries, or per channel or feature. 0 becomes 1."""
-    kept = (_channels(x),) if per_channel else ()
-
-    def average(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        # Piece by piece, since NumPy's own variance would copy all images to float64.
-        sums = (function(piece.reshape(-1, *kept)).sum(0, np.float64) for piece in pieces(x))
-        return np.asarray(sum(sums) / (x.size // math.prod(kept)))[()]
-
-    mean = average(lambda entries: entries)
-    std = np.sqrt(average(lambda entries: np.square(entries - mean)))
-    return mean, np.where(std > 0, std, 1.0)

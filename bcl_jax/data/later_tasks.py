@@ -15,7 +15,7 @@ from jax.tree_util import Partial
 from bcl_jax.common.errors import UserError
 from bcl_jax.data.cells import as_known, plain
 from bcl_jax.data.columns import first_names, in_order, source_of
-from bcl_jax.data.dataset import SPLIT_NAMES, Dataset, is_pair, splits_of, with_stand_in_test
+from bcl_jax.data.dataset import SPLIT_NAMES, Dataset, is_pair, splits_of
 from bcl_jax.data.encoders import encoder_of
 from bcl_jax.data.image_files import are_pictures, decode_like
 from bcl_jax.data.inputs import pad_images
@@ -55,12 +55,9 @@ def _as_pairs(task: Any, past: Past, tokens: bool, regression: bool) -> list[Any
     return [(decoded(pair[0]), pair[1]) if is_pair(pair) else pair for pair in pairs.values()]
 
 
-def later_stream(tasks: Iterable[Any], past: Past, tokens: bool) -> Stream:
-    """As `task_stream`, but inputs are read as those of `past` were, and nothing is held out.
-
-    Without test examples a task's first stands in, where it shows only whether outputs are finite.
-    """
-    untested, encoder = [], encoder_of(past.columns)
+def later_stream(tasks: Iterable[Any], past: Past, tokens: bool, one_head: bool) -> Stream:
+    """As `task_stream`, but inputs are read as those of `past` were."""
+    encoder = encoder_of(past.columns)
     options: dict[str, Any] = {"encoder": encoder, "tokens": tokens and not encoder}
     regression = all(head.regression for head in past.heads)
 
@@ -69,10 +66,10 @@ def later_stream(tasks: Iterable[Any], past: Past, tokens: bool) -> Stream:
             if isinstance(task, Dataset):
                 return task
             train, *tests = _as_pairs(task, past, tokens, regression)
-            if tests:
-                return Dataset(train, *tests, **options)
-            untested.append(number)
-            return with_stand_in_test(train, regression=regression, **options)
+            # With a head of its own, a task that brings test examples may also bring classes.
+            return Dataset(
+                train, *tests, regression=regression and (one_head or not tests), **options
+            )
         except UserError as error:
             raise UserError(f"Task {number + 1}: {error}") from None
 
@@ -80,8 +77,7 @@ def later_stream(tasks: Iterable[Any], past: Past, tokens: bool) -> Stream:
         raise UserError("Give a list of tasks, as in learn([(x, y)]).")
     if lists_tasks(tasks):
         tasks = itertools.starmap(completed, enumerate(tasks))
-    stream = task_stream(tasks)
-    return dataclasses.replace(stream, _untested=tuple(untested))
+    return task_stream(tasks)
 
 
 def _shifted(transform: Transform, start: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:

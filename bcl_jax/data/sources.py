@@ -49,6 +49,9 @@ def refuse_directory(source: str, directory: _Path | None) -> None:
 
 def completed(dataset: Dataset, source: str, options: dict[str, Any]) -> Dataset:
     """Encodes a data set that comes whole, and refuses the `options` that it has no use for."""
+    if "test" not in dataset.splits and options["test_fraction"]:
+        dataset = dataset.with_test(options["test_fraction"])
+        options = options | {"test_fraction": None}
     encoded = options["encoder"] is not None and not dataset.columns.encoder
     uses = {
         "image_size": "a folder of images",
@@ -57,7 +60,7 @@ def completed(dataset: Dataset, source: str, options: dict[str, Any]) -> Dataset
         "encoder": "data that is not encoded yet",
     }
     for key, use in uses.items():
-        unset = options[key] == (TEST_FRACTION if key == "test_fraction" else None)
+        unset = options[key] in (None, TEST_FRACTION if key == "test_fraction" else None)
         if not unset and not (encoded and key in ("encoder", "image_size")):
             raise UserError(f"data.{key} is for {use}, but the source is {source}.")
     return as_dataset(dataset, **options)
@@ -79,7 +82,7 @@ def _read_files(path: Path, options: dict[str, Any]) -> Dataset:
         splits = tables.read_tables(path, options["label"] or LABEL)
     else:
         splits, options = images.list_splits(path), options | {"label": None}
-    if splits[1] is not None and options["test_fraction"] != TEST_FRACTION:
+    if splits[1] is not None and options["test_fraction"] not in (None, TEST_FRACTION):
         raise UserError(f"data.test_fraction is set, but {path} has a test split.")
     try:
         return Dataset(*splits, **options)
@@ -92,7 +95,7 @@ def load_dataset(
     directory: _Path | None = None,
     *,
     image_size: int | None = None,
-    test_fraction: float = TEST_FRACTION,
+    test_fraction: float | None = None,
     label: str | None = None,
     inputs: str | Sequence[str] | None = None,
     encoder: Encoder | str | None = None,
@@ -113,7 +116,8 @@ def load_dataset(
             folder of prepared data sets.
         image_size: scales each image file to this many pixels on its shorter side, and keeps the
             central square. Images of mixed sizes need it, or an encoder, whose size it then sets.
-        test_fraction: the share of each class that is held out if there is no test split.
+        test_fraction: the share of each class to hold out if there is no test split. By default
+            all examples are learned.
         label: a table's column of labels, by default "label".
         inputs: its columns of inputs, as in `Dataset`.
         encoder: an `Encoder`, or its source, that turns texts or images into features.

@@ -10,10 +10,10 @@ import numpy as np
 from bcl_jax.common.errors import UserError, check_count, check_range
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.columns import listing
-from bcl_jax.data.dataset import Dataset, Split, as_dataset, drawn_from_each
+from bcl_jax.data.dataset import Dataset, Split, as_dataset, drawn_from_each, with_stand_in_test
 from bcl_jax.data.labels import Head, Label, places
 from bcl_jax.data.mapped import take_rows
-from bcl_jax.data.streams import MAX_TASKS, Part, Selection, Stream, no_transform
+from bcl_jax.data.streams import MAX_TASKS, Part, Selection, Stream, no_transform, untested
 
 
 def _class_counts(classes: int, tasks: int, first: int | None, each: int | None) -> list[int]:
@@ -122,10 +122,11 @@ def split_stream(
         return Part(split.x, [Selection(r, place[r] - edges[t]) for t, r in enumerate(members)])
 
     heads = tuple(Head(b - a, labels=tuple(order[a:b])) for a, b in itertools.pairwise(edges))
-    parts = {name: part(split) for name, split in dataset.splits.items()}
+    parts = {name: part(split) for name, split in with_stand_in_test(dataset).splits.items()}
     if blur and tasks > 1:
         heads, parts["training"] = _blurred(parts["training"], order, edges, blur)
-    return Stream(heads, no_transform, parts, kind="split", columns=(dataset.columns,) * tasks)
+    columns, lacking = (dataset.columns,) * tasks, untested([dataset] * tasks)
+    return Stream(heads, no_transform, parts, kind="split", columns=columns, _untested=lacking)
 
 
 def _blurred(

@@ -19,19 +19,20 @@ from bcl_jax.common.pytrees import tree_bytes
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data import transforms
 from bcl_jax.data.columns import Columns, first_names, in_order, is_reordering, positions
-from bcl_jax.data.dataset import Dataset, Split, as_dataset, is_pair
+from bcl_jax.data.dataset import Dataset, Split, as_dataset, is_pair, with_stand_in_test
 from bcl_jax.data.encoders import encoder_of, pixel_moments
-from bcl_jax.data.inputs import WHITE, alike, check_images, conform, moments
+from bcl_jax.data.inputs import WHITE, alike, check_images, conform
 from bcl_jax.data.labels import RECURRING_REMEDY, Head, Label, labels_recur, places, target_columns
 from bcl_jax.data.mapped import Rows, is_mapped, join_rows, pieces, take_rows
 from bcl_jax.data.one_hot import check_one_hot_tasks
+from bcl_jax.data.scaling import TargetScale, has_columns, moments, robust_moments
 from bcl_jax.data.tables import is_table
 from bcl_jax.data.tasks import Task, Transform
 from bcl_jax.data.tokens import TOKENS
 
 MAX_TASKS = 1000
 UNLIKE_SCALES = 10
-"""The ratio of standard deviations beyond which normalising needs the user's choice."""
+"""The ratio of standard deviations beyond which tasks are taken to be in different units."""
 
 Put = Callable[[Any], Any]
 """Takes a pytree of arrays to the device."""
@@ -54,11 +55,12 @@ class Part(NamedTuple):
 
 
 class Past(NamedTuple):
-    """The tasks that came before a stream: their heads, training set sizes and column names."""
+    """The tasks that came before a stream: their heads, sizes, column names and targets' scales."""
 
     heads: tuple[Head, ...] = ()
     sizes: tuple[int, ...] = ()
     columns: tuple[Columns, ...] = ()
+    target_scales: tuple[TargetScale, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,6 +75,7 @@ class Stream:
         past: tasks that were learned before. This stream's are numbered on from them.
         kind: "split", "permuted", "rotated" or "given".
         columns: each task's column names, as in `Dataset.columns`.
+        target_scales: in training, how each task's regression targets are standardised.
 
     Examples:
         >>> import bcl_jax
@@ -91,6 +94,7 @@ class Stream:
     columns: tuple[Columns, ...] = ()
     _room: Room | None = dataclasses.field(default=None, repr=False)
     _untested: tuple[int, ...] = ()
+    target_scales: tuple[TargetScale, ...] = ()
 
     def __post_init__(self) -> None:
         for name, part in self._parts.items():
@@ -137,14 +141,14 @@ class Stream:
         return "validation" in self._parts
 
     def moments(
-        self, *, per_channel: bool = False, by: str = "protocol"
+        self, *, per_channel: bool = False, by: str = "first_task"
     ) -> tuple[np.ndarray, np.ndarray]:
         """The statistics that normalise the inputs.
 
         Args:
             per_channel: takes them for each index of the last axis, rather than over all entries.
-            by: "first_task" or "all_tasks". "protocol" is the first for given tasks, and all for a
-                stream that is made from one data set, whose constants the benchmarks use.
+            by: "first_task", so that later tasks change nothing that came before, or "all_tasks",
+                as in the published benchmarks.
 
         Returns:
             The mean and the standard deviation of those tasks' training inputs.
@@ -160,6 +164,10 @@ class Stream:
                 take_rows(inputs, tasks[0].rows) if first else inputs, per_channel
             )
         )
+
+    @functools.cached_property
+    def _target_width(self) -> int:
+        return self._columns or target_columns(self.heads)
 
     def heads_after(self, tasks: int) -> int:
         """How many heads have been learned after that many training tasks."""
@@ -188,6 +196,10 @@ class Stream:
 
     def test_tasks(self, seed: int = 0, *, put: Put = jax.device_put) -> Iterator[Task]:
         """The test examples of each task, under the same transforms."""
+        if self._untested:
+            raise UserError(
+                f"Task {self._untested[0] + 1} has no test examples. See Dataset.with_test."
+            )
         return self._tasks("test", seed, put)
 
     def validation_tasks(self, seed: int = 0, *, put: Put = jax.device_put) -> Iterator[Task]:
@@ -203,12 +215,11 @@ class Stream:
         )
         capacity = max(sum(len(part.tasks[t].rows) for t in group) for group in groups)
         capacity = room_for(self, f"{name} task", capacity)
-        width = self._columns or target_columns(self.heads)
         transform = put(self.transform(seed))
         whole = functools.cache(lambda: put(np.asarray(part.inputs)))
 
         def task(group: range) -> Task:
-            own = (_columns(part.tasks[t], start + t, width) for t in group)
+            own = (_columns(self, part.tasks[t], t) for t in group)
             columns = [np.concatenate(column) for column in zip(*own, strict=True)]
             rows, *padded = (padded_rows(column, capacity) for column in columns)
             # Permuted tasks all have all rows, so one copy on the device serves them.
@@ -225,42 +236,51 @@ class Stream:
 
 def by_first_task(stream: Stream, by: str) -> bool:
     """Whether `Stream.moments` leaves out some training inputs, as those of later tasks."""
-    check_choice("normalize_by", by, ("protocol", "first_task", "all_tasks"))
+    check_choice("normalize_by", by, ("first_task", "all_tasks"))
     inputs, tasks = stream._parts["training"]
-    first = by == "first_task" or (by == "protocol" and stream.kind == "given")
-    return first and len(tasks[0].rows) < len(inputs)
+    return by == "first_task" and len(tasks[0].rows) < len(inputs)
 
 
 def normalization(
-    stream: Stream, normalize: bool, per_channel: bool, by: str
-) -> tuple[ArrayLike, ArrayLike]:
-    """What to subtract from inputs and divide them by. At the least, uint8 is scaled to [0, 1]."""
+    stream: Stream, normalize: bool, per_channel: bool | None, by: str, robust: bool
+) -> tuple[ArrayLike, ArrayLike, bool]:
+    """`Problem`'s mean, std and compress for these settings of a `Recipe`."""
     if stream.example.dtype == TOKENS:
-        return 0.0, 1.0
+        return 0.0, 1.0, False
     if (encoder := encoder_of(stream.columns)) and not encoder.features:
-        return pixel_moments(encoder)
+        return *pixel_moments(encoder), False
     if not normalize:
-        return 0.0, WHITE if stream.example.dtype == np.uint8 else 1.0
-    if by == "protocol":
-        _warn_of_unlike_tasks(stream, per_channel)
-    return stream.moments(per_channel=per_channel, by=by)
+        return 0.0, WHITE if stream.example.dtype == np.uint8 else 1.0, False
+    inputs, tasks = stream._parts["training"]
+    if robust and per_channel in (None, True) and inputs.ndim <= 3:
+        x = take_rows(inputs, tasks[0].rows) if by_first_task(stream, by) else inputs
+        if has_columns(x, named=bool(per_channel or any(own.inputs for own in stream.columns))):
+            return *robust_moments(x), True
+    mean, std = stream.moments(per_channel=bool(per_channel), by=by)
+    if stream.kind == "given" and by_first_task(stream, by):
+        _warn_of_unlike_tasks(std, stream.moments(per_channel=bool(per_channel), by="all_tasks")[1])
+    return mean, std, False
 
 
-def _warn_of_unlike_tasks(stream: Stream, per_channel: bool) -> None:
-    """Where tasks differ widely in scale, either choice of statistics can ruin some of them."""
-    first, whole = (
-        stream.moments(per_channel=per_channel, by=by)[1] for by in ("first_task", "all_tasks")
-    )
+def _warn_of_unlike_tasks(first: np.ndarray, whole: np.ndarray) -> None:
+    """Such as images of which only some were divided by 255."""
     if (ratio := np.maximum(first / whole, whole / first).max()) > UNLIKE_SCALES:
-        effect = "The first task normalises the inputs, so later ones are far from unit scale"
-        if not by_first_task(stream, "protocol"):
-            effect = "All tasks normalise the inputs, so later ones change what the first scores"
         warnings.warn(
             f"The inputs' standard deviation differs {ratio:,.0f}-fold between the first task and "
-            f"all tasks. {effect}. Rescale the data, or set normalize_by to first_task or "
-            "all_tasks.",
+            "all tasks. Check that all are in the same units.",
             stacklevel=1,
         )
+
+
+def with_target_scales(stream: Stream, one_head: bool, scale: bool) -> Stream:
+    """Standardises each regression head's targets by its first task, if `scale` is set."""
+    scales = list(stream.past.target_scales)
+    for head, (_, targets) in zip(stream.heads, stream._parts["training"].tasks, strict=False):
+        if one_head and scales:
+            scales.append(scales[0])
+        else:
+            scales.append(TargetScale.of(targets) if scale and head.regression else TargetScale())
+    return dataclasses.replace(stream, target_scales=tuple(scales[len(stream.past.heads) :]))
 
 
 def sampled_task(stream: Stream, examples: int) -> Task:
@@ -277,8 +297,8 @@ def sampled_task(stream: Stream, examples: int) -> Task:
         if not stream.heads[task].regression:
             order = order[np.argsort(targets[order], kind="stable")]
         chosen = np.sort(order[np.arange(count) * len(rows) // count])
-        samples.append(_columns(Selection(rows[chosen], targets[chosen]), task, stream._columns))
-    whole = _joined(part.inputs, samples)
+        samples.append(_columns(stream, Selection(rows[chosen], targets[chosen]), task))
+    whole = _joined(stream, part.inputs, samples)
     places: Any = np.arange(len(whole.rows), dtype=np.int32)
     return dataclasses.replace(whole, inputs=whole.inputs[whole.rows], rows=places)
 
@@ -288,29 +308,39 @@ def joined_tasks(stream: Stream, name: str) -> Task:
     if name == "validation":
         stream.validation_tasks()  # Refuses a stream that has none.
     inputs, tasks = stream._parts[name]
-    numbered = enumerate(tasks[: len(stream.heads)], len(stream.past.heads))
-    by_task = [_columns(own, task, stream._columns) for task, own in numbered]
-    return _joined(inputs, by_task, len(inputs) if is_padded(stream) else 0)
+    by_task = [_columns(stream, own, task) for task, own in enumerate(tasks[: len(stream.heads)])]
+    return _joined(stream, inputs, by_task, len(inputs) if is_padded(stream) else 0)
 
 
 def padded_rows(rows: np.ndarray, size: int) -> np.ndarray:
     return rows if size == len(rows) else take_rows(rows, np.arange(size).clip(max=len(rows) - 1))
 
 
-def _joined(inputs: np.ndarray, by_task: Sequence[Sequence[np.ndarray]], room: int = 0) -> Task:
+def _joined(
+    stream: Stream, inputs: np.ndarray, by_task: Sequence[Sequence[np.ndarray]], room: int = 0
+) -> Task:
     columns = [np.concatenate(column) for column in zip(*by_task, strict=True)]
     size, transform = len(columns[0]), Partial(transforms.unchanged)  # Each run brings its own.
     rows, labels, origins = (padded_rows(column, max(size, room)) for column in columns)
     fields: Any = np.int32(0), np.int32(size), inputs, rows, labels, origins, transform
-    return Task(*fields)
+    if labels.ndim == 1:
+        return Task(*fields)
+    # A row for any task, so that the shape stays the same as a learner grows.
+    scales: Any = np.ones((MAX_TASKS, labels.shape[1]), np.float32)
+    for task, (_, std) in enumerate(stream.target_scales, len(stream.past.heads)):
+        scales[task, : len(std)] = std
+    return dataclasses.replace(Task(*fields), scales=scales)
 
 
-def _columns(selection: Selection, task: int, width: int) -> tuple[np.ndarray, ...]:
+def _columns(stream: Stream, selection: Selection, task: int) -> tuple[np.ndarray, ...]:
+    """The `rows`, `labels` and `origins` of a `Task`, for some examples of the stream's `task`."""
     rows, targets = selection
-    if width:
-        targets = targets.reshape(len(rows), -1).astype(np.float32)
+    if width := stream._target_width:
+        scale = stream.target_scales[task] if stream.target_scales else TargetScale()
+        targets = scale.scaled(targets.reshape(len(rows), -1)).astype(np.float32)
         targets = np.pad(targets, ((0, 0), (0, width - targets.shape[1])))
-    return rows.astype(np.int32), targets, np.full(len(rows), task, np.int32)
+    origins = np.full(len(rows), len(stream.past.heads) + task, np.int32)
+    return rows.astype(np.int32), targets, origins
 
 
 def fitted(stream: Stream, heads: Sequence[Head], example: jax.ShapeDtypeStruct) -> Stream:
@@ -345,8 +375,13 @@ def room_for(stream: Stream, name: str, count: int) -> int:
 
 
 def tested_tasks(stream: Stream) -> np.ndarray:
-    """For each task, whether it has test examples and not just the stand-in of `later_stream`."""
+    """For each task, whether it has test examples and not just those of `with_stand_in_test`."""
     return ~np.isin(np.arange(len(stream.heads)), stream._untested)
+
+
+def untested(datasets: Sequence[Dataset]) -> tuple[int, ...]:
+    """The places of the data sets that have no test examples."""
+    return tuple(t for t, dataset in enumerate(datasets) if "test" not in dataset.splits)
 
 
 def first_inputs(stream: Stream, count: int) -> np.ndarray:
@@ -446,9 +481,10 @@ def _repeated(
     dataset: Dataset, tasks: int, transform: Callable[[int | jax.Array], Transform], kind: str
 ) -> Stream:
     check_count("The number of tasks", tasks, 1, MAX_TASKS)
+    lacking, dataset = untested([dataset] * tasks), with_stand_in_test(dataset)
     parts = {n: Part(s.x, [_whole(s, dataset.head)] * tasks) for n, s in dataset.splits.items()}
     heads, columns = (dataset.head,) * tasks, (dataset.columns,) * tasks
-    return Stream(heads, transform, parts, kind=kind, columns=columns)
+    return Stream(heads, transform, parts, kind=kind, columns=columns, _untested=lacking)
 
 
 def permuted_stream(dataset: Dataset, tasks: int, *, permute_first: bool = False) -> Stream:
@@ -550,8 +586,8 @@ def task_stream(tasks: Iterable[Any]) -> Stream:
 
     Args:
         tasks: the tasks in order. Each is a `Dataset`, `(x_train, y_train, x_test, y_test)`, a dict
-            with those keys, or `((x_train, y_train), (x_test, y_test))`. Of `(x, y)` or a table, a
-            fifth is held out for testing.
+            with those keys, or `((x_train, y_train), (x_test, y_test))`. `(x, y)` or a table is
+            learned whole, and has no score.
 
     Returns:
         The stream.
@@ -564,7 +600,8 @@ def task_stream(tasks: Iterable[Any]) -> Stream:
         >>> stream.sizes, stream.heads[1].labels
         ((2, 3), ('hen', 'owl'))
     """
-    datasets = as_tasks(tasks)
+    given = as_tasks(tasks)
+    datasets = [with_stand_in_test(dataset) for dataset in given]
     names = list(datasets[0].splits)
     if any(list(dataset.splits) != names for dataset in datasets):
         raise UserError("Either all tasks have validation examples or none has.")
@@ -583,4 +620,5 @@ def task_stream(tasks: Iterable[Any]) -> Stream:
     heads = tuple(dataset.head for dataset in datasets)
     encoder = encoder_of([dataset.columns for dataset in datasets])
     columns = tuple(d.columns._replace(inputs=features, encoder=encoder) for d in datasets)
-    return with_aligned_labels(Stream(heads, no_transform, parts, columns=columns))
+    stream = Stream(heads, no_transform, parts, columns=columns, _untested=untested(given))
+    return with_aligned_labels(stream)

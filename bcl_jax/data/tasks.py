@@ -66,6 +66,8 @@ class Task:
         labels: each example's entry of `Batch.y`.
         origins: each example's task, which is `index` unless the stream was merged.
         transform: what is done to inputs as they are drawn.
+        scales: `[tasks, values]`: what training has divided each task's regression targets by, or
+            None without a regression.
 
     Examples:
         >>> import bcl_jax, jax, numpy as np
@@ -82,6 +84,7 @@ class Task:
     labels: jax.Array
     origins: jax.Array
     transform: Transform
+    scales: jax.Array | None = None
 
     def take(self, positions: jax.Array) -> Batch:
         """The examples at `positions`. Those from `size` on wrap around, with weight 0."""

@@ -55,6 +55,11 @@ def _encoder(config: ConfigDict) -> Encoder | None:
 
 
 def load_data(config: ConfigDict) -> Data:
+    """An experiment is run for its scores, so data without a test split gets one."""
+    return tuple(dataset.with_test(config.data.test_fraction) for dataset in _read_data(config))
+
+
+def _read_data(config: ConfigDict) -> Data:
     source, given = config.data.source, config.stream.kind == "given"
     options = {key: config.data[key] for key in ("image_size", "test_fraction", "label")}
     options |= {"inputs": _listed(config.data.inputs) or None, "encoder": _encoder(config)}
@@ -195,6 +200,7 @@ def _problem(config: ConfigDict, stream: Stream) -> Problem:
         normalize=config.data.normalize,
         normalize_by=config.data.normalize_by,
         per_channel=config.data.per_channel,
+        robust=config.data.robust,
         augment=look_up("data.augment", config.data.augment, AUGMENTATIONS),
         compute_dtype=config.compute_dtype,
         trainable=_listed(config.optimizer.trainable) or None,
@@ -227,7 +233,7 @@ def config_job(
     def learner_on(problem: Problem, /, **changes: chex.Numeric) -> Learner:
         sections = unflatten_dict(values | changes, sep=".")
         del sections["method"]["name"]
-        return configured_learner(method, problem, stream, sections)
+        return configured_learner(method, problem, sections)
 
     make_learner = functools.partial(learner_on, problem)
     stream = stream.merged() if method.merged else stream
@@ -243,6 +249,7 @@ def config_job(
         grid or {},
         factory=Factory(_model(config), learner_on),
         scoring=config.scoring,
+        scale_targets=config.data.scale_targets,
         normalized_by_first=by_first and config.data.normalize,
         padding=_padding(config.data, data),
         **config.train,

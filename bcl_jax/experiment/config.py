@@ -25,10 +25,13 @@ from bcl_jax.experiment.registry import (
     run_file,
 )
 from bcl_jax.experiment.values import typed
+from bcl_jax.learning.optimizers import WARMUP
 from bcl_jax.methods.settings import Setting
 from bcl_jax.methods.table import METHODS
 
-MODEL = "model.name"
+MODEL, RADIUS, RELATIVE_RADIUS = "model.name", "method.radius", "method.relative_radius"
+_OPTIONAL = "epochs", "per_channel"
+"""Names that a config may set, and a flag then unset."""
 
 Settings = Mapping[str, Any]
 """Values by dotted key, such as `{"train.epochs": 4}`."""
@@ -65,8 +68,10 @@ def default_config(method: str = "bcl") -> ConfigDict:
             "test_fraction": TEST_FRACTION,
             "padding": 0,
             "normalize": True,
-            "normalize_by": "protocol",
-            "per_channel": False,
+            "normalize_by": "first_task",
+            "per_channel": config_dict.placeholder(bool),
+            "robust": True,
+            "scale_targets": True,
             "augment": "none",
             "bounds": "none",
         },
@@ -83,16 +88,16 @@ def default_config(method: str = "bcl") -> ConfigDict:
         },
         "model": _model_section("mlp"),
         "train": {
-            "epochs": 2,
-            "batch_size": 128,
+            "epochs": config_dict.placeholder(int),
+            "batch_size": 64,
             "steps": config_dict.placeholder(int),
             "shuffle": True,
         },
         "optimizer": {
             "name": found.optimizer,
             "learning_rate": 0.001,
-            "schedule": "constant",
-            "warmup": 0.0,
+            "schedule": "linear",
+            "warmup": WARMUP,
             "weight_decay": 0.0,
             "head_start": "own_task",
             "trainable": config_dict.placeholder(str),
@@ -197,7 +202,9 @@ def _declared(config: ConfigDict) -> dict[str, Setting]:
 
 
 def _type_of(section: ConfigDict, name: str) -> Setting:
-    return Setting(section[name], section.get_type(name), optional=section[name] is None)
+    return Setting(
+        section[name], section.get_type(name), optional=section[name] is None or name in _OPTIONAL
+    )
 
 
 def key_type(config: ConfigDict, key: str) -> Setting:
@@ -205,27 +212,17 @@ def key_type(config: ConfigDict, key: str) -> Setting:
     return _declared(config).get(key) or _type_of(*_locate(config, key))
 
 
-def recorded_values(config: ConfigDict) -> dict[str, Any]:
-    """Its values by dotted key, as they name runs and folders.
-
-    Version 0.1 took `a: float = 1` for an integer, and its workdirs know a run by that spelling.
-    """
-    values = flatten(config)
-    for key, setting in _declared(config).items():
-        if setting.written_whole and values[key] is not None and values[key].is_integer():
-            values[key] = int(values[key])
-    return values
-
-
 def update(config: ConfigDict, settings: Settings) -> None:
     """Sets dotted keys in place. Unknown keys and values of the wrong type are refused.
 
-    Another model comes with its own keys, at their defaults.
+    Another model comes with its own keys, at their defaults. A radius unsets the relative one.
     """
     if isinstance(name := settings.get(MODEL), str) and name != config.model.name:
         with config.unlocked():
             config.model = _model_section(name)
     declared = _declared(config)
+    if settings.get(RADIUS) is not None and RELATIVE_RADIUS in declared:
+        settings = {RELATIVE_RADIUS: None, **settings}
     for key, value in settings.items():
         section, name = _locate(config, key)
         value = typed(key, declared.get(key) or _type_of(section, name), value)

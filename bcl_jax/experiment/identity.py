@@ -17,11 +17,8 @@ from bcl_jax.experiment.config import (
     checked,
     default_config,
     flatten,
-    recorded_values,
-    update,
 )
 from bcl_jax.experiment.registry import is_reference
-from bcl_jax.training.rules import inherited_rules, workdir_rules
 from bcl_jax.training.workdir import REMEDY, check_same, stored_results
 
 # These say which runs to make, how many at once and what to keep of them. They change no result.
@@ -43,28 +40,14 @@ _log = logging.getLogger(__name__)
 
 
 def identity(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that decide a result. Keys that a stored config lacks have their default."""
-    values = {k: v for k, v in recorded_values(checked(config)).items() if k not in _FREE_KEYS}
+    """The settings that decide a result."""
+    values = {k: v for k, v in flatten(checked(config)).items() if k not in _FREE_KEYS}
     # Code and data files may move.
     for key, value in values.items():
         if is_reference(value) or key == "data.source" or (key == "data.encoder" and value):
             values[key] = Path(value).name
     # A sweep may gain values, as a run may gain seeds.
     return values | {"sweep": sorted(values["sweep"])}
-
-
-def restored_config(stored: Mapping[str, Any]) -> ConfigDict:
-    """A stored config with every key, under the rules that its runs were made by."""
-    config = checked(stored)
-    update(config, inherited_rules(stored, {}))
-    return config
-
-
-def for_workdir(config: ConfigDict, workdir: Path) -> ConfigDict:
-    """A copy of `config` with the rules that the workdir keeps."""
-    config = checked(config)
-    update(config, workdir_rules(workdir, flatten(config)))
-    return config
 
 
 def default_workdir(config: ConfigDict) -> Path:
@@ -80,6 +63,17 @@ def default_workdir(config: ConfigDict) -> Path:
 def config_results(workdir: Path, config: ConfigDict) -> Results | None:
     """The folder's results, if it has any. Another config's are refused, with the difference."""
     if results := stored_results(workdir):
+        check_config(workdir, results["config"], config)
+    return results
+
+
+def final_results(workdir: Path, config: ConfigDict) -> Results | None:
+    """`config_results` for a table of final scores, which are the same under either `scoring`.
+
+    `config` takes the folder's rule in place, so that its further seeds go there too.
+    """
+    if results := stored_results(workdir):
+        config.scoring = results["config"]["scoring"]
         check_config(workdir, results["config"], config)
     return results
 
@@ -103,7 +97,6 @@ def check_config(
             there, here = identity(borrowed), identity(config)
         except UserError as error:
             raise UserError(f"{workdir / FILENAME}: {error}\n{REMEDY}") from None
-        there, here = (values | inherited_rules(stored, values) for values in (there, here))
     check_same(workdir, there, here)
 
 

@@ -4,11 +4,13 @@ from collections.abc import Container, Sequence
 
 from bcl_jax.experiment.config import METHOD, MODEL, Settings, default_config, flatten
 from bcl_jax.experiment.registry import model_settings
+from bcl_jax.game.saddle import LOOKAHEAD_RATE
 from bcl_jax.methods.table import METHODS
 from bcl_jax.models.network import mode_arguments
 
 # Shipped configs set these for all their variants, so only a sweep of them is a mistake.
-_IF_SWEPT = "train.epochs", "optimizer.head_start", "data.bounds"
+_IF_SWEPT = "train.epochs", "optimizer.head_start", "data.bounds", "method.momentum"
+_RADII = "method.radius", "method.relative_radius"
 _CLOSED_FORM = [name for name, method in METHODS.items() if not method.gradients]
 _PERTURBING = "bcl", "bcl_plus", "bcl_released"
 
@@ -30,10 +32,10 @@ def _reasons(values: Settings) -> dict[str, str]:
         unused = ("optimizer.", "train.", *(() if values["method.from_model"] else ["model."]))
         rules.append((METHOD, True, [key for key in values if key.startswith(unused)]))
     if method in ("bcl", "bcl_plus"):
-        ascent = ["method.ascent_rate", "method.radius", "method.rule"]
-        ascent += ["method.layer", "method.relative_radius"]
+        ball = ["method.ascent_rate", "method.radius", "method.rule"]
+        ascent = [*ball, "method.layer", "method.relative_radius"]
         relative = values["method.relative_radius"] is not None
-        rules.append(("method.relative_radius", relative, ["method.radius"]))
+        rules.append(("method.relative_radius", relative, ball))
         if method == "bcl_plus":
             ascent.append("method.growth")
             rules.append(("method.task_free", not values["method.task_free"], ["method.momentum"]))
@@ -59,6 +61,9 @@ def ignored_keys(groups: Sequence[Settings], swept: Container[str]) -> dict[str,
         defaults |= {f"model.{k}": own.default for k, own in model_settings(values[MODEL]).items()}
         for key, reason in reasons.items():
             shipped = key in _IF_SWEPT or values[METHOD] in _CLOSED_FORM
+            shipped |= key in _RADII and not values["method.ascent_steps"]
+            shipped |= key == "method.lookahead_rate" and values[key] == LOOKAHEAD_RATE
+            shipped |= key == "data.per_channel" and not values[key]
             if key in swept or (not shipped and values[key] != defaults[key]):
                 ignored[key] = reason
     return {key: reason for key, reason in ignored.items() if key not in used}

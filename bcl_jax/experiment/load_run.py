@@ -16,8 +16,8 @@ from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import shuffled
 from bcl_jax.experiment.build import config_job, load_data
-from bcl_jax.experiment.config import METHOD, update
-from bcl_jax.experiment.identity import read_config_results, restored_config
+from bcl_jax.experiment.config import METHOD, checked, update
+from bcl_jax.experiment.identity import read_config_results
 from bcl_jax.experiment.sweep import is_traced
 from bcl_jax.game.balance import Balance, check_balance
 from bcl_jax.learning.learner import Clock
@@ -102,7 +102,7 @@ def _reopen(
     workdir = user_path(workdir, "the workdir")
     results = read_config_results(workdir, "Make the same call again to get its learners.")
     run = _find(results, seed, overrides)
-    config = restored_config(
+    config = checked(
         results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
     )
     update(config, run["overrides"] | ({"data.dir": data_dir} if data_dir else {}))
@@ -176,5 +176,8 @@ def check_run_balance(
         shuffled(order_key, task.size, len(task.rows))[: min(examples, int(task.size))]
     )
     clock = Clock(task.index, jnp.int32(0), jnp.int32(1))
-    cost, params, x, game, _ = trained.learner.position(trained.state, batch, clock, key)
-    return check_balance(cost, params, x, game=game, steps=steps, push=push)
+    position = trained.learner.position(trained.state, batch, clock, key)
+    cost, params, x, game, _, targets, mask = position
+    return check_balance(
+        cost, params, x, game=game, targets=targets, mask=mask, steps=steps, push=push
+    )

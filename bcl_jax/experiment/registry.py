@@ -21,9 +21,9 @@ import numpy as np
 import optax
 
 from bcl_jax.common.errors import UserError, check_choice, check_positive, check_range, unknown
-from bcl_jax.data.streams import MAX_TASKS, Stream
+from bcl_jax.data.streams import MAX_TASKS
 from bcl_jax.learning.heads import has_heads, head_owners, hold_idle_heads, with_late_counts
-from bcl_jax.learning.learner import Clock, Learner
+from bcl_jax.learning.learner import Learner
 from bcl_jax.learning.optimizers import (
     is_optimizer,
     scale_by_task_progress,
@@ -38,7 +38,6 @@ from bcl_jax.models.backbone import Backbone
 from bcl_jax.models.convolutional import ConvNet, SlimResNet, WideResNet
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import is_module, mode_arguments
-from bcl_jax.training.job import make_schedule
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):([A-Za-z_]\w*)")
 
@@ -178,11 +177,11 @@ def make_optimizer(
     settings: Mapping[str, Any],
     problem: Problem,
     model: str,
-    updates_before: Callable[[Clock], jax.Array] | None,
+    updates_per_batch: Callable[[], int],
 ) -> optax.GradientTransformation:
     """The optimiser that a config's `optimizer` section describes.
 
-    `updates_before` is as in `with_late_counts`, or None if all heads learn from the first step.
+    `updates_per_batch` is as in `with_late_counts`.
     """
     config, scenario = types.SimpleNamespace(**settings), problem.scenario
     check_choice("optimizer.head_start", config.head_start, HEAD_STARTS)
@@ -197,24 +196,17 @@ def make_optimizer(
         if model in MODELS and config.name in OPTIMIZERS:
             if problem.trainable is None or head_owners(problem):
                 optimizer = with_late_heads(optimizer, starts[scenario.owners])
-        elif updates_before:
-            optimizer = with_late_counts(problem, optimizer, starts, updates_before)
+        else:
+            optimizer = with_late_counts(problem, optimizer, starts, updates_per_batch)
     scheduled = scale_by_task_progress(schedule, warmup=config.warmup)
     return hold_idle_heads(problem, optax.chain(optimizer, scheduled))
 
 
-def configured_learner(
-    method: Method, problem: Problem, stream: Stream, sections: Mapping[str, Any]
-) -> Learner:
+def configured_learner(method: Method, problem: Problem, sections: Mapping[str, Any]) -> Learner:
     """The method, with the settings and the optimiser that a config's sections describe."""
-
-    def updates_before(clock: Clock) -> jax.Array:
-        # The optimiser calls this as it steps, by when the learner exists.
-        steps = make_schedule(learner, stream, **sections["train"]).task_steps
-        batches = jnp.asarray(np.cumsum([0, *steps])).at[clock.task].get(mode="clip")
-        return learner.updates_per_batch * (batches + clock.step)
-
-    model, timing = sections["model"]["name"], None if method.merged else updates_before
-    optimizer = make_optimizer(sections["optimizer"], problem, model, timing)
+    model = sections["model"]["name"]
+    optimizer = make_optimizer(
+        sections["optimizer"], problem, model, lambda: learner.updates_per_batch
+    )
     learner = method.build(problem, optimizer, sections["method"])
     return learner

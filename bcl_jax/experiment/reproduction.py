@@ -17,15 +17,15 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
-from bcl_jax.common.results import RunRecord, corrections_of, grouped
+from bcl_jax.common.results import RunRecord, grouped
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.sources import load_dataset
 from bcl_jax.experiment.config import load_config
-from bcl_jax.experiment.identity import config_results
+from bcl_jax.experiment.identity import final_results
 from bcl_jax.experiment.run import run_experiment
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report.markup import markdown_grid
-from bcl_jax.report.names import MNIST_SHA256, count
+from bcl_jax.report.names import MNIST_SHA256, count, qualified, revision_name
 from bcl_jax.report.rounding import mean_text, rounded
 from bcl_jax.training.callbacks import Callback
 
@@ -136,8 +136,8 @@ class Comparison(NamedTuple):
     finals: Sequence[float]
     diverged: int
     published: Published | None
-    corrections: Sequence[str] = ()
-    """Those of these runs, if the cell has others too."""
+    revision: str = ""
+    """That of these runs in words, if the cell has others too."""
 
     @property
     def seeds(self) -> int:
@@ -222,7 +222,7 @@ def _check_data(source: str, data_dir: str | None) -> None:
 
 def _runs(cell: Cell, workdir: Path) -> list[RunRecord]:
     """Those of a cell's seeds that `workdir` holds."""
-    if not (results := config_results(workdir / cell.folder, cell.config)):
+    if not (results := final_results(workdir / cell.folder, cell.config)):
         return []
     if cell.config.data.source == "mnist":
         _check_mnist(results["data_sha256"], workdir / cell.folder)
@@ -230,14 +230,14 @@ def _runs(cell: Cell, workdir: Path) -> list[RunRecord]:
 
 
 def compare(cell: Cell, workdir: Path) -> list[Comparison]:
-    """A cell's runs beside each of its published figures. Other corrections make another row."""
-    groups = grouped(_runs(cell, workdir), corrections_of)
+    """A cell's runs beside each of its published figures. Another revision makes another row."""
+    groups = grouped(_runs(cell, workdir), lambda run: run["revision"])
     figures: Sequence[Published | None] = cell.figures or [None]
     comparisons = []
     for runs in groups or [[]]:
         finals = [100 * run["final"] for run in runs if run["final"] is not None]
         diverged = len(runs) - len(finals)
-        telling = runs[0].get("corrections", ()) if len(groups) > 1 else ()
+        telling = revision_name(runs[0]["revision"]) if len(groups) > 1 else ""
         comparisons += [Comparison(cell, finals, diverged, figure, telling) for figure in figures]
     return comparisons
 
@@ -278,7 +278,7 @@ def _row(comparison: Comparison) -> tuple[str, ...]:
     spread = f" ± {rounded(figure.std)}" if figure and figure.std else ""
     return (
         cell.config.name.partition("_")[2].upper(),
-        " with ".join((cell.config.method.name, *comparison.corrections)),
+        qualified(cell.config.method.name, comparison.revision),
         str(cell.memory or ""),
         f"{train.steps} steps" if train.steps else count(train.epochs, "epoch"),
         str(seeds) if comparison.seeds == cell.config.seeds else f"{seeds} of {cell.config.seeds}",

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,8 @@ from bcl_jax.experiment.build import Data, config_job, load_data, seed_groups
 from bcl_jax.experiment.config import checked, flatten
 from bcl_jax.experiment.identity import (
     check_results,
-    for_workdir,
     identity,
     read_config_results,
-    restored_config,
 )
 from bcl_jax.experiment.registry import file_hashes
 from bcl_jax.experiment.sweep import Group, method_configs, sweep_groups, sweep_values
@@ -40,7 +38,6 @@ from bcl_jax.report.writing import write_main_figures
 from bcl_jax.training.callbacks import (
     Callback,
     Event,
-    Progress,
     checked_callbacks,
     config_callbacks,
     sampling_of,
@@ -50,7 +47,7 @@ from bcl_jax.training.hosts import all_agree, is_leader, largest, on_leader
 from bcl_jax.training.job import Job, RunSpec, Stage, group_records
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.memory_estimate import check_state_fits
-from bcl_jax.training.workdir import Workdir, open_workdir, stopped_seeds
+from bcl_jax.training.workdir import Workdir, open_workdir
 
 PRECISIONS = ("default", "high", "highest")
 MAX_SURVEYED = 32
@@ -126,27 +123,18 @@ def make_experiment(
     return experiment
 
 
-def _include_stopped_seeds(config: ConfigDict, stopped: set[int]) -> None:
-    if not stopped <= set(range(config.first_seed, config.first_seed + config.seeds)):
-        config.first_seed, config.seeds = min(stopped), max(stopped) - min(stopped) + 1
-        _log.info("Seeds %s were stopped. --config.seeds asks for more.", sorted(stopped))
-
-
 def stored_config(workdir: Path) -> tuple[ConfigDict, dict[str, ConfigDict]]:
     """The config that last trained in a workdir, and that of each method that it sweeps."""
     results = on_leader(lambda: read_config_results(workdir, "Make the same call again to go on."))
-    config = restored_config(results.get("request", results["config"]))
-    if "request" not in results:  # It holds only the first command, and a later one may add seeds.
-        _include_stopped_seeds(config, on_leader(lambda: stopped_seeds(workdir, results)))
+    config = checked(results.get("request", results["config"]))
     methods = config.sweep.get(METHOD, ())
-    return config, {name: restored_config(results["method_configs"][name]) for name in methods}
+    return config, {name: checked(results["method_configs"][name]) for name in methods}
 
 
 def run_experiment(
     config: ConfigDict,
     workdir: str | os.PathLike[str],
     *,
-    on_progress: Callable[[Progress], None] = lambda progress: None,
     callbacks: Iterable[Callback] = (),
 ) -> Results:
     """Trains those of the config's runs that `workdir` lacks, going on from its checkpoints.
@@ -163,7 +151,6 @@ def run_experiment(
     Args:
         config: from `load_config` or `make_config`.
         workdir: the folder, or a bucket's URL, for results, curves, checkpoints and figures.
-        on_progress: called every few seconds.
         callbacks: hear of training as it goes, and may stop it.
 
     Returns:
@@ -175,9 +162,9 @@ def run_experiment(
         Stopped: after SIGTERM, SIGINT, SIGHUP or SIGUSR1, once a checkpoint is written.
         StorageError: if the disk is full or checkpoints are damaged.
     """
-    callbacks = checked_callbacks(callbacks, on_progress, workdir)
+    callbacks = checked_callbacks(callbacks, workdir)
     path = user_path(workdir, "the workdir")
-    return fill_workdir(make_experiment(for_workdir(config, path)), path, callbacks)
+    return fill_workdir(make_experiment(config), path, callbacks)
 
 
 class _LoadPlotting(Callback):

@@ -11,11 +11,11 @@ from ml_collections import ConfigDict
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.experiment.config import (
     METHOD,
+    RADIUS,
     checked,
     flatten,
     for_method,
     holder,
-    recorded_values,
     update,
 )
 from bcl_jax.experiment.ignored import ignored_keys
@@ -29,6 +29,8 @@ _SWEEPABLE = (
     "data.padding",
     "data.normalize",
     "data.per_channel",
+    "data.robust",
+    "data.scale_targets",
     "data.augment",
     "data.bounds",
     "stream.",
@@ -89,7 +91,7 @@ def sweep_values(config: ConfigDict) -> dict[str, list[Any]]:
         typed = []
         for value in values:
             update(scratch, {key: value})
-            typed.append(swept(recorded_values(scratch)[key]))
+            typed.append(swept(flatten(scratch)[key]))
         listed[key] = list(dict.fromkeys(typed))
     return listed
 
@@ -116,7 +118,7 @@ def sweep_groups(config: ConfigDict, by_method: Mapping[str, ConfigDict]) -> lis
             grid = {key: value for key, value in choice.items() if isinstance(value, list)}
             point = {key: value for key, value in choice.items() if key not in grid}
             fixed = checked(base)
-            update(fixed, point)
+            update(fixed, point | ({RADIUS: grid[RADIUS][0]} if RADIUS in grid else {}))
             groups.append(Group(fixed, brought | point, grid))
     for key, reason in ignored_keys([flatten(group.config) for group in groups], sweep).items():
         _log.warning("Warning: %s has no effect, since %s.", key, reason)

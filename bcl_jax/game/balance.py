@@ -14,6 +14,7 @@ import optax
 from bcl_jax.common.errors import UserError, check_count, check_positive
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.game.cost import Cost, cost_of_floats, delta_x_gradient, hamiltonian, params_gradient
+from bcl_jax.game.ellipsoid import as_rows, deviations, from_rows
 from bcl_jax.game.perturbation import check_movable, clip_to_bounds, floats, perturb
 from bcl_jax.game.players import player1_step, project
 from bcl_jax.game.saddle import (
@@ -228,6 +229,23 @@ def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> tup
     return jax.lax.scan(both, (states, starts[1]), length=steps + 1)[1]
 
 
+def _as_ball(position: Position, delta_x: PyTree) -> tuple[Position, PyTree]:
+    """The same game and Δx in coordinates a, with Δx = aE, in which the ellipsoid is a ball."""
+    cost, params, x, game, _, targets, mask = position
+    spread, radius = deviations(x, targets, mask), game.relative_radius
+
+    def cost_at(params: PyTree, a: jax.Array) -> jax.Array:
+        moved = clip_to_bounds(floats(x), from_rows(a @ spread, floats(x)), game.bounds)
+        return cost_of_floats(cost, x)(params, perturb(floats(x), moved))
+
+    ball = dataclasses.replace(
+        game, radius=radius, relative_radius=None, rule="unit", ascent_rate=radius, bounds=None
+    )
+    if delta_x is not None:
+        delta_x = jnp.linalg.lstsq(spread.T, as_rows(floats(delta_x, like=x)).T)[0].T
+    return Position(cost_at, params, jnp.zeros((len(spread),) * 2, spread.dtype), ball), delta_x
+
+
 def check_balance(
     cost: Cost,
     params: PyTree,
@@ -235,6 +253,8 @@ def check_balance(
     delta_x: PyTree = None,
     *,
     game: Game,
+    targets: PyTree = None,
+    mask: jax.Array | None = None,
     steps: int = 100,
     push: float = 1.0,
     tolerance: float = 0.001,
@@ -253,7 +273,9 @@ def check_balance(
         x: the inputs, as in `saddle_step`.
         delta_x: Δx, which is first brought within the radius and bounds. By default, what player 1
             reaches from 0 in one `saddle_step`.
-        game: the hyper-parameters, which must include a radius.
+        game: the hyper-parameters, which must include a radius of either kind.
+        targets: as in `saddle_step`.
+        mask: as in `saddle_step`.
         steps: the moves in each player's search, and the rounds of play.
         push: the share of |H| by which θ's push raises H. Δx is pushed by a quarter of the radius.
         tolerance: the share of |H| that counts as no gain.
@@ -276,15 +298,19 @@ def check_balance(
     check_count("seed", seed, 0)
     check_positive("push", push)
     check_positive("tolerance", tolerance)
-    if game.radius is None:
+    if game.radius is None and game.relative_radius is None:
         raise UserError("Without a radius player 1 gains without bound. Give the game one.")
     check_movable("x", x)
 
     def measure(params: PyTree, x: PyTree, delta_x: PyTree) -> PyTree:
-        opening = opening_move(Position(cost, params, x, game)) if delta_x is None else delta_x
-        opening = project(floats(opening, like=x), game.radius)
-        opening = clip_to_bounds(floats(x), opening, game.bounds)
-        point = _Point(cost_of_floats(cost, x), game, params, floats(x), opening)
+        position = Position(cost, params, x, game, targets=targets, mask=mask)
+        if game.relative_radius is not None:
+            position, delta_x = _as_ball(position, delta_x)
+        x, ball = position.x, position.game
+        opening = opening_move(position) if delta_x is None else delta_x
+        opening = project(floats(opening, like=x), ball.radius)
+        opening = clip_to_bounds(floats(x), opening, ball.bounds)
+        point = _Point(cost_of_floats(position.cost, x), ball, params, floats(x), opening)
         h = point.h(params, point.delta_x)
         gains = _gains(point, steps)
         return h, gains, _plane(point), *_plays(point, push, steps, jax.random.key(seed))

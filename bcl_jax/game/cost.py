@@ -250,8 +250,13 @@ def gradient_of_h(
     lookahead_steps: int,
     lookahead_rate: chex.Numeric,
     exact: bool,
+    limit: float | None = None,
 ) -> PyTree:
-    """`params_gradient`, from the gradients ∇J(θ; x) and ∇J(θ; x + Δx)."""
+    """`params_gradient`, from the gradients ∇J(θ; x) and ∇J(θ; x + Δx).
+
+    The forgetting term adds about −ζ·rate·∇²J·∇J, so where J is sharp it turns the gradient uphill.
+    `limit` holds it to that share of ‖∇J‖, as a shorter look-ahead would.
+    """
     if lookahead_steps == 0:
         ahead = clean
     elif exact:
@@ -262,6 +267,11 @@ def gradient_of_h(
     else:
         first = optax.tree.add_scale(params, -lookahead_rate, clean)
         ahead = jax.grad(cost)(_look_ahead(cost, first, x, lookahead_steps - 1, lookahead_rate), x)
+    if lookahead_steps and limit is not None:
+        change = optax.tree.sub(ahead, clean)
+        most, size = limit * optax.tree.norm(clean), optax.tree.norm(change)
+        share = jnp.where(size > most, most, 1) / jnp.where(size > most, size, 1)
+        ahead = optax.tree.add_scale(clean, jax.lax.stop_gradient(share), change)
     if lookahead_steps == 0 and isinstance(beta, int | float) and beta == 1:
         return perturbed  # The clean gradients cancel, and the compiler then drops their matmuls.
     return optax.tree.add_scale(optax.tree.add(ahead, perturbed), beta - 2, clean)

@@ -57,7 +57,7 @@ def check_movable(name: str, tree: PyTree) -> None:
     if not has_floats(tree):
         raise UserError(
             f"Player 1 moves only floats, and {name} has no float leaf. For token ids, perturb "
-            "the embeddings instead: put in x an offset of zeros that the cost adds to them. "
+            "the embeddings instead: put them in x, and let the cost add their change. "
             "Convert integer pixels or measurements to floats."
         )
 

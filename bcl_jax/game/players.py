@@ -40,7 +40,8 @@ def _nonzero(norm: jax.Array) -> jax.Array:
     return jnp.where(norm > 0, norm, 1)
 
 
-def _unit(g: PyTree) -> PyTree:
+def unit_length(g: PyTree) -> PyTree:
+    """Each example scaled to an L2 norm of 1, or left at 0."""
     return _divide(g, _nonzero(_norms(g)))
 
 
@@ -57,7 +58,11 @@ def _sign(g: PyTree) -> PyTree:
     return jax.tree.map(jnp.sign, g)
 
 
-RULES: dict[str, Callable[[PyTree], PyTree]] = {"paper": _inverse, "unit": _unit, "sign": _sign}
+RULES: dict[str, Callable[[PyTree], PyTree]] = {
+    "paper": _inverse,
+    "unit": unit_length,
+    "sign": _sign,
+}
 
 
 def project(delta_x: PyTree, radius: chex.Numeric) -> PyTree:

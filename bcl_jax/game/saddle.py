@@ -1,6 +1,7 @@
 """The saddle-point step, in which player 1 moves and then player 2, and its diagnostics."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, overload
 
@@ -9,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.common.errors import check_choice, check_count, check_range
-from bcl_jax.common.pytrees import PyTree
+from bcl_jax.common.errors import UserError, check_choice, check_count, check_range
+from bcl_jax.common.pytrees import PyTree, depends_on_first
 from bcl_jax.game.cost import (
     Cost,
     check_settings,
@@ -21,6 +22,7 @@ from bcl_jax.game.cost import (
     params_gradient,
     repeat,
 )
+from bcl_jax.game.ellipsoid import deviations, ellipsoid_step
 from bcl_jax.game.perturbation import (
     Bounds,
     check_bounds,
@@ -33,8 +35,11 @@ from bcl_jax.game.perturbation import (
 )
 from bcl_jax.game.players import RULES, player1_step, player2_step
 
-_REAL = ("beta", "ascent_rate", "radius", "lookahead_rate", "bounds")
+_REAL = ("beta", "ascent_rate", "radius", "relative_radius", "lookahead_rate", "bounds")
 _STATIC = ("ascent_steps", "rule", "lookahead_steps", "exact")
+_UNSET: Any = object()  # None is a radius too: that of no limit.
+RELATIVE_RADIUS = 0.2
+LOOKAHEAD_RATE, LOOKAHEAD_LIMIT = 0.001, 0.1
 
 
 @jax.tree_util.register_pytree_node_class
@@ -44,42 +49,65 @@ class Game:
 
     Player 1 perturbs the inputs and player 2 moves the weights (Raghavan & Balaprakash 2021):
 
-        min over θ  max over ‖Δx‖ ≤ r  of  H(Δx, θ)
+        min over θ  max over Δx in Ω_x  of  H(Δx, θ)
+
+    By default Ω_x is in the data's own units. With Σ the covariance of the batch's inputs given
+    their targets, and g an example's gradient, player 1 moves it by
+
+        Δx = r·Σg/√(gᵀΣg),  the worst point of the ellipsoid ΔxᵀΣ⁺Δx ≤ r²
+
+    With a `radius`, Ω_x is the Euclidean ball ‖Δx‖ ≤ r, in which player 1 steps by its `rule`.
 
     Attributes:
         beta: β, the weight of J in H.
         ascent_steps: ζ_x, player 1's moves in one step. 0 switches player 1 off.
-        ascent_rate: α, player 1's step size, or an optax schedule of the number of steps played.
-            A schedule is static under `jit`, so each new one compiles anew.
-        radius: r, the largest L2 norm of one example's Δx, or None for no limit. An array gives
-            each example its own. 0 has the effect of `ascent_steps=0`, but saves no time.
-        rule: player 1's rule, as in `player1_step`.
+        relative_radius: r of the ellipsoid, in standard deviations: 0.2 unless a `radius` is
+            given in its place. An array gives each example its own.
+        radius: r of the ball, in the units of x, or None for no limit. An array gives each example
+            its own.
+        ascent_rate: α, player 1's step size in the ball, or an optax schedule of the number of
+            steps played. A schedule is static under `jit`, so each new one compiles anew.
+        rule: player 1's rule in the ball, as in `player1_step`.
         lookahead_steps: ζ_θ, as in `hamiltonian`. 0 drops the forgetting term.
-        lookahead_rate: the look-ahead's learning rate, as in `hamiltonian`. Keep it small.
+        lookahead_rate: the look-ahead's learning rate, as in `hamiltonian`. By default it is 0.001,
+            and lower wherever the forgetting term would change ∇J by more than a tenth.
         exact: whether player 2 differentiates through the look-ahead.
         bounds: `(low, high)`, the range of x + Δx as in `saddle_step`, or None for any value.
 
     Examples:
         >>> import bcl_jax, jax
         >>> jax.tree.leaves(bcl_jax.Game(radius=0.5, bounds=(0.0, 1.0)))
-        [1.0, 0.1, 0.5, 0.001, 0.0, 1.0]
+        [1.0, 0.1, 0.5, 0.0, 1.0]
     """
 
     beta: chex.Numeric = 1.0
     ascent_steps: int = 1
     ascent_rate: optax.ScalarOrSchedule = 0.1
-    radius: chex.Numeric | None = 3.0
+    radius: chex.Numeric | None = _UNSET
+    relative_radius: chex.Numeric | None = _UNSET
     rule: str = "paper"
     lookahead_steps: int = 1
-    lookahead_rate: chex.Numeric = 0.001
+    lookahead_rate: chex.Numeric | None = None
     exact: bool = False
     bounds: Bounds | None = None
 
     def __post_init__(self) -> None:
-        check_settings(self.beta, self.lookahead_steps, self.lookahead_rate)
+        if self.radius is _UNSET:
+            vars(self)["radius"] = None
+            if self.relative_radius is _UNSET or self.relative_radius is None:
+                vars(self)["relative_radius"] = RELATIVE_RADIUS
+                if self.rule != Game.rule or self.ascent_rate is not Game.ascent_rate:
+                    _warn_of_unused_rule()
+        elif self.radius is not None or self.relative_radius is _UNSET:
+            # `dataclasses.replace(game, radius=...)` brings the default along, as this very object.
+            if not any(self.relative_radius is own for own in (None, _UNSET, RELATIVE_RADIUS)):
+                raise UserError("Give radius or relative_radius, and set the other to None.")
+            vars(self)["relative_radius"] = None
+        check_settings(self.beta, self.lookahead_steps, settings_of_h(self)["lookahead_rate"])
         check_count("ascent_steps", self.ascent_steps, 0)
         check_range("ascent_rate", self.ascent_rate)
         check_range("radius", self.radius)
+        check_range("relative_radius", self.relative_radius)
         check_choice("rule", self.rule, RULES)
         check_bounds(self.bounds)
 
@@ -102,6 +130,28 @@ class Game:
         if schedule is not None:
             vars(game)["ascent_rate"] = schedule
         return game
+
+
+GAME_FIELDS = tuple(field.name for field in dataclasses.fields(Game))
+
+
+def _warn_of_unused_rule() -> None:
+    warnings.warn("rule and ascent_rate have no effect without a radius.", stacklevel=1)
+
+
+def with_fields(game: Game, **fields: Any) -> Game:
+    """`game` with these fields. A radius takes the other's place. Of both, the relative wins."""
+    for name in fields:
+        check_choice("setting", name, GAME_FIELDS)
+    if fields.get("relative_radius") is not None:
+        fields["radius"] = None
+    elif "radius" in fields:
+        fields["relative_radius"] = None
+    else:
+        fields.pop("relative_radius", None)
+        if game.relative_radius is not None and fields.keys() & {"rule", "ascent_rate"}:
+            _warn_of_unused_rule()
+    return dataclasses.replace(game, **fields)
 
 
 class SaddleState(NamedTuple):
@@ -149,6 +199,27 @@ def saddle_init(params: PyTree, optimizer: optax.GradientTransformation) -> Sadd
     return SaddleState(params, optimizer.init(params), jnp.zeros((), jnp.int32))
 
 
+def _without_frozen_gradients(
+    cost: Callable[[PyTree, PyTree], Any],
+    optimizer: optax.GradientTransformation,
+    state: SaddleState,
+) -> Callable[[PyTree, PyTree], Any]:
+    """`cost` with no gradient in the weights that the optimiser holds still.
+
+    The look-ahead would else move them, which can turn the sign of the other weights' gradient.
+    """
+    params = state.params
+    moves = depends_on_first(lambda g: optimizer.update(g, state.opt_state, params)[0], params)
+    if all(moves):
+        return cost
+    moves = jax.tree.unflatten(jax.tree.structure(params), moves)
+
+    def hold(moving: bool, leaf: jax.Array) -> jax.Array:
+        return leaf if moving else jax.lax.stop_gradient(leaf)
+
+    return lambda params, x: cost(jax.tree.map(hold, moves, params), x)
+
+
 @overload
 def saddle_step(
     cost: Cost,
@@ -160,6 +231,8 @@ def saddle_step(
     game: Game,
     has_aux: Literal[False] = False,
     bounds: Bounds | None = None,
+    targets: PyTree = None,
+    mask: jax.Array | None = None,
 ) -> tuple[SaddleState, PyTree, SaddleInfo]: ...
 
 
@@ -174,6 +247,8 @@ def saddle_step(
     game: Game,
     has_aux: Literal[True],
     bounds: Bounds | None = None,
+    targets: PyTree = None,
+    mask: jax.Array | None = None,
 ) -> tuple[SaddleState, PyTree, SaddleInfo, PyTree]: ...
 
 
@@ -187,10 +262,12 @@ def saddle_step(
     game: Game,
     has_aux: bool = False,
     bounds: Bounds | None = None,
+    targets: PyTree = None,
+    mask: jax.Array | None = None,
 ) -> tuple[Any, ...]:
     """One round of the game over H (Raghavan & Balaprakash 2021, Theorem 2).
 
-        ζ_x times:  Δx ← Π(Δx + α·g/‖g‖²),  g = ∇_Δx H(Δx, θ)
+        ζ_x times:  Δx moves up g = ∇_Δx H(Δx, θ) within Ω_x, as `Game` describes
         once:       θ ← optimizer(θ, ∇_θ H(Δx, θ))
 
     Args:
@@ -201,14 +278,18 @@ def saddle_step(
         delta_x: the last step's Δx, to play on a fixed batch. On a fresh one pass None, to start
             from 0. One pass then serves the cost, the first ascent step and the first look-ahead
             step.
-        optimizer: player 2's optax optimiser.
+        optimizer: player 2's optax optimiser. What it freezes stays still in the look-ahead too.
         game: the hyper-parameters.
         has_aux: whether the cost returns `(value, aux)`, such as new batch statistics.
         bounds: `(low, high)`, in place of `game.bounds`. A Δx that is passed in, and each move
-            after its projection on the ball, is clipped so that low ≤ x + Δx ≤ high. The limits
+            once it is within Ω_x, is clipped so that low ≤ x + Δx ≤ high. The limits
             are numbers or arrays, and may be traced or infinite. The same pair holds for every
             float leaf, and must broadcast against each. An entry of `x` that is outside already
             is not moved further out.
+        targets: each example's class, as integers or booleans, or its values, as floats. A relative
+            radius then measures how examples with the same target differ, and without them how
+            all differ.
+        mask: which examples are real. Padding then takes no part in that measure.
 
     Returns:
         `(state, delta_x, info)`, and with `has_aux` the aux of the clean pass J(θ; x) as a fourth
@@ -221,7 +302,7 @@ def saddle_step(
     Examples:
         >>> import bcl_jax, jax.numpy as jnp, optax
         >>> cost = lambda w, x: jnp.mean((x @ w - 1) ** 2)
-        >>> x, sgd = jnp.eye(2), optax.sgd(0.1)
+        >>> x, sgd = jnp.array([[0.0, 1.0], [0.5, 0.2], [0.9, 0.8]]), optax.sgd(0.1)
         >>> state = bcl_jax.saddle_init(jnp.array([0.5, 2.0]), sgd)
         >>> state, delta_x, info = bcl_jax.saddle_step(
         ...     cost, state, x, None, optimizer=sgd, game=bcl_jax.Game(), bounds=(0, 1)
@@ -235,13 +316,21 @@ def saddle_step(
         check_movable("x", x)
     params, inputs = state.params, floats(x)
     rate = game.ascent_rate(state.step) if callable(game.ascent_rate) else game.ascent_rate
+    if game.lookahead_steps:
+        cost = _without_frozen_gradients(cost, optimizer, state)
     full_cost = cost_of_floats(cost, x)
+    relative = game.ascent_steps and game.relative_radius is not None
+    spread = deviations(x, targets, mask) if relative else None
 
     def value(params: PyTree, inputs: PyTree) -> jax.Array:
         return full_cost(params, inputs)[0] if has_aux else full_cost(params, inputs)
 
     def move(delta: PyTree, gradient: PyTree) -> PyTree:
-        moved = player1_step(delta, gradient, rate=rate, radius=game.radius, rule=game.rule)
+        if spread is None:
+            moved = player1_step(delta, gradient, rate=rate, radius=game.radius, rule=game.rule)
+        else:
+            assert game.relative_radius is not None
+            moved = ellipsoid_step(delta, gradient, spread, game.relative_radius)
         return clip_to_bounds(inputs, moved, bounds)
 
     clean_pass = jax.value_and_grad(full_cost, (0, 1), has_aux=has_aux)
@@ -263,8 +352,15 @@ def saddle_step(
         if delta is None
         else jax.value_and_grad(value)(params, perturb(inputs, delta))
     )
+    limit = LOOKAHEAD_LIMIT if game.lookahead_rate is None else None
     gradient = gradient_of_h(
-        value, params, inputs, clean_gradient, perturbed_gradient, **settings_of_h(game)
+        value,
+        params,
+        inputs,
+        clean_gradient,
+        perturbed_gradient,
+        **settings_of_h(game),
+        limit=limit,
     )
     info = SaddleInfo(clean_cost, perturbed_cost)
     params, opt_state = player2_step(params, gradient, optimizer, state.opt_state)
@@ -281,6 +377,8 @@ class Position(NamedTuple):
         x: the inputs.
         game: the hyper-parameters, with any bounds on x + Δx.
         step: what a schedule in `game.ascent_rate` sees.
+        targets: as in `saddle_step`.
+        mask: as in `saddle_step`.
     """
 
     cost: Cost
@@ -288,25 +386,32 @@ class Position(NamedTuple):
     x: PyTree
     game: Game
     step: chex.Numeric = 0
+    targets: PyTree = None
+    mask: jax.Array | None = None
 
 
 def settings_of_h(game: Game) -> dict[str, PyTree]:
     """The keyword arguments of `hamiltonian`."""
-    return {k: getattr(game, k) for k in ("beta", "lookahead_steps", "lookahead_rate", "exact")}
+    rate = LOOKAHEAD_RATE if game.lookahead_rate is None else game.lookahead_rate
+    return {k: getattr(game, k) for k in ("beta", "lookahead_steps", "exact")} | {
+        "lookahead_rate": rate
+    }
 
 
 def opening_move(position: Position) -> PyTree:
     """The Δx that player 1 reaches from 0 in one `saddle_step`."""
-    cost, params, x, game, step = position
+    cost, params, x, game, step, targets, mask = position
     idle = optax.set_to_zero()
     state = SaddleState(params, idle.init(params), jnp.asarray(step))
-    _, delta_x, _ = saddle_step(cost, state, x, None, optimizer=idle, game=game)
+    _, delta_x, _ = saddle_step(
+        cost, state, x, None, optimizer=idle, game=game, targets=targets, mask=mask
+    )
     return with_zeros(x, optax.tree.zeros_like(floats(x))) if delta_x is None else delta_x
 
 
 def diagnose(position: Position) -> tuple[dict[str, jax.Array], PyTree]:
     """H, its terms, and the norms of Δx and both gradients after player 1's move; and that Δx."""
-    cost, params, x, game, _ = position
+    cost, params, x, game, *_ = position
     # The terms need this precision, and with it throughout the compiler can share their passes.
     with jax.default_matmul_precision("highest"):
         delta_x, settings = opening_move(position), settings_of_h(game)

@@ -15,11 +15,9 @@ import numpy as np
 import optax
 from jax.tree_util import GetAttrKey, KeyPath
 
-from bcl_jax.common.errors import UserError
-from bcl_jax.common.marks import corrected
-from bcl_jax.common.pytrees import PyTree
+from bcl_jax.common.pytrees import PyTree, depends_on_first
 from bcl_jax.learning.learner import Clock
-from bcl_jax.learning.optimizers import depends_on_first, with_extra_args
+from bcl_jax.learning.optimizers import with_extra_args
 from bcl_jax.learning.problem import Problem
 from bcl_jax.models.ownership import SHARED, input_owners
 
@@ -29,8 +27,6 @@ Owners = dict[KeyPath, np.ndarray]
 _COUNT = GetAttrKey("count")
 # Where `optax.MultiSteps` and `optax.apply_every` keep gradients that are yet to be applied.
 _PENDING = GetAttrKey("acc_grads"), GetAttrKey("grad_acc")
-# A gradient of 0 leaves these as they are, and so it does Adagrad's sum.
-_SUMS = *_PENDING, GetAttrKey("sum_of_squares")
 _FOUND: weakref.WeakKeyDictionary[Problem, Owners] = weakref.WeakKeyDictionary()
 
 
@@ -138,12 +134,15 @@ def hold_idle_heads(
             waiting = scenario.owners > extra["clock"].task
             return jnp.where(active[scenario.owners] | waiting, new, old)
 
-        # Without moments or weight decay, an idle head would stay as it is anyway.
-        drifts = any(set(path).isdisjoint(_SUMS) for path in in_state) or any(
-            depends_on_first(lambda own: inner.update(gradient, state, own, **extra)[0], params)
+        # A head that the optimiser freezes must keep showing that its update depends on nothing.
+        moves = depends_on_first(
+            lambda own: inner.update(*own, **extra)[0], (gradient, state, params)
         )
-        with corrected("idle_heads", drifts):
-            updates = _map_owned(hold, in_gradient, updates, optax.tree.zeros_like(updates))
+        paths = (path for path, _ in jax.tree.leaves_with_path(updates))
+        moving = {
+            p: in_gradient[p] for p, m in zip(paths, moves, strict=True) if m and p in in_gradient
+        }
+        updates = _map_owned(hold, moving, updates, optax.tree.zeros_like(updates))
         stepped = _map_owned(hold, in_state, stepped, state)
         return updates, jax.tree.map_with_path(hold_count, stepped, state)
 
@@ -154,7 +153,7 @@ def with_late_counts(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     starts: np.ndarray,
-    updates_before: Callable[[Clock], jax.Array],
+    updates_per_batch: Callable[[], int],
 ) -> optax.GradientTransformation:
     """Counts each head's steps from its start, for any model and optimiser.
 
@@ -163,9 +162,10 @@ def with_late_counts(
 
     Args:
         problem: the network and its scenario.
-        optimizer: any optax optimiser. A schedule in it keeps counting all steps.
+        optimizer: any optax optimiser. A schedule in it keeps counting all steps, and so does all
+            that is inside `optax.MultiSteps`.
         starts: for each head, the task at which it starts.
-        updates_before: the number of updates that precede a moment of the run.
+        updates_per_batch: gives that of the learner, which is built on this optimiser.
     """
     inner = with_extra_args(optimizer)
     tasks, start_of_head = np.unique(starts, return_inverse=True)
@@ -174,16 +174,8 @@ def with_late_counts(
         """The counts beside the heads' moments, such as that of Adam's bias correction."""
         moments = _owners_in(state, params, head_owners(problem))
         beside = {(*_fields(path)[:-1], _COUNT) for path in moments}
+        beside = {path for path in beside if GetAttrKey("inner_opt_state") not in path}
         return beside & dict(jax.tree.leaves_with_path(state)).keys()
-
-    def init(params: PyTree) -> PyTree:
-        state = optimizer.init(params)
-        if any(GetAttrKey("inner_opt_state") in path for path in counts_in(state, params)):
-            raise UserError(
-                "Under optax.MultiSteps all heads share the optimiser's step count. "
-                "Set optimizer.head_start=first_task."
-            )
-        return state
 
     def update(
         gradient: PyTree, state: PyTree, params: PyTree = None, *, clock: Clock, **extra: Any
@@ -192,14 +184,16 @@ def with_late_counts(
             return inner.update(gradient, state, params, clock=clock, **extra)
 
         def step_from(task: jax.Array) -> tuple[PyTree, PyTree]:
-            missed = updates_before(clock._replace(task=task, step=jnp.zeros_like(task)))
+            assert clock.starts is not None
+            each = max(updates_per_batch(), 1)
+            batches = clock.starts[clock.task] - clock.starts[task] + clock.step
 
             def shift(path: KeyPath, leaf: jax.Array) -> jax.Array:
                 if path not in counts:
                     return leaf
-                # A method that resets its optimiser has restarted the count itself.
-                running = (leaf >= updates_before(clock)) & (task <= clock.task)
-                return jnp.where(running, leaf - missed, leaf)
+                # A method that resets its optimiser has a lower count itself.
+                own = jnp.minimum(leaf, each * batches + leaf % each).astype(leaf.dtype)
+                return jnp.where((task > 0) & (task <= clock.task), own, leaf)
 
             return step(jax.tree.map_with_path(shift, state))
 
@@ -207,11 +201,10 @@ def with_late_counts(
             return jnp.take_along_axis(by_start, start_of_head[owners[None]], axis=0)[0]
 
         result = step(state)
-        if not (counts := counts_in(state, gradient)):
+        if clock.starts is None or not (counts := counts_in(state, gradient)):
             return result
         # The compiler drops all that this computes for the shared layers.
-        with corrected("head_start"):
-            by_start = jax.vmap(step_from)(jnp.asarray(tasks))
+        by_start = jax.vmap(step_from)(jnp.asarray(tasks))
         return _map_owned(own, _owners_in(result, gradient, head_owners(problem)), result, by_start)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)

@@ -29,11 +29,15 @@ class Clock(NamedTuple):
         task: the task being learned, counted from 0.
         step: the batch within that task, counted from 0.
         steps: the number of batches that the task gets.
+        epoch: the pass over the task's examples, counted from 0.
+        starts: for each task up to this one, the batches that came before it, if they are known.
     """
 
     task: jax.Array
     step: jax.Array
     steps: jax.Array
+    epoch: jax.Array | int = 0
+    starts: jax.Array | None = None
 
 
 class UpdateFn(Protocol):
@@ -120,9 +124,8 @@ class Learner(NamedTuple):
         end_task: `(state, task, key) → state`, which sees a task's training examples for the last
             time. By default it changes nothing.
         epoch: what an epoch consists of. By default, each of the task's examples once.
-        updates_per_batch: the optimiser steps that one call of `update` takes, for the record.
-        extra_gradients: how many gradients it holds at once beyond the usual few. Training does
-            not read it, since the compiler says how much memory a step takes.
+        updates_per_batch: the optimiser steps that one call of `update` takes. The default
+            number of epochs depends on it.
         position: `(state, batch, clock, key) → Position`, the game that `update` would play, if
             any, for training curves and the balance check.
         predict: `(state, inputs) → logits` for normalised inputs, its own prediction rule, such as
@@ -157,7 +160,6 @@ class Learner(NamedTuple):
     end_task: EndTaskFn = _keep_state
     epoch: Epoch = TASK_EPOCH
     updates_per_batch: int = 1
-    extra_gradients: int = 0
     position: Callable[[State, Batch, Clock, jax.Array], Position] | None = None
     predict: Callable[[State, jax.Array], jax.Array] | None = None
     before_evaluation: Callable[[State, jax.Array, jax.Array], State] | None = None

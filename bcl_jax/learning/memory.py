@@ -16,6 +16,8 @@ from bcl_jax.data.tasks import Batch, Task, shuffled
 from bcl_jax.learning.problem import Problem
 
 T = TypeVar("T")
+MEMORY_SIZE = 5000
+"""The default capacity of every method's replay buffer, in examples."""
 
 
 def empty_batch(problem: Problem, size: int) -> Batch:

@@ -13,10 +13,13 @@ import numpy as np
 import optax
 
 from bcl_jax.common.errors import UserError, check_choice, check_range, is_zero
-from bcl_jax.common.pytrees import PyTree
+from bcl_jax.common.pytrees import PyTree, depends_on_first
 from bcl_jax.game.players import player2_step
 from bcl_jax.learning.learner import Clock
 from bcl_jax.models.network import Weights
+
+WARMUP = 0.1
+"""The share of each task over which the default learning rate rises."""
 
 
 class TrainState(NamedTuple):
@@ -163,32 +166,6 @@ def with_clock(
     return optax.GradientTransformation(optimizer.init, update)
 
 
-def depends_on_first(function: Callable[..., PyTree], first: PyTree, *rest: PyTree) -> list[bool]:
-    """For each leaf of the result, whether operations lead to it from the first argument."""
-    jaxpr = jax.make_jaxpr(function)(first, *rest).jaxpr
-    reached = set(map(id, jaxpr.invars[: len(jax.tree.leaves(first))]))
-    for equation in jaxpr.eqns:
-        if not reached.isdisjoint(map(id, equation.invars)):
-            reached.update(map(id, equation.outvars))
-    return [id(result) in reached for result in jaxpr.outvars]
-
-
-def unmoved_parameters(optimizer: optax.GradientTransformation, params: PyTree) -> list[str]:
-    """The paths of those whose update depends on no gradient, as under `optax.set_to_zero`."""
-
-    def updates(gradient: PyTree, params: PyTree, step: jax.Array) -> PyTree:
-        bound = with_clock(optimizer, Clock(step, step, step))
-        return bound.update(gradient, optimizer.init(params), params)[0]
-
-    paths = [path for path, _ in jax.tree.leaves_with_path(params)]
-    reached = depends_on_first(updates, params, params, np.int32(1))
-    return [
-        jax.tree_util.keystr(path, simple=True, separator="/")
-        for path, moves in zip(paths, reached, strict=True)
-        if not moves
-    ]
-
-
 def with_weight_decay(
     optimizer: optax.GradientTransformationExtraArgs, rate: chex.Numeric
 ) -> optax.GradientTransformationExtraArgs:
@@ -248,7 +225,8 @@ def scale_by_task_progress(
     if is_zero(1 - warmup):
         raise UserError("warmup is a share of each task, and must be below 1. A usual one is 0.1.")
     try:
-        chex.assert_rank(jax.eval_shape(lambda p: jnp.asarray(schedule(p)), jnp.float32(0)), 0)
+        progress = jax.ShapeDtypeStruct((), np.float32)  # An array would start the devices.
+        chex.assert_rank(jax.eval_shape(schedule, progress), 0)
     except (TypeError, AssertionError) as error:
         raise UserError(
             "A schedule must be a JAX function from a task's progress to one number, such as "
@@ -266,6 +244,23 @@ def scale_by_task_progress(
         return optax.tree.scale(factor, updates), state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+def default_optimizer(learning_rate: chex.Numeric = 0.001) -> optax.GradientTransformation:
+    """That of a `Recipe`: Adam, rising over the first tenth of each task and then falling to 0.
+
+    Args:
+        learning_rate: the highest rate.
+
+    Returns:
+        An optimiser with the state of `optax.adam`, which takes the extra argument `clock`.
+
+    Examples:
+        >>> import bcl_jax
+        >>> recipe = bcl_jax.Recipe(optimizer=bcl_jax.default_optimizer(0.003))
+    """
+    schedule = scale_by_task_progress(lambda progress: 1 - progress, warmup=WARMUP)
+    return optax.chain(optax.scale_by_adam(), optax.scale_by_learning_rate(learning_rate), schedule)
 
 
 def with_late_heads(

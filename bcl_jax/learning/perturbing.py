@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from bcl_jax.common.errors import UserError, unknown
-from bcl_jax.data.tasks import Batch
 from bcl_jax.game.perturbation import Bounds
 from bcl_jax.learning.problem import Inputs, Problem
 from bcl_jax.models.network import Shifted, Weights
@@ -26,24 +25,22 @@ class Target(NamedTuple):
     layer: str | None
     inputs: jax.Array
     x: jax.Array
-    """The inputs or, for a layer, an offset of zeros to its output."""
+    """The inputs or, for a layer, the point from which the offset to its output is measured."""
 
     def fed(self, x: jax.Array) -> Inputs:
         """What the network takes, once player 1 has moved to `x`."""
-        return x if self.layer is None else Shifted(self.inputs, self.layer, x)
+        return x if self.layer is None else Shifted(self.inputs, self.layer, x - self.x)
 
     @property
     def bounds(self) -> Bounds | None:
         return None if self.layer else self.problem.input_bounds
 
-    def spread(self, weights: Weights, batch: Batch) -> jax.Array:
-        """The root mean square distance between two real examples of the batch, at this layer."""
-        values = self.x
-        if self.layer is not None:
-            values = _layer_outputs(self.problem, weights, self.inputs)[self.layer]
-        rows, real = values.reshape(len(values), -1).astype(float), (batch.weight > 0)[:, None]
-        variance = jnp.square(rows - rows.mean(axis=0, where=real)[None]).sum(where=real)
-        return jax.lax.stop_gradient(jnp.sqrt(2 * variance / jnp.maximum(real.sum() - 1, 1)))
+    def at_outputs(self, weights: Weights) -> "Target":
+        """With the layer's outputs as x in place of zeros, since a relative radius measures x."""
+        if self.layer is None:
+            return self
+        outputs = _layer_outputs(self.problem, weights, self.inputs)[self.layer]
+        return self._replace(x=jax.lax.stop_gradient(outputs.reshape(self.x.shape).astype(float)))
 
 
 def target(problem: Problem, layer: str | None, inputs: jax.Array) -> Target:
@@ -105,6 +102,22 @@ def _has_gradient(problem: Problem, layer: str | None) -> bool:
     error = jax.ShapeDtypeStruct((1, problem.scenario.outputs), np.float32)
     jaxpr = jax.make_jaxpr(backward)(error, _weight_shapes(problem)).jaxpr
     return input_owners(jaxpr, [np.zeros((), int)])[0] is not None
+
+
+@_once
+def check_measurable(problem: Problem, layer: str) -> None:
+    """Refuses a layer whose outputs stay inside a transformation, for a relative radius."""
+
+    def outputs(weights: Weights) -> jax.Array:
+        return _layer_outputs(problem, weights, problem.blank_inputs(2))[layer]
+
+    # A value that has escaped its own trace counts as a constant of this one.
+    traced = jax.make_jaxpr(outputs)(_weight_shapes(problem)).jaxpr
+    if any(constant is traced.outvars[0] for constant in traced.constvars):
+        raise UserError(
+            f"The layer {layer} lies inside scan or remat, so the spread of its outputs cannot be "
+            "measured. Give a `radius`, or name a layer outside."
+        )
 
 
 def checked_layer(problem: Problem, layer: str | None) -> str | None:

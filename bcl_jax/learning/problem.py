@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import numbers
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import chex
@@ -24,6 +25,7 @@ from bcl_jax.models.network import Model, Network, Shifted, Weights, as_network,
 
 EXAMPLES_AXIS = "bcl_jax_examples"
 """The mesh axis of the devices that share one run."""
+LINEAR_RANGE = 6
 Inputs = jax.Array | Shifted
 """Normalised inputs, perhaps with player 1's offset to a hidden layer."""
 
@@ -37,6 +39,13 @@ def _sharded(x: jax.Array) -> jax.Array:
     if EXAMPLES_AXIS not in mesh.auto_axes or len(x) == 1:
         return x
     return jax.lax.with_sharding_constraint(x, jax.sharding.PartitionSpec(EXAMPLES_AXIS))
+
+
+def _compressed(z: Any, xp: ModuleType) -> Any:
+    """z within ±c, and ±(c + log(1 + |z| − c)) beyond. `xp` is NumPy or `jax.numpy`."""
+    # Linear for so far, since a regression must follow a drift of several deviations.
+    inner = xp.clip(z, -LINEAR_RANGE, LINEAR_RANGE)
+    return inner + xp.sign(z) * xp.log1p(xp.abs(z - inner))
 
 
 def _is_range(bounds: object) -> bool:
@@ -87,6 +96,8 @@ class Problem:
         bounds: `(low, high)`, the valid range of stored inputs, such as (0, 255). Player 1 then
             keeps them inside it.
         tokens: whether the inputs are token ids, which reach the network as they are.
+        compress: lets normalised inputs grow only as a logarithm beyond ±6, which tames those that
+            are hundreds of deviations away.
 
     Examples:
         `Recipe.problem` makes one from a stream. Written out, that is:
@@ -111,6 +122,7 @@ class Problem:
     trainable: str | Sequence[str] | None = None
     bounds: tuple[float, float] | None = None
     tokens: bool = False
+    compress: bool = False
 
     def __post_init__(self) -> None:
         check_positive("The standard deviation of the inputs", self.std)
@@ -197,7 +209,7 @@ class Problem:
             return None
         mean, std = (np.asarray(moment, np.float32) for moment in (self.mean, self.std))
         low, high = ((np.float32(end) - mean) / std for end in self.bounds)
-        return low, high
+        return (_compressed(low, np), _compressed(high, np)) if self.compress else (low, high)
 
     def augmented(self, x: jax.Array, key: jax.Array) -> jax.Array:
         """Stored inputs as one draw for training has them."""
@@ -211,14 +223,15 @@ class Problem:
             key: with one, as in training, they are augmented first.
 
         Returns:
-            (x − mean) / std, in float32, or token ids as they are.
+            (x − mean) / std in float32, perhaps compressed, or token ids as they are.
         """
         chex.assert_shape(x, (None, *self.example.shape))
         x = x if key is None else self.augmented(x, key)
         if self.tokens:
             return _sharded(jnp.asarray(x))
         mean, std = (np.array(m, np.float32, ndmin=x.ndim) for m in (self.mean, self.std))
-        return _sharded((x.astype(jnp.float32) - mean) / std)
+        z = (x.astype(jnp.float32) - mean) / std
+        return _sharded(_compressed(z, jnp) if self.compress else z)
 
     def _apply(
         self, weights: Weights, inputs: Inputs, key: jax.Array | None, features: bool = False

@@ -1,6 +1,7 @@
 """The builder of methods that replay something of the past: examples, logits or a teacher."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -53,6 +54,7 @@ class MemoryPolicy(NamedTuple):
     Attributes:
         init: `(weights) → memory`, the empty memory, which may be any pytree.
         after_batch: `(state, batch, key, loss, extras) → memory`, after the updates on a batch.
+            If it has an argument `clock`, it gets the `Clock` too.
         after_task: `(state, task, key) → memory`, as a task ends.
         epoch: what an epoch consists of.
         state: the named tuple that holds the `TrainState` and the memory.
@@ -71,16 +73,22 @@ class MemoryPolicy(NamedTuple):
     """
 
     init: Callable[[Weights], Any]
-    after_batch: Callable[[Any, Batch, jax.Array, jax.Array, PyTree], Any] | None = None
+    after_batch: Callable[..., Any] | None = None
     after_task: Callable[[Any, Task, jax.Array], Any] | None = None
     epoch: Epoch = TASK_EPOCH
     state: Callable[[TrainState, Any], Any] = ReplayState
 
     @classmethod
     def reservoir(
-        cls, problem: Problem, memory_size: int, extras: PyTree = None, *, balanced: bool = False
+        cls,
+        problem: Problem,
+        memory_size: int,
+        extras: PyTree = None,
+        *,
+        balanced: bool = False,
+        every_epoch: bool = False,
     ) -> "MemoryPolicy":
-        """A `Reservoir`, which is offered every batch of every epoch.
+        """A `Reservoir`, which is offered each example once, in its task's first epoch.
 
         Args:
             problem: the network and its scenario.
@@ -88,24 +96,31 @@ class MemoryPolicy(NamedTuple):
             extras: the shapes and types of what is stored beside one example, such as its logits.
             balanced: gives each class an equal share (Chrysakis & Moens 2020). The memory then has
                 a reservoir's `sample`, `sample_with_extras` and `size`, and the rest in `store`.
+            every_epoch: offers the examples again in each epoch, as Mammoth does. Some are then
+                stored twice.
 
         Returns:
             The policy.
         """
         check_count("memory_size", memory_size)
-        if balanced:
-            if problem.scenario.regressions.any():
-                raise UserError("A regression has no classes to balance. Set balanced=False.")
-            return cls(
-                lambda _: BalancedReservoir.empty(problem, memory_size, extras),
-                lambda state, batch, key, loss, more: state.memory.add(
-                    batch, problem.scenario.units(batch), key, more, after=loss
-                ),
-            )
-        return cls(
-            lambda _: Reservoir.empty(problem, memory_size, extras),
-            lambda state, batch, key, loss, more: state.memory.add(batch, key, more, after=loss),
-        )
+        if balanced and problem.scenario.regressions.any():
+            raise UserError("A regression has no classes to balance. Set balanced=False.")
+        kind = BalancedReservoir if balanced else Reservoir
+
+        def offer(
+            state: ReplayState,
+            batch: Batch,
+            key: jax.Array,
+            loss: jax.Array,
+            more: PyTree,
+            clock: Clock | None = None,
+        ) -> Any:
+            if clock is not None and not every_epoch:
+                batch = batch._replace(weight=jnp.where(clock.epoch == 0, batch.weight, 0))
+            classes = [problem.scenario.units(batch)] if balanced else []
+            return state.memory.add(batch, *classes, key, more, after=loss)
+
+        return cls(lambda _: kind.empty(problem, memory_size, extras), offer)
 
     @classmethod
     def per_task(cls, problem: Problem, memory_size: int, *, mixed: bool = False) -> "MemoryPolicy":
@@ -265,9 +280,9 @@ def replay_learner(
         else:
             train, info, *extras = _repeat(once, [(memory, updates_per_batch)], train, key)
         stored = extras[0] if extras else None
-        memory = policy.after_batch(
-            policy.state(train, memory), batch, add_key, info["loss"], stored
-        )
+        timed = "clock" in inspect.signature(policy.after_batch).parameters
+        after_batch = functools.partial(policy.after_batch, **({"clock": clock} if timed else {}))
+        memory = after_batch(policy.state(train, memory), batch, add_key, info["loss"], stored)
         return policy.state(train, memory), info
 
     def update_in(phase: str) -> UpdateFn:

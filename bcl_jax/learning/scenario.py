@@ -202,6 +202,14 @@ class Scenario:
         classes = batch.y if batch.y.ndim == 1 else batch.y[:, 0].astype(jnp.int32)
         return jnp.asarray(self._layout.units)[batch.task, classes]
 
+    def targets(self, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
+        """For `saddle_step`: each example's class or, in a regression, its head and values."""
+        if not self.regressions.any():
+            return self.units(batch), None
+        regression = jnp.asarray(self.regressions)[batch.task]
+        groups = jnp.where(regression, jnp.asarray(self.starts)[batch.task], self.units(batch))
+        return groups, jnp.where(regression[:, None], batch.y, 0)
+
     def mask(self, origins: jax.Array, task: chex.Numeric) -> jax.Array:
         """The logits that examples use in training.
 
@@ -224,12 +232,15 @@ class Scenario:
             return classes
         return jnp.where(jnp.asarray(self.regressions)[batch.task], values(), classes)
 
-    def _squared_errors(self, outputs: jax.Array, batch: Batch) -> jax.Array:
+    def _squared_errors(
+        self, outputs: jax.Array, batch: Batch, scales: jax.Array | None = None
+    ) -> jax.Array:
         chex.assert_rank(batch.y, 2)
         columns = jnp.arange(batch.y.shape[1])[None]
         starts, sizes = (jnp.asarray(a)[batch.task][:, None] for a in (self.starts, self.sizes))
         predicted = jnp.take_along_axis(outputs, starts + columns, axis=1, mode="clip")
-        return jnp.mean((predicted - batch.y) ** 2, axis=1, where=columns < sizes)
+        errors = (predicted - batch.y) * (1 if scales is None else scales[batch.task])
+        return jnp.mean(errors**2, axis=1, where=columns < sizes)
 
     def losses(self, logits: jax.Array, batch: Batch, task: chex.Numeric) -> jax.Array:
         """Each example's cross-entropy, or mean squared error.
@@ -257,7 +268,13 @@ class Scenario:
         latest = jnp.maximum(batch.task, last_task)[:, None]
         return masked(logits, self.mask(batch.task, latest)).argmax(axis=1)
 
-    def scores(self, logits: jax.Array, batch: Batch, last_task: chex.Numeric) -> jax.Array:
+    def scores(
+        self,
+        logits: jax.Array,
+        batch: Batch,
+        last_task: chex.Numeric,
+        scales: jax.Array | None = None,
+    ) -> jax.Array:
         """Each test example's score.
 
         Args:
@@ -265,13 +282,14 @@ class Scenario:
             batch: the examples' labels and tasks.
             last_task: in the class scenario, the classes of all tasks up to this one compete, or
                 up to the example's own task if that comes later.
+            scales: as `Task.scales`, to give errors in the targets' own units.
 
         Returns:
             1 for a correct class and 0 for a wrong one, or the example's mean squared error.
         """
         hits = self.predictions(logits, batch, last_task) == self.units(batch)
         return self.either(
-            batch, hits.astype(jnp.float32), lambda: self._squared_errors(logits, batch)
+            batch, hits.astype(jnp.float32), lambda: self._squared_errors(logits, batch, scales)
         )
 
 

@@ -6,7 +6,6 @@ An update weighs a batch and a draw from the memory (`joined_batch`), sets the g
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,16 +14,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.common.errors import UserError, check_positive
+from bcl_jax.common.errors import UserError
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
 from bcl_jax.game.cost import Gamma, task_weights
-from bcl_jax.game.saddle import Game, Position, SaddleState, saddle_step
+from bcl_jax.game.saddle import Game, Position, SaddleState, saddle_step, with_fields
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
-from bcl_jax.learning.memory import AnyReservoir, TaskMemory
-from bcl_jax.learning.optimizers import TrainState, unmoved_parameters, with_clock
-from bcl_jax.learning.perturbing import checked_layer, target
+from bcl_jax.learning.memory import MEMORY_SIZE, AnyReservoir, TaskMemory
+from bcl_jax.learning.optimizers import TrainState, with_clock
+from bcl_jax.learning.perturbing import check_measurable, checked_layer, target
 from bcl_jax.learning.problem import Inputs, Problem
 from bcl_jax.learning.replay import MemoryPolicy, ReplayState, replay_learner
 from bcl_jax.models.network import Weights
@@ -91,28 +90,12 @@ def joined_batch(
     return _weigh(batch, gammas[PRESENT]).join(_weigh(memory.sample(key, batch), gammas[PAST]))
 
 
-class Player1(NamedTuple):
-    """Where player 1 plays, and in which units. `bcl` describes both."""
-
-    layer: str | None
-    relative_radius: chex.Numeric | None
-
-    @classmethod
-    def checked(
-        cls, problem: Problem, game: Game, layer: str | None, relative_radius: chex.Numeric | None
-    ) -> "Player1":
-        check_positive("relative_radius", relative_radius)
-        if not game.ascent_steps:
-            return cls(None, None)
-        return cls(checked_layer(problem, layer), relative_radius)
-
-
-def _relative(game: Game, share: chex.Numeric, spread: jax.Array, step: jax.Array) -> Game:
-    """The game at this step, with a radius of `share` and all lengths in units of `spread`."""
-    rate = game.ascent_rate(step) if callable(game.ascent_rate) else game.ascent_rate
-    # The α of the paper's rule is a rise of H, and no length.
-    rate = rate if game.rule == "paper" else spread * rate
-    return dataclasses.replace(game, radius=spread * share, ascent_rate=rate)
+def player1_layer(problem: Problem, game: Game, layer: str | None) -> str | None:
+    """The layer that player 1 plays on, or None for the inputs, or if it is switched off."""
+    layer = checked_layer(problem, layer) if game.ascent_steps else None
+    if layer is not None and game.relative_radius is not None:
+        check_measurable(problem, layer)
+    return layer
 
 
 class Setup(NamedTuple):
@@ -127,7 +110,7 @@ def set_up(
     batch: Batch,
     losses: Callable[[Weights, Inputs], tuple[jax.Array, PyTree]],
     game: Game,
-    player1: Player1,
+    layer: str | None,
     clock: Clock,
     key: jax.Array,
     widening: chex.Numeric | None = None,
@@ -137,11 +120,12 @@ def set_up(
     `losses(weights, inputs)` gives each example's loss, and the new running statistics. `widening`
     multiplies each example's radius.
     """
-    moved = target(problem, player1.layer, problem.inputs(batch.x, key))
-    if player1.relative_radius is not None:
-        game = _relative(game, player1.relative_radius, moved.spread(weights, batch), clock.step)
-    if widening is not None and game.radius is not None:
-        game = dataclasses.replace(game, radius=game.radius * widening)
+    moved = target(problem, layer, problem.inputs(batch.x, key))
+    if game.relative_radius is not None:
+        moved = moved.at_outputs(weights)
+    for name in ("radius", "relative_radius"):
+        if widening is not None and (radius := getattr(game, name)) is not None:
+            game = with_fields(game, **{name: radius * widening})
 
     @functools.partial(jax.jit, inline=True)  # So that the game's passes share one trace.
     def cost_and_stats(params: PyTree, x: jax.Array) -> tuple[jax.Array, PyTree]:
@@ -153,17 +137,9 @@ def set_up(
 
     beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
     own = dataclasses.replace(game, beta=beta, bounds=moved.bounds)
-    position = Position(cost, weights.params, moved.x, own, clock.step)
+    targets = problem.scenario.targets(batch)
+    position = Position(cost, weights.params, moved.x, own, clock.step, targets, batch.weight > 0)
     return Setup(position, cost_and_stats)
-
-
-def _warn_of_frozen_updates(optimizer: optax.GradientTransformation, params: PyTree) -> None:
-    if unmoved := unmoved_parameters(optimizer, params):
-        warnings.warn(
-            f"The optimiser freezes {unmoved[0]}, but the game's look-ahead still moves it, which "
-            "changes the gradient of the other parameters. Name those that train in `trainable`.",
-            stacklevel=1,
-        )
 
 
 def game_learner(
@@ -172,7 +148,6 @@ def game_learner(
     setup: Callable[[Problem, Weights, Any, Batch, Clock, jax.Array, jax.Array], Setup],
     policy: MemoryPolicy,
     updates_per_batch: int,
-    looks_ahead: bool,
 ) -> Learner:
     """A method whose update is one `saddle_step` from Δx = 0.
 
@@ -180,23 +155,25 @@ def game_learner(
     """
     holding = hold_idle_heads(problem, optimizer)
 
-    def init_weights(key: jax.Array) -> Weights:
-        weights = problem.init(key)
-        if looks_ahead:
-            _warn_of_frozen_updates(optimizer, weights.params)
-        return weights
-
     def step(
         train: TrainState, memory: Any, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[TrainState, Info]:
         memory_key, key = jax.random.split(key)
-        (_, params, x, game, _), cost = setup(
+        (_, params, x, game, _, targets, mask), cost = setup(
             problem, train.weights, memory, batch, clock, memory_key, key
         )
         state = SaddleState(params, train.opt_state, clock.step)
         # Running statistics move once per update, on the clean batch.
         played, _, info, stats = saddle_step(
-            cost, state, x, None, optimizer=with_clock(holding, clock), game=game, has_aux=True
+            cost,
+            state,
+            x,
+            None,
+            optimizer=with_clock(holding, clock),
+            game=game,
+            has_aux=True,
+            targets=targets,
+            mask=mask,
         )
         train = TrainState(Weights(played.params, stats), played.opt_state)
         return train, {"loss": info.clean_cost, "perturbed_loss": info.perturbed_cost}
@@ -206,14 +183,7 @@ def game_learner(
         precise, keys = problem.in_float32, jax.random.split(key)
         return setup(precise, state.train.weights, state.memory, batch, clock, *keys).position
 
-    learner = replay_learner(
-        problem,
-        optimizer,
-        step,
-        policy,
-        updates_per_batch=updates_per_batch,
-        init_weights=init_weights,
-    )
+    learner = replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
     return learner._replace(position=observe)
 
 
@@ -221,15 +191,15 @@ def bcl(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     *,
-    memory_size: int = 16_000,
+    memory_size: int = MEMORY_SIZE,
     gamma: Gamma = "equal",
     discount: chex.Numeric = 0.9,
     updates_per_batch: int = 1,
     task_free: bool = False,
     balanced: bool = False,
     layer: str | None = None,
-    relative_radius: float | None = None,
     game: Game = Game(),
+    **fields: Any,
 ) -> Learner:
     """Balanced Continual Learning (Raghavan & Balaprakash 2021, arXiv:2109.14035).
 
@@ -256,10 +226,10 @@ def bcl(
         balanced: gives each class an equal share of that reservoir.
         layer: the path of a submodule, such as "hidden_0", whose output player 1 moves in place of
             the inputs. For token ids it is by default the first layer: their embeddings.
-        relative_radius: takes the place of the game's radius, as a share of the root mean square
-            distance between the batch's examples there. So it suits inputs of any scale and number.
         game: the hyper-parameters of the game. Its `beta` may hold one value per task. A schedule
             in its `ascent_rate` sees the number of the batch within the task.
+        **fields: any field of `Game`, in place of that in `game`. `ascent_steps=0` switches player
+            1 off.
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`,
@@ -270,7 +240,7 @@ def bcl(
 
     Examples:
         >>> import functools, bcl_jax, jax
-        >>> method = functools.partial(bcl_jax.bcl, memory_size=200, game=bcl_jax.Game(radius=1.0))
+        >>> method = functools.partial(bcl_jax.bcl, memory_size=200, relative_radius=0.3)
         >>> recipe = bcl_jax.Recipe(method=method)
         >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
         >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
@@ -278,9 +248,9 @@ def bcl(
         >>> state.memory.examples.x.shape, state.memory.counts.shape
         ((200, 28, 28), (5,))
     """
-    scenario = problem.scenario
+    scenario, game = problem.scenario, with_fields(game, **fields)
     check_game(scenario.tasks, gamma, discount, game, task_free, balanced)
-    player1 = Player1.checked(problem, game, layer, relative_radius)
+    layer = player1_layer(problem, game, layer)
 
     def setup(
         problem: Problem,
@@ -297,12 +267,10 @@ def bcl(
             logits, stats = problem.forward(weights, inputs, key)
             return scenario.losses(logits, batch, clock.task), stats
 
-        return set_up(problem, weights, batch, losses, game, player1, clock, key)
+        return set_up(problem, weights, batch, losses, game, layer, clock, key)
 
     if task_free:
         policy = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
     else:
         policy = MemoryPolicy.per_task(problem, memory_size)
-    return game_learner(
-        problem, optimizer, setup, policy, updates_per_batch, game.lookahead_steps > 0
-    )
+    return game_learner(problem, optimizer, setup, policy, updates_per_batch)

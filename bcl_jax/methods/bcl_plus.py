@@ -1,7 +1,6 @@
 """The paper's game beside a teacher: the network as the last task left it, or its average."""
 
-import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -12,19 +11,19 @@ from bcl_jax.common.errors import check_count, check_positive, check_range, is_z
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.game.cost import Gamma
-from bcl_jax.game.saddle import Game
+from bcl_jax.game.saddle import RELATIVE_RADIUS, Game, with_fields
 from bcl_jax.learning.averages import Average, AveragesMemory, with_averages
 from bcl_jax.learning.learner import Clock, Learner
 from bcl_jax.learning.losses import distillation, feature_distillation, logit_distance
-from bcl_jax.learning.memory import TaskMemory, rows
+from bcl_jax.learning.memory import MEMORY_SIZE, TaskMemory, rows
 from bcl_jax.learning.problem import Inputs, Problem
 from bcl_jax.learning.replay import MemoryPolicy, ReplayState
 from bcl_jax.learning.scenario import Scenario
-from bcl_jax.methods.bcl import Player1, Setup, check_game, game_learner, joined_batch, set_up
+from bcl_jax.methods.bcl import Setup, check_game, game_learner, joined_batch, player1_layer, set_up
 from bcl_jax.models.network import Weights
 
-PLUS_GAME = Game(rule="unit", ascent_rate=100.0, radius=2.0, lookahead_steps=0)
-"""The game of `bcl_plus`. α far exceeds r, so each example moves by its whole radius."""
+PLUS_GAME = Game(relative_radius=RELATIVE_RADIUS, rule="unit", ascent_rate=100.0, lookahead_steps=0)
+"""The game of `bcl_plus`. Given a `radius`, α far exceeds it, so each example moves all the way."""
 
 
 class TeacherMemory(NamedTuple):
@@ -104,21 +103,21 @@ def bcl_plus(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     *,
-    memory_size: int = 16_000,
+    memory_size: int = MEMORY_SIZE,
     gamma: Gamma = "equal",
     discount: chex.Numeric = 0.9,
-    updates_per_batch: int = 3,
+    updates_per_batch: int = 1,
     growth: chex.Numeric = 0.35,
     teaching: chex.Numeric = 0.35,
     temperature: chex.Numeric = 2.0,
-    smoothing: chex.Numeric = 0.1,
-    features: chex.Numeric = 0.0,
+    smoothing: chex.Numeric = 0.0,
+    features: chex.Numeric = 1.0,
     task_free: bool = False,
     balanced: bool = False,
-    momentum: chex.Numeric = 0.99,
+    momentum: chex.Numeric | None = None,
     layer: str | None = None,
-    relative_radius: float | None = None,
     game: Game = PLUS_GAME,
+    **fields: Any,
 ) -> Learner:
     """`bcl` with a teacher, a radius for each example, and other defaults. See docs/bcl_plus.md.
 
@@ -132,7 +131,7 @@ def bcl_plus(
 
     KD compares the logits with the teacher's, and FD the hidden features, both on stored examples
     alone and at the same perturbed input. The teacher's outputs are a fixed target: neither
-    player's gradient passes through them. The shipped configs score higher than these defaults.
+    player's gradient passes through them.
 
     With `task_free` the buffer is a reservoir, as in `bcl`, and ρ = (examples offered)/(stored).
     The teacher is then a moving average of the weights. It is also the network that is tested,
@@ -140,8 +139,7 @@ def bcl_plus(
 
     Args:
         problem: the network and its scenario, as from `Recipe.problem`.
-        optimizer: player 2's. Give it a learning rate that falls to 0 within each task, as from
-            `scale_by_task_progress`.
+        optimizer: player 2's, best with a rate that falls within each task, as `default_optimizer`.
         memory_size: the replay buffer's capacity in examples, shared equally by the earlier tasks.
         gamma: the weights γ, as in `task_weights`.
         discount: the factor of the rule "discount", from 0 to 1.
@@ -150,38 +148,30 @@ def bcl_plus(
         teaching: how fast w falls with ρ. 0 learns from the labels alone.
         temperature: that of KD, which is `distillation`. A regression has `logit_distance`.
         smoothing: label smoothing, the share of each label that is spread over the classes in use.
-        features: the coefficient of FD, which is `feature_distillation`. Try 1 to 10. It needs a
-            model that exposes features, as for `Problem.features`.
+        features: the coefficient of FD, which is `feature_distillation`. A model that exposes no
+            features, as for `Problem.features`, has no such term.
         task_free: uses no task boundaries, and replays from the second batch on.
         balanced: gives each class an equal share of that reservoir.
         momentum: that of the teacher's average with `task_free`, per batch. 0 turns averaging off.
-            The average lags by 1/(1 − momentum) batches, so lower it for tasks that short.
+            By default the average lags by a tenth of each task, and at most 100 batches.
         layer: as in `bcl`. The teacher's layer gets the same offset.
-        relative_radius: r, as in `bcl`. Try 0.05.
-        game: as in `bcl`. Change one setting with `dataclasses.replace(PLUS_GAME, radius=…)`.
-            The default r suits 1,024 normalised inputs, and is far too large for a few.
+        game: as in `bcl`. By default it has no look-ahead.
+        **fields: any field of `Game`, as in `bcl`.
 
     Returns:
         The learner. Its state's `memory` holds the replay buffer `store` and the `teacher`,
             or with `task_free` the teacher as the one entry of `averages`.
 
     Examples:
-        >>> import functools, bcl_jax, jax, optax
-        >>> recipe = bcl_jax.Recipe(
-        ...     method=functools.partial(bcl_jax.bcl_plus, memory_size=200),
-        ...     optimizer=optax.chain(
-        ...         optax.adam(0.001), bcl_jax.scale_by_task_progress(lambda p: 1 - p)
-        ...     ),
-        ... )
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> learner.updates_per_batch, state.memory.store.capacity
-        (3, 200)
+        >>> import bcl_jax
+        >>> data = bcl_jax.load_dataset("mnist_sample")
+        >>> recipe = bcl_jax.Recipe(bcl_jax.MLP(10, width=32), method=bcl_jax.bcl_plus)
+        >>> recipe.fit(bcl_jax.split_stream(data, tasks=2)).evaluate(*data.test).accuracy > 0.8
+        True
     """
-    scenario = problem.scenario
+    scenario, game = problem.scenario, with_fields(game, **fields)
     check_game(scenario.tasks, gamma, discount, game, task_free, balanced)
-    player1 = Player1.checked(problem, game, layer, relative_radius)
+    layer = player1_layer(problem, game, layer)
     check_range("momentum", momentum, 0, 1)
     if task_free:
         reservoir = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
@@ -194,13 +184,6 @@ def bcl_plus(
     check_range("smoothing", smoothing, 0, 1)
     check_range("features", features)
     matches_features = not is_zero(features) and problem.has_features
-    if not (matches_features or is_zero(features)):
-        # Not an error, since the shipped configs set it for any model that they are given.
-        warnings.warn(
-            "features has no effect, since the model exposes no hidden features. docs/models.md "
-            "says how to sow them. Or set features=0.",
-            stacklevel=1,
-        )
 
     def setup(
         problem: Problem,
@@ -238,11 +221,9 @@ def bcl_plus(
                 replayed += features * feature_distillation(own, taught, weight=replay.weight)
             return labelled.at[stored].set(replayed), stats
 
-        return set_up(problem, weights, batch, losses, game, player1, clock, key, thinning**growth)
+        return set_up(problem, weights, batch, losses, game, layer, clock, key, thinning**growth)
 
-    learner = game_learner(
-        problem, optimizer, setup, policy, updates_per_batch, game.lookahead_steps > 0
-    )
+    learner = game_learner(problem, optimizer, setup, policy, updates_per_batch)
     return (
         learner._replace(weights=lambda state: state.memory.averages[0]) if task_free else learner
     )

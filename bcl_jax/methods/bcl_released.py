@@ -19,7 +19,7 @@ from bcl_jax.game.perturbation import clip_to_bounds
 from bcl_jax.game.players import player1_step
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
-from bcl_jax.learning.memory import TaskMemory, rows
+from bcl_jax.learning.memory import MEMORY_SIZE, TaskMemory, rows
 from bcl_jax.learning.optimizers import TrainState, descend
 from bcl_jax.learning.perturbing import checked_layer, target
 from bcl_jax.learning.problem import Inputs, Problem
@@ -73,7 +73,7 @@ def bcl_released(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     *,
-    memory_size: int = 16_000,
+    memory_size: int = MEMORY_SIZE,
     epsilon: chex.Numeric = 0.1,
     updates_per_batch: int = 10,
     layer: str | None = None,
@@ -128,7 +128,7 @@ def dpmcl(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     *,
-    memory_size: int = 16_000,
+    memory_size: int = MEMORY_SIZE,
     updates_per_batch: int = 3,
 ) -> Learner:
     """BCL without the game, as the released code of Raghavan & Balaprakash 2021 computes it.

@@ -206,11 +206,12 @@ def slda(
 ) -> Learner:
     """Streaming linear discriminant analysis (Hayes & Kanan 2020, arXiv:1909.01520).
 
-        Λ       = ((1 − ε)·Σ + ε·I)⁻¹
+        Λ       = ((1 − ε)·Σ + ε·σ²·I)⁻¹
         logit_c = fᵀΛμ_c − ½·μ_cᵀΛμ_c
 
-    Σ is the covariance of the features f about their class means μ_c. It is exact here, where the
-    authors' running estimate depends on the order of the examples.
+    Σ is the covariance of the features f about their class means μ_c, and σ² the mean of its
+    diagonal. The authors take σ² = 1, whatever the features' scale, and their running estimate of Σ
+    depends on the order of the examples.
 
     Args:
         problem: the scenario and the normalisation, as from `Recipe.problem`.
@@ -237,7 +238,9 @@ def slda(
         counts, means, scatter = state.moments
         # Unlike a Cholesky factor, this survives eigenvalues that rounding took below 0.
         variances, axes = jnp.linalg.eigh(scatter / counts.sum())
-        shrunk = (1 - shrinkage) * jnp.maximum(variances, 0) + shrinkage
+        # With one example of each class Σ is 0, and any σ² gives the same predictions.
+        scale = jnp.where(scatter.trace() > 0, scatter.diagonal().mean() / counts.sum(), 1)
+        shrunk = (1 - shrinkage) * jnp.maximum(variances, 0) + shrinkage * scale
         kernel = _matmul(_matmul(means, axes) / shrunk[None], axes.T)
         return state._replace(head=LinearHead(kernel, -0.5 * jnp.sum(kernel * means, axis=1)))
 

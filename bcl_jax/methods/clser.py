@@ -12,7 +12,7 @@ from bcl_jax.learning.averages import Average, AveragesMemory, with_averages
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.losses import logit_distance
-from bcl_jax.learning.memory import of_size
+from bcl_jax.learning.memory import MEMORY_SIZE, of_size
 from bcl_jax.learning.optimizers import TrainState, minimize
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.replay import MemoryPolicy, replay_learner
@@ -23,15 +23,16 @@ def clser(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     *,
-    memory_size: int = 4400,
+    memory_size: int = MEMORY_SIZE,
     consistency: chex.Numeric = 0.1,
-    plastic_momentum: chex.Numeric = 0.99,
+    plastic_momentum: chex.Numeric | None = None,
     plastic_frequency: chex.Numeric = 1.0,
-    stable_momentum: chex.Numeric = 0.99,
+    stable_momentum: chex.Numeric | None = None,
     stable_frequency: chex.Numeric = 0.9,
     replay_size: int | None = None,
     balanced: bool = False,
     updates_per_batch: int = 1,
+    every_epoch: bool = False,
 ) -> Learner:
     """Complementary learning systems, CLS-ER (Arani et al. 2022, arXiv:2201.12604).
 
@@ -48,13 +49,15 @@ def clser(
         optimizer: any optax optimiser.
         memory_size: the replay buffer's capacity in examples.
         consistency: λ. The authors take 2 for Split-MNIST, and about 0.1 for CIFAR.
-        plastic_momentum: the share of the plastic average that it keeps at each move.
+        plastic_momentum: the share of the plastic average that it keeps at each move. By default
+            it lags by a tenth of each task, and at most 100 batches. The authors take 0.99.
         plastic_frequency: the chance that it moves after a batch.
-        stable_momentum: the share of the stable average that it keeps at each move.
+        stable_momentum: the share of the stable average that it keeps, with that default too.
         stable_frequency: the chance that it moves after a batch.
         replay_size: the examples in m. By default, as many as in b.
         balanced: gives each class an equal share of the buffer, as in `MemoryPolicy.reservoir`.
         updates_per_batch: the updates on each batch, each with a fresh replay batch.
+        every_epoch: offers the buffer each example in every epoch, as in `MemoryPolicy.reservoir`.
 
     Returns:
         The learner. Its state's `memory` holds the replay buffer `store`, and the plastic and the
@@ -102,7 +105,7 @@ def clser(
         return minimize(objective, train, optimizer, clock)
 
     policy = with_averages(
-        MemoryPolicy.reservoir(problem, memory_size, balanced=balanced),
+        MemoryPolicy.reservoir(problem, memory_size, balanced=balanced, every_epoch=every_epoch),
         Average(plastic_momentum, plastic_frequency),
         Average(stable_momentum, stable_frequency),
     )

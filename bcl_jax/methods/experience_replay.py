@@ -8,16 +8,21 @@ import jax.numpy as jnp
 import optax
 
 from bcl_jax.common.errors import check_count, check_range
-from bcl_jax.common.marks import corrected
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.losses import logit_distance
-from bcl_jax.learning.memory import AnyReservoir, Reservoir
+from bcl_jax.learning.memory import (
+    MEMORY_SIZE,
+    AnyReservoir,
+    BalancedReservoir,
+    Reservoir,
+    stratified_sample,
+)
 from bcl_jax.learning.optimizers import TrainState, minimize
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.replay import MemoryPolicy, replay_learner
+from bcl_jax.learning.replay import MemoryPolicy, ReplayState, replay_learner
 from bcl_jax.learning.scenario import masked
 from bcl_jax.methods.finetune import finetune_step
 from bcl_jax.models.network import Weights
@@ -34,11 +39,11 @@ def _step_on_batches(
     clock: Clock,
     key: jax.Array,
     separate_passes: bool,
-) -> tuple[TrainState, Info, jax.Array]:
-    """Descends `loss(logits of each batch)`. Also gives the first batch's logits."""
+) -> tuple[TrainState, Info, Sequence[jax.Array]]:
+    """Descends `loss(logits of each batch)`. Also gives those logits."""
     inputs = problem.inputs(jnp.concatenate([batch.x for batch in batches]), key)
 
-    def objective(weights: Weights) -> tuple[jax.Array, PyTree, jax.Array]:
+    def objective(weights: Weights) -> tuple[jax.Array, PyTree, Sequence[jax.Array]]:
         if separate_passes:
             parts, stats = [], weights.stats
             for index, own in enumerate(jnp.split(inputs, len(batches))):
@@ -48,7 +53,7 @@ def _step_on_batches(
         else:
             logits, stats = problem.forward(weights, inputs, key)
             parts = jnp.split(logits, len(batches))
-        return loss(*parts), stats, parts[0]
+        return loss(*parts), stats, parts
 
     return minimize(objective, train, optimizer, clock)
 
@@ -57,9 +62,10 @@ def er(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     *,
-    memory_size: int = 4400,
+    memory_size: int = MEMORY_SIZE,
     balanced: bool = False,
     updates_per_batch: int = 1,
+    every_epoch: bool = False,
 ) -> Learner:
     """Experience replay (Riemer et al. 2019, arXiv:1810.11910), with reservoir sampling.
 
@@ -73,6 +79,7 @@ def er(
         memory_size: the replay buffer's capacity in examples.
         balanced: gives each class an equal share of the buffer, as in `MemoryPolicy.reservoir`.
         updates_per_batch: the updates on each batch, each with a fresh replay batch.
+        every_epoch: offers the buffer each example in every epoch, as in `MemoryPolicy.reservoir`.
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `Reservoir` as `memory`.
@@ -95,20 +102,27 @@ def er(
         replay = memory.sample(memory_key, batch)
         return finetune_step(problem, optimizer, train, batch.join(replay), clock, key)
 
-    policy = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
+    policy = MemoryPolicy.reservoir(
+        problem, memory_size, balanced=balanced, every_epoch=every_epoch
+    )
     return replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
+
+
+def _store(memory: AnyReservoir) -> Reservoir:
+    return memory.store if isinstance(memory, BalancedReservoir) else memory
 
 
 def derpp(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     *,
-    memory_size: int = 4400,
+    memory_size: int = MEMORY_SIZE,
     alpha: chex.Numeric = 0.2,
     beta: chex.Numeric = 0.5,
     separate_passes: bool = False,
     balanced: bool = False,
     updates_per_batch: int = 1,
+    every_epoch: bool = False,
 ) -> Learner:
     """Dark experience replay, DER++ (Buzzega et al. 2020): it replays logits as well as labels.
 
@@ -116,7 +130,8 @@ def derpp(
 
     b is the batch, and m and m′ are independent replay batches. Each example keeps the logits z of
     the pass that preceded its storing. The MSE covers all of them, or in the task scenario the
-    example's head.
+    example's head. Later epochs store nothing, and renew the logits of the current task's examples
+    in m, which would else be those of a network that had hardly begun the task.
 
     The authors' code, which is Mammoth, differs in two ways. It passes b, m and m′ through the
     network one by one, which matters under batch norm. And its L has all outputs in the softmax,
@@ -132,6 +147,7 @@ def derpp(
             has its own batch statistics, and moves the running ones.
         balanced: gives each class an equal share of the buffer, as in `MemoryPolicy.reservoir`.
         updates_per_batch: the updates on each batch, each with a fresh replay batch.
+        every_epoch: offers the buffer each example in every epoch, as in `MemoryPolicy.reservoir`.
 
     Returns:
         The learner. Its state's `memory` is a `Reservoir` with the logits as its `extras`.
@@ -153,25 +169,47 @@ def derpp(
 
     def step(
         train: TrainState, memory: AnyReservoir, batch: Batch, clock: Clock, key: jax.Array
-    ) -> tuple[TrainState, Info, jax.Array]:
+    ) -> tuple[TrainState, Info, PyTree]:
         dark_key, replay_key, key = jax.random.split(key, 3)
-        dark, stored = memory.sample_with_extras(dark_key, batch)
+        places, weight = stratified_sample(dark_key, memory.size, len(batch.y))
+        dark, stored = _store(memory).take(places, weight, batch)
+        stale = (dark.task == clock.task) & (weight > 0) & (clock.epoch > 0) & (not every_epoch)
         replay = memory.sample(replay_key, batch)
 
         def loss(z: jax.Array, dark_z: jax.Array, replay_z: jax.Array) -> jax.Array:
             distance = logit_distance(dark_z, stored, scenario.mask(dark.task, scenario.tasks - 1))
             return (
                 scenario.loss(z, batch, clock.task)
-                + alpha * dark.mean(distance)
+                + alpha * dark.mean(distance * ~stale)
                 + beta * scenario.loss(replay_z, replay, clock.task)
             )
 
-        return _step_on_batches(
+        train, info, (z, dark_z, _) = _step_on_batches(
             problem, optimizer, loss, train, (batch, dark, replay), clock, key, separate_passes
         )
+        return train, info, (z, jnp.where(stale, places, memory_size), dark_z)
+
+    def renew_and_offer(
+        state: ReplayState,
+        batch: Batch,
+        key: jax.Array,
+        loss: jax.Array,
+        extras: PyTree,
+        clock: Clock,
+    ) -> AnyReservoir:
+        assert reservoir.after_batch is not None
+        z, places, dark_z = extras
+        store = _store(state.memory)
+        places = places + memory_size * jnp.isnan(loss)  # As `after` in `Reservoir.add`.
+        store = store._replace(extras=store.extras.at[places].set(dark_z, mode="drop"))
+        memory = state.memory._replace(store=store) if balanced else store
+        return reservoir.after_batch(state._replace(memory=memory), batch, key, loss, z, clock)
 
     logits = jax.ShapeDtypeStruct((scenario.outputs,), jnp.float32)
-    policy = MemoryPolicy.reservoir(problem, memory_size, extras=logits, balanced=balanced)
+    reservoir = MemoryPolicy.reservoir(
+        problem, memory_size, extras=logits, balanced=balanced, every_epoch=every_epoch
+    )
+    policy = reservoir._replace(after_batch=renew_and_offer)
     return replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
 
 
@@ -179,11 +217,12 @@ def er_ace(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     *,
-    memory_size: int = 4400,
+    memory_size: int = MEMORY_SIZE,
     task_free: bool = False,
     separate_passes: bool = False,
     balanced: bool = False,
     updates_per_batch: int = 1,
+    every_epoch: bool = False,
 ) -> Learner:
     """Experience replay with asymmetric cross-entropy, ER-ACE (Caccia et al. 2022).
 
@@ -207,6 +246,7 @@ def er_ace(
         separate_passes: makes two forward passes in place of a joint one, as in `derpp`.
         balanced: gives each class an equal share of the buffer, as in `MemoryPolicy.reservoir`.
         updates_per_batch: the updates on each batch, each with a fresh replay batch.
+        every_epoch: offers the buffer each example in every epoch, as in `MemoryPolicy.reservoir`.
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `Reservoir` as `memory`.
@@ -234,8 +274,7 @@ def er_ace(
         plain = (clock.task == 0) & (not task_free)
         replay = replay._replace(weight=jnp.where(plain, 0, replay.weight))
         present = jnp.zeros(scenario.outputs, bool).at[scenario.units(batch)].max(batch.weight > 0)
-        with corrected("asymmetric_loss", scenario.kind != "class" and scenario.tasks > 1):
-            allowed = present[None] | plain
+        allowed = present[None] | plain
 
         def loss(z: jax.Array, replay_z: jax.Array) -> jax.Array:
             current = scenario.loss(masked(z, allowed), batch, clock.task)
@@ -245,7 +284,9 @@ def er_ace(
             problem, optimizer, loss, train, (batch, replay), clock, key, separate_passes
         )[:2]
 
-    policy = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
+    policy = MemoryPolicy.reservoir(
+        problem, memory_size, balanced=balanced, every_epoch=every_epoch
+    )
     return replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
 
 
@@ -259,11 +300,12 @@ def mer(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     *,
-    memory_size: int = 16_000,
+    memory_size: int = MEMORY_SIZE,
     rounds: int = 2,
     replay_steps: int = 2,
     within_rate: chex.Numeric = 0.6,
     across_rate: chex.Numeric = 1.0,
+    every_epoch: bool = False,
 ) -> Learner:
     """Meta-experience replay, Algorithm 1 of Riemer et al. 2019 (arXiv:1810.11910), on batches.
 
@@ -283,6 +325,7 @@ def mer(
         replay_steps: k, the steps on stored examples in each round.
         within_rate: β, the meta-learning rate within a round, from 0 to 1.
         across_rate: γ, the meta-learning rate across the rounds, from 0 to 1.
+        every_epoch: offers the buffer each example in every epoch, as in `MemoryPolicy.reservoir`.
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `Reservoir` as `memory`.
@@ -325,5 +368,6 @@ def mer(
         after, losses = jax.lax.scan(one_round, train, jax.random.split(key, rounds))
         return _reptile(train, after, across_rate), {"loss": losses[0]}
 
-    learner = replay_learner(problem, optimizer, step, MemoryPolicy.reservoir(problem, memory_size))
+    policy = MemoryPolicy.reservoir(problem, memory_size, every_epoch=every_epoch)
+    learner = replay_learner(problem, optimizer, step, policy)
     return learner._replace(updates_per_batch=rounds * (replay_steps + 1))

@@ -8,6 +8,7 @@ import optax
 from bcl_jax.data.tasks import Batch
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
+from bcl_jax.learning.memory import MEMORY_SIZE
 from bcl_jax.learning.optimizers import TrainState, descend, start_training
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.replay import MemoryPolicy, replay_learner
@@ -59,7 +60,7 @@ def finetune(problem: Problem, optimizer: optax.GradientTransformation) -> Learn
 
 
 def naive_rehearsal(
-    problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = 4400
+    problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = MEMORY_SIZE
 ) -> Learner:
     """Naive rehearsal (Hsu et al. 2018, arXiv:1810.12488): stored examples join each epoch.
 

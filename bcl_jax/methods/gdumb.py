@@ -8,7 +8,7 @@ from bcl_jax.common.errors import check_count
 from bcl_jax.data.tasks import Batch
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
-from bcl_jax.learning.memory import BalancedReservoir, of_size
+from bcl_jax.learning.memory import MEMORY_SIZE, BalancedReservoir, of_size
 from bcl_jax.learning.optimizers import TrainState
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.replay import MemoryPolicy, ReplayState, replay_learner
@@ -19,7 +19,7 @@ def gdumb(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     *,
-    memory_size: int = 4400,
+    memory_size: int = MEMORY_SIZE,
     retrain_steps: int = 2000,
     replay_size: int = 128,
 ) -> Learner:
@@ -30,8 +30,8 @@ def gdumb(
         `retrain_steps` times:  θ ← optimizer(θ, ∇L(m))
 
     where m is a batch from the buffer. The authors keep the first examples of each class, and this
-    keeps a uniform sample. Give it one epoch, since further ones only store duplicates. Each point
-    of a training curve trains a network too. The stream's loss and updates are recorded as 0.
+    keeps a uniform sample. Each point of a training curve trains a network too. The stream's loss
+    and updates are recorded as 0.
 
     Args:
         problem: the network and its scenario, as from `Recipe.problem`.

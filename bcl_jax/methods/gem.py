@@ -13,7 +13,7 @@ from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
-from bcl_jax.learning.memory import TaskMemory, rows
+from bcl_jax.learning.memory import MEMORY_SIZE, TaskMemory, rows
 from bcl_jax.learning.optimizers import TrainState, descend
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.replay import MemoryPolicy, replay_learner
@@ -182,10 +182,10 @@ def gem(
     problem: Problem,
     optimizer: optax.GradientTransformation,
     *,
-    memory_size: int = 1100,
+    memory_size: int = MEMORY_SIZE,
     margin: chex.Numeric = 0.5,
     ridge: chex.Numeric = 0.001,
-    rehearse: bool = True,
+    rehearse: bool = False,
 ) -> Learner:
     """Gradient episodic memory (Lopez-Paz & Ranzato 2017): steps that spare the earlier tasks.
 
@@ -206,13 +206,13 @@ def gem(
         The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
 
     Examples:
-        >>> import functools, bcl_jax, optax
-        >>> method = functools.partial(bcl_jax.gem, memory_size=200, rehearse=False)
+        >>> import functools, bcl_jax, jax, optax
+        >>> method = functools.partial(bcl_jax.gem, memory_size=200)
         >>> recipe = bcl_jax.Recipe(method=method, optimizer=optax.sgd(0.01))
         >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
         >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> learner.extra_gradients  # The rows of G.
-        4
+        >>> jax.eval_shape(learner.init, jax.random.key(0)).memory.capacity
+        200
     """
     check_range("margin", margin)
     check_range("ridge", ridge)
@@ -228,12 +228,11 @@ def gem(
         references = _slot_gradients(problem, weights, memory, task, key)
         return gem_projection(g, references, margin=margin, ridge=ridge)
 
-    learner = _with_constraint(problem, optimizer, constrain, memory_size, mixed=rehearse)
-    return learner._replace(extra_gradients=problem.scenario.tasks - 1)
+    return _with_constraint(problem, optimizer, constrain, memory_size, mixed=rehearse)
 
 
 def agem(
-    problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = 4400
+    problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = MEMORY_SIZE
 ) -> Learner:
     """Averaged GEM (Chaudhry et al. 2019): one constraint, from one replay batch m.
 

@@ -202,7 +202,7 @@ def dgr_distill(
     generator_width: int = 400,
     latents: int = 100,
     temperature: chex.Numeric = 2.0,
-    divide_by_classes: bool = True,
+    divide_by_classes: bool = False,
 ) -> Learner:
     """`dgr` with soft targets (van de Ven & Tolias 2018, arXiv:1809.10635).
 
@@ -215,7 +215,7 @@ def dgr_distill(
         latents: the size of its latent vector.
         temperature: τ, the temperature of `distillation`.
         divide_by_classes: divides the distillation loss by the number of active logits, as the code
-            behind the published figures did. False gives the usual form.
+            behind the published figures did.
 
     Returns:
         The learner, with the state of `dgr`.
@@ -243,7 +243,7 @@ def rtf(
     generator_width: int = 400,
     latents: int = 100,
     temperature: chex.Numeric = 2.0,
-    divide_by_classes: bool = True,
+    divide_by_classes: bool = False,
 ) -> Learner:
     """Replay through feedback (van de Ven & Tolias 2018): `dgr_distill` in one network.
 
@@ -257,7 +257,7 @@ def rtf(
         latents: the size of the latent vector.
         temperature: τ, the temperature of `distillation`.
         divide_by_classes: divides the distillation loss by the number of active logits, as the code
-            behind the published figures did. False gives the usual form.
+            behind the published figures did.
 
     Returns:
         The learner, with the state of `dgr`.

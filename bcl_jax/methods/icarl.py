@@ -14,7 +14,7 @@ from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Epoch, Info, Learner
 from bcl_jax.learning.losses import unit_rows
-from bcl_jax.learning.memory import empty_batch, rows
+from bcl_jax.learning.memory import MEMORY_SIZE, empty_batch, rows
 from bcl_jax.learning.optimizers import TrainState, minimize
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.replay import MemoryPolicy, ReplayState, replay_learner, take_with_stored
@@ -141,7 +141,7 @@ def _losses(
 
 
 def icarl(
-    problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = 4400
+    problem: Problem, optimizer: optax.GradientTransformation, *, memory_size: int = MEMORY_SIZE
 ) -> Learner:
     """Incremental classifier and representation learning, iCaRL (Rebuffi et al. 2017).
 

@@ -22,7 +22,7 @@ def lwf(
     optimizer: optax.GradientTransformation,
     *,
     temperature: chex.Numeric = 2.0,
-    divide_by_classes: bool = True,
+    divide_by_classes: bool = False,
 ) -> Learner:
     """Learning without forgetting (Li & Hoiem 2017), as van de Ven & Tolias 2018 run it.
 
@@ -38,7 +38,7 @@ def lwf(
         optimizer: any optax optimiser.
         temperature: τ, the temperature of `distillation`.
         divide_by_classes: divides the distillation loss by the number of active logits, as the code
-            behind the published figures did. False gives the usual form.
+            behind the published figures did.
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and `Weights` as `teacher`.

@@ -21,14 +21,12 @@ class Setting(NamedTuple):
         kind: bool, int, float, str, tuple or `Game`, or `object` for any plain value.
         optional: whether it may be None.
         item: the kind of a tuple's entries.
-        written_whole: whether it is a float with a default such as 1, rather than 1.0.
     """
 
     default: Any
     kind: type
     optional: bool = False
     item: type = object
-    written_whole: bool = False
 
 
 def is_plain(value: object) -> bool:
@@ -68,7 +66,7 @@ def _setting(default: Any, annotation: Any) -> Setting | None:
             return Setting(None, object, True)
         return Setting(None, scalars[0], True) if scalars else None
     if type(default) is int and float in options:
-        return Setting(float(default), float, optional, written_whole=True)
+        return Setting(float(default), float, optional)
     return Setting(default, type(default), optional)
 
 

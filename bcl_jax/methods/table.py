@@ -1,13 +1,13 @@
 """Methods by name."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import optax
 
 from bcl_jax.common.errors import check_choice
-from bcl_jax.game.saddle import Game
+from bcl_jax.game.saddle import GAME_FIELDS, Game, with_fields
 from bcl_jax.learning.learner import Learner
 from bcl_jax.learning.problem import Problem
 from bcl_jax.methods.bcl import bcl
@@ -24,6 +24,18 @@ from bcl_jax.methods.icarl import icarl
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
 from bcl_jax.methods.settings import Setting, game_settings, settings_of
+
+
+def _with_whole_game(factory: Callable[..., Learner]) -> Callable[..., Learner]:
+    """`factory` with the fields that a partial gives by keyword inside its `game`."""
+    call = functools.partial(factory)
+    own = settings_of(call, skip=2)
+    fields = {k: v for k, v in call.keywords.items() if k in GAME_FIELDS and k not in own}
+    if not fields or "game" not in own:
+        return factory
+    others = {k: v for k, v in call.keywords.items() if k not in fields}
+    others["game"] = with_fields(own["game"].default, **fields)
+    return functools.partial(call.func, *call.args, **others)
 
 
 class Method(NamedTuple):
@@ -45,7 +57,7 @@ class Method(NamedTuple):
     def typed_settings(self) -> dict[str, Setting]:
         """Each setting's default and type."""
         settings: dict[str, Setting] = {}
-        for name, own in settings_of(self.factory, skip=2).items():
+        for name, own in settings_of(_with_whole_game(self.factory), skip=2).items():
             settings |= game_settings(own.default) if own.kind is Game else {name: own}
         return settings
 
@@ -60,16 +72,14 @@ class Method(NamedTuple):
         defaults = self.settings()
         for name in settings:
             check_choice("setting", name, defaults)
-        values = {**defaults, **settings}
-        arguments = {
-            name: dataclasses.replace(
-                default, **{field: values[field] for field in game_settings(default)}
-            )
-            if isinstance(default, Game)
-            else values[name]
-            for name, (default, *_) in settings_of(self.factory, skip=2).items()
-        }
-        return self.factory(problem, optimizer, **arguments)
+        factory, arguments = _with_whole_game(self.factory), {}
+        for name, (default, *_) in settings_of(factory, skip=2).items():
+            if isinstance(default, Game):
+                fields = {k: settings[k] for k in game_settings(default) if k in settings}
+                arguments[name] = with_fields(default, **fields)
+            else:
+                arguments[name] = settings.get(name, default)
+        return factory(problem, optimizer, **arguments)
 
 
 METHODS = {

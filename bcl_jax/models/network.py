@@ -15,7 +15,6 @@ import optax
 from flax.traverse_util import flatten_dict
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.common.marks import corrected
 from bcl_jax.common.pytrees import PyTree
 
 FEATURES = "features"
@@ -253,8 +252,7 @@ def _linen(module: nn.Module) -> Network:
         rngs = {} if key is None else {"dropout": key, "params": jax.random.fold_in(key, 1)}
         mutable = [*(weights.stats if train else ()), *(["intermediates"] if features else ())]
         layers = frozen_layers(weights.stats.get(_BATCH_STATS, {}), weights.params, frozen)
-        marked = corrected("frozen_layers", train and bool(layers))
-        with _running_averages(layers), _tapping(tap), marked:
+        with _running_averages(layers), _tapping(tap):
             outputs, changed = bound("apply", train)(variables, inputs, rngs=rngs, mutable=mutable)
         stats = {name: changed[name] for name in weights.stats} if train else weights.stats
         stats = keep_statistics({(_BATCH_STATS, *path) for path in layers}, weights.stats, stats)

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from bcl_jax.common.marks import corrected
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.models.network import (
     Network,
@@ -28,10 +27,7 @@ class _BatchNorm(nnx.BatchNorm):
 
     def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
         y = super().__call__(x, *args, **kwargs)
-        if self.dtype is not None or x.dtype != jnp.bfloat16 or y.dtype == x.dtype:
-            return y
-        with corrected("batch_norm_precision"):
-            return y.astype(x.dtype)
+        return y.astype(x.dtype) if self.dtype is None and x.dtype == jnp.bfloat16 else y
 
 
 class _FrozenBatchNorm(_BatchNorm):
@@ -41,11 +37,8 @@ class _FrozenBatchNorm(_BatchNorm):
         return super().__call__(x, True, **kwargs)
 
 
-def _set_mode(module: nnx.Module, train: bool, frozen: set[tuple[Any, ...]]) -> bool:
-    """Switches a module, except for the layers in it that are `frozen` or in inference mode.
-
-    Returns whether any of those would compute something else in training mode.
-    """
+def _set_mode(module: nnx.Module, train: bool, frozen: set[tuple[Any, ...]]) -> None:
+    """Switches a module, except for the layers in it that are `frozen` or in inference mode."""
     layers = [(path, layer) for path, layer in nnx.iter_modules(module) if path]
     held = [
         (layer, mode)
@@ -61,7 +54,6 @@ def _set_mode(module: nnx.Module, train: bool, frozen: set[tuple[Any, ...]]) -> 
         if type(layer) is nnx.BatchNorm:  # NNX has no way to intercept a call.
             own = _FrozenBatchNorm if path in frozen else _BatchNorm
             object.__setattr__(layer, "__class__", own)
-    return any(getattr(layer, "rate", getattr(layer, "dropout_rate", 1)) != 0 for layer, _ in held)
 
 
 @functools.cache
@@ -109,14 +101,13 @@ def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
             nnx.replace_by_pure_dict(state, part)
         module = nnx.merge(graph, state)
         layers = frozen_layers(batch_stats, weights.params, frozen)
-        holds = _set_mode(module, train, layers)
+        _set_mode(module, train, layers)
         arguments = arguments_of(module.__call__)
         if tap:
             _set_taps(module, tap)
         extra = {"rngs": rngs} if "rngs" in arguments else {}
         call = nnx.capture(module, nnx.Intermediate)
-        with corrected("frozen_layers", train and (holds or bool(layers))):
-            outputs, sown = call(inputs, **mode_arguments(arguments, train), **extra)
+        outputs, sown = call(inputs, **mode_arguments(arguments, train), **extra)
         stats = _weights(module).stats if train else weights.stats
         stats = keep_statistics(layers, weights.stats, stats)
         return outputs, stats, sown_features(nnx.to_pure_dict(sown)) if features else ()

@@ -28,7 +28,7 @@ _TABLE = (
 _PLACES = ("data.source", "data.dir")
 _COLUMN = ("scenario", "scoring", "train.")
 _PROGRAM = "program.sha256"  # Stands for the settings of a run from Python that have no key.
-_ROW = ("name", "method.", "optimizer.", "corrections", _PROGRAM)
+_ROW = ("name", "method.", "optimizer.", "revision", _PROGRAM)
 _USUAL = {
     "compute_dtype": "float32",
     "data.augment": "none",
@@ -226,7 +226,7 @@ def _distinct(runs: Sequence[Run], across: str | None) -> list[Run]:
                     f"{first.record['seed']} of the same settings, with different scores. "
                     "Report one of them, or run them under different values of `name`."
                 )
-        kept.append(max(copies, key=lambda run: len(run.record)))  # Older ones lack metrics.
+        kept.append(first)
     return sorted(kept, key=lambda run: run.record["seed"])
 
 
@@ -290,10 +290,10 @@ def _entries(parts: Sequence[Sequence[Run]], metric: str, across: str | None) ->
         values = {k if k.endswith(".name") else k.split(".")[-1]: v for k, v in shown.items()}
         key = f"{method} {settings_text(values)}".strip()
         detail = {k: v for k, v in described(runs[0]).items() if k in in_label[method]}
-        # Each scenario has corrections of its own, so they tell rows apart only within a column.
+        # Revisions tell rows apart only within a column.
         namesakes = (run.settings for run in column if run.settings["method.name"] == method)
-        if len({settings["corrections"] for settings in namesakes}) == 1:
-            detail.pop("corrections", None)
+        if len({settings["revision"] for settings in namesakes}) == 1:
+            detail.pop("revision", None)
         return Entry(
             key, method_names[method], names.phrases(detail), _distinct(runs, across), metric
         )

@@ -22,7 +22,6 @@ from bcl_jax.common.results import (
     by_contest,
     candidates,
     contest,
-    corrections_of,
     from_python,
     is_unfinished,
     is_validated,
@@ -32,45 +31,14 @@ from bcl_jax.common.results import (
 )
 
 Folders = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-UNFINISHED, NO_WINNER = "unfinished", "no winner"
-_ABSENT = {
-    "compute_dtype": "float32",
-    "data.bounds": "none",
-    **dict.fromkeys(("data.encoder", "data.inputs", "data.label", "data.max_length")),
-    "data.image_size": None,
-    "data.test_fraction": 0.2,
-    "optimizer.trainable": None,
-    "optimizer.warmup": 0.0,
-    "optimizer.weight_decay": 0.0,
-    "softmax": "seen",
-    "stream.blur": 0.0,
-    "stream.classes_per_task": None,
-    "train.shuffle": True,
-}
-"""What a stored config means by lacking a key."""
-_PLAIN_RESERVOIR = {"method.balanced": False, "method.updates_per_batch": 1}
-_EARLY_GAME = {
-    **dict.fromkeys(("method.balanced", "method.task_free"), False),
-    **dict.fromkeys(("method.layer", "method.relative_radius")),
-}
-_ABSENT_BY_METHOD: dict[str, dict[str, Any]] = {
-    "bcl": _EARLY_GAME,
-    "bcl_released": {"method.layer": None},
-    "bcl_plus": {**_EARLY_GAME, "method.features": 0.0, "method.momentum": 0.99},
-    "er": _PLAIN_RESERVOIR,
-    "derpp": {**_PLAIN_RESERVOIR, "method.separate_passes": False},
-    "er_ace": {**_PLAIN_RESERVOIR, "method.separate_passes": False, "method.task_free": False},
-}
-_ABSENT_BY_MODEL = {"mlp": {"model.xavier": False}}
-_ASKED = ("scoring", "data.normalize_by")
-"""These say what a command asked for. A run's record says what was done."""
+UNFINISHED, NO_WINNER, UNTESTED = "unfinished", "no winner", "no test data"
 _FILE = re.compile(r".+\.(npz|csv|tsv|parquet|py:\w+)")
 
 
-def rules(record: RunRecord, scenario: str) -> dict[str, str]:
+def rules(record: RunRecord, scenario: str) -> dict[str, Any]:
     """What made a run's scores besides its config. Runs that differ in it are never pooled."""
-    scoring = {"scoring": record.get("scoring", "all")} if scenario == "class" else {}
-    return scoring | {"corrections": corrections_of(record)}
+    scoring = {"scoring": record["scoring"]} if scenario == "class" else {}
+    return scoring | {"revision": record["revision"]}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -106,14 +74,18 @@ class RunFolder:
         A method that has no winner gets a withheld run, so that its row can say why.
         """
         if not self.validated:
-            return [Run(self, record) for record in self.results["runs"]]
+            return list(map(self._run, self.results["runs"]))
         points, runs = [choice["overrides"] for choice in self.winners], []
         for first, *_ in by_contest(candidates(self.results)):
             own = [point for point in points if contest(point) == contest(first["overrides"])]
             reason = UNFINISHED if own or self.unfinished else NO_WINNER
-            won = [Run(self, r) for r in self.results["runs"] if r["overrides"] in own]
+            won = [self._run(r) for r in self.results["runs"] if r["overrides"] in own]
             runs += won or [Run(self, first, withheld=reason)]
         return runs
+
+    def _run(self, record: RunRecord) -> "Run":
+        untested = record["status"] == "ok" and record["final"] is None
+        return Run(self, record, withheld=UNTESTED if untested else "")
 
     def swept(self) -> list["Run"]:
         """The runs at every point of the sweep."""
@@ -153,13 +125,11 @@ class Run:
         results, overrides = self.workdir.results, self.record["overrides"]
         config = results["method_configs"].get(overrides.get("method.name", ""), results["config"])
         sections = {key: value for key, value in config.items() if key != "sweep"}
-        absent = _ABSENT | _ABSENT_BY_METHOD.get(config["method"]["name"], {})
-        absent |= _ABSENT_BY_MODEL.get(config["model"]["name"].lower(), {})
-        values = absent | flatten_dict(sections, sep=".") | overrides
+        values = flatten_dict(sections, sep=".") | overrides
         # Code and data files may have moved.
         values |= {k: Path(v).name for k, v in values.items() if _FILE.fullmatch(str(v))}
         undecided = [k for k in self.tuned if k.startswith(("method.", "optimizer."))]
-        dropped = (*_ASKED, *undecided) if self.withheld else _ASKED
+        dropped = ("scoring", *(undecided if self.withheld else ()))  # `rules` has the run's own.
         values = {key: value for key, value in values.items() if key not in dropped}
         values |= rules(self.record, values["scenario"])
         return values | {"data.sha256": results["data_sha256"][:12]}

@@ -93,7 +93,7 @@ CSV_FIELDS = (
     *("benchmark", "protocol", "metric", "scenario", "method", "n", "diverged", "mean", "error"),
     *("error_kind", "stored_examples", "updates", "train_seconds", "baseline", "pairs"),
     *("difference", "difference_ci95", "settings"),
-    *("label", "benchmark_label", "scenario_label", "scoring", "corrections", "withheld"),
+    *("label", "benchmark_label", "scenario_label", "scoring", "revision", "withheld"),
     *("chosen", "stored_bytes"),
     *(name for field in _FURTHER for name in (field, f"{field}_error")),
 )
@@ -104,7 +104,7 @@ def csv_rows(
 ) -> Iterator[list[Any]]:
     """One for each entry, unrounded."""
     for entry in column.entries:
-        pairs, corrections = differences(entry, baseline), entry.settings["corrections"]
+        pairs = differences(entry, baseline)
         row = {
             "benchmark": comparison.key,
             "protocol": comparison.protocol,
@@ -123,7 +123,7 @@ def csv_rows(
             "benchmark_label": comparison.title,
             "scenario_label": column.label,
             "scoring": column.scoring,
-            "corrections": "" if corrections == "none" else corrections,
+            "revision": entry.settings["revision"],
             "withheld": entry.withheld,
             "chosen": settings_text(entry.chosen),
         }

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bcl_jax.common.migrate import MIXED
+
 METHODS = {
     # The order gives each its colour, so the first twelve are those that are compared most.
     "bcl": "BCL",
@@ -132,8 +134,8 @@ def settings_text(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={','.join(map(str, values))}" for key, values in lists.items())
 
 
-def corrections_name(corrections: str) -> str:
-    return "uncorrected" if corrections == "none" else f"corrected: {corrections}"
+def revision_name(revision: int) -> str:
+    return "mixed revisions" if revision == MIXED else f"revision {revision}"
 
 
 def _phrase(key: str, value: Any) -> str:
@@ -142,8 +144,8 @@ def _phrase(key: str, value: Any) -> str:
             return str(value)
         case "scoring":
             return SCORING.get(value, value)
-        case "corrections":
-            return corrections_name(value)
+        case "revision":
+            return revision_name(value)
         case "validation.fraction" if not value:
             return "no validation split"
         case "train.epochs":

@@ -32,12 +32,12 @@ def rounded(value: float, metric: str = "accuracy", sign: str = "", places: int 
 
 
 def mean_text(values: Sequence[float], metric: str = "accuracy") -> str:
-    """The mean ± the population standard deviation.
+    """The mean ± the sample standard deviation.
 
     >>> mean_text([90, 80]), mean_text([90])
-    ('85.00 ± 5.00', '90.00')
+    ('85.00 ± 7.07', '90.00')
     """
-    spread = f" ± {rounded(statistics.pstdev(values), metric)}" if len(values) > 1 else ""
+    spread = f" ± {rounded(statistics.stdev(values), metric)}" if len(values) > 1 else ""
     return rounded(statistics.fmean(values), metric) + spread
 
 

@@ -44,7 +44,7 @@ def _mean(values: Sequence[float | None], metric: str) -> str:
 
 
 def _field(runs: Sequence[Any], field: str, metric: str) -> str:
-    """The mean of a field of the records. Those of older runs lack some."""
+    """The mean of a field of the records, if all have it."""
     if not all(field in run for run in runs):
         return ABSENT
     # The records negate errors on validation data, so that more is better.
@@ -60,7 +60,7 @@ def _swept(overrides: Mapping[str, Any], results: Results) -> dict[str, Any]:
     return {key: overrides[key] for key in results["config"]["sweep"] if key in overrides}
 
 
-def _rules(run: RunRecord, results: Results) -> dict[str, str]:
+def _rules(run: RunRecord, results: Results) -> dict[str, Any]:
     return rules(run, run["overrides"].get("scenario", results["config"]["scenario"]))
 
 

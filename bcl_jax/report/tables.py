@@ -10,6 +10,7 @@ from bcl_jax.report import measures, names
 from bcl_jax.report.arrangement import Arrangement
 from bcl_jax.report.comparisons import Column, Comparison, Entry, scoring_note
 from bcl_jax.report.error_bars import ERRORS
+from bcl_jax.report.folders import NO_WINNER, UNFINISHED
 from bcl_jax.report.markup import Cell, Heading, Table
 from bcl_jax.report.measures import COSTS, METRICS
 from bcl_jax.report.rounding import ABSENT, bytes_text, rounded
@@ -127,16 +128,12 @@ class _Sheet:
         yield scoring_note(self.columns)
         if any(entry.chosen for entry in self.entries):
             yield "Swept settings were chosen on validation data."
-        if any(entry.withheld for entry in self.entries):
+        if any(entry.withheld in (UNFINISHED, NO_WINNER) for entry in self.entries):
             yield "A sweep that is unfinished, or has no winner, shows no test score."
-        earlier = [
-            f"{entry.label} in {column.label}"
-            for column in self.columns
-            for entry in column.entries
-            if any("corrections" not in run.record for run in entry.runs)
-        ]
-        if earlier and any(run.record.get("corrections") for e in self.entries for run in e.runs):
-            yield f"From version 0.1, without later corrections: {'; '.join(earlier)}."
+        revisions = sorted({entry.settings["revision"] for entry in self.entries})
+        if len(revisions) > 1:
+            listed = ", ".join(map(names.revision_name, revisions))
+            yield f"The training rules differ between these runs: {listed}."
         yield f"Setup: {self.comparison.setup}."
 
     def known(self, fields: Sequence[str]) -> list[str]:

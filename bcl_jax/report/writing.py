@@ -153,7 +153,7 @@ def write_report(
         runs: workdirs, or folders of workdirs. No data, config or code is needed.
         out: the folder that gets tables.md, tables.csv, tables.tex, figures.tex, report.html and
             figures/.
-        errors: the error bars. "std" is the population standard deviation, "sem" the standard error
+        errors: the error bars. "std" is the sample standard deviation, "sem" the standard error
             of the mean, and "ci95" the half-width of the 95% t-interval.
         baseline: the method or row that the others are paired with. By default bcl, or the first.
         labels: new labels for methods, rows, scenarios or benchmarks, by their names.

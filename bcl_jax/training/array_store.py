@@ -101,11 +101,5 @@ def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    if (path / "manifest.ocdbt").exists():
-        with _without_tracebacks():
-            return _checkpointer().restore(path)
-    # Version 0.1 left this store unmerged if the workdir's name was no plain one.
-    (part,) = path.glob("ocdbt.process_*")
-    store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{part}/"}, "path": "snapshot"}
-    array = tensorstore.open({"driver": "zarr", "kvstore": store}).result()
-    return {"snapshot": array.read().result()}
+    with _without_tracebacks():
+        return _checkpointer().restore(path)

@@ -4,7 +4,7 @@ import abc
 import functools
 import io
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -88,7 +88,7 @@ class Event:
             task, len(steps), cohort.position, sum(steps), self.info, backlog.done, backlog.total
         )
         self._open: Cohort | None = cohort
-        self._backlog = backlog
+        self._backlog, self._listener = backlog, ""
         self._workdir, self._last, self.trial = workdir, last, job.stage == "trials"
 
     @staticmethod
@@ -108,6 +108,12 @@ class Event:
         if self._open is None:
             raise UserError("Training has gone on since this event. Call this inside the callback.")
         return self._open
+
+    @property
+    def _steered(self) -> Cohort:
+        """The cohort, with a note that its runs cannot resume without the current callback."""
+        self._cohort.steering.add(self._listener)
+        return self._cohort
 
     @functools.cached_property
     def _state(self) -> State:
@@ -146,7 +152,7 @@ class Event:
         Returns:
             `[run, task tested]`
         """
-        return self._with_past(self._cohort.validate(), self.task - self.progress.task)
+        return self._with_past(self._steered.validate(), self.task - self.progress.task)
 
     def record(self, name: str, values: ArrayLike) -> None:
         """Keeps a metric of your own for this task, in `Outcome.recorded` and in results.json.
@@ -157,7 +163,7 @@ class Event:
             name: the metric's.
             values: one number for each run.
         """
-        cohort, numbers = self._cohort, np.ravel(values)
+        cohort, numbers = self._steered, np.ravel(values)
         if self._last:
             raise UserError("on_end comes after the last checkpoint. Call record in on_task_end.")
         if not isinstance(name, str) or numbers.dtype.kind not in "biuf":
@@ -174,7 +180,7 @@ class Event:
         """Ends the current task now, for all of these runs, and goes on to the next."""
         if not self._cohort.step:
             raise UserError("No task is under way. Call stop_task in on_epoch_end or on_progress.")
-        self._cohort.cut_short()
+        self._steered.cut_short()
 
     def stop_training(self) -> None:
         """Makes this task the last for these runs. In a workdir they stay unfinished, to resume."""
@@ -220,14 +226,6 @@ class Callback:
 
     def on_end(self, event: Event) -> None:
         """These runs train no further: they are done, or were stopped, or met an error."""
-
-
-class _OnProgress(Callback):
-    def __init__(self, function: Callable[[Progress], None]) -> None:
-        self._function = function
-
-    def on_progress(self, event: Event) -> None:
-        self._function(event.progress)
 
 
 class _CurveWriter(Callback, abc.ABC):
@@ -400,10 +398,8 @@ class Checkpoints(Callback):
 _WORKDIR_CALLBACKS = (Curves, TensorBoard, Checkpoints)
 
 
-def checked_callbacks(
-    callbacks: Iterable[Callback], on_progress: Callable[[Progress], None], workdir: object
-) -> list[Callback]:
-    """The arguments `callbacks` and `on_progress` as one list."""
+def checked_callbacks(callbacks: Iterable[Callback], workdir: object) -> list[Callback]:
+    """The argument `callbacks` as a list, once each entry is known to fit the call."""
     listed = list(callbacks) if isinstance(callbacks, Iterable) else None
     if listed is None or not all(isinstance(callback, Callback) for callback in listed):
         raise UserError(
@@ -419,7 +415,7 @@ def checked_callbacks(
             h for h in dir(type(callback)) if h.startswith("on_") and not hasattr(Callback, h)
         ]:
             check_choice("hook", strays[0], [h for h in dir(Callback) if h.startswith("on_")])
-    return [*listed, _OnProgress(on_progress)]
+    return listed
 
 
 def config_callbacks(config: Any) -> list[Callback]:

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bcl_jax.common import migrate
 from bcl_jax.common.buckets import in_bucket, writing
 from bcl_jax.common.errors import StorageError, UserError
 from bcl_jax.common.files import (
@@ -30,9 +31,8 @@ from bcl_jax.training.hosts import is_leader, largest
 from bcl_jax.training.job import RunSpec
 from bcl_jax.training.snapshots import Point, Scores, Snapshot
 
-FORMAT = 3
-"""Formats 1 and 2 hold all runs in one array, in the checkpoint's folder or in `ITEM` below it."""
-INDEX, ITEM = "runs.json", "default"
+FORMAT = 4
+INDEX = "runs.json"
 Position = tuple[int, int]
 """A checkpoint's task and step."""
 
@@ -46,8 +46,8 @@ class _Damaged(Exception):
 def _shards(checkpoint: Path, runs: int) -> dict[Path, range] | None:
     """Each shard's folder and runs, or None unless they make a whole checkpoint."""
     names = [child.name for child in children(checkpoint) if not child.name.startswith(".")]
-    if names and not any(name.startswith("runs-") for name in names):
-        return {checkpoint / ITEM if ITEM in names else checkpoint: range(runs)}
+    if whole := migrate.single_shard(checkpoint, names):
+        return {whole: range(runs)}
     done = filter(None, (re.fullmatch(r"(runs-(\d+)-(\d+))\.done", name) for name in names))
     shards = {checkpoint / name[1]: range(int(name[2]), int(name[3])) for name in done}
     covered = sorted(run for shard in shards.values() for run in shard)
@@ -191,6 +191,7 @@ def _tree(snapshot: Snapshot) -> dict[str, np.ndarray]:
     """What orbax saves. It takes no empty array, checks no data, and makes paths of the keys."""
     fields: dict[str, Any] = snapshot._asdict()
     fields |= {"format": FORMAT, "scores": snapshot.scores._asdict()}
+    fields["steering"] = list(snapshot.steering)
     fields["curves"] = {"points": _stacked(snapshot.points), "images": snapshot.images}
     del fields["points"], fields["images"], fields["held"]
     fields["leaves"], arrays = {}, dict[str, np.ndarray]()
@@ -207,8 +208,8 @@ def _read_shard(shard: Path) -> dict[str, Any]:
     # A download that fails is no damage, so it comes before the `try`.
     with array_store.local_path(shard) as path:
         try:
-            arrays = array_store.read_arrays(path)
-            fields = unpack(arrays["snapshot"].data)
+            arrays = migrate.unmerged_arrays(path) or array_store.read_arrays(path)
+            fields = migrate.snapshot(unpack(arrays["snapshot"].data))
             for name, about in fields["leaves"].items():
                 if isinstance(about, dict):
                     fields["leaves"][name] = arrays[about["key"]]
@@ -237,7 +238,6 @@ def _read_checkpoint(shards: dict[Path, range], rows: set[int]) -> Snapshot:
         fields["timing"],
         [{name: column[:, index] for name, column in columns.items()} for index in range(count)],
         fields["curves"]["images"],
-        fields.get("recorded", {}),
-        fields.get("skipped", 0),
-        sorted(rows),
+        held=sorted(rows),
+        **{name: fields[name] for name in ("recorded", "skipped", "steering", "revision")},
     )

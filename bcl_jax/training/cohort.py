@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from bcl_jax.common.migrate import MIXED
+from bcl_jax.common.results import REVISION
 from bcl_jax.data.streams import sampled_task, tested_tasks
 from bcl_jax.learning.learner import Info, State
 from bcl_jax.training import programs
@@ -54,7 +56,8 @@ class Cohort:
     """The host's side of some runs of a job, from their beginning or from a snapshot of them.
 
     Attributes:
-        task, step, scores, timing, points, images, recorded, skipped: as in `Snapshot`.
+        task, step, scores, timing, points, images, recorded, skipped, steering, revision: as in
+            `Snapshot`.
         info: each run's mean diagnostics over the last chunk.
         last_task: the task after which training stops. A callback may lower it.
         roomy: whether the devices have room for copies of the state.
@@ -78,6 +81,7 @@ class Cohort:
         self._tests = functools.cache(functools.partial(_tests, devices))
         if start is None:
             initial = self._means(self._test(self._runs, "test", 0), "test")
+            initial[:, ~tested_tasks(job.stream)] = np.nan
             start = Snapshot(
                 0, 0, {}, Scores.blank(len(specs), job.stream)._replace(initial=initial)
             )
@@ -90,6 +94,8 @@ class Cohort:
         self.task, self.step, self.scores = start.task, start.step, start.scores
         self.points, self.images = list(start.points), start.images
         self.recorded, self.skipped = jax.tree.map(np.copy, dict(start.recorded)), start.skipped
+        self.steering = set(start.steering)
+        self.revision = start.revision if self.finished or start.revision == REVISION else MIXED
         self.timing = devices.timing
         for account, seconds in start.timing.items():
             self.timing[account] += seconds
@@ -148,9 +154,18 @@ class Cohort:
         """
         devices, leaves = self._devices, named_leaves(self._runs.state)
         scores, recorded = jax.tree.map(np.copy, (self.scores, self.recorded))
-        curves = tuple(self.points), self.images
         rest = Snapshot(
-            self.task, self.step, {}, scores, dict(self.timing), *curves, recorded, self.skipped
+            self.task,
+            self.step,
+            {},
+            scores,
+            dict(self.timing),
+            tuple(self.points),
+            self.images,
+            recorded,
+            self.skipped,
+            sorted(self.steering),
+            self.revision,
         )
         if self.roomy and not whole:
             copy = devices.copy(leaves)
@@ -191,7 +206,7 @@ class Cohort:
         schedule, length = self.job.schedule, self.job.schedule.epoch_steps[self.task]
         epoch = start // length
         bounds = start, stop, epoch, schedule.epoch_sizes[self.task], epoch * length
-        return programs.Span(*np.array([*bounds, schedule.task_steps[task]], np.int32))
+        return programs.Span.of(self.job, [*bounds, schedule.task_steps[task]])
 
     def _queue_chunk(self, start: int) -> None:
         """Queues spans of steps, each followed by the point of the curves at which it ends."""

@@ -28,7 +28,6 @@ from bcl_jax.data.tasks import Task
 from bcl_jax.learning.learner import Clock
 from bcl_jax.training.hosts import all_agree
 from bcl_jax.training.job import Job, dotted
-from bcl_jax.training.rules import EARLIER_RULES
 from bcl_jax.training.snapshots import named_leaves
 from bcl_jax.training.workdir import REMEDY, Workdir, check_same, environment, open_workdir
 
@@ -103,9 +102,12 @@ def _config(job: Job, method: Mapping[str, Any], first_seed: int) -> dict[str, A
         "compute_dtype": problem.compute_dtype,
         "scenario": problem.scenario.kind,
         "scoring": job.scoring,
+        "softmax": problem.scenario.softmax,
         "data": {
             "source": "arrays",
-            "normalize_by": "first_task" if job.normalized_by_first else "protocol",
+            "normalize_by": "first_task" if job.normalized_by_first else "all_tasks",
+            "robust": problem.compress,
+            "scale_targets": any(scale.std for scale in stream.target_scales),
         },
         "stream": {"kind": stream.kind, "tasks": len(stream.heads)},
         "model": _model(job),
@@ -119,8 +121,9 @@ def _config(job: Job, method: Mapping[str, Any], first_seed: int) -> dict[str, A
 
 
 def _identity(config: Mapping[str, Any]) -> dict[str, Any]:
-    sections = {k: config[k] for k in ("scenario", "stream", "model", "train", "method")}
-    sections["scoring"] = config.get("scoring", EARLIER_RULES["scoring"])
+    sections = {k: config[k] for k in ("scenario", "data", "stream", "model", "train", "method")}
+    if config["scenario"] == "class":
+        sections["scoring"] = config["scoring"]
     values = flatten_dict(sections, sep=".") | {"sweep": sorted(config["sweep"])}
     del values["method.name"]  # It may be the folder's, which can move.
     return values

@@ -22,12 +22,15 @@ from bcl_jax.data.streams import (
     fitted,
     room_for,
     task_by_task,
+    with_target_scales,
 )
 from bcl_jax.learning.learner import Learner
 from bcl_jax.training.growth import Factory
 from bcl_jax.training.memory_limits import accelerator_bytes
 
 MAX_RUNS = 100_000
+LEAST_EPOCHS, LEAST_UPDATES = 2, 400
+"""What a task gets unless `epochs` or `steps` is given."""
 Grid = Mapping[str, Sequence[float]]
 """The values of each real-valued hyper-parameter."""
 Stage = Literal["runs", "trials"]
@@ -45,41 +48,47 @@ class Schedule(NamedTuple):
     shuffle: bool
     capacity: int
     """The length of an epoch's order, which holds the longest."""
+    task_starts: np.ndarray
+    """As `Clock.starts`, for all tasks that the scenario has room for."""
 
 
 def make_schedule(
     learner: Learner,
     stream: Stream,
     *,
-    epochs: int,
+    epochs: int | None,
     batch_size: int,
     steps: int | None = None,
     shuffle: bool = True,
 ) -> Schedule:
     """Counts the batches. It is known on the host before anything compiles."""
-    check_count("epochs", epochs, 1, 100_000)
+    check_count("epochs", 1 if epochs is None else epochs, 1, 100_000)
     check_count("batch_size", batch_size, 1, 2**15)
-    sizes = stream.sizes
-    epoch_sizes = tuple(
-        learner.epoch.size(stream.past.sizes + sizes[: t + 1]) for t in range(len(sizes))
-    )
-    if steps is None:
-        epoch_steps = tuple(-(-size // batch_size) for size in epoch_sizes)
-        task_steps = tuple(epochs * count for count in epoch_steps)
-    else:
-        epoch_steps = tuple(max(size // batch_size, 1) for size in epoch_sizes)
-        task_steps = (steps,) * len(sizes)
+
+    def counts(size: int) -> tuple[int, int]:
+        """The batches of one epoch of that size, and of its whole task."""
+        if steps is not None:
+            return max(size // batch_size, 1), steps
+        batches, each = -(-size // batch_size), learner.updates_per_batch
+        enough = max(-(-LEAST_UPDATES // (batches * each)), LEAST_EPOCHS) if each else 1
+        return batches, (epochs or enough) * batches
+
+    sizes, past = stream.past.sizes + stream.sizes, len(stream.past.sizes)
+    all_sizes = tuple(learner.epoch.size(sizes[: t + 1]) for t in range(len(sizes)))
+    all_batches, all_steps = zip(*map(counts, all_sizes), strict=True)
+    epoch_sizes, epoch_steps, task_steps = all_sizes[past:], all_batches[past:], all_steps[past:]
     check_count("The steps in a task", max(task_steps))
     arguments = {
-        "epochs": int(epochs),
+        "epochs": epochs and int(epochs),
         "batch_size": int(batch_size),
         "steps": steps and int(steps),
+        "shuffle": bool(shuffle),
     }
-    if not shuffle:  # A workdir is known by these arguments, and earlier ones lack this.
-        arguments["shuffle"] = False
     capacity = room_for(stream, "epoch", max(epoch_sizes))
+    starts = np.cumsum([0, *all_steps[:-1]]).astype(np.int32)
+    starts = np.pad(starts, (0, learner.problem.scenario.tasks - len(starts)), "edge")
     return Schedule(
-        arguments, int(batch_size), epoch_sizes, epoch_steps, task_steps, shuffle, capacity
+        arguments, int(batch_size), epoch_sizes, epoch_steps, task_steps, shuffle, capacity, starts
     )
 
 
@@ -122,6 +131,7 @@ class Job:
         learner: that of one run, for all that the settings cannot change, such as shapes.
         scoring: in the class scenario, whether the classes "seen" so far compete, or "all".
         normalized_by_first: whether the first task alone gave the inputs' normalisation.
+        scale_targets: whether a new regression head's targets are standardised.
         runs_at_once: the most runs that train side by side, or None for as many as fit.
         overrides: the swept keys of a config that all these runs share.
         padding: the border that the stream's images were given, which later inputs get too.
@@ -139,6 +149,7 @@ class Job:
     grid: Grid
     scoring: str = "seen"
     normalized_by_first: bool = False
+    scale_targets: bool = False
     runs_at_once: int | None = None
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     stage: Stage = "runs"
@@ -201,10 +212,11 @@ def make_job(
     stream: Stream,
     grid: Grid,
     *,
-    epochs: int,
+    epochs: int | None,
     batch_size: int,
     steps: int | None,
     shuffle: bool = True,
+    scale_targets: bool = False,
     **fields: Any,
 ) -> Job:
     """Checks the arguments of `train`. Nothing compiles. `fields` are further ones of `Job`."""
@@ -221,6 +233,7 @@ def make_job(
     if problem.scenario.kind == "class" and not problem.scenario.shared_labels:
         check_new_classes(stream)
     stream = fitted(stream, problem.scenario.heads, problem.example)
+    stream = with_target_scales(stream, problem.scenario.kind == "domain", scale_targets)
     if stream.nbytes > accelerator_bytes() / 2:
         stream = task_by_task(stream)
     if problem.bounds is not None:
@@ -228,4 +241,4 @@ def make_job(
     schedule = make_schedule(
         learner, stream, epochs=epochs, batch_size=batch_size, steps=steps, shuffle=shuffle
     )
-    return Job(make_learner, learner, stream, schedule, grid, **fields)
+    return Job(make_learner, learner, stream, schedule, grid, scale_targets=scale_targets, **fields)

@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from bcl_jax.common import migrate
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import pack, unpack, write_bytes
 from bcl_jax.data.columns import Columns, Source, source_of
 from bcl_jax.data.encoders import Encoder, as_encoder, encoder_of
 from bcl_jax.data.labels import Head
+from bcl_jax.data.scaling import TargetScale
 from bcl_jax.data.streams import Past
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario, Spare, spare_of, with_spare
 from bcl_jax.training.snapshots import as_one_run, of_run, restored
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Saved(NamedTuple):
@@ -48,6 +50,8 @@ def write_learner(path: Path, saved: Saved) -> None:
         "source": source_of(saved.past.columns),
         "encoder": encoder and dataclasses.asdict(encoder),
         "seed": saved.seed,
+        "compress": problem.compress,
+        "target_scales": saved.past.target_scales,
     }
     fields = {
         "format": FORMAT,
@@ -76,24 +80,33 @@ def _encoder(fields: Mapping[str, Any] | None, source: str | None) -> Encoder | 
 
 def _past(about: Mapping[str, Any], encoder: Encoder | None) -> Past:
     heads = _heads(about["learned"])
-    # Earlier versions saved no names, so their learners take columns by position.
-    names = about.get("columns", [((), ())] * len(heads))
-    source = Source(*about.get("source", ()))
+    source = Source(*about["source"])
     source = source._replace(inputs=tuple(source.inputs))
     columns = tuple(
-        Columns(tuple(inputs), tuple(labels), encoder, source) for inputs, labels in names
+        Columns(tuple(inputs), tuple(labels), encoder, source)
+        for inputs, labels in about["columns"]
     )
-    return Past(heads, tuple(about["sizes"]), columns)
+    scales = tuple(TargetScale(*map(tuple, scale)) for scale in about["target_scales"])
+    return Past(heads, tuple(about["sizes"]), columns, scales)
+
+
+def _capacity(leaves: Mapping[str, np.ndarray]) -> int | None:
+    """That of the replay buffer among a state's arrays, if it has one."""
+    labels = (leaf for name, leaf in leaves.items() if name.endswith(".examples.y"))
+    return next((leaf.shape[1] for leaf in labels), None)
 
 
 def read_learner(
     path: Path,
     softmax: str,
     make_problem: Callable[..., Problem],
-    make_learner: Callable[[Problem], Learner],
+    make_learner: Callable[[Problem, int | None], Learner],
     encoder: str | None = None,
 ) -> Saved:
-    """The inverse of `write_learner`, given the code that the file lacks."""
+    """The inverse of `write_learner`, given the code that the file lacks.
+
+    `make_learner` gets the problem, and the capacity of the file's replay buffer.
+    """
     try:
         fields = unpack(path.read_bytes())
     except OSError as error:
@@ -102,16 +115,17 @@ def read_learner(
         raise UserError(f"{path} is damaged, or was not written by Trained.save.") from None
     if fields["format"] > FORMAT:
         raise UserError(f"{path} has format {fields['format']}, which needs a newer bcl_jax.")
+    fields = migrate.learner(fields)
     about = json.loads(fields["about"])
-    heads, shared = _heads(about["heads"]), about.get("shared_labels", False)
+    heads, shared = _heads(about["heads"]), about["shared_labels"]
     scenario = Scenario(about["scenario"], heads, shared_labels=shared, softmax=softmax)
-    scenario = with_spare(scenario, Spare(*about.get("spare", ())))
+    scenario = with_spare(scenario, Spare(*about["spare"]))
     example = jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"]))
-    problem = make_problem(scenario, example, fields["mean"], fields["std"])
+    problem = make_problem(scenario, example, fields["mean"], fields["std"], about["compress"])
     if "weights" in fields:
         whole = restored(dataclasses.replace(problem, trainable=None).init, fields["weights"])
         problem = dataclasses.replace(problem, initial=of_run(whole, 0))
-    learner = make_learner(problem)
+    learner = make_learner(problem, _capacity(fields["leaves"]))
     state = of_run(restored(learner.init, fields["leaves"]), 0)
-    past = _past(about, _encoder(about.get("encoder"), encoder))
+    past = _past(about, _encoder(about["encoder"], encoder))
     return Saved(learner, state, fields["scores"], past, about["seed"], about["padding"])

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
-from bcl_jax.common.errors import Stopped
-from bcl_jax.training import corrections
+from bcl_jax.common.errors import Stopped, UserError
+from bcl_jax.common.migrate import ANY_CALLBACK
 from bcl_jax.training.callbacks import Callback, Event, sampling_of, with_workdir_callbacks
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.devices import Devices
@@ -46,14 +46,11 @@ def run_job(
     left = set(specs)
     for members, snapshot in _starts(job, specs, workdir, plan):
         left.difference_update(members)
+        if snapshot and snapshot.task < len(job.stream):
+            _check_steering(snapshot.steering, callbacks)
         cohort = Cohort(job, members, snapshot or start, sampling)
         held = workdir and cohort.finished and workdir.records(job).keys() >= set(members)
         if not held:
-            if snapshot and (snapshot.skipped or snapshot.recorded) and not _steered(callbacks):
-                _log.warning(
-                    "Warning: callbacks have stopped tasks early or recorded metrics in these "
-                    "runs, which now go on without them. Resume from Python to give them again."
-                )
             _train(cohort, callbacks, workdir, backlog)
             if workdir and cohort.finished:
                 workdir.add(cohort, last=not left)
@@ -62,9 +59,15 @@ def run_job(
         cohort.release()
 
 
-def _steered(callbacks: Sequence[Callback]) -> bool:
-    """Whether any callback is the user's own."""
-    return any(not type(callback).__module__.startswith("bcl_jax.") for callback in callbacks)
+def _check_steering(needed: Sequence[str], callbacks: Sequence[Callback]) -> None:
+    """Refuses to resume runs without a callback that has steered them, such as early stopping."""
+    own = {type(c).__name__ for c in callbacks if not type(c).__module__.startswith("bcl_jax.")}
+    if missing := set(needed) - own - ({ANY_CALLBACK} if own else set()):
+        raise UserError(
+            f"These runs began with {' and '.join(sorted(missing))}, which has validated, stopped "
+            "a task early or recorded a metric. Resume them from Python with the same `callbacks`, "
+            "or choose another workdir."
+        )
 
 
 def _train(
@@ -75,10 +78,15 @@ def _train(
 ) -> None:
     def notify(hook: str, listeners: Sequence[Callback] = callbacks) -> None:
         event = Event(cohort, workdir, task, step, backlog, last=hook == "on_end")
+
+        def tell(callback: Callback) -> None:
+            event._listener = type(callback).__name__
+            getattr(callback, hook)(event)
+
         # Every callback hears it even if an earlier one fails, so that no checkpoint is lost.
         with event, contextlib.ExitStack() as stack:
             for callback in reversed(listeners):
-                stack.callback(getattr(callback, hook), event)
+                stack.callback(tell, callback)
 
     task, step, started = min(cohort.task, cohort.last_task), cohort.step, []
     try:
@@ -89,8 +97,6 @@ def _train(
             # Hosts agree on each chunk's length through the devices, so they wait for it.
             waits = jax.process_count() > 1 or any(c._needs_state(cohort) for c in callbacks)
             cohort.advance(ahead=not waits)
-            if workdir and not cohort.settled:
-                corrections.traced(cohort.job)
             task, step = cohort.task, cohort.step
             if cohort.epoch_over:
                 notify("on_epoch_end")

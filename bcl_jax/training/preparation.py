@@ -21,7 +21,7 @@ def later_calls(devices: Devices, runs: programs.Run, curve_examples: int) -> di
     job, stream, latest = devices.job, devices.job.stream, np.int32(0)
     task, span = (
         next(stream.train_tasks(put=lambda arrays: arrays)),
-        programs.Span(*np.zeros(6, np.int32)),
+        programs.Span.of(job, [0] * 6),
     )
     order = np.broadcast_to(latest, (len(devices.rows), job.schedule.capacity))
     calls = {

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,8 +19,9 @@ from bcl_jax.data.streams import (
     padded_rows,
     resident_bytes,
     room_for,
+    tested_tasks,
 )
-from bcl_jax.data.tasks import Batch, Task, Transform, in_arrival_order, shuffled
+from bcl_jax.data.tasks import Task, Transform, in_arrival_order, shuffled
 from bcl_jax.game.saddle import diagnose
 from bcl_jax.learning.learner import Clock, Info, Learner, PhasedUpdate, State
 from bcl_jax.training.job import Job
@@ -54,6 +55,13 @@ class Span(NamedTuple):
     epoch_size: jax.Array
     epoch_start: jax.Array
     task_steps: jax.Array
+    task_starts: jax.Array
+    """As `Clock.starts`."""
+
+    @classmethod
+    def of(cls, job: Job, counts: Sequence[int]) -> "Span":
+        """The span with these values of the first six fields, on the host."""
+        return cls._make([*np.array(counts, np.int32), job.schedule.task_starts])
 
 
 def init(job: Job, seed: jax.Array, settings: dict[str, jax.Array]) -> Run:
@@ -84,7 +92,7 @@ def advance(
         # The short last batch wraps around to real examples, which batch norm needs.
         batch = learner.epoch.take(state, task, order[places % span.epoch_size])
         batch = batch._replace(weight=jnp.where(places < span.epoch_size, batch.weight, 0))
-        clock = Clock(task.index, step, span.task_steps)
+        clock = Clock(task.index, step, span.task_steps, span.epoch, span.task_starts)
         return learner.update(state, batch, clock, seed_key(run.seed, "update", task.index, step))
 
     def add(step: jax.Array, carry: tuple[State, Info, Info]) -> tuple[State, Info, Info]:
@@ -190,12 +198,15 @@ class Tested(NamedTuple):
     """The output that won."""
 
 
-def _test(job: Job, learner: Learner, state: State, batch: Batch, latest: jax.Array) -> Tested:
+def _test(
+    job: Job, learner: Learner, state: State, examples: Task, places: jax.Array, latest: jax.Array
+) -> Tested:
     """One row of `Tested`, but with each example's weighted score in place of their sum."""
+    batch = examples.take(places)
     scenario, logits = learner.problem.scenario, learner.logits(state, batch.x)
     last = job.last_competing(latest)
     return Tested(
-        batch.weight * scenario.scores(logits, batch, last),
+        batch.weight * scenario.scores(logits, batch, last, examples.scales),
         jnp.isfinite(logits).all(),
         scenario.units(batch),
         scenario.predictions(logits, batch, last),
@@ -207,7 +218,7 @@ def evaluate(job: Job, run: Run, tests: Tests, latest: jax.Array) -> Tested:
     learner, examples = job.make_learner(**run.settings), run.view(tests.examples)
 
     def test(places: jax.Array) -> Tested:
-        row = _test(job, learner, run.state, examples.take(places), latest)
+        row = _test(job, learner, run.state, examples, places, latest)
         return row._replace(sums=row.sums.sum())
 
     return jax.lax.map(test, tests.batches)
@@ -222,11 +233,12 @@ def observe(
     places = jnp.arange(-(-count // size) * size).reshape(-1, size)
     ready = learner.ready(run.state, task.index, seed_key(run.seed, "evaluate", task.index))
     scores, finite = jax.lax.map(
-        lambda p: _test(job, learner, ready, sample.take(p), task.index)[:2], places
+        lambda p: _test(job, learner, ready, sample, p, task.index)[:2], places
     )
     sums = jax.ops.segment_sum(scores.ravel()[:count], sample.origins, tasks)
     counts = jnp.bincount(sample.origins, length=tasks).astype(sums.dtype)
-    point = {"scores": jnp.where(finite.all(), sums / counts, jnp.nan)}
+    known = job.stream.has_validation | tested_tasks(job.stream)
+    point = {"scores": jnp.where(finite.all() & known, sums / counts, jnp.nan)}
     if learner.position is None:
         return point, {}
     batch_size = job.schedule.batch_size

@@ -5,11 +5,10 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
-import optax
+import numpy as np
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError, check_count
@@ -19,9 +18,9 @@ from bcl_jax.data.encoders import encoder_of
 from bcl_jax.data.labels import Head
 from bcl_jax.data.streams import by_first_task, classes_recur, normalization
 from bcl_jax.data.tokens import TOKENS
-from bcl_jax.learning.heads import hold_idle_heads
+from bcl_jax.learning.heads import has_heads, hold_idle_heads, with_late_counts
 from bcl_jax.learning.learner import Learner, check_learner
-from bcl_jax.learning.optimizers import is_optimizer
+from bcl_jax.learning.optimizers import default_optimizer, is_optimizer
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import bcl
@@ -29,12 +28,11 @@ from bcl_jax.methods.table import METHODS, Method
 from bcl_jax.models.backbone import check_backbone
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Model, Weights, sized
-from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
+from bcl_jax.training.callbacks import Callback, checked_callbacks
 from bcl_jax.training.description import plain_settings
 from bcl_jax.training.growth import Factory
 from bcl_jax.training.job import Grid, checked_grid, make_job
 from bcl_jax.training.learner_file import read_learner
-from bcl_jax.training.rules import workdir_rules
 from bcl_jax.training.train import Outcome, train_job
 from bcl_jax.training.trained import Tasks, Trained, as_stream, from_saved
 
@@ -58,15 +56,23 @@ class Recipe:
         model: a Flax module, or a class or function that makes one from its number of outputs.
         scenario: "class", "domain" or "task", as in `Scenario`.
         method: `(problem, optimizer) → Learner`, such as `partial(bcl_jax.er, memory_size=500)`.
-        optimizer: any of optax's. For a `sweep` over its settings, the function that makes it.
-        epochs: the passes over each task. Each keeps its short last batch.
+        optimizer: any of optax's, by default `default_optimizer()`. For a `sweep` over its
+            settings, the function that makes it. In the task scenario each head's steps are counted
+            from its own task on.
+        epochs: the passes over each task. Each keeps its short last batch. By default two, or as
+            many as give a small task 400 updates.
         batch_size: the examples in one batch.
         steps: if given, each task gets this many full batches instead of `epochs`.
         shuffle: False trains on each task's examples in the order in which they were given.
-        normalize: by the training inputs' mean and deviation. False only scales uint8 to [0, 1].
-            Token ids, and images that an encoder prepared for a `Backbone`, ignore it.
-        normalize_by: the tasks that those are taken from, as in `Stream.moments`.
-        per_channel: normalises each channel or feature by itself, rather than all entries alike.
+        normalize: brings the inputs to unit scale. False only scales uint8 to [0, 1]. Token ids,
+            and images that an encoder prepared for a `Backbone`, ignore it.
+        normalize_by: the tasks whose training inputs set that scale, as in `Stream.moments`.
+        per_channel: whether each column or channel has its own scale. By default the columns of a
+            table do, and images have one for all entries.
+        robust: scales a table's columns by their medians and deciles, and compresses values far
+            outside, as in `Problem`. False treats a table as it does images.
+        scale_targets: standardises a regression's targets, by the first task of each head.
+            Predictions and scores are in your units either way.
         augment: `(key, x) → x`, applied to stored inputs at each draw for training.
         compute_dtype: "bfloat16" runs the network's passes in that type.
         trainable: the parameters to train, such as "head", as in `Problem`. By default, all.
@@ -81,14 +87,16 @@ class Recipe:
     _: dataclasses.KW_ONLY
     scenario: str = "class"
     method: Callable[..., Learner] = bcl
-    optimizer: Any = optax.adam(0.001)  # noqa: RUF009
-    epochs: int = 2
-    batch_size: int = 128
+    optimizer: Any = default_optimizer()  # noqa: RUF009
+    epochs: int | None = None
+    batch_size: int = 64
     steps: int | None = None
     shuffle: bool = True
     normalize: bool = True
-    normalize_by: str = "protocol"
-    per_channel: bool = False
+    normalize_by: str = "first_task"
+    per_channel: bool | None = None
+    robust: bool = True
+    scale_targets: bool = True
     augment: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     compute_dtype: str = "float32"
     trainable: str | Sequence[str] | None = None
@@ -99,19 +107,12 @@ class Recipe:
     @property
     def _protocol(self) -> dict[str, Any]:
         """The arguments of `make_job` that hold for later tasks too."""
-        names = "epochs", "batch_size", "steps", "shuffle", "scoring"
+        names = "epochs", "batch_size", "steps", "shuffle", "scoring", "scale_targets"
         return {name: getattr(self, name) for name in names}
 
     @property
     def _factory(self) -> Factory:
         return Factory(functools.partial(sized, self.model), self._learner)
-
-    def _for_workdir(self, workdir: Path | None) -> "Recipe":
-        rules = {"scoring": self.scoring, "data.normalize_by": self.normalize_by}
-        rules |= workdir_rules(workdir, rules)
-        return dataclasses.replace(
-            self, scoring=rules["scoring"], normalize_by=rules["data.normalize_by"]
-        )
 
     def _problem(
         self,
@@ -119,6 +120,7 @@ class Recipe:
         example: jax.ShapeDtypeStruct,
         mean: ArrayLike,
         std: ArrayLike,
+        compress: bool,
         initial: Weights | None = None,
     ) -> Problem:
         return Problem(
@@ -133,6 +135,7 @@ class Recipe:
             trainable=self.trainable,
             bounds=self.bounds,
             tokens=example.dtype == TOKENS,
+            compress=compress,
         )
 
     def problem(
@@ -158,7 +161,9 @@ class Recipe:
             shared_labels=classes_recur(stream),
             softmax=self.softmax,
         )
-        moments = normalization(stream, self.normalize, self.per_channel, self.normalize_by)
+        moments = normalization(
+            stream, self.normalize, self.per_channel, self.normalize_by, self.robust
+        )
         problem = self._problem(scenario, stream.example, *moments, initial)
         check_backbone(problem.model, encoder_of(stream.columns))
         # An augmentation checks its inputs as it is traced, which a dry run would never do.
@@ -182,10 +187,26 @@ class Recipe:
             optimizer = optimizer(**changes)
         if not is_optimizer(optimizer):
             raise UserError(f"optimizer must be like optax.adam(0.001), not {optimizer!r}.")
-        optimizer = hold_idle_heads(problem, optimizer)
-        if changes := _section(settings, "method."):
-            return Method(self.method).build(problem, optimizer, changes)
-        return self.method(problem, optimizer)
+        if has_heads(problem):
+            starts = np.arange(problem.scenario.tasks)
+            optimizer = with_late_counts(
+                problem, optimizer, starts, lambda: learner.updates_per_batch
+            )
+        optimizer, changes = hold_idle_heads(problem, optimizer), _section(settings, "method.")
+        learner = (
+            Method(self.method).build(problem, optimizer, changes)
+            if changes
+            else self.method(problem, optimizer)
+        )
+        return learner
+
+    def _with_memory_size(self, size: int | None) -> "Recipe":
+        """This recipe with a replay buffer of that size, unless it states one or has none."""
+        method = functools.partial(self.method)
+        unstated = "memory_size" in Method(method).settings().keys() - method.keywords.keys()
+        if size is None or not unstated:
+            return self
+        return dataclasses.replace(self, method=functools.partial(method, memory_size=size))
 
     def _checked_grid(self, grid: Grid) -> Grid:
         points = checked_grid(grid)
@@ -199,7 +220,7 @@ class Recipe:
 
     def _method_section(self) -> dict[str, Any]:
         """The method's name and settings, for results.json."""
-        call = functools.partial(self.method)
+        call, settings = functools.partial(self.method), Method(self.method).settings()
         name = getattr(call.func, "__name__", "")
         built_in = any(call.func is method.factory for method in METHODS.values())
         # What a method stores is unknown, unless it has the usual setting.
@@ -209,7 +230,9 @@ class Recipe:
         return (
             ({"name": prefix + name} if name.isidentifier() else {})
             | ({} if known else {"memory_size": None})
-            | plain_settings(Method(self.method).settings())
+            | {key: None for key, value in settings.items() if value is None}
+            | plain_settings(settings)
+            | ({"default_optimizer": True} if self.optimizer is Recipe.optimizer else {})
         )
 
     def sweep(
@@ -221,7 +244,6 @@ class Recipe:
         reserve: Sequence[Head | int] = (),
         initial: Weights | None = None,
         runs_at_once: int | None = None,
-        on_progress: Callable[[Progress], None] = lambda progress: None,
         callbacks: Iterable[Callback] = (),
         workdir: str | os.PathLike[str] | None = None,
     ) -> Outcome:
@@ -245,7 +267,6 @@ class Recipe:
                 grow needs it for `Trained.learn`.
             initial: the weights to start from.
             runs_at_once: the most runs that train side by side. By default, as many as fit.
-            on_progress: called every few seconds.
             callbacks: hear of training as it goes, and may stop it.
             workdir: a folder or a bucket's URL for checkpoints, curves and results. The same call
                 goes on from it, and `bcl-jax report` shows it.
@@ -253,21 +274,20 @@ class Recipe:
         Returns:
             The scores of all runs. Its `trained(run)` gives any of them as a `Trained`.
         """
-        callbacks = checked_callbacks(callbacks, on_progress, workdir)
+        callbacks = checked_callbacks(callbacks, workdir)
         stream, points = as_stream(tasks), self._checked_grid(grid or {})
         folder = None if workdir is None else user_path(workdir, "the workdir")
-        recipe = self._for_workdir(folder)
-        problem = recipe.problem(stream, reserve=reserve, initial=initial)
+        problem = self.problem(stream, reserve=reserve, initial=initial)
         make_learner = functools.partial(self._learner, problem)
         check_learner(make_learner(**{key: values[0] for key, values in points.items()}), stream)
         job = make_job(
             make_learner,
             stream,
             points,
-            normalized_by_first=by_first_task(stream, recipe.normalize_by) and recipe.normalize,
+            normalized_by_first=by_first_task(stream, self.normalize_by) and self.normalize,
             runs_at_once=runs_at_once,
             factory=self._factory,
-            **recipe._protocol,
+            **self._protocol,
         )
         method = {} if folder is None else self._method_section()
         return train_job(job, seeds, method, folder, callbacks)
@@ -279,7 +299,6 @@ class Recipe:
         seed: int = 0,
         reserve: Sequence[Head | int] = (),
         initial: Weights | None = None,
-        on_progress: Callable[[Progress], None] = lambda progress: None,
         callbacks: Iterable[Callback] = (),
         workdir: str | os.PathLike[str] | None = None,
     ) -> Trained:
@@ -291,7 +310,6 @@ class Recipe:
             reserve: each later task's number of classes, or its `Head`. Only a model that cannot
                 grow needs it for `Trained.learn`.
             initial: the weights to start from.
-            on_progress: called every few seconds.
             callbacks: hear of training as it goes, and may stop it.
             workdir: a folder or a bucket's URL for checkpoints, curves and results. The same call
                 goes on from it, and `bcl-jax report` shows it.
@@ -308,7 +326,6 @@ class Recipe:
             seeds=[seed],
             reserve=reserve,
             initial=initial,
-            on_progress=on_progress,
             callbacks=callbacks,
             workdir=workdir,
         )
@@ -318,7 +335,8 @@ class Recipe:
         """Opens what `Trained.save` wrote.
 
         Args:
-            path: the file. This recipe's model, method and optimiser must have the same state.
+            path: the file. This recipe's model, method and optimiser must have the same state. A
+                `memory_size` that it does not state is the file's.
             encoder: where the learner's pretrained model is now, if its folder has moved.
 
         Returns:
@@ -331,9 +349,16 @@ class Recipe:
                 raise UserError(f"{path} needs a recipe with scenario={scenario.kind!r}.")
             return self._problem(scenario, *rest)
 
-        saved = read_learner(path, self.softmax, make_problem, self._factory.learner, encoder)
+        recipe = self
+
+        def make_learner(problem: Problem, memory_size: int | None) -> Learner:
+            nonlocal recipe
+            recipe = self._with_memory_size(memory_size)
+            return recipe._learner(problem)
+
+        saved = read_learner(path, self.softmax, make_problem, make_learner, encoder)
         check_backbone(saved.learner.problem.model, encoder_of(saved.past.columns))
-        return from_saved(saved, self._factory, self._protocol)
+        return from_saved(saved, recipe._factory, self._protocol)
 
 
 def _section(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:

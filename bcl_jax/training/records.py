@@ -1,6 +1,6 @@
 """What a workdir keeps of finished runs: their records and their confusion matrices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -9,6 +9,7 @@ from bcl_jax.common.confusion import Confusion
 from bcl_jax.common.files import plain_numbers
 from bcl_jax.common.pytrees import PyTree, tree_bytes
 from bcl_jax.common.results import RunRecord
+from bcl_jax.data.streams import tested_tasks
 from bcl_jax.learning.scenario import outputs_of
 from bcl_jax.training import metrics
 from bcl_jax.training.cohort import Cohort
@@ -45,10 +46,8 @@ def _anytime(cohort: Cohort) -> np.ndarray:
     return metrics.anytime_accuracy(scores, stream.test_sizes, steps=steps, tasks=latest)
 
 
-def run_records(
-    cohort: Cohort, rows: Sequence[int], environment: int, corrected: Callable[[RunSpec], list[str]]
-) -> list[RunRecord]:
-    """Those of some runs of a finished cohort. `corrected` gives a run's corrections."""
+def run_records(cohort: Cohort, rows: Sequence[int], environment: int) -> list[RunRecord]:
+    """The records of some runs of a finished cohort."""
     job, names, sizes = cohort.job, cohort.job.stream.metrics, cohort.job.stream.test_sizes
     stored, anytime = stored_bytes(job), _anytime(cohort)
 
@@ -65,7 +64,7 @@ def run_records(
             status="ok" if healthy else "diverged",
             updates=cohort.updates,
             scoring=job.scoring,
-            corrections=corrected(cohort.specs[row]),
+            revision=cohort.revision,
             scores=plain_numbers(scores),
             initial_scores=plain_numbers(initial),
             test_sizes=list(sizes),
@@ -98,9 +97,13 @@ def _output_labels(job: Job) -> np.ndarray:
 
 
 def confusions(cohort: Cohort, rows: Sequence[int]) -> dict[RunSpec, Confusion]:
-    """Those of some runs of a finished cohort, unless they diverged or a task is a regression."""
+    """The matrices of some finished runs that are healthy, if every task has classes and tests."""
     healthy = [row for row in rows if cohort.scores.healthy[row]]
-    if not healthy or "mse" in cohort.job.stream.metrics:
+    if (
+        not healthy
+        or "mse" in cohort.job.stream.metrics
+        or not tested_tasks(cohort.job.stream).all()
+    ):
         return {}
     labels = _output_labels(cohort.job)
     owners = cohort.job.learner.problem.scenario.owners

@@ -8,6 +8,7 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.pytrees import PyTree, by_path, leaf_difference
+from bcl_jax.common.results import REVISION
 from bcl_jax.data.streams import Stream
 from bcl_jax.learning.learner import State
 
@@ -48,6 +49,10 @@ class Snapshot(NamedTuple):
     """`[runs, tasks]` for each metric of the user's."""
     skipped: int = 0
     """The batches that early stopping has left out."""
+    steering: Sequence[str] = ()
+    """The names of the callbacks that have validated, stopped a task or recorded a metric."""
+    revision: int = REVISION
+    """That of the training so far."""
     held: Sequence[int] | None = None
     """The runs that `leaves` has a row for, in rising order, or None for all.
 

@@ -18,12 +18,11 @@ from bcl_jax.common.files import user_path
 from bcl_jax.common.results import is_unfinished, winners
 from bcl_jax.data.streams import Stream
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.training.callbacks import Callback, Progress, checked_callbacks
+from bcl_jax.training.callbacks import Callback, checked_callbacks
 from bcl_jax.training.description import open_python_workdir
 from bcl_jax.training.job import Job, RunSpec, make_job, run_specs
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.memory_estimate import check_state_fits
-from bcl_jax.training.rules import workdir_rules
 from bcl_jax.training.trained import Trained, as_stream, learned_scores, trained_run
 
 
@@ -39,7 +38,7 @@ class Outcome:
         state: the learner's final state.
         scores: `scores[r, t, j]` is the test score on task j after learning task t: an accuracy
             from 0 to 1, or a mean squared error. It is NaN from the task at which a run diverged,
-            and for tasks that a callback kept it from.
+            for tasks that a callback kept it from, and for those without test examples.
         initial_scores: `initial_scores[r, j]` is that of the untrained network.
         validation_scores: `validation_scores[r, j]` is the final score on task j's validation
             examples, and NaN if the data set has none.
@@ -122,7 +121,7 @@ def train_job(
             request = {**folder.config, "seeds": [int(seed) for seed in seeds]}
             folder.update(request=request, selection=[])
         for cohort in run_job(job, specs, callbacks, folder):
-            parts.append((cohort.state(), cohort.scores))
+            parts.append((cohort.state(), cohort.scores, np.full(len(cohort.specs), cohort.task)))
             recorded.append((cohort.recorded, np.full(cohort.scores.test.shape[:2], np.nan)))
             order += cohort.specs
             updates = max(updates, cohort.updates)
@@ -132,7 +131,7 @@ def train_job(
     job.compiled.clear()  # The outcome keeps the job, but needs none of its device memory.
     places = {spec: row for row, spec in enumerate(order)}
     rows, names = [places[spec] for spec in specs], {name for own, _ in recorded for name in own}
-    state, scores = _gather(parts, rows)
+    state, scores, learned = _gather(parts, rows)
     outcome = Outcome(
         seeds=tuple(spec.seed for spec in specs),
         settings=tuple(spec.settings for spec in specs),
@@ -145,7 +144,7 @@ def train_job(
         recorded=_gather([{n: own.get(n, blank) for n in names} for own, blank in recorded], rows),
     )
     vars(outcome)["_trained"] = lambda run: trained_run(
-        job, specs[run], state, run, learned_scores(scores, run)
+        job, specs[run], state, run, learned_scores(scores, run, learned[run])
     )
     return outcome
 
@@ -156,19 +155,19 @@ def train(
     *,
     seeds: Sequence[int] = (0,),
     grid: Mapping[str, Sequence[float]] | None = None,
-    epochs: int = 2,
-    batch_size: int = 128,
+    epochs: int | None = None,
+    batch_size: int = 64,
     steps: int | None = None,
     shuffle: bool = True,
     scoring: str = "seen",
     runs_at_once: int | None = None,
-    on_progress: Callable[[Progress], None] = lambda progress: None,
     callbacks: Iterable[Callback] = (),
     workdir: str | os.PathLike[str] | None = None,
 ) -> Outcome:
     """Learns the stream's tasks in turn and tests on all of them after each, on every device.
 
-    It is `Recipe.sweep` for a learner that you have built yourself.
+    It is `Recipe.sweep` for a learner that you have built yourself. Its `Problem` scales the
+    inputs, and a regression's targets stay as they are.
 
     Examples:
         >>> import bcl_jax, optax
@@ -185,13 +184,12 @@ def train(
         stream: the tasks.
         seeds: each fixes a run's initial weights, permutations, batches and memory.
         grid: the values of each real-valued setting. Every combination is run with every seed.
-        epochs: the passes over each task. Each keeps its short last batch.
+        epochs: the passes over each task, as in `Recipe`.
         batch_size: the examples in one batch.
         steps: if given, each task gets this many full batches instead of `epochs`.
         shuffle: False trains on each task's examples in the order in which they were given.
         scoring: which classes compete in a test of the class scenario, as in `Recipe`.
         runs_at_once: the most runs that train side by side. By default, as many as fit.
-        on_progress: called every few seconds.
         callbacks: hear of training as it goes, and may stop it.
         workdir: a folder or a bucket's URL for checkpoints, curves and results. The same call goes
             on from it, and `bcl-jax report` shows it, with the folder's name as the method's.
@@ -209,7 +207,7 @@ def train(
         inspect.signature(make_learner).bind(**grid or {})
     except TypeError as error:
         raise UserError(f"The grid must name the learner function's arguments: {error}.") from None
-    callbacks = checked_callbacks(callbacks, on_progress, workdir)
+    callbacks = checked_callbacks(callbacks, workdir)
     folder = None if workdir is None else user_path(workdir, "the workdir")
     job = make_job(
         make_learner,
@@ -219,7 +217,7 @@ def train(
         batch_size=batch_size,
         steps=steps,
         shuffle=shuffle,
-        scoring=workdir_rules(folder, {"scoring": scoring}).get("scoring", scoring),
+        scoring=scoring,
         runs_at_once=runs_at_once,
     )
     return train_job(job, seeds, {"memory_size": None}, folder, callbacks)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,7 +34,7 @@ from bcl_jax.learning.scenario import (
 )
 from bcl_jax.models.network import Weights
 from bcl_jax.training import growth
-from bcl_jax.training.callbacks import Callback, Event, Progress, checked_callbacks
+from bcl_jax.training.callbacks import Callback, Event, checked_callbacks
 from bcl_jax.training.compiling import compile_hoisted
 from bcl_jax.training.growth import Factory, Programs
 from bcl_jax.training.job import Job, RunSpec, make_job
@@ -110,7 +110,6 @@ class Trained:
         tasks: Tasks,
         *,
         earlier_tests: Sequence[Pair | None] | None = None,
-        on_progress: Callable[[Progress], None] = lambda progress: None,
         callbacks: Iterable[Callback] = (),
     ) -> "Trained":
         """Learns further tasks, whose labels may be new, known or both.
@@ -124,7 +123,6 @@ class Trained:
                 columns of the earlier ones.
             earlier_tests: for each task learned so far, its test examples `(x, y)` or None. They
                 fill in the new rows of `scores`, and any gap in the last row so far.
-            on_progress: called every few seconds.
             callbacks: hear of training as it goes, and may stop it.
 
         Returns:
@@ -134,9 +132,12 @@ class Trained:
             UserError: if the learner needs to grow and cannot, as when its model is a module of
                 fixed size, or its memory is smaller than the number of tasks.
         """
-        callbacks = checked_callbacks(callbacks, on_progress, None)
+        callbacks = checked_callbacks(callbacks, None)
         if not isinstance(tasks, Stream):
-            tasks = later_stream(tasks, self._past, self.learner.problem.tokens)
+            problem = self.learner.problem
+            tasks = later_stream(
+                tasks, self._past, problem.tokens, problem.scenario.kind == "domain"
+            )
         scorer, earlier = _EarlierTests(self, earlier_tests), self.scores.copy()
         earlier[-1] = np.where(np.isnan(earlier[-1]), scorer.row(self), earlier[-1])
         roomy, stream = self._with_room(following(tasks, self._past, self._padding))
@@ -228,14 +229,21 @@ class Trained:
                 applied. A data frame's columns may come in any order.
 
         Returns:
-            `[examples, outputs]`: logits, or a regression's values. See `output_labels`.
+            `[examples, outputs]`: logits, or a regression's values in your units. See
+                `output_labels`.
         """
         problem = self.learner.problem
         x = stored_inputs(x, "inputs", self._past.columns, problem.tokens)
         x = pad_images(x, self._padding)
         x = conform(x, "inputs", problem.example.shape, problem.example.dtype)
         starts = range(0, len(x), EVALUATION_BATCH)
-        return np.concatenate([self._logits(x[i : i + EVALUATION_BATCH]) for i in starts])
+        raw = np.concatenate([self._logits(x[i : i + EVALUATION_BATCH]) for i in starts])
+        outputs = raw.copy()
+        for task, scale in enumerate(self._past.target_scales):
+            if scale.std:
+                units = outputs_of(problem.scenario, task, self._past.heads[task])
+                outputs[:, units] = scale.unscaled(raw[:, units])
+        return outputs
 
     def _tasks(self, task: int | None) -> list[int]:
         """The tasks whose outputs compete."""
@@ -417,12 +425,11 @@ def as_stream(tasks: Tasks) -> Stream:
     return tasks if isinstance(tasks, Stream) else task_stream(tasks)
 
 
-def learned_scores(scores: Scores, run: int, tasks: int | None = None) -> np.ndarray:
-    """A run's row of test scores for each task that it has learned, by default those with any."""
+def learned_scores(scores: Scores, run: int, tasks: int) -> np.ndarray:
+    """A run's row of test scores for each of the `tasks` that it has learned."""
     if not scores.healthy[run]:
         raise UserError("Training diverged: the loss is not finite. Lower the learning rate.")
-    rows = scores.test[run]
-    return rows[~np.isnan(rows).all(axis=1)] if tasks is None else rows[:tasks]
+    return scores.test[run, :tasks]
 
 
 def trained_run(job: Job, spec: RunSpec, states: State, run: int, scores: np.ndarray) -> Trained:
@@ -435,6 +442,7 @@ def trained_run(job: Job, spec: RunSpec, states: State, run: int, scores: np.nda
         stream.past.heads + heads,
         stream.past.sizes + stream.sizes[: len(scores)],
         stream.past.columns + stream.columns[: len(heads)],
+        stream.past.target_scales + stream.target_scales[: len(heads)],
     )
     return Trained(
         job.make_learner(**spec.settings) if spec.settings else job.learner,
@@ -442,7 +450,7 @@ def trained_run(job: Job, spec: RunSpec, states: State, run: int, scores: np.nda
         whole,
         past,
         spec.seed,
-        job.schedule.arguments | {"scoring": job.scoring},
+        job.schedule.arguments | {"scoring": job.scoring, "scale_targets": job.scale_targets},
         job.padding,
         job.factory
         and job.factory._replace(learner=functools.partial(job.factory.learner, **spec.settings)),

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
 import importlib.metadata
-import logging
 import os
 import platform
 import signal
@@ -15,23 +13,20 @@ from typing import Any
 
 import jax
 
-from bcl_jax.common import curves
+from bcl_jax.common import curves, migrate
 from bcl_jax.common.confusion import Confusion, write_confusion
 from bcl_jax.common.errors import Stopped, UserError
 from bcl_jax.common.files import children, digest
 from bcl_jax.common.results import (
     FILENAME,
-    METHOD,
     GroupTime,
     Results,
     RunRecord,
-    corrections_of,
     read_results,
     write_results,
 )
 from bcl_jax.training.checkpoints import Series, find_series
 from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.corrections import Earlier, corrections, earlier_checkpoints
 from bcl_jax.training.hosts import largest, on_leader
 from bcl_jax.training.job import Job, RunSpec
 from bcl_jax.training.locks import Claim, locked
@@ -41,8 +36,6 @@ from bcl_jax.training.snapshots import Snapshot
 CHECKPOINTS = "checkpoints"
 REMEDY = "Choose another workdir; this one is left as it is."
 SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")]
-
-_log = logging.getLogger(__name__)
 
 
 def checkpoint_folder(workdir: Path, stage: str, overrides: Mapping[str, Any]) -> Path:
@@ -70,7 +63,6 @@ class Workdir:
     Attributes:
         config: that of the current call or command, as in results.json.
         stop: set by a signal that asks for a checkpoint and an exit.
-        earlier: the runs that go on from the checkpoint of an earlier version.
         claim: this job's, which each write checks.
         shared: whether all processes see the folder. If not, checkpoints go through the leader.
     """
@@ -79,7 +71,6 @@ class Workdir:
     config: Mapping[str, Any]
     results: Results
     stop: threading.Event
-    earlier: Earlier
     claim: Claim
     shared: bool
 
@@ -103,11 +94,19 @@ class Workdir:
 
     def saved(self, job: Job) -> list[Series]:
         """The job's series that have a checkpoint, the furthest along first."""
-        folder = self.checkpoints(job)
-        found = on_leader(
-            lambda: [(s.folder.name, s.specs) for s in find_series(folder) if s.positions()]
-        )
-        return [Series(folder / name, specs) for name, specs in found]
+        # Each host may know the workdir by another path.
+        found = on_leader(lambda: [(s.folder.parts[-3:], s.specs) for s in self._find(job)])
+        return [Series(self.path.joinpath(*parts), specs) for parts, specs in found]
+
+    def _find(self, job: Job) -> list[Series]:
+        found, sweep = find_series(self.checkpoints(job)), self.results["config"]["sweep"]
+        for group in migrate.earlier_groups(sweep, job.overrides, job.grid):
+            settings = {key: float(group[key]) for key in job.grid if key in group}
+            for series in find_series(checkpoint_folder(self.path, job.stage, group)):
+                specs = [RunSpec(seed, {**own, **settings}) for seed, own in series.specs]
+                found.append(Series(series.folder, specs))
+        found = [series for series in found if series.positions()]
+        return sorted(found, key=lambda series: series.positions()[-1], reverse=True)
 
     def load(self, series: Series, rows: Collection[int]) -> Snapshot:
         """Its latest snapshot, with the states of at least these runs."""
@@ -130,8 +129,7 @@ class Workdir:
         if (here := environment()) not in environments:
             environments.append(here)
         rows = [row for row, spec in enumerate(cohort.specs) if spec not in held]
-        runs = run_records(cohort, rows, environments.index(here), self._corrections(job))
-        _warn_of_mixed_rules(self.path, list(held.values()), runs)
+        runs = run_records(cohort, rows, environments.index(here))
         timing = {k: results["timing"].get(k, 0.0) + v for k, v in cohort.timing.items()}
         matrices = confusions(cohort, rows) if job.stage == "runs" else {}
         self.write(lambda: self._keep_arrays(cohort, matrices))
@@ -144,14 +142,6 @@ class Workdir:
         folder = self.checkpoints(job)
         own = Series.of(folder, cohort.specs)
         self.write(lambda: self._tidy(job, find_series(folder) if last else [own]))
-
-    def _corrections(self, job: Job) -> Callable[[RunSpec], list[str]]:
-        """Gives those of each run. Runs differ only in what an earlier version trained."""
-        config = self.results["method_configs"].get(job.overrides.get(METHOD, ""), self.config)
-        drawn = job.overrides.get("stream.randomize", config["stream"].get("randomize", False))
-        any_order, group = drawn and job.stream.kind == "split", self.checkpoints(job).name
-        listed = functools.cache(functools.partial(corrections, job, any_order=any_order))
-        return lambda spec: list(listed(self.earlier.get((group, spec))))
 
     def _keep_arrays(self, cohort: Cohort, matrices: Mapping[RunSpec, Confusion]) -> None:
         """Keeps the confusion matrices, and the images of each point's first seed."""
@@ -169,16 +159,6 @@ class Workdir:
             final = series.positions()[-1:] == [(len(job.stream), 0)]
             if finished.keys() >= set(series.specs) and not (keep_final and final):
                 series.remove()
-
-
-def _warn_of_mixed_rules(path: Path, held: Sequence[RunRecord], new: Sequence[RunRecord]) -> None:
-    before, after = (set(map(corrections_of, runs)) for runs in (held, [*held, *new]))
-    if after != before and (len(after) > 1 or any("partial_" in names for names in after)):
-        _log.warning(
-            "Warning: %s began under an earlier version, and its runs now have these corrections: "
-            "%s. Reports keep such runs apart. For today's rules alone, choose another workdir.",
-            *(path, ", ".join(sorted(after))),
-        )
 
 
 def _with_time(times: Sequence[GroupTime], cohort: Cohort) -> Sequence[GroupTime]:
@@ -212,22 +192,14 @@ def stored_results(path: Path) -> Results | None:
         raise UserError(f"{error}\n{REMEDY}") from None
 
 
-def stopped_seeds(path: Path, results: Results) -> set[int]:
-    """Those with a checkpoint and no finished run."""
-    groups = children(path / CHECKPOINTS)
-    saved = {
-        spec.seed for group in groups for series in find_series(group) for spec in series.specs
-    }
-    return saved - {run["seed"] for run in results["runs"]}
-
-
 def check_same(path: Path, there: Mapping[str, Any], here: Mapping[str, Any]) -> None:
     """Refuses a folder whose settings differ from these, and lists the differences."""
     lines = [
         f"  {k}: {there[k]!r} there, {v!r} here" for k, v in here.items() if there.get(k, v) != v
     ]
     if lines:
-        raise UserError("\n".join([f"{path} holds another config's run:", *lines, REMEDY]))
+        remedy = "To go on with it, give the settings that it has there. Or start afresh:"
+        raise UserError("\n".join([f"{path} holds another config's run:", *lines, remedy, REMEDY]))
 
 
 def _results_so_far(path: Path, fresh: Results, check: Callable[[Results], None]) -> Results:
@@ -281,11 +253,8 @@ def open_workdir(path: Path, fresh: Results, check: Callable[[Results], None]) -
         # Only now, so that a command with a mistake in it does not stop a job that is running.
         claim = Claim(path, on_leader(lambda: Claim.make(path).token))
         shared = not largest(not claim.holds())[0]
-        earlier: Earlier = {}
-        if "scoring" not in results["config"]:  # That key came with the corrections.
-            earlier = on_leader(lambda: earlier_checkpoints(path, path / CHECKPOINTS))
         stop = stack.enter_context(_stop_requests())
-        workdir = Workdir(path, fresh["config"], results, stop, earlier, claim, shared)
+        workdir = Workdir(path, fresh["config"], results, stop, claim, shared)
         workdir.update()  # At once, since it says which experiment the checkpoints belong to.
         # Checkpoints hold an unfinished run's points, so the file can drop them and start over.
         workdir.write(lambda: curves.keep_runs(path, results["config"]["sweep"], results["runs"]))

@@ -49,7 +49,7 @@ def first_updates(method: str, device: Any) -> Callable[[], np.ndarray]:
         runs = devices.queue(Call(programs.init, devices.scatter((np.arange(2, dtype="i4"), {}))))
         start, sizes = weights(runs), job.schedule.epoch_sizes
         for index, task in zip(range(2), job.stream.train_tasks(put=devices.share), strict=False):
-            span = programs.Span(*np.array([0, 2, 0, sizes[index], 0, 2], np.int32))
+            span = programs.Span.of(job, [0, 2, 0, sizes[index], 0, 2])
             order = devices.scatter(np.tile(np.arange(max(sizes), dtype="i4"), (2, 1)))
             advance = Call(programs.advance_in(job, index), (runs, order), (task, span), True)
             runs = devices.queue(Call(programs.end_task, devices.queue(advance)[:1], (task,), True))

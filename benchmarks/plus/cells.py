@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 import bcl_jax
 from bcl_jax.common.results import Choice, Results, RunRecord
 from bcl_jax.experiment.config import Settings, update
-from bcl_jax.experiment.identity import config_results
+from bcl_jax.experiment.identity import final_results
 from bcl_jax.report.error_bars import Errors, mean_and_error
 from bcl_jax.report.rounding import rounded
 
@@ -35,7 +35,7 @@ def configured(spec: str, settings: Settings) -> ConfigDict:
 
 def finished(folder: Path, config: ConfigDict) -> Results | None:
     """The folder's results, if it has all of the config's runs."""
-    results = config_results(folder, config)
+    results = final_results(folder, config)
     runs = config.seeds * np.prod([len(values) for values in config.sweep.values()])
     return results if results and len(results["runs"]) >= runs else None
 
@@ -68,7 +68,7 @@ def format_key(key: str) -> str:
 
 
 def format_accuracy(results: Results | None) -> str:
-    """The mean ± population standard deviation over seeds."""
+    """The mean ± standard deviation over seeds."""
     return _mean_and_error(accuracies(results), "std") if results else NOT_RUN
 
 

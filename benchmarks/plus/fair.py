@@ -20,7 +20,7 @@ TUNING_BUFFER_SIZE = 500
 RETUNING_BUFFER_SIZE = 16_000
 LEARNING_RATES = (0.0003, 0.001, 0.003)
 
-# The defaults of the function `bcl_plus`. The shipped recipe is tuned for four times the updates.
+# `bcl_plus` in a ball, without features. The shipped recipe is tuned for four times the updates.
 _PLAIN_PLUS = {
     "method.updates_per_batch": 1,
     "optimizer.warmup": 0.0,

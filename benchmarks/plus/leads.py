@@ -1,4 +1,4 @@
-"""`bcl_plus` with further ideas as options, for the search alone. Its defaults are `bcl_plus`'s."""
+"""`bcl_plus` with further ideas as options, for the search alone. Player 1 plays in a ball."""
 
 import dataclasses
 from typing import Any
@@ -12,13 +12,15 @@ import bcl_jax
 from bcl_jax.common.errors import check_choice, is_zero
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.learning.memory import rows
-from bcl_jax.methods.bcl import Player1, Setup, game_learner, set_up, weighted_batch
+from bcl_jax.methods.bcl import Setup, game_learner, set_up, weighted_batch
 from bcl_jax.methods.bcl_plus import (
     TeacherMemory,
     smoothed_losses,
     teacher_losses,
     teacher_policy,
 )
+
+BALL = dataclasses.replace(bcl_jax.PLUS_GAME, radius=2.0, lookahead_rate=0.001)
 
 
 def _spacing(x: jax.Array, task: jax.Array) -> jax.Array:
@@ -67,7 +69,7 @@ def leads(
     shrink: chex.Numeric = 0.0,
     centred: bool = False,
     averaging: chex.Numeric = 0.0,
-    game: bcl_jax.Game = bcl_jax.PLUS_GAME,
+    game: bcl_jax.Game = BALL,
 ) -> bcl_jax.Learner:
     """The arguments up to `features` are those of `bcl_plus`.
 
@@ -134,9 +136,7 @@ def leads(
         if moves != "all":
             radius *= (batch.task < clock.task) == (moves == "stored")
         own = dataclasses.replace(game, radius=radius)
-        return set_up(problem, weights, batch, losses, own, Player1(None, None), clock, key)
+        return set_up(problem, weights, batch, losses, own, None, clock, key)
 
     policy = teacher_policy(problem, memory_size)
-    return game_learner(
-        problem, optimizer, setup, policy, updates_per_batch, game.lookahead_steps > 0
-    )
+    return game_learner(problem, optimizer, setup, policy, updates_per_batch)

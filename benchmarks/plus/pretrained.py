@@ -18,9 +18,9 @@ LEARNING_RATES = (0.0003, 0.001, 0.003)
 WITHOUT_GRADIENTS = "ncm", "slda", "ranpac"
 
 
-_PLUS = {RATE: 0.001, RELATIVE: 0.05, TEACHING: 0.35}
+_PLUS = {RATE: 0.001, RELATIVE: 0.2, TEACHING: 0.35}
 TUNED = {
-    "bcl_plus": Tuned("bcl_plus", _PLUS, RELATIVE, [0.01, 0.02, 0.05]),
+    "bcl_plus": Tuned("bcl_plus", _PLUS, RELATIVE, [0.1, 0.2, 0.4]),
     "bcl_plus, no player 1": Tuned("bcl_plus", _PLUS | {ASCENT: 0}, TEACHING, [0.1, 0.35, 0.7]),
     "derpp": Tuned("derpp", {RATE: 0.001, "method.alpha": 0.1}, "method.alpha", [0.1, 0.5, 1.5]),
 }
@@ -78,10 +78,22 @@ class Study(NamedTuple):
         return {self.name: self._accuracy(workdir), f"{self.name}_trials": trials}
 
 
+_ADAPTERS: Settings = {
+    ASCENT: 0,
+    "data.normalize_by": "all_tasks",
+    "data.per_channel": False,
+    "optimizer.warmup": 0.0,
+    "method.smoothing": 0.1,
+    "method.features": 0.0,
+    # These have no effect without player 1, a look-ahead and `task_free`.
+    RELATIVE: 0.01,
+    "method.radius": 2.0,
+    "method.lookahead_rate": 0.001,
+    "method.momentum": 0.99,
+}
 _ADAPTED: dict[str, Settings] = {
-    "bcl_plus, adapters": {},
-    "bcl_plus, adapters, no player 1": {ASCENT: 0},
-    "bcl_plus, adapters, no player 1, one task": {ASCENT: 0, "stream.tasks": 1},
+    "bcl_plus, adapters, no player 1": _ADAPTERS,
+    "bcl_plus, adapters, no player 1, one task": {**_ADAPTERS, "stream.tasks": 1},
 }
 STUDIES = {
     "banking77": Study("banking77", "banking77", _ADAPTED),

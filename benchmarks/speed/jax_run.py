@@ -61,7 +61,7 @@ class Runner:
         devices, job, task = self._devices, self._job, self._task
         # Batches past the epoch's end wrap around with weight 0, and take the same matmuls.
         bounds = 0, batches, 0, job.schedule.epoch_sizes[-1], 0, batches
-        shared = task, programs.Span(*np.array(bounds, np.int32))
+        shared = task, programs.Span.of(job, bounds)
         order = devices.queue(Call(programs.shuffle, (self._runs.seed,), shared))
         devices.wait()
         self._runs, *_ = devices.queue(

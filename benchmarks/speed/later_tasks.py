@@ -23,7 +23,9 @@ def later_tasks_table() -> str:
 
     rows = [["Seconds", *(f"Call {number + 1}" for number in range(len(CALLS)))]]
     for method in METHODS:
-        recipe = bcl_jax.Recipe(method=functools.partial(method, memory_size=1000))
+        recipe = bcl_jax.Recipe(
+            method=functools.partial(method, memory_size=1000), epochs=2, batch_size=128
+        )
         trained, row = recipe.fit([examples((0, 1), 400) * 2]), [method.__name__]
         for call in CALLS:
             start, trained = time.perf_counter(), trained.learn([examples(*call)])

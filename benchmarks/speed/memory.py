@@ -41,7 +41,12 @@ def _peaks(folder: str, tasks: int) -> tuple[int, int]:
             device.append(sum(array.nbytes for array in jax.live_arrays()))
 
     recipe = bcl_jax.Recipe(
-        functools.partial(bcl_jax.MLP, width=32), method=bcl_jax.finetune, epochs=1
+        functools.partial(bcl_jax.MLP, width=32),
+        method=bcl_jax.finetune,
+        epochs=1,
+        batch_size=128,
+        robust=False,
+        normalize_by="all_tasks",
     )
     jax.devices()
     (watcher := threading.Thread(target=watch, daemon=True)).start()

@@ -38,7 +38,9 @@ def _write_inputs(folder: Path) -> None:
     config = bcl_jax.load_config(CONFIG)
     data = bcl_jax.load_dataset(config.data.source).padded(config.data.padding)
     stream = bcl_jax.split_stream(data, config.stream.tasks)
-    problem = bcl_jax.Recipe(scenario=config.scenario).problem(stream)
+    problem = bcl_jax.Recipe(
+        scenario=config.scenario, normalize_by=config.data.normalize_by
+    ).problem(stream)
     arrays: dict[str, np.ndarray] = {}
     for part, tasks in ("train", stream.train_tasks()), ("test", stream.test_tasks()):
         for t, task in enumerate(tasks):

@@ -45,6 +45,6 @@ def test_a_blurry_stream_deals_a_share_of_each_class_evenly_to_the_other_tasks()
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_without_shuffling_examples_come_in_their_order(shuffle):
     method = functools.partial(bj.er, memory_size=40)  # A reservoir with room fills in order.
-    recipe = bj.Recipe(toys.SmallMLP, method=method, batch_size=4, shuffle=shuffle)
-    arrived = recipe.fit(toys.tagged([10, 7])).state.memory.examples.x[:34, 0].tolist()
-    assert (arrived == [*range(10), *range(10), *range(10, 17), *range(10, 17)]) != shuffle
+    recipe = bj.Recipe(toys.SmallMLP, method=method, batch_size=4, epochs=2, shuffle=shuffle)
+    arrived = recipe.fit(toys.tagged([10, 7])).state.memory.examples.x[:17, 0].tolist()
+    assert (arrived == [*range(17)]) != shuffle

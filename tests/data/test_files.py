@@ -72,7 +72,7 @@ def test_the_sample_is_balanced_real_mnist():
     assert np.bincount(sample.test.y).tolist() == [200] * 10
     assert sample.train.y[:5].tolist() == [5, 0, 4, 1, 9]
     # The published normalisation of padded MNIST.
-    moments = bj.split_stream(sample.padded(2), 5).moments()
+    moments = bj.split_stream(sample.padded(2), 5).moments(by="all_tasks")
     np.testing.assert_allclose(np.array(moments) / 255, [0.1, 0.2752], atol=2e-3)
 
 

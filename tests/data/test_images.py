@@ -52,18 +52,18 @@ def test_a_class_may_be_called_train_and_links_are_followed_once(tmp_path):
     (folder / "cat" / "more").symlink_to(elsewhere)
     (elsewhere / "back").symlink_to(folder / "cat")
     data = bj.load_dataset(folder)
-    assert sorted([*data.train.y, *data.test.y]) == ["cat"] * 6 + ["train"] * 5
+    assert sorted(data.train.y) == ["cat"] * 6 + ["train"] * 5
 
 
 def test_images_without_a_label_and_classes_without_images_are_named(tmp_path, caplog):
     (pets(tmp_path / "train") / "emu").mkdir()
     write(tmp_path / "test" / "1.png")
-    assert bj.load_dataset(tmp_path).test.y.tolist() == ["cat", "dog"]
+    assert bj.load_dataset(tmp_path, test_fraction=0.2).test.y.tolist() == ["cat", "dog"]
     assert "images in test are passed over" in caplog.text and "no images in emu" in caplog.text
 
 
 def test_without_splits_a_seeded_share_of_each_class_is_held_out(tmp_path):
-    first, copy = (bj.load_dataset(pets(tmp_path / name, 10)) for name in "ab")
+    first, copy = (bj.load_dataset(pets(tmp_path / name, 10), test_fraction=0.2) for name in "ab")
     assert first.test.y.tolist() == ["cat", "cat", "dog", "dog"]
     np.testing.assert_array_equal(first.test.x, copy.test.x)
     every = np.concatenate([first.train.x, first.test.x])[:, 0, 0]

@@ -67,7 +67,7 @@ def fit(stream, workdir=None):
         )
 
     recipe = bj.Recipe(toys.SmallMLP, method=bj.finetune, epochs=1)
-    return recipe.fit(stream, on_progress=note, workdir=workdir).scores, max(held)
+    return recipe.fit(stream, callbacks=toys.hearing(note), workdir=workdir).scores, max(held)
 
 
 def test_the_device_holds_one_task_however_many_there_are(tmp_path, monkeypatch):

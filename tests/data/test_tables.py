@@ -79,7 +79,7 @@ def test_an_ambiguous_or_broken_table_names_the_cause(tmp_path, text, message):
 
 @pytest.mark.parametrize("number", ["1,250.5", "1.250,5", "1\xa0250,5", "1250,5", "1.2505E3"])
 def test_thousands_are_read_where_the_decimals_tell_them_apart(tmp_path, number):
-    assert load(tmp_path, "a;label\n" + f"{number};x\n" * 2).train.x.tolist() == [[1250.5]]
+    assert load(tmp_path, "a;label\n" + f"{number};x\n" * 2).train.x.tolist() == [[1250.5]] * 2
 
 
 def texts_of(tmp_path, text, inputs=None):
@@ -153,7 +153,7 @@ def test_images_of_pytorch_and_hugging_face_get_their_channels_last():
         np.testing.assert_equal(tuple(bj.Dataset(form, form).train), (x, y))
 
 
-def test_of_a_pair_alone_a_share_of_each_class_is_held_out():
+def test_of_a_pair_a_share_of_each_class_is_held_out_on_request():
     x, y = np.arange(30.0), np.repeat([0, 1], [20, 10])
     data = bj.Dataset((x, y), test_fraction=0.1)
     assert (data.test.y.tolist(), sorted([*data.train.x.flat, *data.test.x.flat])) == (
@@ -161,7 +161,7 @@ def test_of_a_pair_alone_a_share_of_each_class_is_held_out():
         [*x],
     )
     stream = bj.task_stream([(x, y)])
-    assert (stream.sizes, stream.test_sizes) == ((24,), (6,))
+    assert (stream.sizes, len(bj.Dataset((x, y)).with_test(0.2).test.y)) == ((30,), 6)
 
 
 def test_two_frames_or_a_dict_are_splits_and_two_bare_pairs_are_in_doubt():
@@ -169,11 +169,11 @@ def test_two_frames_or_a_dict_are_splits_and_two_bare_pairs_are_in_doubt():
     for form in (FRAME, one), {"train": FRAME, "val": one}:
         assert [len(split.y) for split in as_dataset(form).splits.values()] == [12, 1]
     with pytest.raises(bj.UserError, match="may be one task's training and test"):
-        bj.task_stream((CLEAN.train, CLEAN.test))
+        bj.task_stream((CLEAN.train, CLEAN.train))
 
 
 def test_a_class_of_one_example_is_trained_on():
-    data = bj.Dataset((np.arange(6), list("aaaaab")))
+    data = bj.Dataset((np.arange(6), list("aaaaab")), test_fraction=0.2)
     assert (data.train.y.tolist(), data.test.y.tolist()) == (list("aaaab"), ["a"])
 
 
@@ -184,7 +184,7 @@ def test_a_later_table_is_read_by_the_first_ones_columns_and_spellings():
     past = bj.Dataset(frame, label="code", inputs="x")
     past = Past((past.head,), (2,), (past.columns,))
     for codes, labels in ([401, 500], ("401", "500")), (["OTHER ", "401"], ("401", "other")):
-        stream = later_stream([frame[:2].assign(code=codes)], past, tokens=False)
+        stream = later_stream([frame[:2].assign(code=codes)], past, tokens=False, one_head=False)
         assert (stream.heads[0].labels, stream.sizes, stream.example.shape) == (labels, (2,), (1,))
     with pytest.warns(UserWarning, match="'Other' becomes a new class beside 'other'"):
-        following(later_stream([([1], ["Other"])], past, tokens=False), past, 0)
+        following(later_stream([([1], ["Other"])], past, tokens=False, one_head=False), past, 0)

@@ -62,7 +62,9 @@ def test_a_killed_job_goes_on_from_an_empty_machine_and_is_reported(tmp_path, mo
     monkeypatch.chdir(tmp_path / "second")
     steps = []
     config = bj.read_results(url)["config"]
-    bj.run_experiment(config, url, on_progress=lambda progress: steps.append(progress.step))
+    bj.run_experiment(
+        config, url, callbacks=toys.hearing(lambda progress: steps.append(progress.step))
+    )
     assert (steps[0], series.positions(), list(Path().iterdir())) == (5 + 1, [(2, 0)], [])
 
     assert cli.main([*flags, "--workdir=local"]) == 0

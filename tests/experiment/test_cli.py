@@ -33,7 +33,7 @@ def test_the_launcher_runs_the_quick_experiment(tmp_path):
     results = json.loads(path.read_text(), parse_constant=pytest.fail)
     (run,) = results["runs"]
     assert (results["format"], results["config"]["quick"], results["metrics"]) == (
-        1,
+        2,
         True,
         ["accuracy"] * 2,
     )

@@ -100,7 +100,7 @@ def test_a_resume_leaves_each_point_once(workdir, config, tmp_path):
 
     again = config.to_dict() | {"figures": False}
     with pytest.raises(bj.Stopped):
-        bj.run_experiment(again, resumed := tmp_path / "resumed", on_progress=stop)
+        bj.run_experiment(again, resumed := tmp_path / "resumed", callbacks=toys.hearing(stop))
     # A crash leaves rows that came after the checkpoint, the last one torn.
     (resumed / "curves.csv").write_bytes((workdir / "curves.csv").read_bytes()[:-9])
     shutil.copytree(workdir / "tensorboard", resumed / "tensorboard", dirs_exist_ok=True)

@@ -13,8 +13,6 @@ import toys
 import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.cli.flags import apply_flags
-from bcl_jax.experiment.identity import identity
-from bcl_jax.experiment.sweep import sweep_groups
 
 EXAMPLES = Path(toys.__file__).parents[1] / "examples"
 
@@ -39,8 +37,10 @@ def test_own_data_model_and_method_sweep_resume_from_moved_code_and_load(tmp_pat
 
     moved, reports = shutil.copytree(EXAMPLES, tmp_path / "moved"), []
     with pytest.raises(bj.Stopped):
-        bj.run_experiment(config(EXAMPLES), tmp_path / "run", on_progress=stop)
-    runs = bj.run_experiment(config(moved), tmp_path / "run", on_progress=reports.append)["runs"]
+        bj.run_experiment(config(EXAMPLES), tmp_path / "run", callbacks=toys.hearing(stop))
+    runs = bj.run_experiment(
+        config(moved), tmp_path / "run", callbacks=toys.hearing(reports.append)
+    )["runs"]
     assert reports[0].task == 1
     assert [run["final"] > 0.9 for run in runs] == [False, False, True, True]
 
@@ -195,14 +195,3 @@ def test_none_and_tuples_are_swept_selected_resumed_and_loaded(run, typed, tmp_p
     (workdir / "results.json").write_text(json.dumps(stored))
     assert run(*flags, config=f"smnist_icl:{typed}:method")[0] == 0
     assert bj.read_results(workdir)["runs"] == results["runs"]
-
-
-def test_a_float_with_a_whole_default_names_runs_as_version_0_1_did(typed):
-    config = bj.load_config(f"smnist_icl:{typed}:method")
-    config.sweep = {"method.a": [1, 2.0, 0.5, 0.25]}
-    groups = sweep_groups(config, {})
-    assert repr([(g.overrides, g.grid, g.config.method.a) for g in groups[1:]]) == repr(
-        [({"method.a": 2}, {}, 2.0), ({}, {"method.a": [0.5, 0.25]}, 1.0)]
-    )
-    config.method.a = 2.0
-    assert repr(identity(config)["method.a"]) == "2"

@@ -91,15 +91,15 @@ def test_reproduce_runs_a_cell_once_and_fails_on_a_miss(tmp_path, capsys, monkey
         reproduction.compare(cell, tmp_path)
 
 
-def test_seeds_with_other_corrections_get_their_own_row(tmp_path):
+def test_seeds_of_another_revision_get_their_own_row(tmp_path):
     (cell,) = reproduction.cells("smnist", ["sgd"], ["itl"])
     results = bj.read_results(ROOT / "benchmarks/reproduction" / cell.folder)
-    results["runs"][-1]["corrections"] = ["idle_heads"]
+    results["runs"][-1]["revision"] = 3
     (tmp_path / cell.folder).mkdir()
     write_results(tmp_path / cell.folder, results)
     earlier, later = reproduction.compare(cell, tmp_path)
     assert earlier.finals + later.finals == [100 * run["final"] for run in results["runs"]]
-    assert re.search(r"sgd with idle_heads .* 1 of 5", reproduction.reproduction_table([later]))
+    assert re.search(r"sgd \(revision 3\) .* 1 of 5", reproduction.reproduction_table([later]))
 
 
 @pytest.mark.parametrize("benchmark", reproduction.BENCHMARKS)

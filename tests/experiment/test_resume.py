@@ -46,7 +46,7 @@ def flip_a_bit(path):
 def first_step(config, workdir):
     """Runs to the end, and gives the number of the first batch that it took."""
     reports = []
-    runs = bj.run_experiment(config, workdir, on_progress=reports.append)["runs"]
+    runs = bj.run_experiment(config, workdir, callbacks=toys.hearing(reports.append))["runs"]
     return reports[0].step, runs
 
 
@@ -87,7 +87,7 @@ def test_what_cannot_be_resumed_is_explained_and_left_alone(saved, damage):
         flip_a_bit(checkpoint(workdir, "task-1-step-7"))
         (checkpoint(workdir, "task-1-step-0") / "manifest.ocdbt").write_bytes(b"")
     elif damage in ("index", "newer"):
-        index.write_text('{"format": 4}' if damage == "newer" else '{"for')
+        index.write_text('{"format": 5}' if damage == "newer" else '{"for')
     elif damage == "no index":
         index.unlink()
     elif damage == "results":
@@ -119,7 +119,9 @@ def test_a_signal_writes_a_checkpoint_and_the_old_handler_returns(
     (workdir, config), handler = saved, lambda *_: None
     request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, handler)))
     with pytest.raises(bj.Stopped):
-        bj.run_experiment(config, workdir, on_progress=lambda _: signal.raise_signal(number))
+        bj.run_experiment(
+            config, workdir, callbacks=toys.hearing(lambda _: signal.raise_signal(number))
+        )
     assert toys.latest_snapshot(workdir)[:2] == (1, 8)
     assert signal.getsignal(number) is handler
 
@@ -127,7 +129,7 @@ def test_a_signal_writes_a_checkpoint_and_the_old_handler_returns(
 def test_more_seeds_resume_the_saved_ones_and_keep_no_checkpoint_if_told(saved):
     (workdir, config), reports = saved, []
     config |= {"seeds": 3, "checkpoint": {"keep_final": False}}
-    results = bj.run_experiment(config, workdir, on_progress=reports.append)
+    results = bj.run_experiment(config, workdir, callbacks=toys.hearing(reports.append))
     firsts = {report.runs_done: report for report in reversed(reports)}
     assert [(r.step, len(r.info["loss"])) for r in firsts.values()] == [(1, 1), (18, 2)]
     assert [run["seed"] for run in results["runs"]] == [0, 1, 2]
@@ -143,10 +145,9 @@ def test_the_resume_command_finishes_format_1_and_then_has_nothing_to_do(saved, 
     assert capsys.readouterr().out.count("Average accuracy") == 2
 
 
-def test_resume_follows_the_last_command_though_its_config_file_is_gone(tmp_path, caplog):
+def test_resume_follows_the_last_command_though_its_config_file_is_gone(tmp_path):
     class Stop(bj.Callback):
         def on_task_end(self, event):
-            event.record("one", [1])
             event.stop_training()
 
     (path := tmp_path / "own.py").write_text("from bcl_jax.configs.sine import get_config")
@@ -157,7 +158,6 @@ def test_resume_follows_the_last_command_though_its_config_file_is_gone(tmp_path
         assert bj.run_experiment(config, tmp_path / "run", callbacks=[Stop()])["runs"] == []
     path.unlink()
     assert cli.main(["resume", str(tmp_path / "run")]) == 0
-    assert "go on without them" in caplog.text
     (record,) = bj.read_results(tmp_path / "run")["runs"]
     assert (record["seed"], record["overrides"]) == (5, {"method.name": "sgd"})
     assert list(bj.load_run(tmp_path / "run").state.weights.params) == ["head"]
@@ -186,32 +186,29 @@ def test_a_hangup_is_ignored_under_nohup_and_a_last_signal_is_not_lost(saved, re
     assert len(bj.read_results(saved[0])["runs"]) == 2
 
 
-def test_format_1_keeps_its_scoring_rule_for_more_seeds(saved, caplog):
+def test_format_1_keeps_its_scoring_rule_for_more_seeds(saved):
     workdir, config = saved
     runs = bj.run_experiment(config | {"seeds": 3}, workdir)["runs"]
     assert [run["scoring"] for run in runs] == ["all"] * 3
-    assert "keeps its rules: scoring=all" in caplog.text
+    assert [run["revision"] for run in runs] == [0, 0, 3]
     assert stored_config(workdir)[0].scoring == "all"
     assert cli.main(["resume", str(workdir), "--config.data.normalize_by=first_task"]) == 2
 
 
-def test_given_tasks_of_an_earlier_workdir_keep_their_normalisation(tmp_path):
-    (source := tmp_path / "own.py").write_text(
-        "tasks = [([0.0, 2.0], [0, 1]) * 2, ([100.0, 102.0], [2, 3]) * 2]"
-    )
-    config = bj.load_config("smnist_icl:adam")
-    given = {"data.source": f"{source}:tasks", "stream.kind": "given", "stream.tasks": 2}
-    update(config, given | {"model.depth": 0, "figures": False, "curves.every": 0})
-    (run,) = bj.run_experiment(config, workdir := tmp_path / "run")["runs"]
-    assert run["corrections"] == ["first_task_normalization"]
-    assert bj.load_run(workdir).learner.problem.mean == 1
-
-    results = bj.read_results(workdir)
-    del results["request"], results["config"]["scoring"], results["config"]["data"]["normalize_by"]
-    (workdir / "results.json").write_text(json.dumps(results))
-    config.first_seed = 1
-    (run,) = bj.run_experiment(config, workdir)["runs"]
-    assert (run["corrections"], bj.load_run(workdir, 1).learner.problem.mean) == ([], 51)
+@pytest.mark.parametrize(
+    ("kind", "stored", "expected"),
+    [
+        ("given", None, "all_tasks"),
+        ("given", "protocol", "first_task"),
+        ("split", "protocol", "all_tasks"),
+    ],
+)
+def test_an_earlier_workdir_keeps_its_normalisation(saved, kind, stored, expected):
+    results = json.loads((path := saved[0] / "results.json").read_bytes())
+    results["config"]["stream"]["kind"] = kind
+    results["config"]["data"] |= {"normalize_by": stored} if stored else {}
+    path.write_text(json.dumps(results))
+    assert stored_config(saved[0])[0].data.normalize_by == expected
 
 
 @pytest.mark.parametrize("name", ["lr[0.1]", "a\\b", "gs:", "a.__lock", "*?#% 中"])

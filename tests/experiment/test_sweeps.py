@@ -243,7 +243,7 @@ def test_a_stopped_sweep_shows_no_test_score(tuning, report, tmp_path):
 
     tuning.sweep, tuning.runs_at_once = {RATE: [1e-5, 0.1, 1e-6]}, 1
     with pytest.raises(bj.Stopped):
-        bj.run_experiment(tuning, tmp_path / "run", on_progress=stop)
+        bj.run_experiment(tuning, tmp_path / "run", callbacks=toys.hearing(stop))
     assert len(bj.read_results(tmp_path / "run")["runs"]) == 1
     text, (row,) = report()
     assert ("is unfinished" in text, re.findall(r"\d\.\d\d", text)) == (True, [])

@@ -59,7 +59,7 @@ def test_aux_is_that_of_the_clean_pass():
     def with_mean(w, x):
         return linear(w, x), {"mean": x.mean(0), "w": w}
 
-    game = bj.Game(rule="sign", ascent_rate=0.25, ascent_steps=2)
+    game = bj.Game(radius=3.0, rule="sign", ascent_rate=0.25, ascent_steps=2)
     state, _, info, aux = jax.jit(lambda x: step(with_mean, x, game=game, has_aux=True))(PIXELS)
     np.testing.assert_allclose(aux["mean"], [0.55, 0.45], rtol=1e-6)
     np.testing.assert_array_equal(aux["w"], W)
@@ -73,7 +73,7 @@ def test_aux_takes_no_extra_pass():
         return jnp.mean(hidden**2), hidden.mean(0)
 
     def play(w, x):
-        return step(network, x, game=bj.Game(), w=w, has_aux=True, bounds=(0, 1))
+        return step(network, x, game=bj.Game(radius=3.0), w=w, has_aux=True, bounds=(0, 1))
 
     ones = jnp.ones((512, 512))
     flops = jax.jit(play).lower(ones, ones).compile().cost_analysis()["flops"]
@@ -118,7 +118,7 @@ def test_a_numpy_leaf_keeps_its_64_bits_outside_jit():
 
 
 def test_diagnostics_obey_the_bounds_and_count_only_floats():
-    game = bj.Game(rule="unit", ascent_rate=0.5, bounds=(0, 1))
+    game = bj.Game(radius=3.0, rule="unit", ascent_rate=0.5, bounds=(0, 1))
     figures, delta_x = jax.jit(lambda x: diagnose(bj.Position(cost, W, x, game)))(X)
     expected = [[0.3, -0.4], [0.1, -0.1], [0, 0]]
     assert_moves_only_pixels(delta_x, expected)
@@ -227,7 +227,7 @@ def test_bounds_hold_exactly(dtype, traced):
 
 def test_a_games_bounds_can_be_vmapped_and_differentiated():
     def rise(high):
-        game = bj.Game(rule="sign", ascent_rate=0.5, bounds=(-np.inf, high))
+        game = bj.Game(radius=3.0, rule="sign", ascent_rate=0.5, bounds=(-np.inf, high))
         return step(linear, PIXELS, game=game)[1][:, 0].sum()
 
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(rise)))(jnp.array([0.7, 1.2, np.inf]))

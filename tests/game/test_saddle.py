@@ -121,6 +121,7 @@ def test_player_1_moves_first_and_follows_its_schedule(moves, start):
         ascent_steps=moves,
         ascent_rate=lambda step: 0.01 * step,
         rule="unit",
+        radius=3.0,
         lookahead_steps=0,
     )
     expected = -Y[:, None] * moves * 0.02 * theta / np.linalg.norm(theta)
@@ -156,10 +157,10 @@ def test_a_game_is_a_pytree_of_its_real_settings():
 
     slopes = jax.jit(jax.grad(lambda game: -result(game)))(bj.Game(ascent_steps=0))
     np.testing.assert_allclose(slopes.beta, -0.1 * (Y @ X).sum() / 80)
-    assert (slopes.radius, slopes.ascent_steps) == (0, 0)
+    assert (slopes.relative_radius, slopes.ascent_steps) == (0, 0)
 
 
-def test_a_default_step_takes_three_passes_and_one_input_gradient():
+def test_a_default_step_takes_three_passes_one_input_gradient_and_two_products_with_the_batch():
     def network(params, x):
         return jnp.mean(jnp.tanh(x @ params) ** 2)
 
@@ -168,7 +169,7 @@ def test_a_default_step_takes_three_passes_and_one_input_gradient():
 
     state, x = bj.saddle_init(jnp.ones((512, 512)), optax.sgd(0.1)), jnp.ones((512, 512))
     products = jax.jit(step).lower(state, x).compile().cost_analysis()["flops"] / (2 * 512**3)
-    assert round(products) == 3 + 3 + 1
+    assert round(products) == 3 + 3 + 1 + 2
 
 
 @pytest.mark.parametrize(

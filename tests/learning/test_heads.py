@@ -184,10 +184,11 @@ def sections(model, optimizer, head_start):
 @pytest.mark.parametrize("names", [("mlp", "adam"), ("own.py:Net", "optax:adam")])
 def test_head_start_sets_the_step_count_for_any_model_and_optimiser(names, head_start):
     problem = problem_of(bj.MLP(6, depth=0) if names[0] == "mlp" else Separate())
-    learner = configured_learner(METHODS["adam"], problem, STREAM, sections(*names, head_start))
+    learner = configured_learner(METHODS["adam"], problem, sections(*names, head_start))
     update, state = jax.jit(learner.update), jax.jit(learner.init)(KEY)
     for task, step in list(np.ndindex(3, 3))[:7]:
-        before, (state, _) = state, update(state, BATCHES[task], toys.clock(task, step, 3), KEY)
+        clock = toys.clock(task, step, 3)._replace(starts=np.int32([0, 3, 6]))
+        before, (state, _) = state, update(state, BATCHES[task], clock, KEY)
     steps = optax.tree.sub(state.weights.params, before.weights.params)
     count = {"own_task": 1, "second_task": 4, "first_task": 7}[head_start]
     expected = 0.001 * 0.1 / (1 - 0.9**count) / (0.001 / (1 - 0.999**count)) ** 0.5
@@ -196,26 +197,20 @@ def test_head_start_sets_the_step_count_for_any_model_and_optimiser(names, head_
 
 def test_head_start_leaves_the_layout_of_a_users_optimiser_as_it_is():
     settings, problem = sections("mlp", "optax:adam", "own_task"), problem_of(None)
-    state = jax.eval_shape(configured_learner(METHODS["adam"], problem, STREAM, settings).init, KEY)
+    state = jax.eval_shape(configured_learner(METHODS["adam"], problem, settings).init, KEY)
     plain = optax.chain(optax.adam(0.1), optax.identity())
     chex.assert_trees_all_equal_shapes(
         state.opt_state, jax.eval_shape(plain.init, state.weights.params)
     )
 
 
-def test_head_start_is_refused_where_it_cannot_hold(tmp_path):
-    path = tmp_path / "own.py"
-    path.write_text("import optax\nslow = lambda rate: optax.MultiSteps(optax.adam(rate), 2)")
-    problem = problem_of(None)
-
-    def start(head_start):
-        settings = sections("mlp", f"{path}:slow", head_start)
-        learner = configured_learner(METHODS["adam"], problem, STREAM, settings)
-        bj.check_learner(learner, STREAM)
-
-    start("first_task")
-    with pytest.raises(bj.UserError, match="head_start=first_task"):
-        start("own_task")
+def test_a_count_inside_multi_steps_is_shared_by_all_heads():
+    optimizer = optax.MultiSteps(optax.adam(0.01), 2)
+    recipe = bj.Recipe(
+        toys.SmallMLP, scenario="task", method=bj.finetune, optimizer=optimizer, steps=4
+    )
+    shared = bj.train(bj.finetune(recipe.problem(STREAM), optimizer), STREAM, steps=4)
+    chex.assert_trees_all_close(recipe.fit(STREAM).weights, shared.trained(0).weights)
 
 
 def test_a_frozen_output_layer_needs_no_late_start():

@@ -143,7 +143,7 @@ def test_two_accumulated_batches_are_one_of_twice_the_size():
     def weights(optimizer, batch_size):
         fields = {"method": bj.finetune, "optimizer": optimizer, "batch_size": batch_size}
         stream = bj.split_stream(toys.blobs(classes=4, train=32), 2)
-        return bj.Recipe(bj.MLP(4, depth=0), **fields).fit(stream).weights
+        return bj.Recipe(bj.MLP(4, depth=0), epochs=2, **fields).fit(stream).weights
 
     sgd = optax.chain(
         optax.sgd(0.1), bj.scale_by_task_progress(lambda p: 1.0)

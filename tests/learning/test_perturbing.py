@@ -1,8 +1,8 @@
 """Token ids, player 1 on a hidden layer, and its relative radius."""
 
-import dataclasses
 import functools
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -39,6 +39,17 @@ def first_move(recipe, stream, **settings):
         return learner.weights(state).params, batch, learner.problem.inputs(batch.x), delta[:5]
 
     return toys.host(move())
+
+
+def covariance(rows, y):
+    """That of the rows about their class's mean."""
+    residuals = rows - np.array([rows[y == label].mean(0) for label in y])
+    return residuals.T @ residuals / (len(y) - len(set(y)))
+
+
+def worst_point(gradient, sigma, radius=0.2):
+    moves = gradient @ sigma
+    return radius * moves / np.sqrt((moves * gradient).sum(1, keepdims=True))
 
 
 def test_masks_ragged_rows_and_arrays_give_the_same_ids():
@@ -94,10 +105,7 @@ def test_every_method_that_draws_no_pixels_takes_ids(name):
 @pytest.mark.parametrize("model", [toys.SmallMLP, Stack])
 def test_on_a_hidden_layer_player_1_follows_the_gradient_there(model):
     recipe, stream = bj.Recipe(model, scenario="domain"), bj.split_stream(toys.blobs(), 3)
-    game = bj.Game(rule="unit", ascent_rate=100.0)
-    params, batch, x, delta = first_move(
-        recipe, stream, layer="hidden_0", relative_radius=0.2, game=game
-    )
+    params, batch, x, delta = first_move(recipe, stream, layer="hidden_0")
     (first, _), (last, _) = layers = [
         (params[n]["kernel"] if model is Stack else params[n]["kernel"].T, params[n]["bias"])
         for n in ("hidden_0", "head")
@@ -105,26 +113,53 @@ def test_on_a_hidden_layer_player_1_follows_the_gradient_there(model):
     h = x[:5] @ first + layers[0][1]
     error = toys.softmax(np.maximum(h, 0) @ last + layers[1][1]) - np.eye(2)[batch.y[:5]]
     gradient = error @ last.T * (h > 0)
-    spread = np.sqrt(np.square(h[:, None] - h[None]).sum() / (5 * 4))
-    expected = 0.2 * spread * gradient / np.linalg.norm(gradient, axis=1, keepdims=True)
+    expected = worst_point(gradient, covariance(h, batch.y[:5]))
     np.testing.assert_allclose(delta, expected, atol=1e-5)
 
 
 def test_on_token_ids_it_moves_the_embeddings_of_real_tokens():
-    _, batch, _, delta = first_move(bj.Recipe(toys.BagOfWords), TOKENS)
+    _, batch, _, delta = first_move(bj.Recipe(toys.BagOfWords), TOKENS, radius=3.0)
     np.testing.assert_array_equal(delta.reshape(5, -1, 8).any(axis=2), batch.x[:5] >= 0)
 
 
+def test_on_token_ids_its_default_move_is_a_fifth_of_the_embeddings_deviation():
+    params, batch, _, delta = first_move(bj.Recipe(toys.BagOfWords), TOKENS)
+    embedded = params["words"]["embedding"][batch.x[:5]].reshape(5, -1).astype(float)
+    inverse = np.linalg.pinv(covariance(embedded, batch.y[:5]), 1e-6)
+    np.testing.assert_allclose(np.einsum("ni,ij,nj->n", delta, inverse, delta), 0.2**2, rtol=1e-3)
+
+
 @pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus])
-def test_a_relative_radius_follows_the_scale_of_the_inputs(method):
-    x, y = toys.blobs().train
-    game = dataclasses.replace(bj.PLUS_GAME, ascent_rate=1.0)
-    for scale in 1e-4, 1e2:
-        stream = bj.split_stream(bj.Dataset(*[(scale * x / 255, y)] * 2), 3)
-        recipe = bj.Recipe(functools.partial(bj.MLP, depth=0), method=method, normalize=False)
-        _, _, inputs, delta = first_move(recipe, stream, relative_radius=0.05, game=game)
-        spread = np.sqrt(np.square(inputs[:5, None] - inputs[None, :5]).sum() / (5 * 4))
-        assert np.linalg.norm(delta, axis=1).max() == pytest.approx(0.05 * spread, rel=1e-4)
+@pytest.mark.parametrize("regression", [False, True])
+def test_on_the_inputs_it_moves_as_examples_with_the_same_target_differ(method, regression):
+    x, y = np.random.default_rng(0).normal(size=(6, 3)), np.array([0, 1, 1, 0, 1, 0])
+    y = y + x[:, 0] if regression else y
+    stream = bj.task_stream([bj.Dataset((x, y), regression=regression)])
+    model = functools.partial(bj.MLP, depth=0)
+    recipe = bj.Recipe(model, scenario="domain", method=method, normalize=False)
+    params, _, _, delta = first_move(recipe, stream)
+    x, y, kernel = x[:5], y[:5], params["head"]["kernel"]
+    outputs = x @ kernel.T + params["head"]["bias"]
+    error = outputs - y[:, None] if regression else toys.softmax(outputs) - np.eye(2)[y]
+    design = np.column_stack([np.ones(5), y])
+    residuals = x - design @ np.linalg.lstsq(design, x)[0]
+    expected = worst_point(error @ kernel, residuals.T @ residuals / 3)
+    np.testing.assert_allclose(delta, expected, atol=1e-5)
+
+
+class Rematerialised(nn.Module):
+    outputs: int
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(self.outputs)(nn.remat(nn.Dense)(4, name="inner")(x))
+
+
+def test_a_layer_whose_outputs_cannot_be_read_asks_for_a_radius():
+    recipe, stream = bj.Recipe(Rematerialised), bj.split_stream(toys.blobs(), 3)
+    with pytest.raises(bj.UserError, match="Give a `radius`"):
+        first_move(recipe, stream, layer="inner")
+    assert first_move(recipe, stream, layer="inner", radius=1.0)[-1].any()
 
 
 @pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus, bj.bcl_released])

@@ -118,7 +118,9 @@ def nearest_mean(problem, optimizer):
 
 
 def test_a_methods_own_rule_gives_its_scores_curves_and_predictions(tmp_path):
-    trained = bj.Recipe(toys.SmallMLP, method=nearest_mean, epochs=1).fit(STREAM, workdir=tmp_path)
+    trained = bj.Recipe(toys.SmallMLP, method=nearest_mean, epochs=1, normalize_by="all_tasks").fit(
+        STREAM, workdir=tmp_path
+    )
     (x, y), test_x = toys.blobs().train, toys.blobs().test.x
     means = np.array([x[y == label].mean(0) for label in range(6)])
     distances = (((test_x[:, None] - means) / x.std()) ** 2).sum(2)

@@ -53,7 +53,8 @@ def test_ncm_gives_the_cosine_with_each_class_mean():
 
 def test_slda_is_lda_although_classes_come_back_and_epochs_repeat():
     residuals = X - MEANS[Y]
-    kernel = MEANS @ np.linalg.inv(0.9 * residuals.T @ residuals / len(Y) + 0.1 * np.eye(6))
+    sigma = residuals.T @ residuals / len(Y)
+    kernel = MEANS @ np.linalg.inv(0.9 * sigma + 0.1 * sigma.diagonal().mean() * np.eye(6))
     trained = fit(functools.partial(bj.slda, shrinkage=0.1), np.arange(len(Y)) < 90, epochs=3)
     expected = QUERIES @ kernel.T - 0.5 * (kernel * MEANS).sum(1)
     np.testing.assert_allclose(logits(trained), expected, rtol=1e-5)

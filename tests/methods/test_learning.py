@@ -13,13 +13,13 @@ import bcl_jax as bj
 
 
 @functools.cache
-def learn(method, tasks=5, **settings):
+def learn(method, tasks=5, epochs=3, **settings):
     # Every other row and column, which takes a quarter of the time.
     digits = bj.Dataset(*((x[:, ::2, ::2], y) for x, y in toys.sample().splits.values()))
     stream = bj.split_stream(digits, tasks)
     problem = toys.problem_for(stream, width=64)
     learner = method(problem, optax.adam(0.002), **settings)
-    return problem, stream, bj.train(learner, stream, epochs=3, batch_size=64)
+    return problem, stream, bj.train(learner, stream, epochs=epochs, batch_size=64)
 
 
 def test_without_replay_only_the_last_task_is_known():
@@ -47,13 +47,13 @@ def test_player_1_lowers_the_loss_under_perturbation():
         g = np.asarray(jax.grad(loss)(x))
         return loss(x + 3 * g / (np.linalg.norm(g, axis=(1, 2), keepdims=True) + 1e-30))
 
-    played = perturbed_loss(*learn(bj.bcl, memory_size=1000))
+    played = perturbed_loss(*learn(bj.bcl, memory_size=1000, radius=3.0))
     unplayed = perturbed_loss(*learn(bj.bcl, memory_size=1000, game=bj.Game(ascent_steps=0)))
     assert played < 0.8 * unplayed
 
 
 def test_one_class_per_task_stays_finite_and_learns():
     # The first task has one output, so its loss and all its gradients are exactly 0.
-    outcome = learn(bj.bcl, tasks=10, memory_size=1000)[2]
+    outcome = learn(bj.bcl, tasks=10, memory_size=1000, epochs=None)[2]
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(outcome.state))
     assert outcome.scores[0, -1].mean() > 0.75

@@ -78,10 +78,9 @@ def test_the_feature_term_holds_each_hidden_layer_on_the_stored_examples():
     )
 
 
-def test_a_model_without_features_learns_without_that_term_and_is_told():
-    with pytest.warns(UserWarning, match="features has no effect"):
-        asking = bj.bcl_plus(TOY.problem, SGD, memory_size=3, features=5.0)
-    plain = bj.bcl_plus(TOY.problem, SGD, memory_size=3)
+def test_a_model_without_features_learns_without_that_term():
+    asking = bj.bcl_plus(TOY.problem, SGD, memory_size=3, features=5.0)
+    plain = bj.bcl_plus(TOY.problem, SGD, memory_size=3, features=0.0)
     thetas = [TOY.theta(one, TOY.update(one, TOY.after(one, 2), 2)) for one in (asking, plain)]
     np.testing.assert_array_equal(*thetas)
 
@@ -139,7 +138,7 @@ def test_a_regression_is_taught_by_squared_distance_and_not_smoothed():
 def test_the_balance_check_takes_a_radius_for_each_example():
     learner = bj.bcl_plus(TOY.problem, SGD, memory_size=3, game=GAME, **SETTINGS)
     state = TOY.after(learner, 2)
-    cost, params, x, game, _ = learner.position(
+    cost, params, x, game, *_ = learner.position(
         state, TOY.batch(2), toys.clock(2), jax.random.key(0)
     )
     np.testing.assert_allclose(game.radius[:6], [0.3] * 4 + [0.6] * 2)

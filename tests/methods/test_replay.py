@@ -154,7 +154,7 @@ def test_bcl_without_boundaries_weighs_the_past_and_the_present():
 
 def test_bcl_plus_without_boundaries_is_taught_and_tested_by_its_average():
     game = bj.Game(ascent_steps=0, lookahead_steps=0)
-    settings = {"teaching": 1.0, "temperature": 1.0, "smoothing": 0.0, "updates_per_batch": 1}
+    settings = {"teaching": 1.0, "temperature": 1.0, "momentum": 0.99}
     learner = bj.bcl_plus(TOY.problem, SGD, memory_size=2, task_free=True, game=game, **settings)
     state = TOY.after(learner, 0)
     first = TOY.theta(learner, state)

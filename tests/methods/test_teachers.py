@@ -68,7 +68,9 @@ def assert_descends(loss, expected, params, step):
 @pytest.mark.parametrize("kind", ["task", "domain", "class"])
 def test_lwf(kind):
     problem = toys.problem_for(STREAM, kind)
-    loss, student, teacher, step = third_task(bj.lwf(problem, optax.sgd(1.0)))
+    loss, student, teacher, step = third_task(
+        bj.lwf(problem, optax.sgd(1.0), divide_by_classes=True)
+    )
     x = (BATCH.x - problem.mean) / problem.std
 
     def expected(params):
@@ -86,8 +88,9 @@ def test_generative_replay(method, kind, monkeypatch):
         jax.random, "normal", lambda key, shape, dtype: jnp.full(shape, NOISE, dtype)
     )
     problem = toys.problem_for(STREAM, kind)
+    divided = {} if method is bj.dgr else {"divide_by_classes": True}
     loss, student, teacher, step = third_task(
-        method(problem, optax.sgd(1.0), generator_width=8, latents=3)
+        method(problem, optax.sgd(1.0), generator_width=8, latents=3, **divided)
     )
     frozen_vae = teacher.pop("replay_generator")
     dreams = 1 / (1 + np.exp(-layers(frozen_vae["decoder"], np.full((4, 3), NOISE))[1]))

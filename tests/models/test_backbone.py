@@ -108,10 +108,8 @@ def test_what_is_frozen_is_an_argument_that_all_seeds_share(model, settings, siz
 
 def test_bcl_plus_trains_adapters_on_texts_and_the_saved_learner_takes_them(model, tmp_path):
     recipe, stream, _ = set_up(model("bert"), rank=4, blocks=1)
-    method = functools.partial(
-        bj.bcl_plus, memory_size=16, updates_per_batch=1, relative_radius=0.05
-    )
-    recipe = bj.Recipe(recipe.model, method=method, optimizer=optax.adam(0.01), epochs=40)
+    method = functools.partial(bj.bcl_plus, memory_size=16)
+    recipe = bj.Recipe(recipe.model, method=method, optimizer=bj.default_optimizer(0.01))
     trained = recipe.fit(stream)
     assert trained.scores[-1].min() > 0.8
     assert np.abs(trained.weights.params["encoder.layer.1.output.dense.up"]).max() > 0.01

@@ -163,13 +163,11 @@ def gradient_of_w(optimizer, trainable, **game):
     return 4.85 - float(learner.weights(state).params["w"])
 
 
-@pytest.mark.filterwarnings("error:The optimiser freezes")
-def test_the_look_ahead_obeys_trainable_and_freezing_by_the_optimiser_gets_a_warning():
+def test_the_look_ahead_obeys_trainable_and_freezing_by_the_optimiser():
     sgd = optax.sgd(1.0)
     # The residual 0.19 shrinks by 0.9 in the look-ahead, and so does its derivative in w.
     assert gradient_of_w(sgd, "w") == pytest.approx(0.19 * 0.9, abs=1e-4)
     assert gradient_of_w(sgd, "w", exact=True) == pytest.approx(0.19 * 0.9**2, abs=1e-4)
     freezing = optax.partition({"a": optax.set_to_zero(), "w": sgd}, {"a": "a", "w": "w"})
-    with pytest.warns(UserWarning, match="freezes a, .* `trainable`"):
-        assert gradient_of_w(freezing, None) == pytest.approx(-0.25, abs=0.005)
+    assert gradient_of_w(freezing, None) == pytest.approx(0.19 * 0.9, abs=1e-4)
     assert gradient_of_w(freezing, None, lookahead_steps=0) == pytest.approx(0.19, abs=1e-4)

@@ -3,7 +3,7 @@ import csv
 import pytest
 
 import bcl_jax as bj
-from bcl_jax.common.results import FORMAT, write_results
+from bcl_jax.common.results import FORMAT, REVISION, write_results
 from bcl_jax.experiment.config import update
 from bcl_jax.report import writing
 from bcl_jax.report.names import MNIST_SHA256
@@ -23,6 +23,8 @@ def folder(tmp_path):
             {
                 "seed": seed,
                 "overrides": {},
+                "revision": REVISION,
+                "scoring": "all",
                 "status": "ok" if final else "diverged",
                 "updates": 1200,
                 "scores": [[0.99, 0.0], [final, final]],

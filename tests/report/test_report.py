@@ -29,7 +29,6 @@ RELEASED = Path(toys.__file__).with_name("format_1") / "workdir"
 RECORDED = Path(toys.__file__).parents[1] / "benchmarks/reproduction"
 MEASURED = {
     "scoring": "seen",
-    "corrections": [],
     "pooled": 0.61,
     "average_incremental": 0.72,
     "anytime": 0.53,
@@ -86,7 +85,7 @@ def test_means_errors_and_differences_paired_by_seed(folder, cells, errors, tmp_
     er, bcl = cells(errors=errors)
     values = np.array([60, 75, 85, 95, 90])
     sem = scipy.stats.sem(values)
-    expected = {"std": values.std(), "sem": sem, "ci95": scipy.stats.t.ppf(0.975, 4) * sem}
+    expected = {"std": values.std(ddof=1), "sem": sem, "ci95": scipy.stats.t.ppf(0.975, 4) * sem}
     assert (float(bcl["mean"]), float(bcl["error"])) == pytest.approx((81, expected[errors]))
     assert [er[key] for key in ("n", "diverged", "pairs", "baseline")] == ["4", "1", "3", "bcl"]
     low, high = scipy.stats.ttest_rel([70, 82, 88], [75, 85, 95]).confidence_interval()
@@ -123,10 +122,10 @@ def test_other_protocols_are_never_pooled(folder, cells, variant, settings, data
 
 
 def test_a_stored_config_without_a_compute_dtype_counts_as_float32(folder, cells):
-    folder("smnist_icl:er", {0: 0.8})
+    folder("smnist_icl:er", {0: 0.8}, revision=1)
     results = bj.read_results(older := folder("smnist_icl:er", {1: 0.6}))
     del results["config"]["compute_dtype"]
-    write_results(older, results)
+    write_results(older, results | {"format": 1})
     assert [cell["n"] for cell in cells()] == ["2"]
 
 
@@ -323,7 +322,7 @@ def test_a_run_and_its_report_round_alike(folder, report, tmp_path):
     ("fields", "differs", "said"),
     [
         ({"scoring": "all"}, "scoring", "all outputs"),
-        ({"corrections": ["first_task_normalization"]}, "corrections", "uncorrected"),
+        ({"revision": 2}, "revision", "revision 2"),
     ],
 )
 def test_runs_under_other_rules_are_never_pooled(folder, cells, fields, differs, said, tmp_path):
@@ -341,26 +340,26 @@ def test_runs_under_other_rules_are_never_pooled(folder, cells, fields, differs,
     assert re.search(r"Average accuracy +80\.00 +60\.00\n", closing_table(ours))
 
 
-def test_corrections_are_named_only_where_versions_meet(folder, cells, report, tmp_path):
+def test_revisions_are_named_only_where_they_meet(folder, cells, report, tmp_path):
     folder("smnist_icl:er", {0: 0.8}, **MEASURED)
-    folder("smnist_itl:er", {0: 0.9}, **MEASURED | {"corrections": ["idle_heads"]})
-    assert "correct" not in report().replace(str(tmp_path), "")
-    folder("smnist_itl:er", {1: 0.7})
+    folder("smnist_itl:er", {0: 0.9}, **MEASURED)
+    assert "revision" not in report().replace(str(tmp_path), "")
+    folder("smnist_itl:er", {1: 0.7}, revision=1)
     report("--columns", "updates,final")
     assert [row[:2] for row in grids(tmp_path)[0]] == [
         ["Method", "Updates"],
-        ["ER (corrected: idle_heads)", "1,200"],
-        ["ER (uncorrected)", "1,200"],
+        ["ER (revision 3)", "1,200"],
+        ["ER (revision 1)", "1,200"],
         ["ER", "1,200"],
     ]
-    assert "without later corrections: ER (uncorrected) in Task-IL." in written(tmp_path)
+    assert "differ between these runs: revision 1, revision 3." in written(tmp_path)
 
 
 def test_a_run_from_before_one_of_its_methods_keys_pools_with_later_ones(folder, cells):
     results = bj.read_results(earlier := folder("smnist_idl:derpp", {0: 0.8}))
     del results["config"]["method"]["separate_passes"]
-    write_results(earlier, results)
-    folder("smnist_idl:derpp", {1: 0.6})
+    write_results(earlier, results | {"format": 1})
+    folder("smnist_idl:derpp", {1: 0.6}, revision=1)
     assert [row["n"] for row in cells()] == ["2"]
 
 
@@ -458,5 +457,5 @@ def test_the_closing_table_of_a_wide_sweep_breaks_no_name_or_number(folder, monk
     )
     output = closing_table(workdir)
     assert max(map(len, output.splitlines())) <= 80
-    texts = *point, "0.0031622776601683794", "65.00 ± 15.00", "72.00 ± 0.00", "34.00 ± 15.00"
+    texts = *point, "0.0031622776601683794", "65.00 ± 21.21", "72.00 ± 0.00", "34.00 ± 21.21"
     assert [text for text in texts if text not in output] == []

@@ -121,7 +121,7 @@ def test_a_network_that_prefers_later_outputs_shows_which_compete(scoring, expec
 
 @pytest.mark.parametrize(
     ("by", "given_rows", "split_rows"),
-    [("protocol", 24, 48), ("first_task", 24, 24), ("all_tasks", 48, 48)],
+    [("first_task", 24, 24), ("all_tasks", 48, 48)],
 )
 def test_which_tasks_give_the_normalisation(by, given_rows, split_rows):
     tasks = [task(0), task(1, scale=20)]
@@ -132,12 +132,18 @@ def test_which_tasks_give_the_normalisation(by, given_rows, split_rows):
         assert (problem.mean, problem.std) == pytest.approx((x.mean(), x.std()))
 
 
-def test_tasks_of_unlike_scales_get_a_warning_until_the_user_chooses(recwarn):
-    tasks = [task(0), task(1, scale=20)]
-    joined = [np.concatenate(parts) for parts in zip(*tasks, strict=True)]
-    for stream, effect in (tasks, "far from unit"), (bj.split_stream(joined, 2), "change what"):
-        with pytest.warns(UserWarning, match=f"differs 1\\d-fold .*{effect}"):
-            bj.Recipe().problem(stream)
-        bj.Recipe(normalize_by="first_task").problem(stream)
+def test_a_split_stream_is_scaled_by_its_first_task_alone():
+    joined = [np.concatenate(parts) for parts in zip(task(0), task(1, scale=20), strict=True)]
+    for x in joined[0], np.float32(joined[0]):
+        stream = bj.split_stream(bj.Dataset((x, joined[1])), 2)
+        whole, alone = (
+            bj.Recipe().problem(tasks) for tasks in (stream, [(x[:24], joined[1][:24])])
+        )
+        np.testing.assert_equal((whole.mean, whole.std), (alone.mean, alone.std))
+
+
+def test_given_images_in_unlike_units_get_a_warning(recwarn):
+    with pytest.warns(UserWarning, match=r"differs 1\d-fold .*same units"):
+        bj.Recipe().problem([task(0), task(1, scale=20)])
     bj.Recipe().problem([task(0), task(1, scale=2)])
     assert not recwarn.list

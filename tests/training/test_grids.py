@@ -28,7 +28,12 @@ def test_a_grid_in_chunks_of_three_equals_the_solo_runs():
     reports = []
     grid = {"rate": [1e30, 0.1]}
     swept = bj.train(
-        replay, STREAM, seeds=range(4), grid=grid, runs_at_once=3, on_progress=reports.append
+        replay,
+        STREAM,
+        seeds=range(4),
+        grid=grid,
+        runs_at_once=3,
+        callbacks=toys.hearing(reports.append),
     )
     solo = bj.train(replay(0.1), STREAM, seeds=[3])
     assert (swept.seeds[7], swept.settings[7], swept.updates) == (3, {"rate": 0.1}, solo.updates)

@@ -13,7 +13,6 @@ import toys
 from flax import nnx
 
 import bcl_jax as bj
-from scripts.make_format_samples import grown_recipe
 
 DATA, NAMES = toys.blobs(classes=20, features=40), np.array(list("abcdefghijklmnopqrst"))
 RECIPE = bj.Recipe(
@@ -114,7 +113,8 @@ def test_a_model_that_cannot_grow_says_why(model, message):
 
 
 def test_a_grown_learner_of_format_2_opens_whole():
-    trained = grown_recipe().load(Path(toys.__file__).with_name("format_2") / "grown.bcl")
+    recipe = bj.Recipe(functools.partial(bj.MLP, width=8, depth=1), method=bj.er)
+    trained = recipe.load(Path(toys.__file__).with_name("format_2") / "grown.bcl")
     assert trained.predict([-1.0, 0.0, 1.0]).tolist() == ["low", "middle", "high"]
     assert trained.output_labels()[:4] == ("low", "middle", "high", None)
     assert (trained.scores.shape, trained.state.memory.size) == ((2, 2), 16)

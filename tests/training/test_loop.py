@@ -45,7 +45,13 @@ def test_each_epoch_is_a_new_shuffle_that_keeps_its_short_last_batch():
 def test_progress_carries_each_chunks_mean_diagnostics(monkeypatch):
     monkeypatch.setattr(cohort, "CHUNK_SECONDS", 1e6)
     stream, reports = toys.tagged([20]), []
-    bj.train(spy(toys.problem_for(stream), 20), stream, batch_size=8, on_progress=reports.append)
+    bj.train(
+        spy(toys.problem_for(stream), 20),
+        stream,
+        epochs=2,
+        batch_size=8,
+        callbacks=toys.hearing(reports.append),
+    )
     np.testing.assert_allclose([report.info["step"] for report in reports], [[0], [1.5], [4]])
 
 
@@ -101,7 +107,14 @@ def test_results_do_not_depend_on_how_steps_are_chunked(monkeypatch):
         monkeypatch.setattr(cohort, "CHUNK_SECONDS", seconds)
         reports.append([])
         states.append(
-            run([0], 2, bj.naive_rehearsal, batch_size=64, on_progress=reports[-1].append).state
+            run(
+                [0],
+                2,
+                bj.naive_rehearsal,
+                epochs=2,
+                batch_size=64,
+                callbacks=toys.hearing(reports[-1].append),
+            ).state
         )
     chex.assert_trees_all_equal(*states)
     assert [report.step for report in reports[0]] == list(range(1, 25))

@@ -23,7 +23,9 @@ from bcl_jax.training.job import make_job
 
 STREAM = bj.split_stream(toys.blobs(), 3)
 REPLAY = functools.partial(bj.er, memory_size=20)
-RECIPE = bj.Recipe(toys.SmallMLP, method=REPLAY, optimizer=optax.adam(0.05), batch_size=32)
+RECIPE = bj.Recipe(
+    toys.SmallMLP, method=REPLAY, optimizer=optax.adam(0.05), epochs=2, batch_size=32
+)
 
 
 class Watcher(bj.Callback):
@@ -71,7 +73,7 @@ def test_a_fit_that_fails_and_is_stopped_goes_on_to_the_same_end(fitted, tmp_pat
     ("changes", "stream", "message"),
     [
         ({"optimizer": optax.adam(0.05001)}, STREAM, "another computation"),
-        ({"normalize": False}, STREAM, "another computation"),
+        ({"normalize": False}, STREAM, "data.normalize_by: 'first_task' there"),
         ({"epochs": 3}, STREAM, "train.epochs: 2 there, 3 here"),
         ({"method": functools.partial(bj.er, memory_size=9)}, STREAM, "20 there, 9 here"),
         ({}, bj.split_stream(toys.blobs(), 3, order_seed=0), "on other data"),
@@ -93,15 +95,32 @@ def test_an_upgrade_or_a_move_does_not_strand_a_workdir(fitted, tmp_path, monkey
 
 
 @pytest.mark.parametrize("sample", ["format_2", "format_3"])
-def test_a_saved_workdir_goes_on_as_if_never_stopped(sample, tmp_path, caplog):
-    from scripts.make_format_samples import fit_sample
-
+def test_a_saved_workdir_goes_on_as_if_never_stopped(sample, tmp_path, caplog, monkeypatch):
+    # The samples' first steps in the second task were taken under one count for all heads.
+    monkeypatch.setattr("bcl_jax.training.recipe.with_late_counts", lambda _, own, *rest: own)
+    x = np.arange(16) / 8
+    tasks = [bj.Dataset(*[(x, slope * x)] * 2, regression=True) for slope in (1, -1)]
+    model = functools.partial(bj.MLP, width=8, depth=1)
+    recipe = bj.Recipe(model, scenario="task", method=functools.partial(bj.er, memory_size=8))
+    recipe = dataclasses.replace(recipe, steps=10, trainable="head")
     saved = shutil.copytree(Path(toys.__file__).with_name(sample) / "fit", tmp_path / "fit")
     watcher = Watcher()
     watcher.on_epoch_end = lambda event: None
-    resumed = fit_sample(workdir=saved, callbacks=[watcher])
+    with pytest.raises(bj.UserError, match=r"(?s)data\.robust: False there.*default_optimizer"):
+        recipe.fit(tasks, workdir=saved)
+    recipe = dataclasses.replace(
+        recipe,
+        method=functools.partial(recipe.method, every_epoch=True),
+        optimizer=optax.adam(0.001),
+        epochs=2,
+        batch_size=128,
+        robust=False,
+        scale_targets=False,
+        normalize_by="all_tasks" if sample == "format_2" else "first_task",
+    )
+    resumed = recipe.fit(tasks, workdir=saved, callbacks=[watcher])
     assert watcher.tasks == [1]
-    chex.assert_trees_all_close(resumed.state, fit_sample().state, atol=1e-5)
+    chex.assert_trees_all_close(resumed.state, recipe.fit(tasks).state, atol=1e-5)
     assert not [record for record in caplog.get_records("call") if record.name == "absl"]
 
 

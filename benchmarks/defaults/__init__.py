@@ -1,0 +1,1 @@
+"""What the defaults score on five streams, with nothing tuned."""
