@@ -11,6 +11,8 @@ from bcl_jax.data.inputs import WHITE, check_channels_last
 from bcl_jax.data.mapped import pieces
 
 _SAMPLE_ENTRIES = 2**24
+_UNLIKE_PEAKS = 20
+"""The ratio of two columns' largest values beyond which they are no image's."""
 _DECILES_APART = 2.563
 """The distance between a normal distribution's first and last deciles, in standard deviations."""
 
@@ -23,11 +25,15 @@ def has_columns(x: np.ndarray, named: bool) -> bool:
     """Whether the last axis of `x` holds columns that may each have their own unit.
 
     Vectors of floats do, and any with `named` columns. So do windows `[time, columns]`, which
-    differ from grey images in being neither square nor made of pixels' values.
+    differ from grey images in not being made of pixels' values and, if they are square, in the
+    unlike sizes of their columns.
     """
     if x.dtype != np.float32 or x.ndim != 3:
         return x.ndim == 2 and (named or x.dtype == np.float32)
-    return x.shape[1] != x.shape[2] and not all(map(_are_pixels, pieces(x)))
+    if all(map(_are_pixels, pieces(x))):
+        return False
+    peaks = np.max([np.abs(piece).max(axis=(0, 1)) for piece in pieces(x)], axis=0)
+    return x.shape[1] != x.shape[2] or bool(peaks.max() > _UNLIKE_PEAKS * peaks[peaks > 0].min())
 
 
 def _channels(x: np.ndarray) -> int:

@@ -272,6 +272,25 @@ def _warn_of_unlike_tasks(first: np.ndarray, whole: np.ndarray) -> None:
         )
 
 
+def warn_of_unscaled_columns(stream: Stream, std: ArrayLike) -> None:
+    """Names a column that the first task could not scale, if its units turn out far from 1.
+
+    A scale from a later task would let the future change earlier scores.
+    """
+    inputs, tasks = stream._parts["training"]
+    unscaled = np.flatnonzero(np.asarray(std) == 1)
+    for task in tasks if len(unscaled) else ():
+        spreads = robust_moments(take_rows(inputs, task.rows))[1][unscaled]
+        if (gaps := np.abs(np.log10(spreads))).max() > 2:
+            warnings.warn(
+                f"The input column at index {unscaled[gaps.argmax()]} has no scale, since it was "
+                f"constant in the first task. Later it varies by {spreads[gaps.argmax()]:.2g}, and "
+                "may not be learned. Give it in units in which it varies by about 1.",
+                stacklevel=1,
+            )
+            return
+
+
 def with_target_scales(stream: Stream, one_head: bool, scale: bool) -> Stream:
     """Standardises each regression head's targets by its first task, if `scale` is set."""
     scales = list(stream.past.target_scales)
@@ -570,6 +589,8 @@ def as_tasks(tasks: Iterable[Any], **options: Any) -> tuple[Dataset, ...]:
         raise UserError(
             "Two pairs may be one task's training and test examples. Give a list of tasks."
         )
+    if isinstance(tasks, tuple) and len(tasks) == 2 and getattr(tasks[1], "ndim", None) == 1:
+        raise UserError("Give a list of tasks, such as [(x, y)] for one.")
     datasets = []
     for number, task in enumerate(tasks, 1):
         check_count("The number of tasks", number, 1, MAX_TASKS)

@@ -42,10 +42,12 @@ def _sharded(x: jax.Array) -> jax.Array:
 
 
 def _compressed(z: Any, xp: ModuleType) -> Any:
-    """z within ±c, and ±(c + log(1 + |z| − c)) beyond. `xp` is NumPy or `jax.numpy`."""
-    # Linear for so far, since a regression must follow a drift of several deviations.
+    """z within ±c, and ±(c + log(1 + e) + 20e/(40 + e)) at e beyond. `xp` is NumPy or JAX's."""
     inner = xp.clip(z, -LINEAR_RANGE, LINEAR_RANGE)
-    return inner + xp.sign(z) * xp.log1p(xp.abs(z - inner))
+    excess = xp.abs(z - inner)
+    # Later tasks may lie tens of deviations out, where a logarithm alone would merge their classes.
+    # The last term keeps them apart, and is bounded, so that wild values do not drown the rest.
+    return inner + xp.sign(z) * (xp.log1p(excess) + 20 * (1 - 40 / (40 + excess)))
 
 
 def _is_range(bounds: object) -> bool:
@@ -96,8 +98,8 @@ class Problem:
         bounds: `(low, high)`, the valid range of stored inputs, such as (0, 255). Player 1 then
             keeps them inside it.
         tokens: whether the inputs are token ids, which reach the network as they are.
-        compress: lets normalised inputs grow only as a logarithm beyond ±6, which tames those that
-            are hundreds of deviations away.
+        compress: lets normalised inputs grow ever more slowly beyond ±6, so that 30 becomes 17 and
+            a million 40.
 
     Examples:
         `Recipe.problem` makes one from a stream. Written out, that is:

@@ -22,6 +22,7 @@ from bcl_jax.data.streams import (
     fitted,
     room_for,
     task_by_task,
+    warn_of_unscaled_columns,
     with_target_scales,
 )
 from bcl_jax.learning.learner import Learner
@@ -236,6 +237,8 @@ def make_job(
     stream = with_target_scales(stream, problem.scenario.kind == "domain", scale_targets)
     if stream.nbytes > accelerator_bytes() / 2:
         stream = task_by_task(stream)
+    if problem.compress:
+        warn_of_unscaled_columns(stream, problem.std)
     if problem.bounds is not None:
         check_value_range(stream, *problem.bounds)
     schedule = make_schedule(

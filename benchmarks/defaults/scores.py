@@ -11,7 +11,7 @@ from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.rounding import mean_text
 from benchmarks.defaults.streams import CASES, Case
 
-TEST_SEEDS, VALIDATION_SEEDS = (1000, 1001, 1002), (100,)
+TEST_SEEDS, VALIDATION_SEEDS = (2000, 2001, 2002), (100,)
 OFF = ", player 1 off"
 Scores = Mapping[str, Mapping[str, Any]]
 """By stream and method, each seed's score matrix."""

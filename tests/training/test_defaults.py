@@ -9,6 +9,8 @@ import optax
 import pandas as pd
 import pytest
 import toys
+from sklearn.datasets import load_iris
+from sklearn.model_selection import train_test_split
 
 import bcl_jax as bj
 from bcl_jax.experiment.build import config_job
@@ -51,6 +53,43 @@ def test_a_column_that_starts_to_vary_does_not_drown_the_others(per_channel):
     assert trained.learn([task((2, 3), 1)]).evaluate(*task((2, 3), 1, seed=1)).accuracy > 0.95
 
 
+@pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus, bj.slda])
+def test_later_classes_far_outside_the_first_task_stay_apart(method):
+    # In the first species' units, the petals of the others are 19 and 28 deviations longer.
+    x, y = load_iris(return_X_y=True)
+    x, x_test, y, y_test = train_test_split(x, y, stratify=y, random_state=0)
+    trained = bj.Recipe(method=method).fit(bj.split_stream(bj.Dataset((x, y)), 3))
+    assert trained.evaluate(x_test, y_test).accuracy > 0.9
+
+
+def test_a_regression_follows_a_drift_of_many_deviations():
+    rng, periods = np.random.default_rng(0), []
+    for start, end in (0, 0.05), (0.05, 0.5), (0.5, 1):
+        x = np.column_stack([rng.uniform(start, end, 400), rng.normal(size=(400, 3))])
+        y = 100 * x[:, 0] + 5 * x[:, 1]
+        periods.append(bj.Dataset((x[:300], y[:300]), (x[300:], y[300:]), regression=True))
+    errors = bj.Recipe(scenario="domain").fit(periods).scores[-1]
+    assert errors.mean() < 0.03 * np.var([period.test.y for period in periods])
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_a_column_that_the_first_task_cannot_scale_is_named_if_its_units_are_far_from_1(unit):
+    recipe, (x, y) = bj.Recipe(method=bj.ncm), readings((2, 3))
+    x[:, 2] += y
+    trained = recipe.fit([readings(), (x, y)])
+    later = x * [1, 1, unit], y
+    for learn in (lambda: recipe.fit([readings(), later])), (lambda: trained.learn([later])):
+        with pytest.warns(UserWarning, match="index 2 has no scale"):
+            learn()
+
+
+@pytest.mark.parametrize("table", [np.asarray, pd.DataFrame])
+def test_a_pair_without_its_list_is_told_so(table):
+    x, y = readings()
+    with pytest.raises(bj.UserError, match=r"such as \[\(x, y\)\]"):
+        bj.Recipe().fit((table(x), y))
+
+
 @pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus])
 def test_player_1_leaves_a_label_that_lies_where_the_data_hardly_varies(method):
     def task(seed):
@@ -68,6 +107,7 @@ def test_player_1_leaves_a_label_that_lies_where_the_data_hardly_varies(method):
     [
         (np.random.default_rng(0).random((9, 6, 8)), False),
         (np.random.default_rng(0).normal(size=(9, 6, 6)), False),
+        (np.random.default_rng(0).normal(size=(9, 6, 6)) * [1, 1, 1, 1, 1, 1e3], True),
         (np.random.default_rng(0).normal(size=(9, 6, 8, 3)), False),
         (np.arange(54, dtype=np.uint8).reshape(9, 6), False),
         (pd.DataFrame(np.arange(54, dtype=np.uint8).reshape(9, 6), columns=list("abcdef")), True),
