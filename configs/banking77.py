@@ -26,7 +26,7 @@ WITHOUT_GRADIENTS: dict[str, object] = {"curves.every": 0}
 METHODS: dict[str, dict[str, object]] = {
     **dict.fromkeys(("ncm", "slda", "ranpac"), WITHOUT_GRADIENTS),
     # Chosen on validation data by benchmarks/plus/pretrained.py.
-    "bcl_plus": {"method.relative_radius": 0.1},
+    "bcl_plus": {"method.relative_radius": 0.4},
     "derpp": {"method.alpha": 1.5},
 }
 
