@@ -32,8 +32,10 @@ def has_columns(x: np.ndarray, named: bool) -> bool:
         return x.ndim == 2 and (named or x.dtype == np.float32)
     if all(map(_are_pixels, pieces(x))):
         return False
+    if x.shape[1] != x.shape[2]:
+        return True
     peaks = np.max([np.abs(piece).max(axis=(0, 1)) for piece in pieces(x)], axis=0)
-    return x.shape[1] != x.shape[2] or bool(peaks.max() > _UNLIKE_PEAKS * peaks[peaks > 0].min())
+    return bool(peaks.max() > _UNLIKE_PEAKS * peaks[peaks > 0].min())
 
 
 def _channels(x: np.ndarray) -> int:

@@ -158,11 +158,9 @@ class Stream:
 
     @functools.cached_property
     def _moments(self) -> Callable[[bool, bool], tuple[np.ndarray, np.ndarray]]:
-        inputs, tasks = self._parts["training"]
+        part = self._parts["training"]
         return functools.cache(
-            lambda per_channel, first: moments(
-                take_rows(inputs, tasks[0].rows) if first else inputs, per_channel
-            )
+            lambda per_channel, first: moments(_scaling_inputs(part, first), per_channel)
         )
 
     @functools.cached_property
@@ -241,6 +239,11 @@ def by_first_task(stream: Stream, by: str) -> bool:
     return by == "first_task" and len(tasks[0].rows) < len(inputs)
 
 
+def _scaling_inputs(training: Part, first_task: bool) -> np.ndarray:
+    """The inputs that set the scale: those of the first task, or of all."""
+    return take_rows(training.inputs, training.tasks[0].rows) if first_task else training.inputs
+
+
 def normalization(
     stream: Stream, normalize: bool, per_channel: bool | None, by: str, robust: bool
 ) -> tuple[ArrayLike, ArrayLike, bool]:
@@ -251,13 +254,13 @@ def normalization(
         return *pixel_moments(encoder), False
     if not normalize:
         return 0.0, WHITE if stream.example.dtype == np.uint8 else 1.0, False
-    inputs, tasks = stream._parts["training"]
-    if robust and per_channel in (None, True) and inputs.ndim <= 3:
-        x = take_rows(inputs, tasks[0].rows) if by_first_task(stream, by) else inputs
+    training, first_task = stream._parts["training"], by_first_task(stream, by)
+    if robust and per_channel in (None, True) and training.inputs.ndim <= 3:
+        x = _scaling_inputs(training, first_task)
         if has_columns(x, named=bool(per_channel or any(own.inputs for own in stream.columns))):
             return *robust_moments(x), True
     mean, std = stream.moments(per_channel=bool(per_channel), by=by)
-    if stream.kind == "given" and by_first_task(stream, by):
+    if stream.kind == "given" and first_task:
         _warn_of_unlike_tasks(std, stream.moments(per_channel=bool(per_channel), by="all_tasks")[1])
     return mean, std, False
 
