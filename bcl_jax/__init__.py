@@ -6,7 +6,6 @@ The names below are the public API. The modules that define them may move.
 from bcl_jax.cli.commands import VERSION as __version__
 from bcl_jax.cli.progress import ProgressBar
 from bcl_jax.common.errors import Stopped, StorageError, UserError
-from bcl_jax.common.results import read_results
 from bcl_jax.data.dataset import Dataset, Split
 from bcl_jax.data.encoders import Encoder
 from bcl_jax.data.labels import Head
@@ -65,6 +64,7 @@ from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Weights
 from bcl_jax.report.balance import write_balance
 from bcl_jax.report.writing import write_report
+from bcl_jax.store.results import read_results
 from bcl_jax.training.callbacks import Callback, Checkpoints, Curves, Event, Progress, TensorBoard
 from bcl_jax.training.metrics import (
     anytime_accuracy,

@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "bcl_jax"
-LAYERS = "common game data models learning methods training report experiment cli".split()  # noqa: SIM905
+LAYERS = "common game data sources models learning methods store training report experiment cli"
+LAYERS = LAYERS.split()
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_above_it(layer):
     above = LAYERS[: LAYERS.index(layer) + 1]
-    allowed = {"common", "game", "report"} if layer == "report" else set(above)
+    allowed = {"common", "game", "store", "report"} if layer == "report" else set(above)
     paths = list(PACKAGE.glob(f"{layer}/**/*.py"))
     assert paths
     for path in paths:

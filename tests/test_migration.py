@@ -10,10 +10,10 @@ import pytest
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.common.migrate import MIXED
-from bcl_jax.common.results import REVISION
 from bcl_jax.experiment.run import stored_config
 from bcl_jax.report import writing
+from bcl_jax.store.migrate import MIXED
+from bcl_jax.store.results import REVISION
 from scripts.make_format_samples import PROBES, RECIPES, task
 
 SAMPLES = Path(__file__).with_name("f89be74")

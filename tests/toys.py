@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import bcl_jax as bj
-from bcl_jax.training.checkpoints import find_series
+from bcl_jax.store.checkpoints import find_series
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from bcl_jax.cli.startup import (
 )
 from bcl_jax.common.errors import Stopped, StorageError, UserError
 from bcl_jax.common.files import user_path
-from bcl_jax.common.results import FILENAME
+from bcl_jax.common.hosts import is_leader
 from bcl_jax.data import sources
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.config import load_config
@@ -39,7 +39,7 @@ from bcl_jax.report.error_bars import ERRORS
 from bcl_jax.report.summary import summary, title
 from bcl_jax.report.terminal import paragraph, table_text
 from bcl_jax.report.writing import COLUMNS, make_report
-from bcl_jax.training.hosts import is_leader
+from bcl_jax.store.results import FILENAME
 
 VERSION = importlib.metadata.version("bcl-jax")
 FAILED, MISTAKE, STOPPED, INTERRUPTED = 1, 2, 75, 130

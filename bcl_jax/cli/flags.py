@@ -6,9 +6,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.experiment.config import METHOD, MODEL, flatten, holder, key_type, update
+from bcl_jax.experiment.config import MODEL, flatten, holder, key_type, update
 from bcl_jax.experiment.sweep import can_sweep
 from bcl_jax.experiment.values import parse, split_list
+from bcl_jax.store.keys import METHOD
 
 FLAG = "--config."
 

@@ -7,10 +7,10 @@ import numpy as np
 import rich.progress
 from rich.console import Console
 
+from bcl_jax.common.hosts import is_leader
 from bcl_jax.training.callbacks import Callback, Event
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.forecast import Forecast
-from bcl_jax.training.hosts import is_leader
 
 LINE_SECONDS = 30.0
 

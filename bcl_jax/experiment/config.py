@@ -13,7 +13,6 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict, config_dict
 
 from bcl_jax.common.errors import UserError, check_choice, unknown
-from bcl_jax.common.results import METHOD
 from bcl_jax.data.dataset import TEST_FRACTION
 from bcl_jax.experiment.registry import (
     MODELS,
@@ -28,6 +27,7 @@ from bcl_jax.experiment.values import typed
 from bcl_jax.learning.optimizers import WARMUP
 from bcl_jax.methods.settings import Setting
 from bcl_jax.methods.table import METHODS
+from bcl_jax.store.keys import METHOD
 
 MODEL, RADIUS, RELATIVE_RADIUS = "model.name", "method.radius", "method.relative_radius"
 _OPTIONAL = "epochs", "per_channel"

@@ -10,15 +10,10 @@ from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import digest, slug
-from bcl_jax.common.results import FILENAME, Results, from_python, read_results
-from bcl_jax.experiment.config import (
-    METHOD,
-    MODEL,
-    checked,
-    default_config,
-    flatten,
-)
+from bcl_jax.experiment.config import MODEL, checked, default_config, flatten
 from bcl_jax.experiment.registry import is_reference
+from bcl_jax.store.keys import METHOD
+from bcl_jax.store.results import FILENAME, Results, from_python, read_results
 from bcl_jax.training.workdir import REMEDY, check_same, stored_results
 
 # These say which runs to make, how many at once and what to keep of them. They change no result.

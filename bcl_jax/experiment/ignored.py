@@ -2,11 +2,12 @@
 
 from collections.abc import Container, Sequence
 
-from bcl_jax.experiment.config import METHOD, MODEL, Settings, default_config, flatten
+from bcl_jax.experiment.config import MODEL, Settings, default_config, flatten
 from bcl_jax.experiment.registry import model_settings
 from bcl_jax.game.saddle import LOOKAHEAD_RATE
 from bcl_jax.methods.table import METHODS
 from bcl_jax.models.network import mode_arguments
+from bcl_jax.store.keys import METHOD
 
 # Shipped configs set these for all their variants, so only a sweep of them is a mistake.
 _IF_SWEPT = "train.epochs", "optimizer.head_start", "data.bounds", "method.momentum"

@@ -11,20 +11,20 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import user_path
-from bcl_jax.common.results import Results, RunRecord
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import shuffled
 from bcl_jax.experiment.build import config_job, load_data
-from bcl_jax.experiment.config import METHOD, checked, update
+from bcl_jax.experiment.config import checked, update
 from bcl_jax.experiment.identity import read_config_results
 from bcl_jax.experiment.sweep import is_traced
 from bcl_jax.game.balance import Balance, check_balance
 from bcl_jax.learning.learner import Clock
 from bcl_jax.report.names import settings_text
-from bcl_jax.training.checkpoints import find_series
-from bcl_jax.training.job import RunSpec
-from bcl_jax.training.snapshots import restored
+from bcl_jax.store.checkpoints import find_series
+from bcl_jax.store.keys import METHOD
+from bcl_jax.store.results import Results, RunRecord
+from bcl_jax.store.snapshots import RunSpec, restored
 from bcl_jax.training.trained import Trained, trained_run
 from bcl_jax.training.workdir import CHECKPOINTS, checkpoint_folder
 

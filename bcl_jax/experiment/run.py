@@ -13,15 +13,7 @@ from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count, check_range
 from bcl_jax.common.files import user_path
-from bcl_jax.common.results import (
-    METHOD,
-    Choice,
-    Results,
-    RunRecord,
-    contest,
-    empty_results,
-    winners,
-)
+from bcl_jax.common.hosts import all_agree, is_leader, largest, on_leader
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment.build import Data, config_job, load_data, seed_groups
@@ -35,6 +27,9 @@ from bcl_jax.experiment.registry import file_hashes
 from bcl_jax.experiment.sweep import Group, method_configs, sweep_groups, sweep_values
 from bcl_jax.report.plotting import load_in_background
 from bcl_jax.report.writing import write_main_figures
+from bcl_jax.store.keys import METHOD
+from bcl_jax.store.results import Choice, Results, RunRecord, contest, empty_results, winners
+from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.training.callbacks import (
     Callback,
     Event,
@@ -43,8 +38,7 @@ from bcl_jax.training.callbacks import (
     sampling_of,
 )
 from bcl_jax.training.forecast import Backlog, survey
-from bcl_jax.training.hosts import all_agree, is_leader, largest, on_leader
-from bcl_jax.training.job import Job, RunSpec, Stage, group_records
+from bcl_jax.training.job import Job, Stage, group_records
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.memory_estimate import check_state_fits
 from bcl_jax.training.workdir import Workdir, open_workdir

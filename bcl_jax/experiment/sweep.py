@@ -9,18 +9,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.experiment.config import (
-    METHOD,
-    RADIUS,
-    checked,
-    flatten,
-    for_method,
-    holder,
-    update,
-)
+from bcl_jax.experiment.config import RADIUS, checked, flatten, for_method, holder, update
 from bcl_jax.experiment.ignored import ignored_keys
 from bcl_jax.experiment.values import swept
-from bcl_jax.training.job import MAX_RUNS, RunSpec, combinations, run_specs
+from bcl_jax.store.keys import METHOD
+from bcl_jax.store.snapshots import RunSpec
+from bcl_jax.training.job import MAX_RUNS, combinations, run_specs
 
 MAX_GROUPS = 1000
 _SWEEPABLE = (

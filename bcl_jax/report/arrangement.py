@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from bcl_jax.common.errors import UserError, check_choice
-from bcl_jax.common.results import grouped
 from bcl_jax.report.comparisons import Column, Comparison, Entry
 from bcl_jax.report.names import qualified
+from bcl_jax.store.results import grouped
 
 
 def _row_names(comparisons: Sequence[Comparison]) -> set[str]:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.common.results import grouped
 from bcl_jax.report import names
 from bcl_jax.report.folders import Run
 from bcl_jax.report.names import settings_text
+from bcl_jax.store.results import grouped
 
 _SCENARIO_KEYS = {"task": "ITL", "domain": "IDL", "class": "ICL"}
 # The settings that make a table, a column in it, and a row. The hash stands for the data's place.

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from rich.cells import cell_len
 
-from bcl_jax.common.confusion import Confusion, read_confusion
 from bcl_jax.report.comparisons import Entry
 from bcl_jax.report.markup import Picture, one_line
 from bcl_jax.report.panels import Panel
 from bcl_jax.report.plotting import Axes, Figure, count_tasks
+from bcl_jax.store.confusion import Confusion, read_confusion
 
 MAX_CELLS = 100
 """About the most cells along a side. Beyond it, neighbouring classes share one."""

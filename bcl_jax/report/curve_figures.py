@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bcl_jax.common.curves import Curve, read_images
 from bcl_jax.report.comparisons import Entry
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.panels import Panel
@@ -19,6 +18,7 @@ from bcl_jax.report.plotting import (
     task_lines,
     wrapped,
 )
+from bcl_jax.store.curves import Curve, read_images
 
 TERMS = {
     "H": "H",

@@ -11,10 +11,10 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 
 from bcl_jax.common.buckets import in_bucket
-from bcl_jax.common.curves import Curve, RunKey, read_curves, run_key, unreadable
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import children, user_path
-from bcl_jax.common.results import (
+from bcl_jax.store.curves import Curve, RunKey, read_curves, run_key, unreadable
+from bcl_jax.store.results import (
     FILENAME,
     Choice,
     Results,

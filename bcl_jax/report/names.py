@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bcl_jax.common.migrate import MIXED
+from bcl_jax.store.migrate import MIXED
 
 METHODS = {
     # The order gives each its colour, so the first twelve are those that are compared most.

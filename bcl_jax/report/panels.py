@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from bcl_jax.common.results import grouped
 from bcl_jax.report import names, plotting
 from bcl_jax.report.comparisons import Column, Comparison, Entry, scoring_note
 from bcl_jax.report.error_bars import ERRORS, SHORT_ERRORS
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.plotting import Figure
+from bcl_jax.store.results import grouped
 
 _FIRST_DARK = plotting.COLORS.index("#000000")
 

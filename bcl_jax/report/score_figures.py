@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from bcl_jax.common.results import grouped
 from bcl_jax.report import names
 from bcl_jax.report.error_bars import mean_and_error
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.panels import Panel
 from bcl_jax.report.plotting import Figure, band, count_tasks, wrapped
 from bcl_jax.report.rounding import rounded
+from bcl_jax.store.results import grouped
 
 
 def over_tasks(panel: Panel) -> Picture:

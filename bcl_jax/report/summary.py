@@ -6,7 +6,6 @@ from typing import Any
 from rich.console import Group
 from rich.text import Text
 
-from bcl_jax.common.results import Results, RunRecord, by_overrides, candidates, is_validated
 from bcl_jax.report import names
 from bcl_jax.report.folders import rules
 from bcl_jax.report.markup import Cell, Heading, Table
@@ -14,6 +13,7 @@ from bcl_jax.report.measures import METRICS
 from bcl_jax.report.names import settings_text
 from bcl_jax.report.rounding import ABSENT, mean_text
 from bcl_jax.report.terminal import paragraph, table_text
+from bcl_jax.store.results import Results, RunRecord, by_overrides, candidates, is_validated
 
 END_TASKS = 10
 """How many tasks of a long stream are shown from each end."""

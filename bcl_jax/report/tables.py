@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from bcl_jax.common.results import grouped
 from bcl_jax.report import measures, names
 from bcl_jax.report.arrangement import Arrangement
 from bcl_jax.report.comparisons import Column, Comparison, Entry, scoring_note
@@ -14,6 +13,7 @@ from bcl_jax.report.folders import NO_WINNER, UNFINISHED
 from bcl_jax.report.markup import Cell, Heading, Table
 from bcl_jax.report.measures import COSTS, METRICS
 from bcl_jax.report.rounding import ABSENT, bytes_text, rounded
+from bcl_jax.store.results import grouped
 
 _FURTHER = ("pooled", "average_incremental", "anytime", "forgetting", "backward_transfer")
 _SIDE_BY_SIDE = 6

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bcl_jax.common import curves
 from bcl_jax.common.buckets import in_bucket
 from bcl_jax.common.errors import Stopped, UserError, check_choice, check_count, check_range
 from bcl_jax.common.files import append_bytes, digest, slug, write_bytes
+from bcl_jax.common.hosts import largest
 from bcl_jax.learning.learner import State
 from bcl_jax.models.network import Weights
+from bcl_jax.store import curves
 from bcl_jax.training.cohort import Cohort, Sampling
 from bcl_jax.training.forecast import Backlog
-from bcl_jax.training.hosts import largest
 from bcl_jax.training.job import Stage
 from bcl_jax.training.saving import Saver
 from bcl_jax.training.workdir import Workdir

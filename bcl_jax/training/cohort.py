@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bcl_jax.common.migrate import MIXED
-from bcl_jax.common.results import REVISION
+from bcl_jax.common.hosts import largest
 from bcl_jax.data.streams import sampled_task, tested_tasks
 from bcl_jax.learning.learner import Info, State
+from bcl_jax.store.migrate import MIXED
+from bcl_jax.store.results import REVISION
+from bcl_jax.store.snapshots import Point, RunSpec, Scores, Snapshot, from_leaves, named_leaves
 from bcl_jax.training import programs
 from bcl_jax.training.compiling import shapes
 from bcl_jax.training.devices import Call, Devices
-from bcl_jax.training.hosts import largest
-from bcl_jax.training.job import Job, RunSpec
+from bcl_jax.training.job import Job
 from bcl_jax.training.memory_estimate import measure_footprint
-from bcl_jax.training.snapshots import Point, Scores, Snapshot, from_leaves, named_leaves
 
 CHUNK_SECONDS = 2.0
 _EVALUATE, _FORECAST = "evaluate_seconds", "forecast_seconds"

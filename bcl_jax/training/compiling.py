@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from bcl_jax.common.convolutions import with_fast_convolutions
 from bcl_jax.common.pytrees import PyTree
+from bcl_jax.models.cpu_convolutions import with_fast_convolutions
 
 _COMPILERS = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="bcl_jax_compiler")
 

@@ -22,13 +22,13 @@ from jax.extend.core import Literal
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import digest
-from bcl_jax.common.results import Results, empty_results, from_python
+from bcl_jax.common.hosts import all_agree
 from bcl_jax.data.streams import fingerprint, validation_fraction
 from bcl_jax.data.tasks import Task
 from bcl_jax.learning.learner import Clock
-from bcl_jax.training.hosts import all_agree
+from bcl_jax.store.results import Results, empty_results, from_python
+from bcl_jax.store.snapshots import named_leaves
 from bcl_jax.training.job import Job, dotted
-from bcl_jax.training.snapshots import named_leaves
 from bcl_jax.training.workdir import REMEDY, Workdir, check_same, environment, open_workdir
 
 _log = logging.getLogger(__name__)

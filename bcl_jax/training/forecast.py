@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bcl_jax.common.hosts import largest
+from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.training.cohort import Cohort, Sampling
-from bcl_jax.training.hosts import largest
-from bcl_jax.training.job import Job, RunSpec
+from bcl_jax.training.job import Job
 from bcl_jax.training.memory_estimate import plan_cohorts
 
 TIMING_SHARE = 0.002

@@ -28,8 +28,8 @@ from bcl_jax.learning.scenario import (
     with_spare,
 )
 from bcl_jax.models.network import Model
+from bcl_jax.store.snapshots import named_leaves, with_leaves
 from bcl_jax.training.compiling import compile_hoisted
-from bcl_jax.training.snapshots import named_leaves, with_leaves
 
 LEAST_ROOM = 16
 """The fewest tasks, and the fewest classes, that a learner grows to."""

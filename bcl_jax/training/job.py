@@ -12,7 +12,6 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.common.pytrees import PyTree
-from bcl_jax.common.results import RunRecord
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.streams import (
     Stream,
@@ -26,6 +25,8 @@ from bcl_jax.data.streams import (
     with_target_scales,
 )
 from bcl_jax.learning.learner import Learner
+from bcl_jax.store.results import RunRecord
+from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.training.growth import Factory
 from bcl_jax.training.memory_limits import accelerator_bytes
 
@@ -91,16 +92,6 @@ def make_schedule(
     return Schedule(
         arguments, int(batch_size), epoch_sizes, epoch_steps, task_steps, shuffle, capacity, starts
     )
-
-
-class RunSpec(NamedTuple):
-    """A run is a function of its seed and its real-valued settings."""
-
-    seed: int
-    settings: Mapping[str, float]
-
-    def __hash__(self) -> int:
-        return hash((self.seed, frozenset(self.settings.items())))
 
 
 def combinations(values: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from bcl_jax.common.errors import Stopped, UserError
-from bcl_jax.common.migrate import ANY_CALLBACK
+from bcl_jax.store.migrate import ANY_CALLBACK
+from bcl_jax.store.snapshots import RunSpec, Snapshot
 from bcl_jax.training.callbacks import Callback, Event, sampling_of, with_workdir_callbacks
 from bcl_jax.training.cohort import Cohort
 from bcl_jax.training.devices import Devices
 from bcl_jax.training.forecast import Backlog
-from bcl_jax.training.job import Job, RunSpec
+from bcl_jax.training.job import Job
 from bcl_jax.training.memory_estimate import plan_cohorts
-from bcl_jax.training.snapshots import Snapshot
 from bcl_jax.training.workdir import Workdir
 
 _log = logging.getLogger(__name__)

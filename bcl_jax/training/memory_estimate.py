@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 
 from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.hosts import largest
 from bcl_jax.common.pytrees import tree_bytes
 from bcl_jax.data.streams import resident_bytes
 from bcl_jax.training.devices import Devices, spread
-from bcl_jax.training.hosts import largest
 from bcl_jax.training.job import Job
 from bcl_jax.training.memory_limits import device_bytes, host_bytes
 from bcl_jax.training.preparation import prepare

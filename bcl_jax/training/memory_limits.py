@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import psutil
 
-from bcl_jax.training.hosts import largest, processes_on_host
+from bcl_jax.common.hosts import largest, processes_on_host
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 

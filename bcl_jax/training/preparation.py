@@ -4,9 +4,9 @@ import numpy as np
 
 from bcl_jax.data.streams import sampled_task
 from bcl_jax.learning.learner import check_same_diagnostics
+from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.training import programs
 from bcl_jax.training.devices import Call, Devices, Program
-from bcl_jax.training.job import RunSpec
 
 
 def first_call(devices: Devices) -> Call:

@@ -28,11 +28,11 @@ from bcl_jax.methods.table import METHODS, Method
 from bcl_jax.models.backbone import check_backbone
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Model, Weights, sized
+from bcl_jax.store.learner_file import read_learner
 from bcl_jax.training.callbacks import Callback, checked_callbacks
 from bcl_jax.training.description import plain_settings
 from bcl_jax.training.growth import Factory
 from bcl_jax.training.job import Grid, checked_grid, make_job
-from bcl_jax.training.learner_file import read_learner
 from bcl_jax.training.train import Outcome, train_job
 from bcl_jax.training.trained import Tasks, Trained, as_stream, from_saved
 

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from bcl_jax.common.confusion import Confusion
 from bcl_jax.common.files import plain_numbers
 from bcl_jax.common.pytrees import PyTree, tree_bytes
-from bcl_jax.common.results import RunRecord
 from bcl_jax.data.streams import tested_tasks
 from bcl_jax.learning.scenario import outputs_of
+from bcl_jax.store.confusion import Confusion
+from bcl_jax.store.results import RunRecord
+from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.training import metrics
 from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.job import Job, RunSpec
+from bcl_jax.training.job import Job
 
 
 def _bytes_outside_optax(node: PyTree, counted: bool = True) -> int:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 import jax
 
 from bcl_jax.common.errors import StorageError
-from bcl_jax.training.checkpoints import Series
+from bcl_jax.common.hosts import is_leader, largest
+from bcl_jax.store.checkpoints import Series
+from bcl_jax.store.snapshots import Snapshot
 from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.hosts import is_leader, largest
-from bcl_jax.training.snapshots import Snapshot
 from bcl_jax.training.workdir import Workdir
 
 _WRITER = concurrent.futures.ThreadPoolExecutor(1, "bcl_jax_writer")

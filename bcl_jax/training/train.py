@@ -15,12 +15,13 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import user_path
-from bcl_jax.common.results import is_unfinished, winners
 from bcl_jax.data.streams import Stream
 from bcl_jax.learning.learner import Learner, State
+from bcl_jax.store.results import is_unfinished, winners
+from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.training.callbacks import Callback, checked_callbacks
 from bcl_jax.training.description import open_python_workdir
-from bcl_jax.training.job import Job, RunSpec, make_job, run_specs
+from bcl_jax.training.job import Job, make_job, run_specs
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.memory_estimate import check_state_fits
 from bcl_jax.training.trained import Trained, as_stream, learned_scores, trained_run

@@ -33,15 +33,15 @@ from bcl_jax.learning.scenario import (
     outputs_of,
 )
 from bcl_jax.models.network import Weights
+from bcl_jax.store.learner_file import Saved, write_learner
+from bcl_jax.store.snapshots import RunSpec, Scores, Snapshot, as_one_run, of_run
 from bcl_jax.training import growth
 from bcl_jax.training.callbacks import Callback, Event, checked_callbacks
 from bcl_jax.training.compiling import compile_hoisted
 from bcl_jax.training.growth import Factory, Programs
-from bcl_jax.training.job import Job, RunSpec, make_job
-from bcl_jax.training.learner_file import Saved, write_learner
+from bcl_jax.training.job import Job, make_job
 from bcl_jax.training.loop import run_job
 from bcl_jax.training.programs import EVALUATION_BATCH
-from bcl_jax.training.snapshots import Scores, Snapshot, as_one_run, of_run
 
 Tasks = Stream | Iterable[Any]
 """A stream, or what `task_stream` takes."""

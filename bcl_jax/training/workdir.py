@@ -13,11 +13,14 @@ from typing import Any
 
 import jax
 
-from bcl_jax.common import curves, migrate
-from bcl_jax.common.confusion import Confusion, write_confusion
 from bcl_jax.common.errors import Stopped, UserError
 from bcl_jax.common.files import children, digest
-from bcl_jax.common.results import (
+from bcl_jax.common.hosts import largest, on_leader
+from bcl_jax.store import curves, migrate
+from bcl_jax.store.checkpoints import Series, find_series
+from bcl_jax.store.confusion import Confusion, write_confusion
+from bcl_jax.store.locks import Claim, locked
+from bcl_jax.store.results import (
     FILENAME,
     GroupTime,
     Results,
@@ -25,13 +28,10 @@ from bcl_jax.common.results import (
     read_results,
     write_results,
 )
-from bcl_jax.training.checkpoints import Series, find_series
+from bcl_jax.store.snapshots import RunSpec, Snapshot
 from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.hosts import largest, on_leader
-from bcl_jax.training.job import Job, RunSpec
-from bcl_jax.training.locks import Claim, locked
+from bcl_jax.training.job import Job
 from bcl_jax.training.records import confusions, run_records
-from bcl_jax.training.snapshots import Snapshot
 
 CHECKPOINTS = "checkpoints"
 REMEDY = "Choose another workdir; this one is left as it is."

@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from bcl_jax.cli.commands import exit_code, use_compilation_cache
+from bcl_jax.cli.commands import exit_code
+from bcl_jax.cli.startup import use_compilation_cache
 from bcl_jax.common.files import write_json
 from benchmarks.defaults.scores import TEST_SEEDS, VALIDATION_SEEDS, recipes, table
 from benchmarks.defaults.streams import CASES

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bcl_jax.cli.commands import exit_code, use_compilation_cache
+from bcl_jax.cli.commands import exit_code
+from bcl_jax.cli.startup import use_compilation_cache
 from benchmarks.plus import cells, fair, online, pretrained, search, targets
 
 STUDIES: dict[str, Any] = {"search": search, "targets": targets, "fair": fair, "online": online}

@@ -8,11 +8,11 @@ from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
 import bcl_jax
-from bcl_jax.common.results import Choice, Results, RunRecord
 from bcl_jax.experiment.config import Settings, update
 from bcl_jax.experiment.identity import final_results
 from bcl_jax.report.error_bars import Errors, mean_and_error
 from bcl_jax.report.rounding import rounded
+from bcl_jax.store.results import Choice, Results, RunRecord
 
 NOT_RUN = "not run"
 # Curves would add to the times. One run at a time gives the same digits for any number of seeds.

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
-from bcl_jax.common.results import Choice, Results
 from bcl_jax.experiment.config import Settings
 from bcl_jax.report.markup import markdown_grid
+from bcl_jax.store.results import Choice, Results
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import TRIAL
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bcl_jax.common.results import Results
 from bcl_jax.experiment.config import Settings
 from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.rounding import rounded
+from bcl_jax.store.results import Results
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import ASCENT, RADIUS, RATE, SMOOTHING, TEACHING, TRIAL
 from benchmarks.plus.tuning import Tuned, trials_table

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from bcl_jax.common.results import Results
 from bcl_jax.experiment.config import Settings
 from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.rounding import rounded
+from bcl_jax.store.results import Results
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import ASCENT, RATE, TEACHING, TRIAL
 from benchmarks.plus.tuning import Tuned, trials_table

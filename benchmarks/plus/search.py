@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from bcl_jax.common.results import Results
-from bcl_jax.experiment.config import METHOD
 from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.rounding import rounded
+from bcl_jax.store.keys import METHOD
+from bcl_jax.store.results import Results
 from benchmarks.plus import cells, sweeps
 
 

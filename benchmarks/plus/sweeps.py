@@ -12,7 +12,8 @@ from ml_collections import ConfigDict
 
 import bcl_jax
 from bcl_jax.common.errors import check_choice
-from bcl_jax.experiment.config import METHOD, Settings, update
+from bcl_jax.experiment.config import Settings, update
+from bcl_jax.store.keys import METHOD
 
 TRIAL = {"first_seed": 100, "validation.fraction": 0.1}
 

@@ -11,8 +11,9 @@ import optax
 
 import bcl_jax
 from bcl_jax.report.markup import markdown_grid
+from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.job import Job, RunSpec, make_job
+from bcl_jax.training.job import Job, make_job
 
 BATCH, STEPS, ROUNDS = 20, 15, 7
 

@@ -17,8 +17,8 @@ import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.common.files import children, remove, user_path
 from bcl_jax.report.plotting import replace_all
+from bcl_jax.store.checkpoints import Series, find_series
 from bcl_jax.training import workdir
-from bcl_jax.training.checkpoints import Series, find_series
 
 DRIVER = Path(toys.__file__).with_name("driver.py")
 FLAGS = """--config=pmnist_icl:er --config.stream.tasks=2 --config.model.width=16 --config.seeds=2

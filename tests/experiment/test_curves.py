@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.common import curves
 from bcl_jax.experiment.config import update
+from bcl_jax.store import curves
 
 SETTINGS = {
     "seeds": 2,

@@ -13,7 +13,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.training.checkpoints import find_series
+from bcl_jax.store.checkpoints import find_series
 
 DRIVER = Path(toys.__file__).with_name("driver.py")
 LAUNCHER = DRIVER.parents[1] / "launch/main.py"

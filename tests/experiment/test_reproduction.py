@@ -6,10 +6,10 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.common.results import write_results
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.reproduction import SOURCES, published_figures
+from bcl_jax.store.results import write_results
 
 ROOT = Path(__file__).parents[2]
 

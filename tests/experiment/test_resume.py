@@ -15,10 +15,9 @@ from bcl_jax import cli
 from bcl_jax.experiment.build import config_job
 from bcl_jax.experiment.config import update
 from bcl_jax.experiment.run import stored_config
+from bcl_jax.store.checkpoints import Series
+from bcl_jax.store.snapshots import RunSpec, named_leaves
 from bcl_jax.training import cohort
-from bcl_jax.training.checkpoints import Series
-from bcl_jax.training.job import RunSpec
-from bcl_jax.training.snapshots import named_leaves
 
 FORMAT_1 = Path(toys.__file__).with_name("format_1")
 LAYOUTS = json.loads((FORMAT_1 / "states.json").read_bytes())

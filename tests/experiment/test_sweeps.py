@@ -8,10 +8,10 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.cli.flags import apply_flags
-from bcl_jax.common.results import select, write_results
 from bcl_jax.experiment.config import flatten, update
 from bcl_jax.experiment.sweep import method_configs, sweep_groups
 from bcl_jax.report import writing
+from bcl_jax.store.results import select, write_results
 
 RATE = "optimizer.learning_rate"
 SMALL = "--config.model.width=8", "--config.stream.tasks=2", "--config.checkpoint.keep_final=false"

@@ -13,8 +13,8 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.methods.table import METHODS
+from bcl_jax.store.checkpoints import Series
 from bcl_jax.training import growth
-from bcl_jax.training.checkpoints import Series
 from bcl_jax.training.compiling import trace
 from bcl_jax.training.devices import Devices
 from bcl_jax.training.job import make_job, run_specs

@@ -8,7 +8,7 @@ import optax
 import toys
 
 import bcl_jax as bj
-from bcl_jax.training.snapshots import of_run
+from bcl_jax.store.snapshots import of_run
 
 X, Y = np.random.default_rng(0).normal(size=(28, 3)).astype(np.float32), np.arange(28) // 7
 STREAM, KEY = bj.split_stream((X, Y, X, Y), 2), jax.random.key(0)

@@ -8,7 +8,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.training.snapshots import of_run
+from bcl_jax.store.snapshots import of_run
 
 TOY, SGD = toys.Linear(), optax.sgd(1.0)
 

@@ -3,10 +3,10 @@ import csv
 import pytest
 
 import bcl_jax as bj
-from bcl_jax.common.results import FORMAT, REVISION, write_results
 from bcl_jax.experiment.config import update
 from bcl_jax.report import writing
 from bcl_jax.report.names import MNIST_SHA256
+from bcl_jax.store.results import FORMAT, REVISION, write_results
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 import bcl_jax as bj
-from bcl_jax.common.confusion import Confusion, write_confusion
 from bcl_jax.report import plotting
 from bcl_jax.report.confusion_figure import MAX_CELLS, matrix_of
+from bcl_jax.store.confusion import Confusion, write_confusion
 
 # Classes c and d came first, and all of their examples are taken for the last class, b.
 BIASED = Confusion(

@@ -15,7 +15,6 @@ from rich.console import Console
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.common.results import write_results
 from bcl_jax.experiment.config import flatten
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report import names, writing
@@ -23,6 +22,7 @@ from bcl_jax.report.comparisons import _ROW, _TABLE, compare
 from bcl_jax.report.folders import open_workdirs
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.summary import summary
+from bcl_jax.store.results import write_results
 
 NAME = "=1+1 <b>a_b</b> & 5% {$x$} \\input|é λ 中"
 RELEASED = Path(toys.__file__).with_name("format_1") / "workdir"

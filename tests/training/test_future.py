@@ -13,9 +13,9 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.methods.table import METHODS
+from bcl_jax.store.snapshots import named_leaves
 from bcl_jax.training.job import make_job, run_specs
 from bcl_jax.training.loop import run_job
-from bcl_jax.training.snapshots import named_leaves
 
 SMALL = {
     "memory_size": 24,

@@ -11,10 +11,11 @@ import toys
 from hypothesis import strategies as st
 
 import bcl_jax as bj
+from bcl_jax.store.checkpoints import Series
+from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.training import memory_estimate as footprint
-from bcl_jax.training.checkpoints import Series
 from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.job import RunSpec, make_job
+from bcl_jax.training.job import make_job
 
 STREAM = bj.permuted_stream(toys.blobs(), 2)
 PROBLEM = toys.problem_for(STREAM)

@@ -10,8 +10,8 @@ import pytest
 import toys
 
 import bcl_jax as bj
+from bcl_jax.store.checkpoints import Series
 from bcl_jax.training import cohort
-from bcl_jax.training.checkpoints import Series
 from bcl_jax.training.devices import Devices
 from bcl_jax.training.job import make_job
 from bcl_jax.training.preparation import prepare

@@ -13,7 +13,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.common.files import pack
-from bcl_jax.training import learner_file
+from bcl_jax.store import learner_file
 
 REHEARSAL = functools.partial(bj.naive_rehearsal, memory_size=30)
 RECIPE = bj.Recipe(toys.SmallMLP, method=REHEARSAL, optimizer=optax.adam(0.05), epochs=20)

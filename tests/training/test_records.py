@@ -8,7 +8,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.common.confusion import read_confusion
+from bcl_jax.store.confusion import read_confusion
 from bcl_jax.training.job import make_job
 from bcl_jax.training.records import stored_bytes
 

@@ -9,9 +9,8 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.training.checkpoints import Series
-from bcl_jax.training.job import RunSpec
-from bcl_jax.training.snapshots import Scores, Snapshot
+from bcl_jax.store.checkpoints import Series
+from bcl_jax.store.snapshots import RunSpec, Scores, Snapshot
 
 STREAM = bj.split_stream(toys.blobs(), 2)
 STATE = np.arange(5 * 5000, dtype=np.float32).reshape(5, -1)

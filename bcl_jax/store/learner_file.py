@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bcl_jax.common import migrate
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import pack, unpack, write_bytes
 from bcl_jax.data.columns import Columns, Source, source_of
@@ -20,7 +19,8 @@ from bcl_jax.data.streams import Past
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario, Spare, spare_of, with_spare
-from bcl_jax.training.snapshots import as_one_run, of_run, restored
+from bcl_jax.store import migrate
+from bcl_jax.store.snapshots import as_one_run, of_run, restored
 
 FORMAT = 3
 

@@ -10,16 +10,16 @@ from typing import Any, NotRequired, TypedDict, TypeVar, get_type_hints
 
 from flax.traverse_util import flatten_dict
 
-from bcl_jax.common import migrate
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import user_path, write_json
+from bcl_jax.store import migrate
+from bcl_jax.store.keys import METHOD, identity, role
 
 T = TypeVar("T")
 FORMAT = 2
 REVISION = 3
 """The training rules of today's runs. CHANGELOG.md says what each revision changed."""
 FILENAME = "results.json"
-METHOD = "method.name"
 
 
 class RunRecord(TypedDict):
@@ -171,18 +171,27 @@ def _check_fields(record: dict[str, Any], kind: Any) -> None:
             raise TypeError(f"its field {name!r} holds a {type(record[name]).__name__}")
 
 
-# These set the method or the benchmark, which are compared and not chosen.
-_APART = (METHOD, "scenario", "stream.")
+def run_identity(results: Results, run: RunRecord) -> dict[str, Any]:
+    """All that made a run's scores, but for its seed. A report pools runs that agree in it."""
+    config = results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
+    values = flatten_dict({key: config[key] for key in config if key != "sweep"}, sep=".")
+    values |= run["overrides"] | {"scoring": run["scoring"], "revision": run["revision"]}
+    values = identity(values) | {"data.sha256": results["data_sha256"][:12]}
+    values.pop("program.libraries", None)
+    files = {str(value).partition(":")[0] for key, value in values.items() if key != "data.source"}
+    return values | {
+        f"code.{name}": h for name, h in results["code_sha256"].items() if name in files
+    }
 
 
 def contest(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A point's method and benchmark. The points that share them compete for one winner."""
-    return {key: value for key, value in overrides.items() if key.startswith(_APART)}
+    return {key: value for key, value in overrides.items() if role(key).sweep == "compared"}
 
 
 def tuned(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A point's other settings, which validation data chooses."""
-    return {key: value for key, value in overrides.items() if not key.startswith(_APART)}
+    return {key: value for key, value in overrides.items() if role(key).sweep != "compared"}
 
 
 def by_contest(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:

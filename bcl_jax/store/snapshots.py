@@ -8,12 +8,22 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.pytrees import PyTree, by_path, leaf_difference
-from bcl_jax.common.results import REVISION
 from bcl_jax.data.streams import Stream
 from bcl_jax.learning.learner import State
+from bcl_jax.store.results import REVISION
 
 Point = dict[str, np.ndarray]
 """Of the training curves: "task", "step", "total_step", "scores" by task, and diagnostics."""
+
+
+class RunSpec(NamedTuple):
+    """A run is a function of its seed and its real-valued settings."""
+
+    seed: int
+    settings: Mapping[str, float]
+
+    def __hash__(self) -> int:
+        return hash((self.seed, frozenset(self.settings.items())))
 
 
 class Scores(NamedTuple):

@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from bcl_jax.common import migrate
 from bcl_jax.common.buckets import in_bucket, writing
 from bcl_jax.common.errors import StorageError, UserError
 from bcl_jax.common.files import (
@@ -27,9 +26,9 @@ from bcl_jax.common.files import (
     write_bytes,
     write_json,
 )
-from bcl_jax.training.hosts import is_leader, largest
-from bcl_jax.training.job import RunSpec
-from bcl_jax.training.snapshots import Point, Scores, Snapshot
+from bcl_jax.common.hosts import is_leader, largest
+from bcl_jax.store import migrate
+from bcl_jax.store.snapshots import Point, RunSpec, Scores, Snapshot
 
 FORMAT = 4
 INDEX = "runs.json"
@@ -88,7 +87,7 @@ class Series:
 
     def save(self, snapshot: Snapshot) -> None:
         """Adds the shard of the consecutive runs that `snapshot` holds. It waits for no other."""
-        from bcl_jax.training import array_store  # Orbax takes a second to import.
+        from bcl_jax.store import array_store
 
         runs = range(len(self.specs)) if snapshot.held is None else snapshot.held
         checkpoint = self._path((snapshot.task, snapshot.step))
@@ -203,7 +202,7 @@ def _tree(snapshot: Snapshot) -> dict[str, np.ndarray]:
 
 
 def _read_shard(shard: Path) -> dict[str, Any]:
-    from bcl_jax.training import array_store
+    from bcl_jax.store import array_store
 
     # A download that fails is no damage, so it comes before the `try`.
     with array_store.local_path(shard) as path:

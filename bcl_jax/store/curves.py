@@ -16,7 +16,7 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import append_bytes, csv_bytes, csv_cell, digest, write_bytes
-from bcl_jax.common.results import RunRecord
+from bcl_jax.store.results import RunRecord
 
 FILENAME = "curves.csv"
 COLUMNS = ("seed", "task", "step", "total_step", "metric", "tested_task", "value")

@@ -1,0 +1,1 @@
+"""All that is written to disk: results, curves, checkpoints, learners, and a run's identity."""
