@@ -4,7 +4,6 @@ The names below are the public API. The modules that define them may move.
 """
 
 from bcl_jax.cli.commands import VERSION as __version__
-from bcl_jax.cli.progress import ProgressBar
 from bcl_jax.common.errors import Stopped, StorageError, UserError
 from bcl_jax.data.dataset import Dataset, Split
 from bcl_jax.data.encoders import Encoder
@@ -65,7 +64,8 @@ from bcl_jax.models.network import Weights
 from bcl_jax.report.balance import write_balance
 from bcl_jax.report.writing import write_report
 from bcl_jax.store.results import read_results
-from bcl_jax.training.callbacks import Callback, Checkpoints, Curves, Event, Progress, TensorBoard
+from bcl_jax.training.builtin_callbacks import Checkpoints, Curves, ProgressBar, TensorBoard
+from bcl_jax.training.callbacks import Callback, Event, Progress
 from bcl_jax.training.metrics import (
     anytime_accuracy,
     average_accuracy,

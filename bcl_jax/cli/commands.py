@@ -13,7 +13,6 @@ from rich.table import Table
 
 from bcl_jax.cli.dry_run import preview
 from bcl_jax.cli.flags import apply_flags
-from bcl_jax.cli.progress import ProgressBar
 from bcl_jax.cli.startup import (
     collect_garbage_rarely,
     join_hosts,
@@ -26,10 +25,16 @@ from bcl_jax.common.hosts import is_leader
 from bcl_jax.data import sources
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.config import load_config
-from bcl_jax.experiment.identity import config_results, default_workdir
 from bcl_jax.experiment.load_run import check_run_balance
 from bcl_jax.experiment.reproduction import reproduction_table
-from bcl_jax.experiment.run import Experiment, fill_workdir, make_experiment, stored_config
+from bcl_jax.experiment.run import (
+    Experiment,
+    config_results,
+    default_workdir,
+    fill_workdir,
+    make_experiment,
+    stored_config,
+)
 from bcl_jax.experiment.sweep import sweep_values
 from bcl_jax.experiment.values import split_list
 from bcl_jax.methods.table import METHODS
@@ -40,6 +45,7 @@ from bcl_jax.report.summary import summary, title
 from bcl_jax.report.terminal import paragraph, table_text
 from bcl_jax.report.writing import COLUMNS, make_report
 from bcl_jax.store.results import FILENAME
+from bcl_jax.training.builtin_callbacks import ProgressBar
 
 VERSION = importlib.metadata.version("bcl-jax")
 FAILED, MISTAKE, STOPPED, INTERRUPTED = 1, 2, 75, 130

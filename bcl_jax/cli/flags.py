@@ -6,10 +6,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.experiment.config import MODEL, flatten, holder, key_type, update
-from bcl_jax.experiment.sweep import can_sweep
+from bcl_jax.experiment.config import config_values, key_type, update
+from bcl_jax.experiment.sweep import swept_key
 from bcl_jax.experiment.values import parse, split_list
-from bcl_jax.store.keys import METHOD
+from bcl_jax.store.keys import METHOD, MODEL, role
 
 FLAG = "--config."
 
@@ -32,7 +32,7 @@ def apply_flags(config: ConfigDict, flags: Sequence[str], sweeps: Sequence[str] 
             )
         if key.partition(".")[0] == "sweep":
             raise UserError("Write a sweep as --sweep key=a,b,c.")
-        if any(_swept_key(sweep) == key for sweep in sweeps):
+        if any(swept_key(sweep.partition("=")[0]) == key for sweep in sweeps):
             raise UserError(f"{key} is both set and swept. Drop one of the two.")
         spaced = not equals and words and not words[0].startswith("--")
         texts[key] = (True, words.pop(0)) if spaced else (False, text if equals else None)
@@ -40,12 +40,10 @@ def apply_flags(config: ConfigDict, flags: Sequence[str], sweeps: Sequence[str] 
         update(config, {MODEL: model})  # First, since it brings the other keys of its section.
     _apply_sweeps(config, sweeps)
     for key, (spaced, given) in texts.items():
-        methods = config.sweep.get(METHOD)
-        setting = key_type(holder(config, key, methods) if methods else config, key)
-        kind = setting.kind
-        if kind is bool and spaced:
+        setting = key_type(config, key, config.sweep.get(METHOD, ()))
+        if setting.kind is bool and spaced:
             raise UserError(f"Unexpected argument {given!r}. Write {FLAG}{key}={given}.")
-        if kind is not bool and given is None:
+        if setting.kind is not bool and given is None:
             raise UserError(f"{FLAG}{key} needs a value, as in {FLAG}{key}=VALUE.")
         _set(config, key, parse(key, setting, "True" if given is None else given))
 
@@ -53,27 +51,26 @@ def apply_flags(config: ConfigDict, flags: Sequence[str], sweeps: Sequence[str] 
 def _set(config: ConfigDict, key: str, value: Any) -> None:
     # Swept methods inherit the changes to a config. What makes no change there can still hold for
     # them all as a sweep of one value, which also replaces a sweep of this key in the config file.
-    unseen = METHOD in config.sweep and can_sweep(key) and flatten(config).get(key, value) == value
+    unseen = (
+        METHOD in config.sweep
+        and role(key).sweep
+        and config_values(config).get(key, value) == value
+    )
     if unseen or key in config.sweep:
         config.sweep[key] = [value]
     else:
         update(config, {key: value})
 
 
-def _swept_key(sweep: str) -> str:
-    key = sweep.partition("=")[0].strip().removeprefix("config.")
-    return METHOD if key == "method" else key
-
-
 def _apply_sweeps(config: ConfigDict, sweeps: Sequence[str]) -> None:
-    config.sweep = {_swept_key(key): values for key, values in config.sweep.items()}
+    config.sweep = {swept_key(key): values for key, values in config.sweep.items()}
     texts: dict[str, list[str]] = {}
     for sweep in sweeps:
         values = split_list(sweep.partition("=")[2])
         if not values:
             raise UserError(f"Write a sweep as --sweep key=a,b,c, not {sweep!r}.")
-        texts.setdefault(_swept_key(sweep), []).extend(values)
-    methods = texts.get(METHOD, config.sweep.get(METHOD, [config.method.name]))
+        texts.setdefault(swept_key(sweep.partition("=")[0]), []).extend(values)
+    methods = texts.get(METHOD, config.sweep.get(METHOD, ()))
     for key, values in texts.items():
-        setting = key_type(holder(config, key, methods), key)
+        setting = key_type(config, key, methods)
         config.sweep[key] = [parse(key, setting, text) for text in values]

@@ -1,1 +1,1 @@
-"""Config → checked plan → training → results. A ConfigDict goes no deeper than this package."""
+"""A config → a recipe and a stream → results. A ConfigDict goes no deeper than this package."""

@@ -1,14 +1,11 @@
-"""From a config to its stream, problem and learner, with every setting checked on the way."""
+"""From a config to its data, its stream and its `Recipe`, with every setting checked on the way."""
 
 import functools
 import inspect
-import re
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import chex
-from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
@@ -19,22 +16,20 @@ from bcl_jax.data.sources import completed, load_dataset, refuse_directory
 from bcl_jax.data.splitting import split_stream
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.transforms import crop_and_flip, random_crop
-from bcl_jax.experiment.config import flatten
 from bcl_jax.experiment.registry import (
     MODELS,
     OPTIMIZERS,
-    configured_learner,
     find_method,
     is_reference,
     look_up,
+    make_optimizer,
     resolve,
 )
-from bcl_jax.learning.learner import Learner, check_learner
-from bcl_jax.learning.problem import Problem
-from bcl_jax.models.network import Model, sized
-from bcl_jax.training.growth import Factory
-from bcl_jax.training.job import Grid, Job, make_job
-from bcl_jax.training.recipe import Recipe
+from bcl_jax.experiment.values import list_entries
+from bcl_jax.models.network import sized
+from bcl_jax.store.workdir import Group
+from bcl_jax.training.job import Job
+from bcl_jax.training.recipe import Recipe, recipe_job
 
 KINDS = ("split", "permuted", "rotated", "given")
 AUGMENTATIONS = {"none": None, "crop": random_crop, "crop_and_flip": crop_and_flip}
@@ -43,7 +38,7 @@ Data = tuple[Dataset, ...]
 
 
 def _encoder(config: ConfigDict) -> Encoder | None:
-    """It stops before its network if that is the model."""
+    """The config's encoder, which stops before its network if that network is the model."""
     data, trains = config.data, config.model.name == "backbone"
     if data.encoder is None and (trains or data.max_length is not None):
         key = "The model backbone" if trains else "data.max_length"
@@ -55,14 +50,14 @@ def _encoder(config: ConfigDict) -> Encoder | None:
 
 
 def load_data(config: ConfigDict) -> Data:
-    """An experiment is run for its scores, so data without a test split gets one."""
+    """The config's data. An experiment is run for its scores, so it always has a test split."""
     return tuple(dataset.with_test(config.data.test_fraction) for dataset in _read_data(config))
 
 
 def _read_data(config: ConfigDict) -> Data:
     source, given = config.data.source, config.stream.kind == "given"
     options = {key: config.data[key] for key in ("image_size", "test_fraction", "label")}
-    options |= {"inputs": _listed(config.data.inputs) or None, "encoder": _encoder(config)}
+    options |= {"inputs": list_entries(config.data.inputs) or None, "encoder": _encoder(config)}
     if not is_reference(source):
         if given:
             raise UserError("A given stream needs a data.source of tasks, as path.py:name.")
@@ -101,22 +96,6 @@ def _own_orders(config: ConfigDict) -> bool:
     return config.stream.kind == "split" and config.stream.randomize
 
 
-def _listed(text: str | None) -> list[str]:
-    """The words of a list, bare or as Python and NumPy print it.
-
-    >>> _listed("3,1"), _listed("[3 1]"), _listed("('a b', 'c')"), _listed("block_[12]*")
-    (['3', '1'], ['3', '1'], ['a b', 'c'], ['block_[12]*'])
-    """
-    text = re.sub(r"\bnp\.\w+\((.*?)\)(?=[],)]|$)", r"\1", (text or "").strip())
-    # The outer brackets must be one pair, which those of the patterns "[ab]*,c[12]" are not.
-    if re.fullmatch(r"\[([^][]|\[[^][]*])*]|\(([^()]|\([^()]*\))*\)", text):
-        text = text[1:-1]
-    quoted = r"""(?<![^\s,])(?:'([^']*)'|"([^"]*)")(?![^\s,])"""
-    # Spaces serve as commas do, since a sweep is cut at those.
-    bare = r"([^\s,][^,]*)" if "," in re.sub(quoted, "", text) else r"(\S+)"
-    return [one or two or word.strip() for one, two, word in re.findall(f"{quoted}|{bare}", text)]
-
-
 def _split(dataset: Dataset, config: Any, seed: int) -> Stream:
     if config.randomize and (config.order or config.order_seed is not None):
         raise UserError("stream.randomize gives each seed its own class order. Fix no other.")
@@ -124,7 +103,7 @@ def _split(dataset: Dataset, config: Any, seed: int) -> Stream:
     return split_stream(
         dataset,
         config.tasks,
-        order=[labels.get(word, word) for word in _listed(config.order)] or None,
+        order=[labels.get(word, word) for word in list_entries(config.order)] or None,
         order_seed=seed if config.randomize else config.order_seed,
         first_classes=config.first_classes,
         classes_per_task=config.classes_per_task,
@@ -167,7 +146,7 @@ def _cached_stream(
 
 
 def make_stream(config: ConfigDict, data: Data, seed: int = 0) -> Stream:
-    """The stream of the group that `seed` is in."""
+    """The config's stream, as the runs with this seed see it."""
     settings = (("padding", config.data.padding), *config.stream.items())
     own_seed = seed if _own_orders(config) else 0
     return _cached_stream(data, settings, config.validation.fraction, own_seed)
@@ -177,81 +156,65 @@ def _bounds(text: str) -> tuple[float, float] | None:
     if text == "none":
         return None
     try:
-        low, high = map(float, _listed(text))
+        low, high = map(float, list_entries(text))
     except ValueError:
         raise UserError(f"data.bounds takes none or low,high, as in 0,255, not {text!r}.") from None
     return low, high
 
 
-def _model(config: ConfigDict) -> Callable[[int], Model]:
-    settings = {key: value for key, value in config.model.items() if key != "weights"}
-    if settings["name"] == "backbone":
-        settings["encoder"] = _encoder(config)
-    model = look_up("model", settings.pop("name"), MODELS)
-    return lambda outputs: sized(model, outputs, **settings)
+def _section(section: ConfigDict, *leaving: str) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if key not in leaving}
 
 
-def _problem(config: ConfigDict, stream: Stream) -> Problem:
-    initial = config.model.weights and look_up("model.weights", config.model.weights, {})
-    recipe = Recipe(
-        _model(config),
-        scenario=config.scenario,
-        softmax=config.softmax,
-        normalize=config.data.normalize,
-        normalize_by=config.data.normalize_by,
-        per_channel=config.data.per_channel,
-        robust=config.data.robust,
-        augment=look_up("data.augment", config.data.augment, AUGMENTATIONS),
-        compute_dtype=config.compute_dtype,
-        trainable=_listed(config.optimizer.trainable) or None,
-        bounds=_bounds(config.data.bounds),
-    )
-    return recipe.problem(stream, initial=initial() if callable(initial) else initial)
-
-
-def config_job(
-    config: ConfigDict,
-    data: Data,
-    seed: int = 0,
-    grid: Grid | None = None,
-    first_tasks: int | None = None,
-    **fields: Any,
-) -> Job:
-    """Builds what `config` describes, for the group that `seed` is in. Nothing compiles.
-
-    The grid's settings go by dotted key. With `first_tasks` the job is one of trials.
-    """
-    stream, method = make_stream(config, data, seed), find_method(config.method.name)
-    problem, values = _problem(config, stream), flatten(config)
-    if config.method.name in OPTIMIZERS and config.method.name != config.optimizer.name:
+def make_recipe(config: ConfigDict) -> Recipe:
+    """The recipe that a config describes."""
+    method, optimizer, data = config.method, config.optimizer, config.data
+    if method.name in OPTIMIZERS and method.name != optimizer.name:
         raise UserError(
-            f"The method {config.method.name} is named after its optimiser, but optimizer.name is "
-            f"{config.optimizer.name}. Choose the method after the config's colon. "
+            f"The method {method.name} is named after its optimiser, but optimizer.name is "
+            f"{optimizer.name}. Choose the method after the config's colon. "
             "Fine-tuning with any optimiser is the method bcl_jax:finetune."
         )
-
-    def learner_on(problem: Problem, /, **changes: chex.Numeric) -> Learner:
-        sections = unflatten_dict(values | changes, sep=".")
-        del sections["method"]["name"]
-        return configured_learner(method, problem, sections)
-
-    make_learner = functools.partial(learner_on, problem)
-    stream = stream.merged() if method.merged else stream
-    if first_tasks is not None:
-        check_count("validation.first_tasks", first_tasks, 1, len(stream.heads))
-        stream, fields["stage"] = stream.first(first_tasks), "trials"
-    if is_reference(config.method.name):
-        check_learner(make_learner(), stream)
-    by_first = streams.by_first_task(stream, config.data.normalize_by)
-    return make_job(
-        make_learner,
-        stream,
-        grid or {},
-        factory=Factory(_model(config), learner_on),
-        scoring=config.scoring,
-        scale_targets=config.data.scale_targets,
-        normalized_by_first=by_first and config.data.normalize,
-        padding=_padding(config.data, data),
+    model, sizes = (
+        look_up("model", config.model.name, MODELS),
+        _section(config.model, "name", "weights"),
+    )
+    if config.model.name == "backbone":
+        sizes["encoder"] = _encoder(config)
+    return Recipe(
+        lambda outputs: sized(model, outputs, **sizes),
+        scenario=config.scenario,
+        method=find_method(method.name).bind(_section(method, "name")),
+        optimizer=functools.partial(
+            make_optimizer, **_section(optimizer, "head_start", "trainable")
+        ),
+        head_start=optimizer.head_start,
         **config.train,
-        **fields,
+        normalize=data.normalize,
+        normalize_by=data.normalize_by,
+        per_channel=data.per_channel,
+        robust=data.robust,
+        scale_targets=data.scale_targets,
+        augment=look_up("data.augment", data.augment, AUGMENTATIONS),
+        compute_dtype=config.compute_dtype,
+        trainable=list_entries(optimizer.trainable) or None,
+        bounds=_bounds(data.bounds),
+        scoring=config.scoring,
+        softmax=config.softmax,
+    )
+
+
+def config_job(config: ConfigDict, data: Data, seed: int = 0, group: Group = Group()) -> Job:
+    """The job that trains a group of a config's runs with this seed. Nothing compiles."""
+    recipe, stream = make_recipe(config), make_stream(config, data, seed)
+    initial = config.model.weights and look_up("model.weights", config.model.weights, {})
+    problem = recipe.problem(stream, initial=initial() if callable(initial) else initial)
+    if find_method(config.method.name).merged:
+        stream = stream.merged()
+    if group.stage == "trials":
+        check_count("validation.first_tasks", config.validation.first_tasks, 1, len(stream.heads))
+        stream = stream.first(config.validation.first_tasks)
+    own_method, padding = is_reference(config.method.name), _padding(config.data, data)
+    return recipe_job(
+        recipe, problem, stream, group, config.runs_at_once, check=own_method, padding=padding
     )

@@ -1,6 +1,6 @@
-"""The keys of a config and their defaults, and configs from files and names."""
+"""Configs from the declared keys, from files and from names, with every value type-checked."""
 
-import contextlib
+import collections
 import copy
 import importlib.resources
 import os
@@ -9,11 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from flax.traverse_util import flatten_dict
-from ml_collections import ConfigDict, config_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
+from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, unknown
-from bcl_jax.data.dataset import TEST_FRACTION
 from bcl_jax.experiment.registry import (
     MODELS,
     blaming,
@@ -24,93 +23,36 @@ from bcl_jax.experiment.registry import (
     run_file,
 )
 from bcl_jax.experiment.values import typed
-from bcl_jax.learning.optimizers import WARMUP
-from bcl_jax.methods.settings import Setting
+from bcl_jax.methods.settings import Setting, setting
 from bcl_jax.methods.table import METHODS
-from bcl_jax.store.keys import METHOD
+from bcl_jax.store.keys import KEYS, METHOD, MODEL
 
-MODEL, RADIUS, RELATIVE_RADIUS = "model.name", "method.radius", "method.relative_radius"
-_OPTIONAL = "epochs", "per_channel"
-"""Names that a config may set, and a flag then unset."""
-
+RADIUS, RELATIVE_RADIUS = "method.radius", "method.relative_radius"
 Settings = Mapping[str, Any]
 """Values by dotted key, such as `{"train.epochs": 4}`."""
 
 
-def _model_section(name: str) -> ConfigDict:
-    defaults = {key: setting.default for key, setting in model_settings(name).items()}
-    return ConfigDict({"name": name, "weights": config_dict.placeholder(str), **defaults})
-
-
-def default_config(method: str = "bcl") -> ConfigDict:
-    """Every key that a run of `method` on the MLP has. docs/configs.md describes them."""
+def key_types(method: str, model: str) -> dict[str, Setting]:
+    """The default and type of each key: the declared ones, the method's and the model's."""
     found = find_method(method)
-    defaults = {
-        "name": "experiment",
-        "quick": False,
-        "origin": config_dict.placeholder(str),
-        "seeds": 1,
-        "first_seed": 0,
-        "runs_at_once": config_dict.placeholder(int),
-        "matmul_precision": "default",
-        "compute_dtype": "float32",
-        "scenario": "class",
-        "scoring": "seen",
-        "softmax": "seen",
-        "data": {
-            "source": "mnist",
-            "dir": config_dict.placeholder(str),
-            "label": config_dict.placeholder(str),
-            "inputs": config_dict.placeholder(str),
-            "encoder": config_dict.placeholder(str),
-            "max_length": config_dict.placeholder(int),
-            "image_size": config_dict.placeholder(int),
-            "test_fraction": TEST_FRACTION,
-            "padding": 0,
-            "normalize": True,
-            "normalize_by": "first_task",
-            "per_channel": config_dict.placeholder(bool),
-            "robust": True,
-            "scale_targets": True,
-            "augment": "none",
-            "bounds": "none",
-        },
-        "stream": {
-            "kind": "split",
-            "tasks": 5,
-            "randomize": False,
-            "order": config_dict.placeholder(str),
-            "order_seed": config_dict.placeholder(int),
-            "first_classes": config_dict.placeholder(int),
-            "classes_per_task": config_dict.placeholder(int),
-            "blur": 0.0,
-            "degrees": 180.0,
-        },
-        "model": _model_section("mlp"),
-        "train": {
-            "epochs": config_dict.placeholder(int),
-            "batch_size": 64,
-            "steps": config_dict.placeholder(int),
-            "shuffle": True,
-        },
-        "optimizer": {
-            "name": found.optimizer,
-            "learning_rate": 0.001,
-            "schedule": "linear",
-            "warmup": WARMUP,
-            "weight_decay": 0.0,
-            "head_start": "own_task",
-            "trainable": config_dict.placeholder(str),
-        },
-        "method": {"name": method, **found.settings()},
-        "validation": {"fraction": 0.0, "first_tasks": config_dict.placeholder(int)},
-        "checkpoint": {"seconds": 300.0, "keep_final": True},
-        "curves": {"every": 100, "examples": 1000, "tensorboard": False},
-        "figures": True,
+    names = {METHOD: method, MODEL: model, "optimizer.name": found.optimizer}
+    declared = {
+        key: setting(names.get(key, own.default), own.annotation or type(own.default))
+        for key, own in KEYS.items()
     }
-    sections = {k: ConfigDict(v) if isinstance(v, dict) else v for k, v in defaults.items()}
-    # The sweep stays a plain dict, since its keys hold dots.
-    return ConfigDict(sections | {"sweep": {}}, convert_dict=False).lock()
+    arguments = {"model": model_settings(model), "method": found.typed_settings()}
+    return declared | flatten_dict(arguments, sep=".") | {"sweep": Setting({}, dict)}
+
+
+def default_config(method: str = "bcl", model: str = "mlp") -> ConfigDict:
+    """Every key that a run of a method on a model has. docs/configs.md describes them."""
+    defaults = {key: own.default for key, own in key_types(method, model).items()}
+    # `update` checks the types. The sweep stays a plain dict, since its keys hold dots.
+    sections = {
+        key: ConfigDict(value, type_safe=False) if value and isinstance(value, dict) else value
+        for key, value in unflatten_dict(defaults, sep=".").items()
+    }
+    return ConfigDict(sections, type_safe=False, convert_dict=False).lock()
 
 
 def make_config(
@@ -155,7 +97,7 @@ def make_config(
         raise UserError(f"A run has one method, but {variant!r} names {len(others) + 1}.")
     config = default_config(method)
     known = {f"method.{key}" for family in families for key in family.settings()}
-    foreign = known - flatten(config).keys() | {METHOD}
+    foreign = known - config_values(config).keys() | {METHOD}
 
     def own(changes: Settings) -> Settings:
         return {key: value for key, value in changes.items() if key not in foreign}
@@ -171,45 +113,28 @@ def _words(text: str) -> set[str]:
     return {word.strip() for word in text.split(",")} - {""}
 
 
-def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+def config_values(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     """A config's values by dotted key. The sweep counts as one value."""
     sections = ConfigDict({key: value for key, value in config.items() if key != "sweep"})
-    sweep = config.get("sweep", {})
-    sweep = (
-        flatten_dict(sweep.to_dict(), sep=".")
-        if isinstance(sweep, ConfigDict)
-        else copy.copy(sweep)
-    )
-    return flatten_dict(sections.to_dict(), sep=".") | {"sweep": sweep}
+    if isinstance(sweep := config.get("sweep", {}), ConfigDict):
+        sweep = flatten_dict(sweep.to_dict(), sep=".")
+    return flatten_dict(sections.to_dict(), sep=".") | {"sweep": copy.copy(sweep)}
 
 
-def holder(config: ConfigDict, key: str, methods: Sequence[str]) -> ConfigDict:
-    """A scratch config, with the model of `config`, of the first of `methods` that has this key."""
-    configs = [default_config(method) for method in methods]
-    scratch = next((scratch for scratch in configs if key in flatten(scratch)), configs[0])
-    update(scratch, {MODEL: config.model.name})
-    _locate(scratch, key)
-    return scratch
-
-
-def _declared(config: ConfigDict) -> dict[str, Setting]:
-    """The keys that are arguments of the config's method or model."""
-    sections = {
-        "method": find_method(config.method.name).typed_settings(),
-        "model": model_settings(config.model.name),
-    }
-    return flatten_dict(sections, sep=".")
-
-
-def _type_of(section: ConfigDict, name: str) -> Setting:
-    return Setting(
-        section[name], section.get_type(name), optional=section[name] is None or name in _OPTIONAL
-    )
-
-
-def key_type(config: ConfigDict, key: str) -> Setting:
-    """The type of value that a dotted key takes."""
-    return _declared(config).get(key) or _type_of(*_locate(config, key))
+def key_type(config: ConfigDict, key: str, methods: Sequence[str] = ()) -> Setting:
+    """The type of a dotted key, under the config's method or any of the swept `methods`."""
+    methods = methods or [config.method.name]
+    types = collections.ChainMap(*(key_types(method, config.model.name) for method in methods))
+    if key in types:
+        return types[key]
+    section, method = key.rpartition(".")[0], " or ".join(methods)
+    own = [name for name in types if name.startswith(f"{section}.") and name != METHOD]
+    if section == "method" and not own:
+        raise UserError(f"The method {method} has no settings, so it has no {key}.")
+    if section in ("method", "model"):
+        owner = method if section == "method" else f"the model {config.model.name}"
+        raise UserError(unknown(f"setting of {owner}", key, own))
+    raise UserError(unknown("key", key, types))
 
 
 def update(config: ConfigDict, settings: Settings) -> None:
@@ -219,54 +144,35 @@ def update(config: ConfigDict, settings: Settings) -> None:
     """
     if isinstance(name := settings.get(MODEL), str) and name != config.model.name:
         with config.unlocked():
-            config.model = _model_section(name)
-    declared = _declared(config)
-    if settings.get(RADIUS) is not None and RELATIVE_RADIUS in declared:
+            config.model = default_config(model=name).model
+    types = key_types(config.method.name, config.model.name)
+    if settings.get(RADIUS) is not None and RELATIVE_RADIUS in types:
         settings = {RELATIVE_RADIUS: None, **settings}
     for key, value in settings.items():
-        section, name = _locate(config, key)
-        value = typed(key, declared.get(key) or _type_of(section, name), value)
-        # A key without an annotation may change its type. `ignore_type` is slow, so only then.
-        same = type(value) is type(section[name])
-        with contextlib.nullcontext() if same else section.ignore_type():
-            section[name] = value
+        value = typed(key, types.get(key) or key_type(config, key), value)
+        section, _, name = key.rpartition(".")
+        (config[section] if section else config)[name] = value
 
 
 def checked(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     """A copy with every key of `default_config`, and no other."""
-    given = flatten(config)
-    complete = default_config(given.get(METHOD, "bcl"))
+    given = config_values(config)
+    complete = default_config(given.get(METHOD, "bcl"), given.get(MODEL, "mlp"))
     # Assigning to `config.model.name` leaves the keys of the model before it.
-    stale = {key for name in MODELS for key in model_settings(name)}
-    stale -= model_settings(given.get(MODEL, "mlp")).keys()
-    update(complete, {k: v for k, v in given.items() if k not in {f"model.{s}" for s in stale}})
+    stale = {
+        f"model.{k}" for name in MODELS for k in model_settings(name) if k not in complete.model
+    }
+    update(complete, {key: value for key, value in given.items() if key not in stale})
     return complete
 
 
-def _locate(config: ConfigDict, key: str) -> tuple[ConfigDict, str]:
-    """The section that holds a dotted key, and its name there."""
-    prefix, _, name = key.rpartition(".")
-    section = config.get(prefix) if prefix else config
-    known = isinstance(section, ConfigDict) and name in section
-    if known and (key == "sweep" or not isinstance(section[name], ConfigDict)):
-        return section, name
-    keys = flatten(config)
-    own = [k for k in keys if k.startswith(f"{prefix}.") and k != METHOD]
-    if prefix == "method" and not own:
-        raise UserError(f"The method {config.method.name} has no settings, so it has no {key}.")
-    if prefix in ("method", "model"):
-        owner = config.method.name if prefix == "method" else f"the model {config.model.name}"
-        raise UserError(unknown(f"setting of {owner}", key, own))
-    raise UserError(unknown("key", key, keys))
-
-
 def _split(spec: str) -> tuple[str, str]:
+    """A config's name or path, and its variant."""
     # Colons may be part of a path, and a variant may name a file: so it starts after the first
     # suffix, unless a name of at least two letters, which no drive has, comes first.
-    in_file = not re.match(r"\w{2,}:[^:]*\.py:", spec) and re.fullmatch(
-        r"(.*?\.py)(?::(.*))?", spec
-    )
-    return (in_file[1], in_file[2] or "") if in_file else spec.partition(":")[::2]
+    named = re.match(r"\w{2,}:[^:]*\.py:", spec)
+    file = None if named else re.fullmatch(r"(.*?\.py)(?::(.*))?", spec)
+    return (file[1], file[2] or "") if file else spec.partition(":")[::2]
 
 
 def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
@@ -286,15 +192,12 @@ def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
         ('adam', 'class', True)
     """
     name, variant = _split(os.fspath(spec))
-    in_file = name.endswith(".py")
-    shipped = {
-        path.stem: path
-        for path in Path(str(importlib.resources.files("bcl_jax.configs"))).glob("[!_]*.py")
-    }
-    if not in_file:
+    files = Path(str(importlib.resources.files("bcl_jax.configs"))).glob("[!_]*.py")
+    shipped = {path.stem: path for path in files}
+    if not name.endswith(".py"):
         check_spelling("config", name, shipped)
         check_choice("config", name, shipped)
-    path = Path(name).expanduser() if in_file else shipped[name]
+    path = shipped.get(name, Path(name).expanduser())
     if not path.is_file():
         raise UserError(
             f"There is no file {path}. These configs need none: {', '.join(sorted(shipped))}."
@@ -317,9 +220,7 @@ def for_method(config: ConfigDict, method: str) -> ConfigDict:
         loaded, other = default_config(config.method.name), default_config(method)
     else:
         name, variant = _split(config.origin)
-        options = [
-            word for word in variant.split(",") if word.strip() not in ("", config.method.name)
-        ]
+        options = sorted(_words(variant) - {config.method.name})
         loaded, other = (
             load_config(config.origin),
             load_config(f"{name}:{','.join([method, *options])}"),
@@ -328,11 +229,9 @@ def for_method(config: ConfigDict, method: str) -> ConfigDict:
         raise UserError(
             f"To sweep the method, get_config of {config.origin} must heed its variant."
         )
-    before, keys = flatten(loaded), flatten(other)
+    before, keys = config_values(loaded), config_values(other)
     changes = {
-        k: v
-        for k, v in flatten(config).items()
-        if (k in keys or k.startswith("model.")) and k != "sweep" and v != before.get(k)
+        k: v for k, v in config_values(config).items() if v != before.get(k) and k != "sweep"
     }
-    update(other, changes)
+    update(other, {k: v for k, v in changes.items() if k in keys or k.startswith("model.")})
     return other

@@ -16,21 +16,21 @@ from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import shuffled
 from bcl_jax.experiment.build import config_job, load_data
 from bcl_jax.experiment.config import checked, update
-from bcl_jax.experiment.identity import read_config_results
+from bcl_jax.experiment.run import read_config_results
 from bcl_jax.experiment.sweep import is_traced
 from bcl_jax.game.balance import Balance, check_balance
 from bcl_jax.learning.learner import Clock
 from bcl_jax.report.names import settings_text
-from bcl_jax.store.checkpoints import find_series
+from bcl_jax.store.identity import CHECKPOINTS
 from bcl_jax.store.keys import METHOD
 from bcl_jax.store.results import Results, RunRecord
 from bcl_jax.store.snapshots import RunSpec, restored
+from bcl_jax.store.workdir import Group
 from bcl_jax.training.trained import Trained, trained_run
-from bcl_jax.training.workdir import CHECKPOINTS, checkpoint_folder
 
 
 def _equal(stored: object, given: object) -> bool:
-    """A command line gives every value as text."""
+    """Whether a swept value is the given one, which a command line gives as text."""
     with contextlib.suppress(ValueError):
         given = float(given) if isinstance(given, str) and type(stored) in (int, float) else given
     return given in (stored, str(stored))
@@ -102,16 +102,15 @@ def _reopen(
     workdir = user_path(workdir, "the workdir")
     results = read_config_results(workdir, "Make the same call again to get its learners.")
     run = _find(results, seed, overrides)
-    config = checked(
-        results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
+    stored = results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
+    update(
+        config := checked(stored), run["overrides"] | ({"data.dir": data_dir} if data_dir else {})
     )
-    update(config, run["overrides"] | ({"data.dir": data_dir} if data_dir else {}))
-    # Real-valued settings of the method tell runs apart within a group, and the others groups.
-    grid = {key: value for key, value in run["overrides"].items() if is_traced(key, value)}
-    fixed = {key: value for key, value in run["overrides"].items() if key not in grid}
-    spec, end = RunSpec(run["seed"], grid), (len(run["scores"]), 0)
-    for series in find_series(checkpoint_folder(workdir, "runs", fixed)):
-        if spec in series.specs and series.positions()[-1:] == [end]:
+    traced = {key: value for key, value in run["overrides"].items() if is_traced(key, value)}
+    fixed = {key: value for key, value in run["overrides"].items() if key not in traced}
+    spec, end = RunSpec(run["seed"], traced), (len(run["scores"]), 0)
+    for series in Group(dict.fromkeys(traced, ()), fixed).checkpoints(workdir, results):
+        if spec in series.specs and series.positions()[-1] == end:
             break
     else:
         raise UserError(f"{workdir / CHECKPOINTS} lacks that run. See checkpoint.keep_final.")
@@ -154,17 +153,9 @@ def check_run_balance(
         UserError: as `load_run` does, or if the run's method does not play the game.
 
     Examples:
-        `check` measures a finished run of `bcl` and draws the result. An empty folder is refused.
-
-        >>> import bcl_jax, tempfile
-        >>> def check(workdir):
-        ...     balance = bcl_jax.check_run_balance(workdir, seed=0)
-        ...     bcl_jax.write_balance(balance, f"{workdir}/balance")
-        ...     return balance.is_saddle
-        >>> with tempfile.TemporaryDirectory() as empty:
-        ...     check(empty)  # doctest: +ELLIPSIS
-        Traceback (most recent call last):
-        bcl_jax.common.errors.UserError: Cannot read ...results.json...
+        >>> import bcl_jax
+        >>> def is_balanced(workdir):
+        ...     return bcl_jax.check_run_balance(workdir, seed=0).is_saddle
     """
     check_count("examples", examples, 1, 2**15)
     trained, stream, seed = _reopen(workdir, seed, overrides or {}, data_dir)

@@ -9,7 +9,6 @@ import re
 import runpy
 import sys
 import traceback
-import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,21 +16,15 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from bcl_jax.common.errors import UserError, check_choice, check_positive, check_range, unknown
-from bcl_jax.data.streams import MAX_TASKS
-from bcl_jax.learning.heads import has_heads, head_owners, hold_idle_heads, with_late_counts
-from bcl_jax.learning.learner import Learner
 from bcl_jax.learning.optimizers import (
     is_optimizer,
     scale_by_task_progress,
     with_extra_args,
-    with_late_heads,
     with_weight_decay,
 )
-from bcl_jax.learning.problem import Problem
 from bcl_jax.methods.settings import Setting, settings_of
 from bcl_jax.methods.table import METHODS, Method
 from bcl_jax.models.backbone import Backbone
@@ -75,9 +68,11 @@ def _names_in(path: Path, content: bytes) -> Mapping[str, Any]:
     return run_file(path)
 
 
-def file_hashes(values: Iterable[object]) -> dict[str, str]:
-    """A hash of each file that a reference among `values` names, by the file's name."""
-    places = [str(value).rpartition(":")[0] for value in values if is_reference(value)]
+def file_hashes(configs: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """A hash of each file of code that some configs name, by its name. The data has its own."""
+    others = "name", "origin", "data.source"
+    values = {str(own[key]) for own in configs for key in own if key not in others}
+    places = [value.rpartition(":")[0] for value in values if is_reference(value)]
     paths = [Path(place).expanduser() for place in places if place.endswith(".py")]
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest()[:12] for path in paths}
 
@@ -139,8 +134,6 @@ SCHEDULES: dict[str, Callable[[jax.Array], Any]] = {
     "linear": lambda progress: 1 - progress,
     "steps": lambda progress: jnp.select([progress < 0.5, progress < 0.75], [1.0, 0.1], 0.01),
 }
-# The latest task, counted from 0, at which a head's optimiser state starts.
-HEAD_STARTS = {"own_task": MAX_TASKS, "second_task": 1, "first_task": 0}
 
 
 def find_method(name: str) -> Method:
@@ -161,52 +154,24 @@ def model_settings(name: str) -> dict[str, Setting]:
     return {k: v for k, v in settings.items() if k not in ("weights", *modes)}
 
 
-def _base_optimizer(name: str, rate: chex.Numeric) -> optax.GradientTransformation:
+def make_optimizer(
+    name: str,
+    learning_rate: chex.Numeric,
+    schedule: str,
+    warmup: chex.Numeric,
+    weight_decay: chex.Numeric,
+) -> optax.GradientTransformation:
+    """The optimiser that the keys of a config's `optimizer` section describe."""
+    check_positive("optimizer.learning_rate", learning_rate)
+    check_range("optimizer.weight_decay", weight_decay)
     factory = look_up("optimizer.name", name, OPTIMIZERS)
     wanted = f"optimizer.name must be a function rate → optax optimiser, which {name} is not"
     try:
-        optimizer = factory(rate)
+        optimizer = factory(learning_rate)
     except TypeError as error:
         raise UserError(f"{wanted}: {error}.") from None
     if not is_optimizer(optimizer):
         raise UserError(f"{wanted}.")
-    return with_extra_args(optimizer)
-
-
-def make_optimizer(
-    settings: Mapping[str, Any],
-    problem: Problem,
-    model: str,
-    updates_per_batch: Callable[[], int],
-) -> optax.GradientTransformation:
-    """The optimiser that a config's `optimizer` section describes.
-
-    `updates_per_batch` is as in `with_late_counts`.
-    """
-    config, scenario = types.SimpleNamespace(**settings), problem.scenario
-    check_choice("optimizer.head_start", config.head_start, HEAD_STARTS)
-    check_positive("optimizer.learning_rate", config.learning_rate)
-    check_range("optimizer.weight_decay", config.weight_decay)
-    optimizer = _base_optimizer(config.name, config.learning_rate)
-    optimizer = with_weight_decay(optimizer, config.learning_rate * config.weight_decay)
-    schedule = look_up("optimizer.schedule", config.schedule, SCHEDULES)
-    starts = np.minimum(np.arange(scenario.tasks), HEAD_STARTS[config.head_start])
-    if has_heads(problem) and starts.any():
-        # A user's model may lack our output layer, and their optimiser may couple the weights.
-        if model in MODELS and config.name in OPTIMIZERS:
-            if problem.trainable is None or head_owners(problem):
-                optimizer = with_late_heads(optimizer, starts[scenario.owners])
-        else:
-            optimizer = with_late_counts(problem, optimizer, starts, updates_per_batch)
-    scheduled = scale_by_task_progress(schedule, warmup=config.warmup)
-    return hold_idle_heads(problem, optax.chain(optimizer, scheduled))
-
-
-def configured_learner(method: Method, problem: Problem, sections: Mapping[str, Any]) -> Learner:
-    """The method, with the settings and the optimiser that a config's sections describe."""
-    model = sections["model"]["name"]
-    optimizer = make_optimizer(
-        sections["optimizer"], problem, model, lambda: learner.updates_per_batch
-    )
-    learner = method.build(problem, optimizer, sections["method"])
-    return learner
+    decayed = with_weight_decay(with_extra_args(optimizer), learning_rate * weight_decay)
+    progress = look_up("optimizer.schedule", schedule, SCHEDULES)
+    return optax.chain(decayed, scale_by_task_progress(progress, warmup=warmup))

@@ -20,8 +20,7 @@ from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.data.sources import load_dataset
 from bcl_jax.experiment.config import load_config
-from bcl_jax.experiment.identity import final_results
-from bcl_jax.experiment.run import run_experiment
+from bcl_jax.experiment.run import final_results, run_experiment
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.names import MNIST_SHA256, count, qualified, revision_name
@@ -95,7 +94,7 @@ FROM_PAPERS = tuple(name for name, own in METHODS.items() if own.gradients and n
 
 
 class Benchmark(NamedTuple):
-    """What its table holds by default."""
+    """What a benchmark's table holds by default."""
 
     seeds: int
     scenarios: Sequence[str] = SCENARIOS
@@ -137,7 +136,7 @@ class Comparison(NamedTuple):
     diverged: int
     published: Published | None
     revision: str = ""
-    """That of these runs in words, if the cell has others too."""
+    """These runs' revision in words, if the cell has others too."""
 
     @property
     def seeds(self) -> int:
@@ -221,7 +220,7 @@ def _check_data(source: str, data_dir: str | None) -> None:
 
 
 def _runs(cell: Cell, workdir: Path) -> list[RunRecord]:
-    """Those of a cell's seeds that `workdir` holds."""
+    """The runs of a cell that `workdir` holds."""
     if not (results := final_results(workdir / cell.folder, cell.config)):
         return []
     if cell.config.data.source == "mnist":

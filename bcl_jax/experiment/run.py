@@ -1,95 +1,62 @@
-"""Runs a config, once all of it has been checked."""
+"""Runs a config in its workdir, once all of it has been checked."""
 
-import dataclasses
-import functools
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count, check_range
-from bcl_jax.common.files import user_path
-from bcl_jax.common.hosts import all_agree, is_leader, largest, on_leader
+from bcl_jax.common.files import digest, slug, user_path
+from bcl_jax.common.hosts import is_leader, on_leader
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment.build import Data, config_job, load_data, seed_groups
-from bcl_jax.experiment.config import checked, flatten
-from bcl_jax.experiment.identity import (
-    check_results,
-    identity,
-    read_config_results,
-)
+from bcl_jax.experiment.config import checked, config_values, default_config
 from bcl_jax.experiment.registry import file_hashes
-from bcl_jax.experiment.sweep import Group, method_configs, sweep_groups, sweep_values
+from bcl_jax.experiment.sweep import method_configs, sweep_groups, sweep_values
 from bcl_jax.report.plotting import load_in_background
 from bcl_jax.report.writing import write_main_figures
+from bcl_jax.store.identity import check_settings, config_identity, stored_results
 from bcl_jax.store.keys import METHOD
-from bcl_jax.store.results import Choice, Results, RunRecord, contest, empty_results, winners
-from bcl_jax.store.snapshots import RunSpec
-from bcl_jax.training.callbacks import (
-    Callback,
-    Event,
-    checked_callbacks,
-    config_callbacks,
-    sampling_of,
+from bcl_jax.store.results import (
+    Choice,
+    Results,
+    RunRecord,
+    empty_results,
+    from_python,
+    read_results,
 )
-from bcl_jax.training.forecast import Backlog, survey
-from bcl_jax.training.job import Job, Stage, group_records
-from bcl_jax.training.loop import run_job
-from bcl_jax.training.memory_estimate import check_state_fits
-from bcl_jax.training.workdir import Workdir, open_workdir
+from bcl_jax.store.selection import contest, winners
+from bcl_jax.store.snapshots import RunSpec
+from bcl_jax.store.workdir import Group, Workdir, open_workdir
+from bcl_jax.training.builtin_callbacks import Checkpoints, Curves, TensorBoard
+from bcl_jax.training.callbacks import Callback, Event, checked_callbacks
+from bcl_jax.training.job import Job
+from bcl_jax.training.loop import run_sweep
+from bcl_jax.training.memory import check_state_fits
+from bcl_jax.training.trained import trained_run
 
 PRECISIONS = ("default", "high", "highest")
-MAX_SURVEYED = 32
-"""The most groups that are compiled and timed in advance, for the time left."""
 
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Experiment:
-    """All the runs that a config asks for."""
+class Experiment(NamedTuple):
+    """All the runs that a config asks for. Its groups are trials if it has that stage."""
 
     config: ConfigDict
     method_configs: Mapping[str, ConfigDict]
     data: Data
-    groups: Sequence[Group]
+    groups: Sequence[tuple[ConfigDict, Group]]
     callbacks: Sequence[Callback]
 
     @property
     def seeds(self) -> range:
         return range(self.config.first_seed, self.config.first_seed + self.config.seeds)
-
-    def job(self, group: Group, seed: int, stage: Stage) -> Job:
-        """What trains a group's runs with this seed."""
-        first_tasks = self.config.validation.first_tasks if stage == "trials" else None
-        fields = {"overrides": group.overrides, "runs_at_once": self.config.runs_at_once}
-        return config_job(group.config, self.data, seed, group.grid, first_tasks, **fields)
-
-    def group_at(self, overrides: Mapping[str, Any]) -> Group:
-        """The group of one point, which may be of an earlier command's sweep."""
-        config = checked(self.config)
-        config.sweep = {key: [value] for key, value in overrides.items()}
-        methods = {name: self.method_configs[name] for name in config.sweep.get(METHOD, ())}
-        return sweep_groups(config, methods)[0]
-
-    @property
-    def stages(self) -> tuple[Stage, ...]:
-        return ("runs",) if self.config.validation.first_tasks is None else ("trials", "runs")
-
-    def empty_results(self) -> Results:
-        tasks = max(group.config.stream.tasks for group in self.groups)
-        metrics = [self.data[task % len(self.data)].head.metric for task in range(tasks)]
-        settings = (item for group in self.groups for item in flatten(group.config).items())
-        return {
-            **empty_results(self.config.to_dict(), metrics, fingerprint(*self.data)),
-            "method_configs": {name: own.to_dict() for name, own in self.method_configs.items()},
-            "code_sha256": file_hashes(v for key, v in settings if key not in ("name", "origin")),
-        }
 
 
 def make_experiment(
@@ -97,24 +64,66 @@ def make_experiment(
 ) -> Experiment:
     """Loads the data and checks every group. `by_method` replaces the config file's methods."""
     config = checked(config)
-    config.sweep = sweep_values(config)
+    config.sweep, trials = sweep_values(config), config.validation.first_tasks is not None
     check_count("first_seed", config.first_seed, 0, MAX_SEED - config.seeds + 1)
     check_choice("matmul_precision", config.matmul_precision, PRECISIONS)
     check_range("validation.fraction", config.validation.fraction, 0, 1)
-    if config.validation.first_tasks is not None and not (
-        config.validation.fraction and config.sweep
-    ):
+    if trials and not (config.validation.fraction and config.sweep):
         raise UserError(
             "validation.first_tasks needs a sweep to choose from, and a validation.fraction."
         )
     by_method = by_method or method_configs(config)
-    groups = sweep_groups(config, by_method)
-    callbacks = config_callbacks(config)
-    experiment = Experiment(config, by_method, load_data(config), groups, callbacks)
-    for group in groups:
-        for stage in experiment.stages:
-            check_state_fits(experiment.job(group, config.first_seed, stage))
-    return experiment
+    groups = sweep_groups(config, by_method, "trials" if trials else "runs")
+    callbacks = [
+        Curves(config.curves.every, config.curves.examples),
+        Checkpoints(config.checkpoint.seconds),
+        *([TensorBoard()] if config.curves.tensorboard else []),
+    ]
+    data = load_data(config)
+    for own, group in groups:
+        for stage in dict.fromkeys((group.stage, "runs")):
+            check_state_fits(config_job(own, data, config.first_seed, group._replace(stage=stage)))
+    return Experiment(config, by_method, data, groups, callbacks)
+
+
+def _defaults(config: ConfigDict) -> dict[str, Any]:
+    return config_values(default_config(config.method.name, config.model.name))
+
+
+def default_workdir(config: ConfigDict) -> Path:
+    """A folder under `runs/` that is named after the config, and differs when its settings do."""
+    # Defaults are left out, so that the name survives a release that adds keys.
+    own, usual = (
+        config_identity(c.to_dict()) for c in (config, default_config(config.method.name))
+    )
+    changed = {key: value for key, value in own.items() if value != usual.get(key)}
+    quick = ["quick"] if config.quick else []
+    words = [config.name, config.method.name.rpartition(":")[2], *quick, digest(changed)]
+    return Path("runs", "-".join(map(slug, words)))
+
+
+def config_results(workdir: Path, config: ConfigDict) -> Results | None:
+    """The folder's results, if it has any. Another config's are refused, with the difference."""
+    if results := stored_results(workdir):
+        check_settings(workdir, results["config"], checked(config).to_dict(), _defaults(config))
+    return results
+
+
+def final_results(workdir: Path, config: ConfigDict) -> Results | None:
+    """`config_results` for a table of final scores, which are the same under either `scoring`.
+
+    `config` takes the folder's rule in place, so that its further seeds go there too.
+    """
+    if results := stored_results(workdir):
+        config.scoring = results["config"]["scoring"]
+    return config_results(workdir, config)
+
+
+def read_config_results(workdir: Path, remedy: str) -> Results:
+    """The results of a workdir whose runs a config can rebuild."""
+    if from_python((results := read_results(workdir))["config"]):
+        raise UserError(f"{workdir} was started from Python, so it holds no config. {remedy}")
+    return results
 
 
 def stored_config(workdir: Path) -> tuple[ConfigDict, dict[str, ConfigDict]]:
@@ -126,10 +135,7 @@ def stored_config(workdir: Path) -> tuple[ConfigDict, dict[str, ConfigDict]]:
 
 
 def run_experiment(
-    config: ConfigDict,
-    workdir: str | os.PathLike[str],
-    *,
-    callbacks: Iterable[Callback] = (),
+    config: ConfigDict, workdir: str | os.PathLike[str], *, callbacks: Iterable[Callback] = ()
 ) -> Results:
     """Trains those of the config's runs that `workdir` lacks, going on from its checkpoints.
 
@@ -156,114 +162,95 @@ def run_experiment(
         Stopped: after SIGTERM, SIGINT, SIGHUP or SIGUSR1, once a checkpoint is written.
         StorageError: if the disk is full or checkpoints are damaged.
     """
-    callbacks = checked_callbacks(callbacks, workdir)
-    path = user_path(workdir, "the workdir")
+    callbacks, path = checked_callbacks(callbacks, workdir), user_path(workdir, "the workdir")
     return fill_workdir(make_experiment(config), path, callbacks)
 
 
 class _LoadPlotting(Callback):
+    """Imports matplotlib while the devices train."""
+
     def on_start(self, event: Event) -> None:
         load_in_background()
 
 
+def _empty_results(experiment: Experiment) -> Results:
+    config, by_method, data, groups, _ = experiment
+    tasks = max(own.stream.tasks for own, _ in groups)
+    metrics = [data[task % len(data)].head.metric for task in range(tasks)]
+    return {
+        **empty_results(config.to_dict(), metrics, fingerprint(*data)),
+        "method_configs": {name: own.to_dict() for name, own in by_method.items()},
+        "code_sha256": file_hashes(config_values(own) for own, _ in groups),
+    }
+
+
 def fill_workdir(experiment: Experiment, path: Path, callbacks: Sequence[Callback]) -> Results:
     """`run_experiment`, once the config has been checked."""
-    config, fresh, groups = experiment.config, experiment.empty_results(), experiment.groups
+    config, by_method, _, groups, usual = experiment
     draws = config.figures and is_leader()
-    callbacks = [*callbacks, *experiment.callbacks, *([_LoadPlotting()] if draws else [])]
-    shared = identity(config), config.sweep, config.curves.to_dict(), experiment.seeds
-    if not all_agree((shared, fresh["data_sha256"])):
-        raise UserError("The processes differ in their config or data. Give all of them the same.")
+    usual = [own for own in usual if not any(isinstance(c, type(own)) for c in callbacks)]
+    callbacks = [*callbacks, *usual, *([_LoadPlotting()] if draws else [])]
+    defaults = {own.method.name: _defaults(own) for own in (config, *by_method.values())}
+    asked = [contest(group.overrides) for _, group in groups]
+
+    def own_winners() -> list[Choice]:
+        return [c for c in winners(workdir.results) if contest(c["overrides"]) in asked]
+
     with (
-        open_workdir(path, fresh, functools.partial(check_results, path, fresh)) as workdir,
+        open_workdir(path, _empty_results(experiment), defaults) as workdir,
         jax.default_matmul_precision(config.matmul_precision),
     ):
-        trials, contests = [], [contest(group.overrides) for group in groups]
-
-        def own_winners() -> list[Choice]:
-            return [c for c in winners(workdir.results) if contest(c["overrides"]) in contests]
-
-        if "trials" in experiment.stages:
-            trials = _complete(experiment, "trials", groups, workdir, callbacks)
-            groups = [experiment.group_at(choice["overrides"]) for choice in own_winners()]
-        runs = _complete(experiment, "runs", groups, workdir, callbacks)
-        workdir.update(selection=winners(workdir.results))
-        selection = own_winners()
+        trials = []
+        if config.validation.first_tasks:
+            trials = _complete(experiment, groups, workdir, callbacks)
+            groups = [_group_at(experiment, choice["overrides"]) for choice in own_winners()]
+        runs = _complete(experiment, groups, workdir, callbacks)
     if draws:
         write_main_figures(path)
+    selection, results = own_winners(), workdir.results
+    best = [choice["overrides"] for choice in selection]
+    runs += [run for run in results["runs"] if run["overrides"] in best and run not in runs]
+    trials += [run for run in results["trials"] if run["overrides"] in best and run not in trials]
     return {
-        **workdir.results,
+        **results,
         "config": config.to_dict(),
-        "runs": _with_winners(runs, workdir.results["runs"], selection),
-        "trials": _with_winners(trials, workdir.results["trials"], selection),
+        "runs": runs,
+        "trials": trials,
         "selection": selection,
     }
 
 
-def _with_winners(
-    asked: list[RunRecord], held: Sequence[RunRecord], selection: Sequence[Choice]
-) -> list[RunRecord]:
-    """Adds the winners' runs that earlier commands made."""
-    points = [choice["overrides"] for choice in selection]
-    return asked + [run for run in held if run["overrides"] in points and run not in asked]
-
-
-def _survey(
-    experiment: Experiment,
-    stage: Stage,
-    parts: Sequence[tuple[Group, Sequence[RunSpec]]],
-    workdir: Workdir,
-) -> tuple[list[float], dict[int, dict[Any, Any]]]:
-    """The seconds that each job will take, or none at all, and the programs that this compiled."""
-    firsts = {id(group): index for index, (group, _) in reversed(list(enumerate(parts)))}
-    each, compiled = dict.fromkeys(firsts, 0.0), dict[int, dict[Any, Any]]()
-    if len(firsts) > MAX_SURVEYED:
-        return [], compiled
-    sampling = sampling_of(experiment.callbacks, stage)
-    if len(firsts) > 1:
-        _log.info("Compiling and timing %d groups of runs.", len(firsts))
-        for index in sorted(firsts.values()):
-            if largest(workdir.stop.is_set())[0]:
-                return [], compiled
-            group, specs = parts[index]
-            job = experiment.job(group, specs[0].seed, stage)
-            each[id(group)], compiled[index] = survey(job, specs, sampling), job.compiled
-    return [each[id(group)] * len(specs) for group, specs in parts], compiled
+def _group_at(experiment: Experiment, overrides: Mapping[str, Any]) -> tuple[ConfigDict, Group]:
+    """The group of one point, which may be of an earlier command's sweep."""
+    config = checked(experiment.config)
+    config.sweep = {key: [value] for key, value in overrides.items()}
+    return sweep_groups(config, experiment.method_configs)[0]
 
 
 def _complete(
     experiment: Experiment,
-    stage: Stage,
-    groups: Sequence[Group],
+    groups: Sequence[tuple[ConfigDict, Group]],
     workdir: Workdir,
     callbacks: Sequence[Callback],
 ) -> list[RunRecord]:
     """The records of the groups' runs, after training those that have none."""
 
     def records(group: Group) -> dict[RunSpec, RunRecord | None]:
-        held = group_records(workdir.results[stage], group.overrides, group.grid)
+        held = group.records(workdir.results)
         return {spec: held.get(spec) for spec in group.specs(experiment.seeds)}
 
-    missing = [[spec for spec, run in records(group).items() if not run] for group in groups]
-    total = sum(len(group.specs(experiment.seeds)) for group in groups)
-    if done := total - sum(map(len, missing)):
-        _log.info("%s already holds %d of %d %s.", workdir.path, done, total, stage)
-    if done < total:
-        workdir.update(request=workdir.config, selection=[])
-    parts = [
-        (group, [spec for spec in specs if spec.seed in seeds])
-        for group, specs in zip(groups, missing, strict=True)
-        for seeds in map(set, seed_groups(group.config, sorted({spec.seed for spec in specs})))
-    ]
-    forecasts = any(callback._forecasts for callback in callbacks)
-    seconds, compiled = _survey(experiment, stage, parts, workdir) if forecasts else ([], {})
-    for index, (group, specs) in enumerate(parts):
-        backlog = Backlog(done, total, len(specs), later_seconds=None)
-        if seconds:
-            each, later = seconds[index] / len(specs), sum(seconds[index + 1 :])
-            backlog = backlog._replace(seconds_each=each, later_seconds=later)
-        job = experiment.job(group, specs[0].seed, stage)
-        job.compiled.update(compiled.pop(index, {}))
-        for cohort in run_job(job, specs, callbacks, workdir, backlog=backlog):
-            done += len(cohort.specs)
-    return [run for group in groups for run in records(group).values() if run]
+    def jobs() -> Iterator[tuple[Job, list[RunSpec]]]:
+        for config, group in groups:
+            missing = [spec for spec, run in records(group).items() if not run]
+            for seeds in map(set, seed_groups(config, sorted({spec.seed for spec in missing}))):
+                job = config_job(config, experiment.data, min(seeds), group)
+                yield job, [spec for spec in missing if spec.seed in seeds]
+
+    held = [run for _, group in groups for run in records(group).values()]
+    if done := sum(map(bool, held)):
+        _log.info(
+            "%s already holds %d of %d %s.", workdir.path, done, len(held), groups[0][1].stage
+        )
+    for _ in run_sweep(jobs(), trained_run, callbacks, workdir, done=done, total=len(held)):
+        pass
+    return [run for _, group in groups for run in records(group).values() if run]

@@ -1,92 +1,50 @@
-"""From a config's `sweep` to groups of runs, each of which shares one compiled program."""
+"""From a config's `sweep` to groups of runs, each of which shares its compiled programs."""
 
-import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.experiment.config import RADIUS, checked, flatten, for_method, holder, update
-from bcl_jax.experiment.ignored import ignored_keys
-from bcl_jax.experiment.values import swept
-from bcl_jax.store.keys import METHOD
-from bcl_jax.store.snapshots import RunSpec
-from bcl_jax.training.job import MAX_RUNS, combinations, run_specs
+from bcl_jax.experiment.config import RADIUS, checked, config_values, for_method, key_type, update
+from bcl_jax.experiment.values import typed
+from bcl_jax.store.keys import METHOD, role
+from bcl_jax.store.selection import combinations
+from bcl_jax.store.workdir import Group, Stage
+from bcl_jax.training.job import MAX_RUNS
 
 MAX_GROUPS = 1000
-_SWEEPABLE = (
-    "compute_dtype",
-    "scenario",
-    "data.padding",
-    "data.normalize",
-    "data.per_channel",
-    "data.robust",
-    "data.scale_targets",
-    "data.augment",
-    "data.bounds",
-    "stream.",
-    "model.",
-    "train.",
-    "optimizer.",
-    "method.",
-)
-
-_log = logging.getLogger(__name__)
 
 
-class Group(NamedTuple):
-    """Runs that differ only in their seed and in real-valued settings.
-
-    Attributes:
-        config: the experiment's config with `overrides` applied.
-        overrides: the settings that all these runs change.
-        grid: the values of the real-valued settings.
-    """
-
-    config: ConfigDict
-    overrides: dict[str, Any]
-    grid: dict[str, list[float]]
-
-    def specs(self, seeds: Sequence[int]) -> list[RunSpec]:
-        return run_specs(seeds, self.grid)
-
-
-def can_sweep(key: str) -> bool:
-    return key.startswith(_SWEEPABLE)
+def swept_key(name: str) -> str:
+    """The dotted key that a sweep's name stands for."""
+    key = name.strip().removeprefix("config.")
+    return METHOD if key == "method" else key
 
 
 def sweep_values(config: ConfigDict) -> dict[str, list[Any]]:
     """`config.sweep` as lists of distinct plain values, each of its key's type."""
     check_count("seeds", config.seeds, 1, MAX_RUNS)
     listed = {}
-    for key, values in config.sweep.items():
-        if (
-            isinstance(values, str | Mapping)
-            or not isinstance(values, Iterable)
-            or not len(values := list(values))
-        ):
-            raise UserError(f"The sweep of {key} must list at least one value, not be {values!r}.")
-        listed[METHOD if key == "method" else key] = [
-            v.item() if isinstance(v, np.generic) else v for v in values
-        ]
-    check_count(
-        "The number of runs", config.seeds * math.prod(map(len, listed.values())), 1, MAX_RUNS
-    )
+    for name, values in config.sweep.items():
+        iterable = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+        if not iterable or not (values := list(values)):
+            raise UserError(f"The sweep of {name} must list at least one value, not be {values!r}.")
+        listed[swept_key(name)] = [v.item() if isinstance(v, np.generic) else v for v in values]
+    runs = config.seeds * math.prod(map(len, listed.values()))
+    check_count("The number of runs", runs, 1, MAX_RUNS)
     for key, values in listed.items():
-        scratch = holder(config, key, listed.get(METHOD, [config.method.name]))
-        if not can_sweep(key):
+        setting = key_type(config, key, listed.get(METHOD, ()))
+        if not role(key).sweep:
             hint = (
                 "Set `seeds` to a count." if "seed" in key else "Give each value its own workdir."
             )
             raise UserError(f"{key} cannot be swept. {hint}")
-        typed = []
-        for value in values:
-            update(scratch, {key: value})
-            typed.append(swept(flatten(scratch)[key]))
-        listed[key] = list(dict.fromkeys(typed))
+        values = [typed(key, setting, value) for value in values]
+        # A tuple is recorded as text, which JSON and CSV give back unchanged.
+        listed[key] = list(dict.fromkeys(str(v) if isinstance(v, tuple) else v for v in values))
     return listed
 
 
@@ -95,28 +53,9 @@ def method_configs(config: ConfigDict) -> dict[str, ConfigDict]:
     return {method: for_method(config, method) for method in sweep_values(config).get(METHOD, ())}
 
 
-def sweep_groups(config: ConfigDict, by_method: Mapping[str, ConfigDict]) -> list[Group]:
-    """One group per method and combination of the settings that fix shapes or loop counts.
-
-    `by_method` holds the config of each swept method, as `method_configs` gives them.
-    """
-    sweep, groups = sweep_values(config), list[Group]()
-    methods = sweep.pop(METHOD, None)
-    for base in by_method.values() or [checked(config)]:
-        values, brought = flatten(base), {METHOD: base.method.name} if methods else {}
-        own = {key: _choices(key, sweep[key]) for key in sorted(sweep) if key in values}
-        check_count(
-            "The number of groups", len(groups) + math.prod(map(len, own.values())), 1, MAX_GROUPS
-        )
-        for choice in combinations(own):
-            grid = {key: value for key, value in choice.items() if isinstance(value, list)}
-            point = {key: value for key, value in choice.items() if key not in grid}
-            fixed = checked(base)
-            update(fixed, point | ({RADIUS: grid[RADIUS][0]} if RADIUS in grid else {}))
-            groups.append(Group(fixed, brought | point, grid))
-    for key, reason in ignored_keys([flatten(group.config) for group in groups], sweep).items():
-        _log.warning("Warning: %s has no effect, since %s.", key, reason)
-    return groups
+def is_traced(key: str, value: object) -> bool:
+    """Whether runs that differ in this setting can share a compiled program."""
+    return isinstance(value, float) and key.startswith(("optimizer.", "method."))
 
 
 def _choices(key: str, values: Sequence[Any]) -> list[Any]:
@@ -125,6 +64,28 @@ def _choices(key: str, values: Sequence[Any]) -> list[Any]:
     return [value for value in values if not is_traced(key, value)] + ([traced] if traced else [])
 
 
-def is_traced(key: str, value: object) -> bool:
-    """Whether runs that differ in this setting can share a compiled program."""
-    return isinstance(value, float) and key.startswith(("optimizer.", "method."))
+def sweep_groups(
+    config: ConfigDict, by_method: Mapping[str, ConfigDict], stage: Stage = "runs"
+) -> list[tuple[ConfigDict, Group]]:
+    """A config and a group for each method and combination of the settings that fix shapes.
+
+    `by_method` holds the config of each swept method, as `method_configs` gives them.
+    """
+    sweep, groups = sweep_values(config), list[tuple[ConfigDict, Group]]()
+    methods = sweep.pop(METHOD, ())
+    for base in [by_method[name] for name in methods] or [config]:
+        keys = sorted(sweep.keys() & config_values(checked(base)))
+        choices = {key: _choices(key, sweep[key]) for key in keys}
+        count = len(groups) + math.prod(map(len, choices.values()))
+        check_count("The number of groups", count, 1, MAX_GROUPS)
+        for choice in combinations(choices):
+            grid = {key: value for key, value in choice.items() if isinstance(value, list)}
+            fixed = {key: value for key, value in choice.items() if key not in grid}
+            # A swept radius unsets the relative one, as a fixed one does.
+            update(
+                own := checked(base), fixed | ({RADIUS: grid[RADIUS][0]} if RADIUS in grid else {})
+            )
+            own.runs_at_once = config.runs_at_once  # A resumed method's config has an earlier one.
+            method = {METHOD: base.method.name} if methods else {}
+            groups.append((own, Group(grid, method | fixed, stage)))
+    return groups

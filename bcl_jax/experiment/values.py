@@ -1,97 +1,79 @@
-"""The value of a config key: checked against its type, read from text, and written as text."""
+"""The value of a config key: read from text, and checked against the key's type."""
 
-import contextlib
-import math
+import ast
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.methods.settings import Setting
 
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-_WORDS = {
+_CONSTANTS = {"true": True, "false": False, "none": None}
+_KINDS = {
     bool: "True or False",
     int: "a whole number",
     float: "a number",
+    str: "text",
     dict: "a dict",
     tuple: "a tuple, as in (64, 32)",
-    object: "a number, True, False, text, a tuple",
+    object: "a number, True, False, text, a tuple or None",
 }
 
 
-def _refusal(key: str, setting: Setting, value: object) -> UserError:
-    wanted = _WORDS.get(setting.kind, "text") + (" or None" if setting.kind is object else "")
-    return UserError(f"{key} takes {wanted}, not {value!r}.")
-
-
 def split_list(text: str) -> list[str]:
-    """The words between those commas that are in no brackets."""
-    words, depth = [""], 0
-    for letter in text:
-        depth += (letter in "([") - (letter in ")]")
-        if letter == "," and depth <= 0:
-            words.append("")
-        else:
-            words[-1] += letter
-    return [word.strip() for word in words if word.strip()]
+    """The parts between those commas that are in no brackets."""
+    parts = re.findall(r"(?:[(\[][^)\]]*[)\]]|[^,])+", text)
+    return [part.strip() for part in parts if part.strip()]
 
 
-def _entries(text: str) -> list[str]:
-    words = split_list(text)
-    enclosed = len(words) == 1 and words[0][0] in "([" and words[0][-1] in ")]"
-    return split_list(words[0][1:-1]) if enclosed else words
+def list_entries(text: str | None) -> list[str]:
+    """The entries of a list. Spaces serve if it has no commas, since a sweep is cut at those.
+
+    >>> [list_entries(text) for text in ("3,1", "[3 1]", "('a b', 'c')", "block_[12]*")]
+    [['3', '1'], ['3', '1'], ['a b', 'c'], ['block_[12]*']]
+    """
+    text = re.sub(r"^[(\[]([^][()]*)[)\]]$", r"\1", (text or "").strip())
+    parts = text.split("," if "," in text else None)
+    return [part.strip(" '\"") for part in parts if part.strip()]
 
 
-def _guess(text: str) -> Any:
-    """The value of a key that has no annotation."""
-    if text and (entries := _entries(text)) != [text.strip()]:
-        return tuple(map(_guess, entries))
-    for kind in int, float:
-        with contextlib.suppress(ValueError):
-            if math.isfinite(number := kind(text)):
-                return number
-    return {"true": True, "false": False, "none": None}.get(text.lower(), text.strip("'\""))
+def _literal(text: str) -> Any:
+    """The Python literal that `text` spells, or else the text itself."""
+    try:
+        return _CONSTANTS[text.lower()] if text.lower() in _CONSTANTS else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        entries = list_entries(text)  # Such as (relu,tanh), whose words have no quotes.
+        return text if entries == text.split() else tuple(map(_literal, entries))
 
 
 def parse(key: str, setting: Setting, text: str) -> Any:
     """A value as a command line spells it."""
-    kind = setting.kind
-    if setting.optional and text.lower() == "none":
-        return None
-    if kind is tuple:
-        item, name = Setting(None, setting.item), f"Each entry of {key}"
-        return tuple(parse(name, item, word.strip("'\"")) for word in _entries(text))
-    try:
-        if kind is bool:
-            return _BOOLEANS[text.lower()]
-        return _guess(text) if kind is object else kind(text)
-    except (KeyError, ValueError):
-        raise _refusal(key, setting, text) from None
+    if setting.kind is str:
+        return None if setting.optional and text.lower() == "none" else text
+    value = _literal(text)
+    if setting.kind is bool and text in ("0", "1"):
+        value = bool(value)
+    elif setting.kind is float and text.lower() in ("inf", "nan"):
+        value = float(text)
+    elif setting.kind is tuple and not isinstance(value, tuple | list | None):
+        value = (value,)
+    return typed(key, setting, value)
 
 
 def typed(key: str, setting: Setting, value: Any) -> Any:
-    """`value` in the key's type. A list, which is how JSON holds a tuple, becomes one again."""
+    """`value` in the key's type. A tuple may come as JSON's list, or as a sweep's text."""
     kind, value = setting.kind, os.fspath(value) if isinstance(value, Path) else value
+    if isinstance(value, str) and (kind is tuple or (kind is object and value.startswith("("))):
+        value = _literal(value)
     if value is None and (setting.optional or kind is object):
         return None
-    if isinstance(value, str) and (kind is tuple or (kind is object and value.startswith("("))):
-        return parse(key, setting, value)
     if kind in (tuple, object) and isinstance(value, tuple | list):
         item, name = Setting(None, setting.item), f"Each entry of {key}"
         return tuple(typed(name, item, entry) for entry in value)
-    if kind is object and isinstance(value, int | float | str):
-        return value
-    allowed: Any = (int, float) if kind is float else kind
-    if (
-        kind is object
-        or not isinstance(value, allowed)
-        or isinstance(value, bool) != (kind is bool)
+    wider: dict[Any, Any] = {float: int | float, object: int | float | str}
+    if not isinstance(value, wider.get(kind, kind)) or (
+        isinstance(value, bool) and kind in (int, float)
     ):
-        raise _refusal(key, setting, value)
+        raise UserError(f"{key} takes {_KINDS[kind]}, not {value!r}.")
     return float(value) if kind is float else value
-
-
-def swept(value: Any) -> Any:
-    """A value as a sweep records it. A tuple is text, which JSON and CSV give back unchanged."""
-    return str(value) if isinstance(value, tuple) else value

@@ -125,17 +125,20 @@ def role(key: str) -> Role:
     return _SECTIONS.get(key.partition(".")[0], Role.PROVENANCE)
 
 
-def identity(values: Mapping[str, Any]) -> dict[str, Any]:
+def identity(values: Mapping[str, Any], code: Mapping[str, str] = {}) -> dict[str, Any]:
     """The settings, by dotted key, in which two runs must agree to be the same.
 
-    Files go by their name, since they may move. Only the class scenario has classes that compete.
+    Files go by their name, since they may move. `code` has hashes of the user's files by name,
+    and each file that a setting names adds its hash as "code.NAME". The data has its own hash.
     """
     competing = values["scenario"] == "class" or "scenario" in values.get("sweep", ())
-    return {
+    settings = {
         key: Path(value).name if _is_path(key, value) else value
         for key, value in values.items()
         if role(key) is not Role.FREE and (competing or key not in ("scoring", "softmax"))
     }
+    files = {str(v).partition(":")[0] for key, v in settings.items() if key != "data.source"}
+    return settings | {f"code.{name}": sha256 for name, sha256 in code.items() if name in files}
 
 
 def _is_path(key: str, value: object) -> bool:

@@ -2,40 +2,59 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from bcl_jax.common.errors import UserError
-from bcl_jax.common.files import pack, unpack, write_bytes
+from bcl_jax.common.errors import StorageError, UserError
+from bcl_jax.common.files import pack, read_bytes, unpack, write_bytes
 from bcl_jax.data.columns import Columns, Source, source_of
 from bcl_jax.data.encoders import Encoder, as_encoder, encoder_of
 from bcl_jax.data.labels import Head
 from bcl_jax.data.scaling import TargetScale
 from bcl_jax.data.streams import Past
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario, Spare, spare_of, with_spare
 from bcl_jax.store import migrate
-from bcl_jax.store.snapshots import as_one_run, of_run, restored
+from bcl_jax.store.snapshots import as_one_run
 
 FORMAT = 3
 
 
-class Saved(NamedTuple):
-    learner: Learner
-    state: State
+class SavedLearner(NamedTuple):
+    """A saved learner without its code. Arrays are by path, as `as_one_run` gives them."""
+
+    scenario: Scenario
+    example: jax.ShapeDtypeStruct
+    normalization: tuple[np.ndarray, np.ndarray, bool]
+    leaves: dict[str, np.ndarray]
+    weights: dict[str, np.ndarray] | None
+    """All of the network's, if some are frozen. The state lacks those."""
     scores: np.ndarray
     past: Past
     seed: int
     padding: int
 
+    @property
+    def memory_size(self) -> int | None:
+        """The capacity of the state's replay buffer, if it has one."""
+        labels = (leaf for name, leaf in self.leaves.items() if name.endswith(".examples.y"))
+        return next((leaf.shape[1] for leaf in labels), None)
 
-def write_learner(path: Path, saved: Saved) -> None:
-    problem, encoder = saved.learner.problem, encoder_of(saved.past.columns)
+
+def write_learner(
+    path: Path,
+    learner: Learner,
+    state: State,
+    scores: np.ndarray,
+    past: Past,
+    seed: int,
+    padding: int,
+) -> None:
+    problem, encoder = learner.problem, encoder_of(past.columns)
     about = {
         "scenario": problem.scenario.kind,
         "heads": problem.scenario.heads,
@@ -43,26 +62,26 @@ def write_learner(path: Path, saved: Saved) -> None:
         "spare": spare_of(problem.scenario),
         "shape": problem.example.shape,
         "dtype": problem.example.dtype.name,
-        "padding": saved.padding,
-        "learned": saved.past.heads,
-        "sizes": saved.past.sizes,
-        "columns": [own[:2] for own in saved.past.columns],
-        "source": source_of(saved.past.columns),
+        "padding": padding,
+        "learned": past.heads,
+        "sizes": past.sizes,
+        "columns": [own[:2] for own in past.columns],
+        "source": source_of(past.columns),
         "encoder": encoder and dataclasses.asdict(encoder),
-        "seed": saved.seed,
+        "seed": seed,
         "compress": problem.compress,
-        "target_scales": saved.past.target_scales,
+        "target_scales": past.target_scales,
     }
     fields = {
         "format": FORMAT,
         "about": json.dumps(about, default=int),
         "mean": np.asarray(problem.mean, float),
         "std": np.asarray(problem.std, float),
-        "scores": saved.scores,
-        "leaves": as_one_run(saved.state),
+        "scores": scores,
+        "leaves": as_one_run(state),
     }
     if problem.frozen:  # The state lacks them.
-        fields["weights"] = as_one_run(problem.complete(saved.learner.weights(saved.state)))
+        fields["weights"] = as_one_run(problem.complete(learner.weights(state)))
     write_bytes(path, pack(fields))
 
 
@@ -90,25 +109,12 @@ def _past(about: Mapping[str, Any], encoder: Encoder | None) -> Past:
     return Past(heads, tuple(about["sizes"]), columns, scales)
 
 
-def _capacity(leaves: Mapping[str, np.ndarray]) -> int | None:
-    """That of the replay buffer among a state's arrays, if it has one."""
-    labels = (leaf for name, leaf in leaves.items() if name.endswith(".examples.y"))
-    return next((leaf.shape[1] for leaf in labels), None)
-
-
-def read_learner(
-    path: Path,
-    softmax: str,
-    make_problem: Callable[..., Problem],
-    make_learner: Callable[[Problem, int | None], Learner],
-    encoder: str | None = None,
-) -> Saved:
-    """The inverse of `write_learner`, given the code that the file lacks.
-
-    `make_learner` gets the problem, and the capacity of the file's replay buffer.
-    """
+def read_learner(path: Path, softmax: str, encoder: str | None = None) -> SavedLearner:
+    """What `write_learner` wrote. `encoder` replaces the source of the learner's encoder."""
     try:
-        fields = unpack(path.read_bytes())
+        fields = unpack(read_bytes(path))
+    except StorageError:
+        raise
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError:
@@ -119,13 +125,14 @@ def read_learner(
     about = json.loads(fields["about"])
     heads, shared = _heads(about["heads"]), about["shared_labels"]
     scenario = Scenario(about["scenario"], heads, shared_labels=shared, softmax=softmax)
-    scenario = with_spare(scenario, Spare(*about["spare"]))
-    example = jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"]))
-    problem = make_problem(scenario, example, fields["mean"], fields["std"], about["compress"])
-    if "weights" in fields:
-        whole = restored(dataclasses.replace(problem, trainable=None).init, fields["weights"])
-        problem = dataclasses.replace(problem, initial=of_run(whole, 0))
-    learner = make_learner(problem, _capacity(fields["leaves"]))
-    state = of_run(restored(learner.init, fields["leaves"]), 0)
-    past = _past(about, _encoder(about["encoder"], encoder))
-    return Saved(learner, state, fields["scores"], past, about["seed"], about["padding"])
+    return SavedLearner(
+        scenario=with_spare(scenario, Spare(*about["spare"])),
+        example=jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"])),
+        normalization=(fields["mean"], fields["std"], about["compress"]),
+        leaves=fields["leaves"],
+        weights=fields.get("weights"),
+        scores=fields["scores"],
+        past=_past(about, _encoder(about["encoder"], encoder)),
+        seed=about["seed"],
+        padding=about["padding"],
+    )

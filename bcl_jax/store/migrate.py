@@ -10,7 +10,8 @@ import copy
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,7 @@ def _fill_config(config: dict[str, Any], regression: bool) -> None:
     data, from_python = config["data"], "program" in config
     absent: dict[str, Any] = dict(_CALL if from_python else _CONFIG)
     absent |= {f"method.{k}": v for k, v in _METHODS.get(config["method"]["name"], {}).items()}
+    config.get("program", {}).pop("libraries", None)
     if config["model"]["name"].lower() == "mlp":
         absent["model.xavier"] = False
     # Where today's default changes nothing it stands, so the same command still fits the workdir.
@@ -158,6 +160,22 @@ def snapshot(stored: dict[str, Any]) -> dict[str, Any]:
     fields = {"recorded": {}, "skipped": 0, **stored, "format": 4}
     steering = [ANY_CALLBACK] if fields["recorded"] or fields["skipped"] else []
     return fields | {"revision": min(stored["format"], 2), "steering": steering}
+
+
+def state_leaves(leaves: Mapping[str, Any], wanted: Iterable[str]) -> Mapping[str, Any]:
+    """A state's arrays by path, where `wanted` has the paths of today's state.
+
+    In the task scenario a config's optimiser had one state for the body, and one for the heads
+    with a count for each output. Those counts now follow from the clock.
+    """
+    parts = re.compile(r"\.inner_states\['(body|head)'\]\.inner_state")
+    if any(map(parts.search, wanted)):
+        return leaves
+    return {
+        parts.sub("", name): leaf
+        for name, leaf in leaves.items()
+        if not (".inner_states['head']" in name and name.endswith(".count"))
+    }
 
 
 def learner(stored: dict[str, Any]) -> dict[str, Any]:

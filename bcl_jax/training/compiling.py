@@ -66,12 +66,14 @@ def trace(
     return Traced(jitted.trace(shapes(weights, weights_sharding), *arguments), weights)
 
 
-def start_compiling(traced: Traced, hasty: bool) -> concurrent.futures.Future[jax.stages.Compiled]:
-    """XLA frees Python's lock as it compiles, so the caller can trace the next program.
+def start_compiling(
+    traced: Traced, optimize_less: bool
+) -> concurrent.futures.Future[jax.stages.Compiled]:
+    """Compiles in another thread, so that the caller can trace the next program.
 
-    `hasty` has LLVM optimise less, which saves 40% of the time for a CPU's program.
+    `optimize_less` saves 40% of the time that LLVM takes for a CPU's program.
     """
-    options: Any = {"xla_backend_optimization_level": 1} if hasty else None
+    options: Any = {"xla_backend_optimization_level": 1} if optimize_less else None
     return _COMPILERS.submit(traced.program.lower().compile, options)
 
 

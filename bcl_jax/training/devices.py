@@ -26,7 +26,7 @@ from bcl_jax.training.job import Job
 PER_RUN, SHARED = PartitionSpec("runs"), PartitionSpec()
 
 
-class Layout(NamedTuple):
+class DeviceLayout(NamedTuple):
     """`groups` of `width` devices, and the runs that `each` group holds."""
 
     groups: int
@@ -34,16 +34,19 @@ class Layout(NamedTuple):
     each: int
 
 
-def spread(runs: int, devices: int | None = None) -> Layout:
-    """
+def spread(runs: int, devices: int | None = None) -> DeviceLayout:
+    """The layout of some runs on all devices.
+
     >>> spread(runs=6, devices=4), spread(runs=3, devices=8)
-    (Layout(groups=3, width=1, each=2), Layout(groups=3, width=2, each=1))
+    (DeviceLayout(groups=3, width=1, each=2), DeviceLayout(groups=3, width=2, each=1))
     """
     devices = devices or jax.device_count()
     width = max(n for n in range(1, max(devices // runs, 1) + 1) if devices % n == 0)
     each = -(-runs // devices)
     # A host without a share could not take part in the computation, so a pod is used whole.
-    return Layout(-(-runs // each) if jax.process_count() == 1 else devices // width, width, each)
+    return DeviceLayout(
+        -(-runs // each) if jax.process_count() == 1 else devices // width, width, each
+    )
 
 
 class Call(NamedTuple):
@@ -59,12 +62,14 @@ class Call(NamedTuple):
 
 
 class Program(NamedTuple):
+    """A traced program, and its executable once that has compiled."""
+
     traced: Traced
     compiled: concurrent.futures.Future[jax.stages.Compiled]
 
     @property
     def results(self) -> PyTree:
-        """Their shapes."""
+        """The shapes of the results."""
         return self.traced.program.out_info[0]
 
 
@@ -93,7 +98,7 @@ class Devices:
         return NamedSharding(self._mesh, spec)
 
     def _local_rows(self, devices: np.ndarray) -> range:
-        """Those of the groups that have one of `devices[group]` in this process."""
+        """The rows of the device groups that have one of `devices[group]` in this process."""
         here = jax.process_index()
         groups = [n for n, own in enumerate(devices) if any(d.process_index == here for d in own)]
         each = self.layout.each
@@ -201,7 +206,7 @@ class Devices:
         return self.job.compiled[key]
 
     def executable(self, program: Program) -> jax.stages.Compiled:
-        """Waits until it has compiled."""
+        """Waits until the program has compiled."""
         start, compiled = time.perf_counter(), program.compiled.result()
         self.job.compile_seconds.append(time.perf_counter() - start)
         return compiled

@@ -36,7 +36,7 @@ LEAST_ROOM = 16
 _LEAST_EXAMPLES, _LEAST_BYTES, _MOST_BYTES = 1024, 2**25, 2**28
 
 
-class Factory(NamedTuple):
+class LearnerFactory(NamedTuple):
     """The code that makes a learner of another size."""
 
     model: Callable[[int], Model]
@@ -46,14 +46,14 @@ class Factory(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Programs:
+class ProgramCache:
     """What has been compiled for a learner. Its successors share it for as long as they fit."""
 
     compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
     sizes: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
-    def room(self, example: jax.ShapeDtypeStruct, name: str, count: int) -> int:
-        """What `count` examples or batches are padded to: an earlier size, or twice the count."""
+    def padded_size(self, example: jax.ShapeDtypeStruct, name: str, count: int) -> int:
+        """The size to pad `count` examples or batches to: an earlier size, or twice the count."""
         if count * (each := tree_bytes(example)) > _MOST_BYTES:
             return count  # Such a call takes longer than compiling, and memory matters more.
         least = 1 if name.endswith("batches") else min(_LEAST_EXAMPLES, _LEAST_BYTES // each)
@@ -70,7 +70,7 @@ def _brings_known_labels(scenario: Scenario, stream: Stream) -> bool:
     return (returns or labels_recur(stream.heads)) and not apart
 
 
-def is_reserved(scenario: Scenario, stream: Stream) -> bool:
+def fits_reserved_heads(scenario: Scenario, stream: Stream) -> bool:
     """Whether the heads that `Recipe.fit` reserved take these tasks as they are."""
     if scenario.kind == "class" and _brings_known_labels(scenario, stream):
         return False
@@ -81,7 +81,7 @@ def is_reserved(scenario: Scenario, stream: Stream) -> bool:
     return True
 
 
-def extended(scenario: Scenario, stream: Stream) -> Scenario:
+def extended_scenario(scenario: Scenario, stream: Stream) -> Scenario:
     """The scenario of the past tasks and these, with nothing to spare. No label moves."""
     past, shared = stream.past.heads, scenario.shared_labels
     if scenario.kind == "class" and not shared and classes_recur(stream):
@@ -104,20 +104,20 @@ def _filled_to(scenario: Scenario, tasks: int, outputs: int) -> Scenario:
     return with_spare(scenario, Spare(max(tasks - scenario.tasks, 0), outputs))
 
 
-def _fixed_part(scenario: Scenario) -> Any:
+def _compiled_shapes(scenario: Scenario) -> Any:
     """All of a scenario that its compiled programs depend on."""
     heads = scenario.sizes.tolist() if scenario.kind == "task" else ()
     return scenario.tasks, scenario.outputs, scenario.regressions.tolist(), heads
 
 
-def in_same_room(old: Scenario, needed: Scenario) -> Scenario | None:
+def in_same_shapes(old: Scenario, needed: Scenario) -> Scenario | None:
     """`needed` in the shapes of `old`, if it fits them."""
     scenario = _filled_to(needed, old.tasks, old.outputs)
-    return scenario if _fixed_part(scenario) == _fixed_part(old) else None
+    return scenario if _compiled_shapes(scenario) == _compiled_shapes(old) else None
 
 
-def _rooms(old: Scenario, needed: Scenario) -> Iterator[Scenario]:
-    """From the roomiest to the tightest, since a model may be fixed or a memory small."""
+def _larger_scenarios(old: Scenario, needed: Scenario) -> Iterator[Scenario]:
+    """Scenarios to grow to, the largest first, since a model may be fixed or a memory small."""
     tasks = min(max(2 * needed.tasks, LEAST_ROOM), MAX_TASKS)
     yield _filled_to(needed, tasks, max(2 * needed.outputs, LEAST_ROOM))
     yield _filled_to(needed, tasks, old.outputs)
@@ -132,7 +132,7 @@ def on_scenario(problem: Problem, scenario: Scenario) -> Problem:
     return other
 
 
-class Template(NamedTuple):
+class TracedLearner(NamedTuple):
     """How compiled programs make a learner: as `make_learner(**settings)`, with traced settings."""
 
     make_learner: Callable[..., Learner]
@@ -141,20 +141,20 @@ class Template(NamedTuple):
     """The scenario, if its layout is part of the programs and may differ from call to call."""
 
 
-def template(factory: Factory | None, learner: Learner) -> Template:
+def traced_learner(factory: LearnerFactory | None, learner: Learner) -> TracedLearner:
     problem, scenario = learner.problem, learner.problem.scenario
     if factory is None or scenario.kind == "task" or not any(spare_of(scenario)):
-        return Template(lambda: learner, {}, None if scenario.kind == "task" else scenario)
+        return TracedLearner(lambda: learner, {}, None if scenario.kind == "task" else scenario)
 
     def make_learner(layout: Layout | None = None) -> Learner:
         if layout is None:
             return learner
         return factory.learner(on_scenario(problem, with_layout(scenario, layout)))
 
-    return Template(make_learner, {"layout": padded_layout(scenario)}, None)
+    return TracedLearner(make_learner, {"layout": padded_layout(scenario)}, None)
 
 
-def embedded(old: PyTree, fresh: PyTree) -> PyTree:
+def copy_into_corners(old: PyTree, fresh: PyTree) -> PyTree:
     """`fresh`, with each leaf of `old` in its leading corner."""
     before, leaves = jax.device_get((named_leaves(old), named_leaves(fresh)))
     if strays := sorted(before.keys() ^ leaves.keys()):
@@ -175,7 +175,9 @@ def _run(function: Callable[..., Any], *arguments: PyTree) -> Any:
     return compile_hoisted(function, arguments)(*arguments)
 
 
-def _resized(factory: Factory, problem: Problem, scenario: Scenario, key: jax.Array) -> Learner:
+def _resized(
+    factory: LearnerFactory, problem: Problem, scenario: Scenario, key: jax.Array
+) -> Learner:
     model = factory.model(scenario.outputs)
     larger = dataclasses.replace(problem, model=model, scenario=scenario, initial=None)
     try:
@@ -189,7 +191,7 @@ def _resized(factory: Factory, problem: Problem, scenario: Scenario, key: jax.Ar
     if problem.frozen:  # The state lacks them, so they go into the problem.
         whole = _run(dataclasses.replace(larger, trainable=None).init, key)
         kept = problem.complete(_run(problem.init, key))
-        larger = dataclasses.replace(larger, initial=embedded(kept, whole))
+        larger = dataclasses.replace(larger, initial=copy_into_corners(kept, whole))
     learner = factory.learner(larger)
     jax.eval_shape(learner.init, key)  # A memory checks its size here.
     return learner
@@ -214,8 +216,8 @@ def _check_unchanged(sizes: Sequence[tuple[Learner, State]], x: np.ndarray, used
         )
 
 
-def grown(
-    factory: Factory,
+def grow(
+    factory: LearnerFactory,
     learner: Learner,
     state: State,
     needed: Scenario,
@@ -228,8 +230,8 @@ def grown(
     The outputs of the `past` tasks must stay as they are, which is checked on the inputs `x`.
     """
     old = learner.problem.scenario
-    *roomy, tightest = _rooms(old, needed)
-    for scenario in roomy:
+    *spacious, tightest = _larger_scenarios(old, needed)
+    for scenario in spacious:
         try:
             larger = _resized(factory, learner.problem, scenario, key)
             break
@@ -237,7 +239,7 @@ def grown(
             continue
     else:
         larger = _resized(factory, learner.problem, tightest, key)
-    larger_state = embedded(state, _run(larger.init, key))
+    larger_state = copy_into_corners(state, _run(larger.init, key))
     if larger.problem.scenario.outputs != old.outputs:
         used = int((old.owners < len(past)).sum())
         _check_unchanged([(learner, state), (larger, larger_state)], x, used)

@@ -2,35 +2,36 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bcl_jax.common.pytrees import tree_bytes
+from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data.streams import (
-    Stream,
-    is_padded,
-    joined_tasks,
-    padded_rows,
-    resident_bytes,
-    room_for,
+    sampled_task,
     tested_tasks,
 )
 from bcl_jax.data.tasks import Task, Transform, in_arrival_order, shuffled
 from bcl_jax.game.saddle import diagnose
-from bcl_jax.learning.learner import Clock, Info, Learner, PhasedUpdate, State
+from bcl_jax.learning.learner import (
+    Clock,
+    Info,
+    Learner,
+    PhasedUpdate,
+    State,
+    check_same_diagnostics,
+)
+from bcl_jax.store.snapshots import RunSpec
+from bcl_jax.training.devices import Call, Devices, Program
+from bcl_jax.training.held_out import EVALUATION_BATCH, HeldOut
 from bcl_jax.training.job import Job
 
-EVALUATION_BATCH = 500
-_PADDED_BATCH = 128
 IMAGES = 8
-SMALL_TESTS = 2**25
-"""Test inputs of up to this many bytes stay on the device, however small the tasks are."""
 
 
 class Run(NamedTuple):
@@ -46,7 +47,7 @@ class Run(NamedTuple):
         return dataclasses.replace(task, transform=self.transform)
 
 
-class Span(NamedTuple):
+class StepRange(NamedTuple):
     """The steps `start` to `stop` − 1 of a task, which lie within one epoch."""
 
     start: jax.Array
@@ -59,9 +60,9 @@ class Span(NamedTuple):
     """As `Clock.starts`."""
 
     @classmethod
-    def of(cls, job: Job, counts: Sequence[int]) -> "Span":
+    def of(cls, job: Job, counts: Sequence[int]) -> "StepRange":
         """The span with these values of the first six fields, on the host."""
-        return cls._make([*np.array(counts, np.int32), job.schedule.task_starts])
+        return cls._make([*np.array(counts, np.int32), job.counts.task_starts])
 
 
 def init(job: Job, seed: jax.Array, settings: dict[str, jax.Array]) -> Run:
@@ -69,22 +70,28 @@ def init(job: Job, seed: jax.Array, settings: dict[str, jax.Array]) -> Run:
     return Run(seed, settings, job.stream.transform(seed), state)
 
 
-def shuffle(job: Job, seed: jax.Array, task: Task, span: Span) -> jax.Array:
+def state_shapes(job: Job) -> tuple[State, PyTree]:
+    """The shapes of one run's state, and of the weights that it trains."""
+    learner, key = job.learner, jax.eval_shape(lambda: jax.random.key(0))
+    return jax.eval_shape(lambda key: (learner.init(key), learner.problem.init(key)), key)
+
+
+def shuffle(job: Job, seed: jax.Array, task: Task, span: StepRange) -> jax.Array:
     """The order of the span's epoch."""
-    capacity = job.schedule.capacity
-    if not job.schedule.shuffle:
+    capacity = job.counts.capacity
+    if not job.options.shuffle:
         return in_arrival_order(task.size, span.epoch_size, capacity)
     return shuffled(seed_key(seed, "shuffle", task.index, span.epoch), span.epoch_size, capacity)
 
 
 def advance(
-    job: Job, run: Run, order: jax.Array, task: Task, span: Span, *, first: bool = False
+    job: Job, run: Run, order: jax.Array, task: Task, span: StepRange, *, first: bool = False
 ) -> tuple[Run, Info, Info]:
     """Trains through a span. Returns the run, its summed diagnostics, and its last batch's."""
     learner = job.make_learner(**run.settings)
     if isinstance(phased := learner.update, PhasedUpdate):
         learner = learner._replace(update=phased.first if first else phased.later)
-    task, batch_size = run.view(task), job.schedule.batch_size
+    task, batch_size = run.view(task), job.options.batch_size
 
     @functools.partial(jax.jit, inline=True)  # So that `eval_shape` and the loop share a trace.
     def update(state: State, step: jax.Array) -> tuple[State, Info]:
@@ -123,69 +130,7 @@ def before_evaluation(job: Job, run: Run, task: jax.Array) -> Run:
     return run._replace(state=learner.ready(run.state, task, key))
 
 
-def _room(stream: Stream) -> int:
-    """The bytes of test inputs that are on a device at once."""
-    return max(resident_bytes(stream), SMALL_TESTS)
-
-
-class Tests(NamedTuple):
-    """The held-out examples of all tasks, in batches of one task each."""
-
-    examples: Task
-    batches: Any
-    """`[batches, size]`: places in `examples`. Those past its end pad a task's last batch."""
-
-    @classmethod
-    def of(cls, stream: Stream, name: str) -> "Tests":
-        """The "test" or "validation" examples, on the host."""
-        examples = joined_tasks(stream, name)
-        origins = examples.origins[: examples.size]
-        _, starts, counts = np.unique(origins, return_index=True, return_counts=True)
-        size = _PADDED_BATCH if is_padded(stream) else min(EVALUATION_BATCH, counts.max())
-        places = []
-        for start, count in zip(starts, counts, strict=True):
-            ranks = np.arange(-(-count // size) * size)
-            places.append(start + ranks % count + (ranks >= count) * examples.size)
-        batches = np.concatenate(places).astype(np.int32).reshape(-1, size)
-        empty = room_for(stream, f"{name} batches", len(batches)) - len(batches)
-        last = 2 * examples.size - 1  # The last task's last example, at weight 0.
-        return cls(examples, np.pad(batches, ((0, empty), (0, 0)), constant_values=last))
-
-    def fits(self, stream: Stream) -> bool:
-        """Whether all of them may stay on the device, beside the training inputs."""
-        return self.examples.inputs.nbytes <= _room(stream)
-
-    def parts(self, stream: Stream) -> Iterator["Tests"]:
-        """These tests, or else their batches in parts of one shape. The last repeats a batch."""
-        if self.fits(stream):
-            yield self
-            return
-        whole, size = self.examples, self.batches.shape[1]
-        count = max(_room(stream) // (size * tree_bytes(stream.example)), 1)
-        places = np.arange(count * size, dtype=np.int32)
-        for start in range(0, len(self.batches), count):
-            own = padded_rows(self.batches[start : start + count], count).ravel()
-            rows, labels, origins = (
-                column[own % whole.size] for column in (whole.rows, whole.labels, whole.origins)
-            )
-            fields: Any = {"rows": places, "labels": labels, "origins": origins}
-            fields |= {"inputs": whole.inputs[rows], "size": np.int32(len(places))}
-            batches = np.where(own < whole.size, places, places + len(places))
-            yield Tests(dataclasses.replace(whole, **fields), batches.reshape(count, size))
-
-    def means(self, sums: np.ndarray, finite: np.ndarray) -> np.ndarray:
-        """`[runs, tasks]` from those fields of `Tested`, with NaN where a logit was not finite."""
-        origins = np.asarray(self.examples.origins)[: self.examples.size]
-        _, firsts = np.unique(origins[self.batches[:, 0] % len(origins)], return_index=True)
-        totals = np.add.reduceat(np.where(finite, sums.astype(float), np.nan), firsts, axis=1)
-        return totals / np.bincount(origins - origins[0])
-
-    def by_example(self, values: np.ndarray) -> np.ndarray:
-        """`[runs, examples]` from `[runs, batches, size]`."""
-        return values[:, self.batches < self.examples.size]
-
-
-class Tested(NamedTuple):
+class TestResult(NamedTuple):
     """What a test finds. Its arrays have one row for each batch."""
 
     sums: jax.Array
@@ -200,12 +145,12 @@ class Tested(NamedTuple):
 
 def _test(
     job: Job, learner: Learner, state: State, examples: Task, places: jax.Array, latest: jax.Array
-) -> Tested:
-    """One row of `Tested`, but with each example's weighted score in place of their sum."""
+) -> TestResult:
+    """One row of `TestResult`, but with each example's weighted score in place of their sum."""
     batch = examples.take(places)
     scenario, logits = learner.problem.scenario, learner.logits(state, batch.x)
     last = job.last_competing(latest)
-    return Tested(
+    return TestResult(
         batch.weight * scenario.scores(logits, batch, last, examples.scales),
         jnp.isfinite(logits).all(),
         scenario.units(batch),
@@ -213,11 +158,11 @@ def _test(
     )
 
 
-def evaluate(job: Job, run: Run, tests: Tests, latest: jax.Array) -> Tested:
+def evaluate(job: Job, run: Run, tests: HeldOut, latest: jax.Array) -> TestResult:
     """Tests on all tasks. `latest` is the last task that has arrived, or −1."""
     learner, examples = job.make_learner(**run.settings), run.view(tests.examples)
 
-    def test(places: jax.Array) -> Tested:
+    def test(places: jax.Array) -> TestResult:
         row = _test(job, learner, run.state, examples, places, latest)
         return row._replace(sums=row.sums.sum())
 
@@ -225,7 +170,7 @@ def evaluate(job: Job, run: Run, tests: Tests, latest: jax.Array) -> Tested:
 
 
 def observe(
-    job: Job, run: Run, order: jax.Array, task: Task, span: Span, sample: Task
+    job: Job, run: Run, order: jax.Array, task: Task, span: StepRange, sample: Task
 ) -> tuple[Info, dict[str, jax.Array]]:
     """The point of a curve that follows a span, and a few clean and perturbed images."""
     learner, sample, count = job.make_learner(**run.settings), run.view(sample), len(sample.rows)
@@ -241,7 +186,7 @@ def observe(
     point = {"scores": jnp.where(finite.all() & known, sums / counts, jnp.nan)}
     if learner.position is None:
         return point, {}
-    batch_size = job.schedule.batch_size
+    batch_size = job.options.batch_size
     places = (span.stop - span.epoch_start) * batch_size + jnp.arange(batch_size)
     batch = learner.epoch.take(run.state, run.view(task), order[places % span.epoch_size])
     key = seed_key(run.seed, "observe", task.index, span.stop)
@@ -254,3 +199,40 @@ def observe(
     shown = np.unique(np.arange(IMAGES) * len(x) // IMAGES)
     images = {"clean": x[shown], "perturbed": (x + delta_x)[shown]}
     return point | figures, images
+
+
+def first_call(devices: Devices) -> Call:
+    """The call that makes the runs."""
+    seeds = np.zeros(len(devices.rows), np.int32)
+    settings = devices.job.traced_settings([RunSpec(0, {})] * len(seeds))
+    return Call(init, (seeds, settings), rare=True)
+
+
+def later_calls(devices: Devices, runs: Run, curve_examples: int) -> dict[str, Call]:
+    """The other calls, given the shapes of the runs. The slowest to compile come first."""
+    job, stream, latest = devices.job, devices.job.stream, np.int32(0)
+    task, span = next(stream.train_tasks(put=lambda arrays: arrays)), StepRange.of(job, [0] * 6)
+    order = np.broadcast_to(latest, (len(devices.rows), job.counts.capacity))
+    calls = {
+        name: Call(advance_in(job, index), (runs, order), (task, span), donate=True)
+        for name, index in (("last task", len(stream) - 1), ("first task", 0))
+    }
+    if curve_examples:
+        shared = task, span, sampled_task(stream, curve_examples)
+        calls["observe"] = Call(observe, (runs, order), shared, rare=True)
+    calls["end task"] = Call(end_task, (runs,), (task,), donate=True)
+    if job.learner.before_evaluation is not None:
+        calls["before evaluation"] = Call(before_evaluation, (runs,), (latest,))
+    for name in ("test", "validation") if stream.has_validation else ("test",):
+        part = next(HeldOut.of(stream, name).parts(stream))
+        calls[name] = Call(evaluate, (runs,), (part, latest))
+    return calls | {"shuffle": Call(shuffle, (runs.seed,), (task, span))}
+
+
+def prepare(devices: Devices, curve_examples: int) -> dict[str, Program]:
+    """Starts to compile all of a job's programs at once, from shapes alone."""
+    prepared = {"init": devices.prepare(first_call(devices))}
+    for name, call in later_calls(devices, prepared["init"].results, curve_examples).items():
+        prepared[name] = devices.prepare(call)
+    check_same_diagnostics(prepared["first task"].results[1], prepared["last task"].results[1])
+    return prepared

@@ -9,14 +9,15 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from numpy.typing import ArrayLike
 
-from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.common.files import user_path
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.encoders import encoder_of
 from bcl_jax.data.labels import Head
-from bcl_jax.data.streams import by_first_task, classes_recur, normalization
+from bcl_jax.data.streams import MAX_TASKS, Stream, by_first_task, classes_recur, normalization
 from bcl_jax.data.tokens import TOKENS
 from bcl_jax.learning.heads import has_heads, hold_idle_heads, with_late_counts
 from bcl_jax.learning.learner import Learner, check_learner
@@ -29,12 +30,17 @@ from bcl_jax.models.backbone import check_backbone
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Model, Weights, sized
 from bcl_jax.store.learner_file import read_learner
-from bcl_jax.training.callbacks import Callback, checked_callbacks
+from bcl_jax.store.snapshots import of_run, restored
+from bcl_jax.store.workdir import Grid, Group
+from bcl_jax.training.callbacks import Callback
 from bcl_jax.training.description import plain_settings
-from bcl_jax.training.growth import Factory
-from bcl_jax.training.job import Grid, checked_grid, make_job
+from bcl_jax.training.growth import LearnerFactory
+from bcl_jax.training.job import Job, TrainingOptions, checked_grid, make_job
 from bcl_jax.training.train import Outcome, train_job
-from bcl_jax.training.trained import Tasks, Trained, as_stream, from_saved
+from bcl_jax.training.trained import Tasks, Trained, as_stream
+
+HEAD_STARTS = {"own_task": MAX_TASKS, "second_task": 1, "first_task": 0}
+"""The latest task, counted from 0, at which a head's count of steps starts."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +63,9 @@ class Recipe:
         scenario: "class", "domain" or "task", as in `Scenario`.
         method: `(problem, optimizer) → Learner`, such as `partial(bcl_jax.er, memory_size=500)`.
         optimizer: any of optax's, by default `default_optimizer()`. For a `sweep` over its
-            settings, the function that makes it. In the task scenario each head's steps are counted
-            from its own task on.
+            settings, the function that makes it.
+        head_start: in the task scenario, the task from which the optimiser counts a head's steps:
+            its "own_task", or at the latest the "second_task" or the "first_task".
         epochs: the passes over each task. Each keeps its short last batch. By default two, or as
             many as give a small task 400 updates.
         batch_size: the examples in one batch.
@@ -88,6 +95,7 @@ class Recipe:
     scenario: str = "class"
     method: Callable[..., Learner] = bcl
     optimizer: Any = default_optimizer()  # noqa: RUF009
+    head_start: str = "own_task"
     epochs: int | None = None
     batch_size: int = 64
     steps: int | None = None
@@ -104,15 +112,13 @@ class Recipe:
     scoring: str = "seen"
     softmax: str = "seen"
 
-    @property
-    def _protocol(self) -> dict[str, Any]:
-        """The arguments of `make_job` that hold for later tasks too."""
-        names = "epochs", "batch_size", "steps", "shuffle", "scoring", "scale_targets"
-        return {name: getattr(self, name) for name in names}
+    def _options(self, padding: int = 0) -> TrainingOptions:
+        counts = self.epochs, self.batch_size, self.steps
+        return TrainingOptions(*counts, self.shuffle, self.scoring, self.scale_targets, padding)
 
     @property
-    def _factory(self) -> Factory:
-        return Factory(functools.partial(sized, self.model), self._learner)
+    def _factory(self) -> LearnerFactory:
+        return LearnerFactory(functools.partial(sized, self.model), self._learner)
 
     def _problem(
         self,
@@ -171,33 +177,41 @@ class Recipe:
         jax.eval_shape(lambda x: problem.augmented(x, jax.random.key(0)), batch)
         return problem
 
-    def _learner(self, problem: Problem, **settings: Any) -> Learner:
-        """The method, with the settings of one point of a grid."""
-        if not callable(self.method):
-            raise UserError(f"method must be a function, such as bcl_jax.er, not {self.method!r}.")
+    def _optimizer(
+        self, problem: Problem, changes: Mapping[str, Any], updates_per_batch: Callable[[], int]
+    ) -> optax.GradientTransformation:
+        """The optimiser at one point of a grid, with each head's steps counted from its start."""
         optimizer = self.optimizer
-        if changes := _section(settings, "optimizer."):
+        if changes and not callable(optimizer):
+            raise UserError(
+                f"With this grid, optimizer must be a function of {', '.join(changes)}, such as "
+                "optax.adam itself."
+            )
+        if callable(optimizer):
             try:
                 inspect.signature(optimizer).bind(**changes)
             except TypeError as error:
                 raise UserError(
-                    f"With this grid, optimizer must be a function of {', '.join(changes)}, such "
-                    f"as optax.adam itself: {error}."
+                    f"optimizer must be like optax.adam(0.001), or get its arguments from a grid: {error}."
                 ) from None
             optimizer = optimizer(**changes)
         if not is_optimizer(optimizer):
             raise UserError(f"optimizer must be like optax.adam(0.001), not {optimizer!r}.")
-        if has_heads(problem):
-            starts = np.arange(problem.scenario.tasks)
-            optimizer = with_late_counts(
-                problem, optimizer, starts, lambda: learner.updates_per_batch
-            )
-        optimizer, changes = hold_idle_heads(problem, optimizer), _section(settings, "method.")
-        learner = (
-            Method(self.method).build(problem, optimizer, changes)
-            if changes
-            else self.method(problem, optimizer)
-        )
+        check_choice("head_start", self.head_start, HEAD_STARTS)
+        starts = np.minimum(np.arange(problem.scenario.tasks), HEAD_STARTS[self.head_start])
+        if has_heads(problem) and starts.any():
+            optimizer = with_late_counts(problem, optimizer, starts, updates_per_batch)
+        return hold_idle_heads(problem, optimizer)
+
+    def _learner(self, problem: Problem, **settings: Any) -> Learner:
+        """The method at one point of a grid."""
+        if not callable(self.method):
+            raise UserError(f"method must be a function, such as bcl_jax.er, not {self.method!r}.")
+        method, changes = self.method, _section(settings, "optimizer.")
+        optimizer = self._optimizer(problem, changes, lambda: learner.updates_per_batch)
+        if changes := _section(settings, "method."):
+            method = Method(method).bind(changes)
+        learner = method(problem, optimizer)
         return learner
 
     def _with_memory_size(self, size: int | None) -> "Recipe":
@@ -218,22 +232,21 @@ class Recipe:
                 raise UserError(f"{key} is a whole number, so no grid can vary it. Loop over it.")
         return points
 
-    def _method_section(self) -> dict[str, Any]:
-        """The method's name and settings, for results.json."""
-        call, settings = functools.partial(self.method), Method(self.method).settings()
+    def _settings(self, stream: Stream) -> dict[str, Any]:
+        """What results.json says of this recipe, by dotted key, beyond what its job shows."""
+        call, defaults = functools.partial(self.method), Method(self.method).settings()
         name = getattr(call.func, "__name__", "")
         built_in = any(call.func is method.factory for method in METHODS.values())
-        # What a method stores is unknown, unless it has the usual setting.
-        known = built_in and not call.args and "base" not in call.keywords
-        # A report must not take the user's function for the built-in method of that name.
-        prefix = "own:" if name in METHODS and not built_in else ""
-        return (
-            ({"name": prefix + name} if name.isidentifier() else {})
-            | ({} if known else {"memory_size": None})
-            | {key: None for key, value in settings.items() if value is None}
-            | plain_settings(settings)
-            | ({"default_optimizer": True} if self.optimizer is Recipe.optimizer else {})
-        )
+        method = {key: None for key in defaults if defaults[key] is None} | plain_settings(defaults)
+        if not built_in or call.args or "base" in call.keywords:
+            method.setdefault("memory_size", None)  # What such a method stores is unknown.
+        if name.isidentifier():  # A report must not take a user's function for a built-in one.
+            method["name"] = f"own:{name}" if name in METHODS and not built_in else name
+        if self.optimizer is Recipe.optimizer:
+            method["default_optimizer"] = True
+        by_first = self.normalize and by_first_task(stream, self.normalize_by)
+        settings = {"data.normalize_by": "first_task" if by_first else "all_tasks"}
+        return settings | {f"method.{key}": value for key, value in method.items()}
 
     def sweep(
         self,
@@ -246,6 +259,7 @@ class Recipe:
         runs_at_once: int | None = None,
         callbacks: Iterable[Callback] = (),
         workdir: str | os.PathLike[str] | None = None,
+        same_code: bool = False,
     ) -> Outcome:
         """Learns the tasks with many seeds and hyper-parameters, as one program on every device.
 
@@ -263,34 +277,25 @@ class Recipe:
             grid: real values to try, each combination with every seed. The key "method.NAME" is an
                 argument of the method or a field of its `Game`, and "optimizer.NAME" an argument
                 of the function in `optimizer`.
-            reserve: each later task's number of classes, or its `Head`. Only a model that cannot
-                grow needs it for `Trained.learn`.
+            reserve: as in `problem`.
             initial: the weights to start from.
             runs_at_once: the most runs that train side by side. By default, as many as fit.
             callbacks: hear of training as it goes, and may stop it.
             workdir: a folder or a bucket's URL for checkpoints, curves and results. The same call
                 goes on from it, and `bcl-jax report` shows it.
+            same_code: a workdir refuses a call that traces to another computation, as it may after
+                an upgrade. True says that nothing has changed, and goes on.
 
         Returns:
             The scores of all runs. Its `trained(run)` gives any of them as a `Trained`.
         """
-        callbacks = checked_callbacks(callbacks, workdir)
-        stream, points = as_stream(tasks), self._checked_grid(grid or {})
-        folder = None if workdir is None else user_path(workdir, "the workdir")
+        stream, group = as_stream(tasks), Group(self._checked_grid(grid or {}))
         problem = self.problem(stream, reserve=reserve, initial=initial)
-        make_learner = functools.partial(self._learner, problem)
-        check_learner(make_learner(**{key: values[0] for key, values in points.items()}), stream)
-        job = make_job(
-            make_learner,
-            stream,
-            points,
-            normalized_by_first=by_first_task(stream, self.normalize_by) and self.normalize,
-            runs_at_once=runs_at_once,
-            factory=self._factory,
-            **self._protocol,
+        job = recipe_job(self, problem, stream, group, runs_at_once, check=True)
+        settings = (
+            {} if workdir is None else self._settings(stream) | {"same_code": bool(same_code)}
         )
-        method = {} if folder is None else self._method_section()
-        return train_job(job, seeds, method, folder, callbacks)
+        return train_job(job, seeds, callbacks, workdir, settings)
 
     def fit(
         self,
@@ -301,18 +306,19 @@ class Recipe:
         initial: Weights | None = None,
         callbacks: Iterable[Callback] = (),
         workdir: str | os.PathLike[str] | None = None,
+        same_code: bool = False,
     ) -> Trained:
         """Learns the tasks in turn. It is `sweep` with one seed.
 
         Args:
             tasks: a stream, or what `task_stream` takes.
             seed: fixes the initial weights, batches and memory.
-            reserve: each later task's number of classes, or its `Head`. Only a model that cannot
-                grow needs it for `Trained.learn`.
+            reserve: as in `problem`.
             initial: the weights to start from.
             callbacks: hear of training as it goes, and may stop it.
             workdir: a folder or a bucket's URL for checkpoints, curves and results. The same call
                 goes on from it, and `bcl-jax report` shows it.
+            same_code: as in `sweep`.
 
         Returns:
             The learner, which predicts in your labels.
@@ -328,6 +334,7 @@ class Recipe:
             initial=initial,
             callbacks=callbacks,
             workdir=workdir,
+            same_code=same_code,
         )
         return outcome.trained(0)
 
@@ -343,22 +350,38 @@ class Recipe:
             The learner, which goes on with this recipe's settings.
         """
         path = user_path(path, "the file")
+        saved = read_learner(path, self.softmax, encoder)
+        if saved.scenario.kind != self.scenario:
+            raise UserError(f"{path} needs a recipe with scenario={saved.scenario.kind!r}.")
+        problem = self._problem(saved.scenario, saved.example, *saved.normalization)
+        check_backbone(problem.model, encoder_of(saved.past.columns))
+        if saved.weights:
+            whole = restored(dataclasses.replace(problem, trainable=None).init, saved.weights)
+            problem = dataclasses.replace(problem, initial=of_run(whole, 0))
+        recipe = self._with_memory_size(saved.memory_size)
+        learner, options = recipe._learner(problem), self._options(saved.padding)
+        state = of_run(restored(learner.init, saved.leaves), 0)
+        return Trained(
+            learner, state, saved.scores, saved.past, saved.seed, options, recipe._factory
+        )
 
-        def make_problem(scenario: Scenario, *rest: Any) -> Problem:
-            if scenario.kind != self.scenario:
-                raise UserError(f"{path} needs a recipe with scenario={scenario.kind!r}.")
-            return self._problem(scenario, *rest)
 
-        recipe = self
-
-        def make_learner(problem: Problem, memory_size: int | None) -> Learner:
-            nonlocal recipe
-            recipe = self._with_memory_size(memory_size)
-            return recipe._learner(problem)
-
-        saved = read_learner(path, self.softmax, make_problem, make_learner, encoder)
-        check_backbone(saved.learner.problem.model, encoder_of(saved.past.columns))
-        return from_saved(saved, recipe._factory, self._protocol)
+def recipe_job(
+    recipe: Recipe,
+    problem: Problem,
+    stream: Stream,
+    group: Group,
+    runs_at_once: int | None,
+    *,
+    check: bool,
+    padding: int = 0,
+) -> Job:
+    """The job that trains a group of a recipe's runs. With `check`, the method is checked first."""
+    make_learner, options = functools.partial(recipe._learner, problem), recipe._options(padding)
+    if check:
+        check_learner(make_learner(**group.specs([0])[0].settings), stream)
+    fields = {"runs_at_once": runs_at_once, "factory": recipe._factory}
+    return make_job(make_learner, stream, options, group, **fields)
 
 
 def _section(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,15 +14,17 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import user_path
+from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.streams import Stream
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.store.results import is_unfinished, winners
-from bcl_jax.store.snapshots import RunSpec
+from bcl_jax.store.keys import METHOD
+from bcl_jax.store.snapshots import RunSpec, of_run
+from bcl_jax.store.workdir import Group, open_workdir
 from bcl_jax.training.callbacks import Callback, checked_callbacks
-from bcl_jax.training.description import open_python_workdir
-from bcl_jax.training.job import Job, make_job, run_specs
-from bcl_jax.training.loop import run_job
-from bcl_jax.training.memory_estimate import check_state_fits
+from bcl_jax.training.description import describe
+from bcl_jax.training.job import MAX_RUNS, Job, TrainingOptions, checked_grid, make_job
+from bcl_jax.training.loop import run_sweep
+from bcl_jax.training.memory import check_state_fits
 from bcl_jax.training.trained import Trained, as_stream, learned_scores, trained_run
 
 
@@ -57,10 +58,11 @@ class Outcome:
     updates: int
     timing: dict[str, float]
     recorded: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    _trained: Callable[[int], Trained] | None = dataclasses.field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         # The method is made of closures, which cannot be pickled.
-        return {name: value for name, value in vars(self).items() if name != "_trained"}
+        return vars(self) | {"_trained": None}
 
     def state_of(self, run: int) -> State:
         """One run's state on the default device, as the learner's own functions take it.
@@ -71,7 +73,7 @@ class Outcome:
         Returns:
             The state, without the run axis.
         """
-        return jax.tree.map(lambda leaf: jax.device_put(leaf[run]), self.state)
+        return of_run(self.state, run)
 
     def trained(self, run: int) -> Trained:
         """One run as a learner that predicts, learns further tasks and can be saved.
@@ -83,19 +85,18 @@ class Outcome:
             The learner.
         """
         check_count("run", run, -len(self.seeds), len(self.seeds) - 1)
-        if "_trained" not in vars(self):
+        if self._trained is None:
             raise UserError("A copied or pickled Outcome holds no method. Use Trained.save.")
-        return vars(self)["_trained"](run)
+        return self._trained(run)
 
 
 def _gather(parts: Sequence[Any], rows: Sequence[int]) -> Any:
-    """Joins the cohorts' arrays along the run axis, and puts the runs in order."""
+    """Joins the batches' arrays along the run axis, and puts the runs in order."""
 
     def join(*leaves: np.ndarray) -> np.ndarray | jax.Array:
         # Random keys are the one kind of leaf that NumPy cannot hold.
-        return (np if isinstance(leaves[0], np.ndarray) else jnp).concatenate(leaves)[
-            np.array(rows)
-        ]
+        library = np if isinstance(leaves[0], np.ndarray) else jnp
+        return library.concatenate(leaves)[np.array(rows)]
 
     return jax.tree.map(join, *parts)
 
@@ -103,37 +104,38 @@ def _gather(parts: Sequence[Any], rows: Sequence[int]) -> Any:
 def train_job(
     job: Job,
     seeds: Sequence[int],
-    method: Mapping[str, Any],
-    workdir: Path | None,
-    callbacks: Sequence[Callback],
+    callbacks: Iterable[Callback],
+    workdir: str | os.PathLike[str] | None,
+    settings: Mapping[str, Any],
 ) -> Outcome:
-    """All of a job's runs. `method` describes it in the workdir's results."""
-    specs = run_specs(seeds, job.grid)
+    """Trains a job with these seeds. `settings` describe it in the workdir, by dotted key."""
+    callbacks = checked_callbacks(callbacks, workdir)
+    if not np.ndim(seeds) or not len(seeds):
+        raise UserError(f"seeds must list the seeds to run, as range(5) does, not be {seeds}.")
+    check_count("The number of runs", len(seeds) * len(job.group.specs([0])), 1, MAX_RUNS)
+    for seed in seeds:
+        check_count("A seed", seed, 0, MAX_SEED)
     check_state_fits(job)
-    parts, recorded, order = [], [], list[RunSpec]()
+    specs, parts, recorded, order = job.group.specs(seeds), [], [], list[RunSpec]()
     updates, timing = 0, collections.Counter[str]()
-    with (
-        contextlib.nullcontext()
-        if workdir is None
-        else open_python_workdir(workdir, job, method, seeds)
-    ) as folder:
-        if folder and job.grid and not folder.records(job).keys() >= set(specs):
-            # A report tells by the request whether the sweep was stopped.
-            request = {**folder.config, "seeds": [int(seed) for seed in seeds]}
-            folder.update(request=request, selection=[])
-        for cohort in run_job(job, specs, callbacks, folder):
-            parts.append((cohort.state(), cohort.scores, np.full(len(cohort.specs), cohort.task)))
-            recorded.append((cohort.recorded, np.full(cohort.scores.test.shape[:2], np.nan)))
-            order += cohort.specs
-            updates = max(updates, cohort.updates)
-            timing.update(cohort.timing)
-        if folder and job.grid and not is_unfinished(folder.results):
-            folder.update(selection=winners(folder.results))
+    with contextlib.ExitStack() as stack:
+        folder = None
+        if workdir is not None:
+            path = user_path(workdir, "the workdir")
+            call = {"seeds": list(map(int, seeds)), "first_seed": int(seeds[0])}
+            fresh = describe(job, {METHOD: path.resolve().name, **call, **settings})
+            folder = stack.enter_context(open_workdir(path, fresh))
+        for batch in run_sweep([(job, specs)], trained_run, callbacks, folder, total=len(specs)):
+            parts.append((batch.state(), batch.scores, np.full(len(batch.specs), batch.task)))
+            recorded.append((batch.recorded, np.full(batch.scores.test.shape[:2], np.nan)))
+            order += batch.specs
+            updates = max(updates, batch.updates)
+            timing.update(batch.timing)
     job.compiled.clear()  # The outcome keeps the job, but needs none of its device memory.
     places = {spec: row for row, spec in enumerate(order)}
     rows, names = [places[spec] for spec in specs], {name for own, _ in recorded for name in own}
     state, scores, learned = _gather(parts, rows)
-    outcome = Outcome(
+    return Outcome(
         seeds=tuple(spec.seed for spec in specs),
         settings=tuple(spec.settings for spec in specs),
         state=state,
@@ -143,11 +145,10 @@ def train_job(
         updates=updates,
         timing=dict(timing),
         recorded=_gather([{n: own.get(n, blank) for n in names} for own, blank in recorded], rows),
+        _trained=lambda run: trained_run(
+            job, specs[run], state, run, learned_scores(scores, run, learned[run])
+        ),
     )
-    vars(outcome)["_trained"] = lambda run: trained_run(
-        job, specs[run], state, run, learned_scores(scores, run, learned[run])
-    )
-    return outcome
 
 
 def train(
@@ -164,6 +165,7 @@ def train(
     runs_at_once: int | None = None,
     callbacks: Iterable[Callback] = (),
     workdir: str | os.PathLike[str] | None = None,
+    same_code: bool = False,
 ) -> Outcome:
     """Learns the stream's tasks in turn and tests on all of them after each, on every device.
 
@@ -194,6 +196,7 @@ def train(
         callbacks: hear of training as it goes, and may stop it.
         workdir: a folder or a bucket's URL for checkpoints, curves and results. The same call goes
             on from it, and `bcl-jax report` shows it, with the folder's name as the method's.
+        same_code: as in `Recipe.sweep`.
 
     Returns:
         The scores and final states of all runs.
@@ -208,17 +211,8 @@ def train(
         inspect.signature(make_learner).bind(**grid or {})
     except TypeError as error:
         raise UserError(f"The grid must name the learner function's arguments: {error}.") from None
-    callbacks = checked_callbacks(callbacks, workdir)
-    folder = None if workdir is None else user_path(workdir, "the workdir")
-    job = make_job(
-        make_learner,
-        as_stream(stream),
-        grid or {},
-        epochs=epochs,
-        batch_size=batch_size,
-        steps=steps,
-        shuffle=shuffle,
-        scoring=scoring,
-        runs_at_once=runs_at_once,
-    )
-    return train_job(job, seeds, {"memory_size": None}, folder, callbacks)
+    options = TrainingOptions(epochs, batch_size, steps, shuffle, scoring)
+    group = Group(checked_grid(grid or {}))
+    job = make_job(make_learner, as_stream(stream), options, group, runs_at_once=runs_at_once)
+    settings = {"method.memory_size": None, "same_code": bool(same_code)}
+    return train_job(job, seeds, callbacks, workdir, settings)

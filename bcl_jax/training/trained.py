@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,28 +20,19 @@ from bcl_jax.data.inputs import conform, pad_images
 from bcl_jax.data.labels import Label, clean_targets, places, sorted_labels
 from bcl_jax.data.later_tasks import following, later_stream, with_earlier_labels, with_room
 from bcl_jax.data.one_hot import align_labels
-from bcl_jax.data.streams import (
-    Past,
-    Stream,
-    first_inputs,
-    is_transformed,
-    task_stream,
-)
+from bcl_jax.data.streams import Past, Stream, first_inputs, is_transformed, task_stream
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.learning.scenario import (
-    Layout,
-    outputs_of,
-)
+from bcl_jax.learning.scenario import Layout, outputs_of
 from bcl_jax.models.network import Weights
-from bcl_jax.store.learner_file import Saved, write_learner
+from bcl_jax.store.learner_file import write_learner
 from bcl_jax.store.snapshots import RunSpec, Scores, Snapshot, as_one_run, of_run
 from bcl_jax.training import growth
 from bcl_jax.training.callbacks import Callback, Event, checked_callbacks
 from bcl_jax.training.compiling import compile_hoisted
-from bcl_jax.training.growth import Factory, Programs
-from bcl_jax.training.job import Job, make_job
-from bcl_jax.training.loop import run_job
-from bcl_jax.training.programs import EVALUATION_BATCH
+from bcl_jax.training.growth import LearnerFactory, ProgramCache
+from bcl_jax.training.held_out import EVALUATION_BATCH
+from bcl_jax.training.job import Job, TrainingOptions, make_job
+from bcl_jax.training.loop import run_sweep
 
 Tasks = Stream | Iterable[Any]
 """A stream, or what `task_stream` takes."""
@@ -90,10 +81,9 @@ class Trained:
     scores: np.ndarray
     _past: Past
     _seed: int
-    _protocol: Mapping[str, Any]
-    _padding: int = 0
-    _factory: Factory | None = None
-    _programs: Programs = dataclasses.field(default_factory=Programs)
+    _options: TrainingOptions
+    _factory: LearnerFactory | None = None
+    _programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
 
     @property
     def weights(self) -> Weights:
@@ -140,22 +130,21 @@ class Trained:
             )
         scorer, earlier = _EarlierTests(self, earlier_tests), self.scores.copy()
         earlier[-1] = np.where(np.isnan(earlier[-1]), scorer.row(self), earlier[-1])
-        roomy, stream = self._with_room(following(tasks, self._past, self._padding))
-        job, spec = roomy._job(stream, earlier), RunSpec(self._seed, {})
-        start = Snapshot(0, 0, as_one_run(roomy.state), Scores.blank(1, stream))
-        scorer.programs = roomy._programs
-        (trained,) = (
-            trained_run(job, spec, cohort.state(), 0, learned_scores(cohort.scores, 0, cohort.task))
-            for cohort in run_job(job, [spec], [scorer, *callbacks], start=start)
-        )
+        larger, stream = self._grown_for(following(tasks, self._past, self._options.padding))
+        job, spec = larger._job(stream), RunSpec(self._seed, {})
+        start = Snapshot(0, 0, as_one_run(larger.state), Scores.blank(1, stream))
+        later_run = functools.partial(trained_run, earlier=earlier, programs=larger._programs)
+        for batch in run_sweep([(job, [spec])], later_run, [scorer, *callbacks], start=start):
+            scores = learned_scores(batch.scores, 0, batch.task)
+            trained = later_run(job, spec, batch.state(), 0, scores)
         for task, row in enumerate(scorer.rows, len(earlier)):
             trained.scores[task, : len(row)] = row
-        return dataclasses.replace(trained, _programs=roomy._programs)
+        return trained
 
-    def _with_room(self, stream: Stream) -> tuple["Trained", Stream]:
+    def _grown_for(self, stream: Stream) -> tuple["Trained", Stream]:
         """This learner with outputs for the stream's classes, and the stream as it takes it."""
         problem, factory = self.learner.problem, self._factory
-        if growth.is_reserved(problem.scenario, stream):
+        if growth.fits_reserved_heads(problem.scenario, stream):
             return self, stream
         if factory is None:
             raise UserError(
@@ -163,41 +152,37 @@ class Trained:
                 "can grow. Give its Scenario heads for them, or use Recipe.fit."
             )
         stream = with_earlier_labels(stream) if problem.scenario.kind == "domain" else stream
-        needed = growth.extended(problem.scenario, stream)
-        if scenario := growth.in_same_room(problem.scenario, needed):
+        needed = growth.extended_scenario(problem.scenario, stream)
+        if scenario := growth.in_same_shapes(problem.scenario, needed):
             learner = factory.learner(growth.on_scenario(problem, scenario))
             return dataclasses.replace(self, learner=learner), stream
         x = conform(first_inputs(stream, 8), "inputs", problem.example.shape, problem.example.dtype)
         key = seed_key(self._seed, "init")
-        learner, state = growth.grown(
+        learner, state = growth.grow(
             factory, self.learner, self.state, needed, self._past.heads, key, x
         )
-        return dataclasses.replace(self, learner=learner, state=state, _programs=Programs()), stream
+        return dataclasses.replace(
+            self, learner=learner, state=state, _programs=ProgramCache()
+        ), stream
 
     @functools.cached_property
-    def _template(self) -> growth.Template:
-        return growth.template(self._factory, self.learner)
+    def _traced(self) -> growth.TracedLearner:
+        return growth.traced_learner(self._factory, self.learner)
 
-    def _job(self, stream: Stream, earlier: np.ndarray) -> Job:
-        (make_learner, settings, built_in), example = self._template, self.learner.problem.example
+    def _job(self, stream: Stream) -> Job:
+        (make_learner, settings, built_in), example = self._traced, self.learner.problem.example
+        padded = with_room(stream, functools.partial(self._programs.padded_size, example))
         job = make_job(
-            make_learner,
-            with_room(stream, functools.partial(self._programs.room, example)),
-            {},
-            **self._protocol,
-            padding=self._padding,
-            earlier=earlier,
-            factory=self._factory,
-            shared_settings=settings,
+            make_learner, padded, self._options, factory=self._factory, shared_settings=settings
         )
         if is_transformed(stream):  # Its permutations or angles are part of its programs.
             return job
-        fixed = job.schedule.capacity, job.last_competing(None), built_in
+        fixed = job.counts.capacity, job.last_competing(None), built_in
         return dataclasses.replace(job, compiled=self._programs.compiled.setdefault(fixed, {}))
 
     def _call(self, method: str, *arguments: PyTree) -> Any:
         """One of the learner's methods, compiled once for arguments of these shapes."""
-        make_learner, settings, built_in = self._template
+        make_learner, settings, built_in = self._traced
 
         def program(settings: dict[str, Layout], *arguments: PyTree) -> Any:
             return getattr(make_learner(**settings), method)(*arguments)
@@ -234,7 +219,7 @@ class Trained:
         """
         problem = self.learner.problem
         x = stored_inputs(x, "inputs", self._past.columns, problem.tokens)
-        x = pad_images(x, self._padding)
+        x = pad_images(x, self._options.padding)
         x = conform(x, "inputs", problem.example.shape, problem.example.dtype)
         starts = range(0, len(x), EVALUATION_BATCH)
         raw = np.concatenate([self._logits(x[i : i + EVALUATION_BATCH]) for i in starts])
@@ -374,14 +359,12 @@ class Trained:
         Args:
             path: the file.
         """
-        saved = Saved(self.learner, self.state, self.scores, self._past, self._seed, self._padding)
-        write_learner(user_path(path, "the file"), saved)
+        path, padding = user_path(path, "the file"), self._options.padding
+        write_learner(path, self.learner, self.state, self.scores, self._past, self._seed, padding)
 
 
 class _EarlierTests(Callback):
     """Scores the tasks from before a call of `learn`, as each of its own ends."""
-
-    programs: Programs
 
     def __init__(self, trained: Trained, tests: Sequence[Pair | None] | None) -> None:
         count = len(trained._past.heads)
@@ -396,9 +379,8 @@ class _EarlierTests(Callback):
         return np.array([_score(trained, task, test) for task, test in enumerate(self.tests)])
 
     def on_task_end(self, event: Event) -> None:
-        if any(test is not None for test in self.tests) and event._cohort.scores.healthy[0]:
-            trained = dataclasses.replace(event.trained(), _programs=self.programs)
-            self.rows.append(self.row(trained))
+        if any(test is not None for test in self.tests):
+            self.rows.append(self.row(event.trained()))
 
 
 def _score(trained: Trained, task: int, test: Pair | None) -> float:
@@ -432,31 +414,34 @@ def learned_scores(scores: Scores, run: int, tasks: int) -> np.ndarray:
     return scores.test[run, :tasks]
 
 
-def trained_run(job: Job, spec: RunSpec, states: State, run: int, scores: np.ndarray) -> Trained:
-    """Row `run` of a job's `states`, which has learned one task for each row of `scores`."""
-    stream, (rows, columns) = job.stream, job.earlier.shape
+def trained_run(
+    job: Job,
+    spec: RunSpec,
+    states: State,
+    run: int,
+    scores: np.ndarray,
+    earlier: np.ndarray | None = None,
+    programs: ProgramCache | None = None,
+) -> Trained:
+    """Row `run` of a job's `states`, which has learned one task for each row of `scores`.
+
+    A job of `Trained.learn` also has the `earlier` tasks' scores, and compiled `programs`.
+    """
+    stream, (rows, columns) = job.stream, (0, 0) if earlier is None else earlier.shape
     heads = stream.heads[: stream.heads_after(len(scores))]
     whole = np.pad(scores[:, : len(heads)], ((rows, 0), (columns, 0)), constant_values=np.nan)
-    whole[:rows, :columns] = job.earlier
+    whole[:rows, :columns] = earlier
     past = Past(
         stream.past.heads + heads,
         stream.past.sizes + stream.sizes[: len(scores)],
         stream.past.columns + stream.columns[: len(heads)],
         stream.past.target_scales + stream.target_scales[: len(heads)],
     )
-    return Trained(
+    learner, factory = (
         job.make_learner(**spec.settings) if spec.settings else job.learner,
-        of_run(states, run),
-        whole,
-        past,
-        spec.seed,
-        job.schedule.arguments | {"scoring": job.scoring, "scale_targets": job.scale_targets},
-        job.padding,
-        job.factory
-        and job.factory._replace(learner=functools.partial(job.factory.learner, **spec.settings)),
+        job.factory,
     )
-
-
-def from_saved(saved: Saved, factory: Factory, protocol: Mapping[str, Any]) -> Trained:
-    learner, state, scores, past, seed, padding = saved
-    return Trained(learner, state, scores, past, seed, protocol, padding, factory)
+    if factory:
+        factory = factory._replace(learner=functools.partial(factory.learner, **spec.settings))
+    state, programs = of_run(states, run), programs or ProgramCache()
+    return Trained(learner, state, whole, past, spec.seed, job.options, factory, programs)

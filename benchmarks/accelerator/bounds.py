@@ -9,8 +9,8 @@ import bcl_jax
 from bcl_jax.experiment.build import config_job, load_data
 from bcl_jax.report.markup import markdown_grid
 from bcl_jax.training.devices import Devices
-from bcl_jax.training.memory_estimate import measure_footprint
-from bcl_jax.training.preparation import prepare
+from bcl_jax.training.memory import measure_footprint
+from bcl_jax.training.programs import prepare
 from benchmarks.accelerator import h100, hlo
 
 SWEPT, SEEDS = ("bcl", "bcl_plus"), (1, 8, 64)

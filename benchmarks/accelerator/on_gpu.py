@@ -16,10 +16,10 @@ import numpy as np
 import bcl_jax
 from bcl_jax.common.files import plain_numbers, write_json
 from bcl_jax.experiment.build import config_job, load_data
+from bcl_jax.store.workdir import environment
 from bcl_jax.training import programs
 from bcl_jax.training.devices import Call, Devices
-from bcl_jax.training.preparation import first_call, later_calls
-from bcl_jax.training.workdir import environment
+from bcl_jax.training.programs import first_call, later_calls
 
 SECONDS, CHECK_SECONDS, TOLERANCE = 460.0, 200.0, 1e-3
 """All of it ends within eight minutes. The tolerance is relative to the distance moved."""
@@ -47,9 +47,9 @@ def first_updates(method: str, device: Any) -> Callable[[], np.ndarray]:
 
     def move() -> np.ndarray:
         runs = devices.queue(Call(programs.init, devices.scatter((np.arange(2, dtype="i4"), {}))))
-        start, sizes = weights(runs), job.schedule.epoch_sizes
+        start, sizes = weights(runs), job.counts.epoch_sizes
         for index, task in zip(range(2), job.stream.train_tasks(put=devices.share), strict=False):
-            span = programs.Span.of(job, [0, 2, 0, sizes[index], 0, 2])
+            span = programs.StepRange.of(job, [0, 2, 0, sizes[index], 0, 2])
             order = devices.scatter(np.tile(np.arange(max(sizes), dtype="i4"), (2, 1)))
             advance = Call(programs.advance_in(job, index), (runs, order), (task, span), True)
             runs = devices.queue(Call(programs.end_task, devices.queue(advance)[:1], (task,), True))

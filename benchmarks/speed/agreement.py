@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 import bcl_jax
 from bcl_jax.data.tasks import Batch, Task
-from bcl_jax.experiment.config import flatten
+from bcl_jax.experiment.config import config_values
 from bcl_jax.methods import bcl_released
 from benchmarks.speed.cases import BATCH, Case
 from benchmarks.speed.jax_run import job_of, shortened
@@ -41,7 +41,7 @@ def _listed(weights: bcl_jax.Weights) -> list[np.ndarray]:
 
 
 def write_settings(config: ConfigDict, folder: Path) -> None:
-    (folder / "settings.json").write_text(json.dumps(flatten(config)))
+    (folder / "settings.json").write_text(json.dumps(config_values(config)))
 
 
 def write_tasks(network: str, folder: Path) -> None:
@@ -76,7 +76,7 @@ def disagreement(case: Case) -> float:
     def distance(key: jax.Array) -> float:
         state = init(key)
         start = _listed(learner.weights(state))
-        baseline = Baseline(list(map(torch.tensor, start)), flatten(config))
+        baseline = Baseline(list(map(torch.tensor, start)), config_values(config))
         for old in earlier:
             state = end_task(state, old, key)
             baseline.classes += stream.heads[0].size

@@ -12,8 +12,8 @@ import optax
 import bcl_jax
 from bcl_jax.report.markup import markdown_grid
 from bcl_jax.store.snapshots import RunSpec
-from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.job import Job, make_job
+from bcl_jax.training.job import Job, TrainingOptions, make_job
+from bcl_jax.training.run_batch import RunBatch
 
 BATCH, STEPS, ROUNDS = 20, 15, 7
 
@@ -65,19 +65,19 @@ def _bare(x: np.ndarray, y: np.ndarray) -> Callable[[], float]:
 def _ours(x: np.ndarray, y: np.ndarray) -> Callable[[], float]:
     stream = bcl_jax.task_stream([(x, y, x[:BATCH], y[:BATCH])])
     learner = bcl_jax.finetune(bcl_jax.Recipe(SlimResNet).problem(stream), optax.sgd(0.01))
-    job = make_job(lambda: learner, stream, {}, epochs=1000, batch_size=BATCH, steps=None)
+    job = make_job(lambda: learner, stream, TrainingOptions(1000, BATCH))
     return batch_timer(job)
 
 
 def batch_timer(job: Job) -> Callable[[], float]:
     """A function that trains on, and gives the seconds that a batch took."""
-    cohort = Cohort(job, [RunSpec(0, {})])
+    runs = RunBatch(job, [RunSpec(0, {})])
 
     def seconds() -> float:
-        first, start = cohort.step, time.perf_counter()
-        while cohort.step < first + STEPS:
-            cohort.advance()
-        return (time.perf_counter() - start) / (cohort.step - first)
+        first, start = runs.step, time.perf_counter()
+        while runs.step < first + STEPS:
+            runs.advance()
+        return (time.perf_counter() - start) / (runs.step - first)
 
     return seconds
 

@@ -11,8 +11,9 @@ import bcl_jax
 from bcl_jax.experiment.build import config_job, load_data
 from bcl_jax.training import programs
 from bcl_jax.training.devices import Call, Devices
-from bcl_jax.training.job import Job, run_specs
-from bcl_jax.training.loop import run_job
+from bcl_jax.training.job import Job
+from bcl_jax.training.loop import run_sweep
+from bcl_jax.training.trained import trained_run
 from benchmarks.speed.cases import BATCH, CONFIGS, EPOCHS, STEPS, TASKS, Case
 
 
@@ -24,7 +25,8 @@ def shortened(case: Case) -> ConfigDict:
 
 
 def job_of(config: ConfigDict, runs_at_once: int | None = None) -> Job:
-    return config_job(config, load_data(config), runs_at_once=runs_at_once)
+    config.runs_at_once = runs_at_once
+    return config_job(config, load_data(config))
 
 
 class Runner:
@@ -38,9 +40,9 @@ class Runner:
         self._case = case
         config.train.batch_size, config.train.steps = BATCH, STEPS
         self._job = job_of(config, case.runs_at_once)
-        cohorts = run_job(self._job, run_specs(range(case.seeds), {}), [])
+        trained = run_sweep([(self._job, self._job.group.specs(range(case.seeds)))], trained_run)
         sizes, seconds = zip(
-            *((len(cohort.specs), cohort.timing["compile_seconds"]) for cohort in cohorts),
+            *((len(runs.specs), runs.timing["compile_seconds"]) for runs in trained),
             strict=True,
         )
         self.at_once, self.compile_seconds = sizes[0], sum(seconds)
@@ -60,8 +62,8 @@ class Runner:
             self._start_last_task()
         devices, job, task = self._devices, self._job, self._task
         # Batches past the epoch's end wrap around with weight 0, and take the same matmuls.
-        bounds = 0, batches, 0, job.schedule.epoch_sizes[-1], 0, batches
-        shared = task, programs.Span.of(job, bounds)
+        bounds = 0, batches, 0, job.counts.epoch_sizes[-1], 0, batches
+        shared = task, programs.StepRange.of(job, bounds)
         order = devices.queue(Call(programs.shuffle, (self._runs.seed,), shared))
         devices.wait()
         self._runs, *_ = devices.queue(

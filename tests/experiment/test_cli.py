@@ -20,6 +20,7 @@ from bcl_jax.report.rounding import mean_text
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.integration
 def test_the_launcher_runs_the_quick_experiment(tmp_path):
     command = [
         sys.executable,

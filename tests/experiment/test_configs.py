@@ -9,7 +9,6 @@ import toys
 import bcl_jax as bj
 from bcl_jax.cli.flags import apply_flags
 from bcl_jax.experiment.build import config_job, seed_groups
-from bcl_jax.experiment.sweep import sweep_groups
 from bcl_jax.methods.table import METHODS
 
 CONFIGS = sorted(Path(__file__).parents[2].glob("configs/*_i?l.py"))
@@ -61,6 +60,7 @@ def test_a_mistake_in_a_users_config_is_named(tmp_path, body, message):
         bj.load_config(str(path))
 
 
+@pytest.mark.integration
 def test_importing_and_loading_a_config_has_no_side_effects():
     program = """
 import sys, jax
@@ -141,29 +141,3 @@ def test_a_memory_option_sets_any_methods_buffer(spec, size):
 def test_another_spelling_of_a_name_gets_the_right_one(spec, sweep, message):
     with pytest.raises(bj.UserError, match=message):
         apply_flags(bj.load_config(spec), [], [sweep] if sweep else [])
-
-
-@pytest.mark.parametrize(
-    ("variant", "flags", "sweeps", "keys"),
-    [
-        ("lwf,van_de_ven,bounded,quick", "", "", []),
-        ("er", "stream.degrees=90", "", ["stream.degrees"]),
-        ("er", "stream.degrees=90", "stream.kind=split,rotated", []),
-        ("er", "data.normalize=0 data.per_channel=1", "", ["data.per_channel"]),
-        ("er", "train.steps=5", "train.epochs=1,2", ["train.epochs"]),
-        ("er", "", "optimizer.head_start=own_task,first_task", ["optimizer.head_start"]),
-        ("bcl", "method.discount=0.5", "", ["method.discount"]),
-        ("bcl_plus", "", "method.lookahead_rate=0.1,0.01", ["method.lookahead_rate"]),
-        (
-            "bcl_plus",
-            "method.ascent_steps=0 method.radius=2",
-            "method.growth=0,1",
-            ["method.growth"],
-        ),
-    ],
-)
-def test_a_key_without_effect_gets_a_warning(variant, flags, sweeps, keys, caplog):
-    config = bj.load_config(f"smnist_icl:{variant}")
-    apply_flags(config, [f"--config.{flag}" for flag in flags.split()], sweeps.split())
-    sweep_groups(config, {})
-    assert [message.split()[1] for message in caplog.messages] == keys

@@ -53,13 +53,20 @@ def test_own_data_model_and_method_sweep_resume_from_moved_code_and_load(tmp_pat
         bj.load_run(tmp_path / "run", seed=0)
 
 
-def test_a_named_file_imports_its_neighbours_and_an_edit_is_noticed(run, tmp_path, caplog):
+def test_a_named_file_imports_its_neighbours_and_an_edit_is_refused(run, tmp_path):
     (tmp_path / "own_rates.py").write_text("FACTOR = 0.5")
     code = "from own_rates import FACTOR\nschedule = lambda progress: FACTOR\n"
-    for text, noticed in (code, False), (code, False), (code + "FACTOR = 2", True):
-        (tmp_path / "own.py").write_text(text)
-        assert run(f"--config.optimizer.schedule={tmp_path}/own.py:schedule")[0] == 0
-        assert ("own.py changed since" in caplog.text) == noticed
+    flag = f"--config.optimizer.schedule={tmp_path}/own.py:schedule"
+    (tmp_path / "own.py").write_text(code)
+    assert run(flag)[0] == 0
+    (tmp_path / "own.py").write_text(code + "# A comment.")
+    exit_code, output = run(flag, "--config.seeds=2")
+    assert (exit_code, "own.py changed since" in output) == (2, True)
+    assert len(bj.read_results(tmp_path / "run")["runs"]) == 1
+    assert run(flag, "--config.same_code", "--config.first_seed=1")[0] == run(flag)[0] == 0
+    # What was said of one edit does not hold for the next.
+    (tmp_path / "own.py").write_text(code + "FACTOR = 2")
+    assert cli.main(["resume", str(tmp_path / "run")]) == 2
 
 
 def test_an_npz_with_a_class_order_a_larger_first_task_and_a_convnet(run, tmp_path):

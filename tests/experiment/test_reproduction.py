@@ -79,7 +79,7 @@ def test_reproduce_runs_a_cell_once_and_fails_on_a_miss(tmp_path, capsys, monkey
     for text in (f"{mean:.2f} ±", "97.65 ± 0.28", f"{mean - 97.65:.2f}", "MISS", "0 of 1 compared"):
         assert text in table
     monkeypatch.setattr(
-        "bcl_jax.experiment.run.run_job",
+        "bcl_jax.experiment.run.config_job",
         lambda *args, **kwargs: pytest.fail("It ran again."),
     )
     assert cli.main(command) == 1

@@ -8,10 +8,11 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.cli.flags import apply_flags
-from bcl_jax.experiment.config import flatten, update
+from bcl_jax.experiment.config import update
 from bcl_jax.experiment.sweep import method_configs, sweep_groups
 from bcl_jax.report import writing
-from bcl_jax.store.results import select, write_results
+from bcl_jax.store.results import write_results
+from bcl_jax.store.selection import select
 
 RATE = "optimizer.learning_rate"
 SMALL = "--config.model.width=8", "--config.stream.tasks=2", "--config.checkpoint.keep_final=false"
@@ -25,15 +26,16 @@ def groups(spec, *sweeps, flags=()):
 
 def test_real_values_share_a_group_and_the_others_split():
     found = groups("smnist_icl", f"{RATE}=1e-3, 1,", "method.beta=0,1,1", "model.width=8,16")
-    assert [group.overrides for group in found] == [{"model.width": 8}, {"model.width": 16}]
-    assert [group.config.model.width for group in found] == [8, 16]
-    assert found[0].grid == {RATE: [0.001, 1.0], "method.beta": [0.0, 1.0]}
+    assert [group.overrides for _, group in found] == [{"model.width": 8}, {"model.width": 16}]
+    assert [config.model.width for config, _ in found] == [8, 16]
+    assert found[0][1].grid == {RATE: [0.001, 1.0], "method.beta": [0.0, 1.0]}
 
 
 def test_each_swept_method_brings_its_own_settings():
-    sgd, ewc = groups("smnist_icl:quick", "method=sgd,ewc", "method.strength=1,2")
-    for group, method in ((sgd, "sgd"), (ewc, "ewc")):
-        assert group.config.to_dict() == bj.load_config(f"smnist_icl:{method},quick").to_dict()
+    found = groups("smnist_icl:quick", "method=sgd,ewc", "method.strength=1,2")
+    configs, (sgd, ewc) = zip(*found, strict=True)
+    for config, method in zip(configs, ("sgd", "ewc"), strict=True):
+        assert config.to_dict() == bj.load_config(f"smnist_icl:{method},quick").to_dict()
     assert sgd.overrides == {"method.name": "sgd"}
     assert (sgd.grid, ewc.grid) == ({}, {"method.strength": [1.0, 2.0]})
 
@@ -41,15 +43,15 @@ def test_each_swept_method_brings_its_own_settings():
 def test_a_users_settings_hold_for_every_swept_method():
     # This rate is bcl's own, so only the flag shows that it was chosen.
     flags = f"--config.{RATE}=0.001", "--config.method.strength=3"
-    sgd, ewc = groups("smnist_icl", "method=sgd,ewc", flags=flags)
+    (_, sgd), (_, ewc) = groups("smnist_icl", "method=sgd,ewc", flags=flags)
     assert (sgd.grid, ewc.grid) == ({RATE: [0.001]}, {RATE: [0.001], "method.strength": [3.0]})
 
     config = bj.load_config("smnist_icl")
     config.train.epochs, config.method.memory_size = 7, 50
     config.sweep = {"method": ("sgd", "er"), RATE: np.logspace(-2, -1, 2)}
-    sgd, er = sweep_groups(config, method_configs(config))
-    assert (sgd.config.train.epochs, flatten(er.config)["method.memory_size"]) == (7, 50)
-    assert er.grid == {RATE: [0.01, 0.1]}
+    (sgd, _), (er, group) = sweep_groups(config, method_configs(config))
+    assert (sgd.train.epochs, er.method.memory_size) == (7, 50)
+    assert group.grid == {RATE: [0.01, 0.1]}
 
 
 @pytest.mark.usefixtures("no_compiling")

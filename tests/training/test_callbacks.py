@@ -87,6 +87,7 @@ def test_a_callback_that_would_never_be_heard_is_refused(callbacks, message):
         RECIPE.fit(STREAM, callbacks=callbacks)
 
 
+@pytest.mark.integration
 def test_the_example_logs_each_run_to_weights_and_biases(tmp_path):
     example = Path(toys.__file__).parents[1] / "examples/log_to_wandb.py"
     program = f"""
@@ -119,3 +120,31 @@ def test_only_callbacks_that_started_are_ended():
     with pytest.raises(ConnectionError):
         RECIPE.fit(STREAM, callbacks=[started, Hooks(on_start=fail, on_end=pytest.fail)])
     assert len(ended) == 1
+
+
+def test_a_users_callback_reads_the_curves_and_asks_for_checkpoints(tmp_path):
+    def on_epoch_end(event):
+        rows.extend(event.curve(after=rows[-1][2] if rows else 0))
+        if (event.task, event.step) == (1, 2):
+            event.save_checkpoint()
+        elif event.task == 1:
+            raise ConnectionError
+
+    rows = []
+    with pytest.raises(ConnectionError):
+        RECIPE.fit(STREAM, workdir=tmp_path, callbacks=[Hooks(on_epoch_end=on_epoch_end)])
+    lines = (tmp_path / "curves.csv").read_text("utf-8").splitlines()[1:]
+    assert lines == [",".join(map(str, [0, *row])) for row in rows[: len(lines)]]
+    assert [row[2] for row in rows if row[3] == "loss"] == [1, 4, 8, 9, 12]
+    assert toys.latest_snapshot(tmp_path)[:2] == (1, 2)
+
+
+def test_a_callback_that_lets_training_go_on_cannot_read_the_state():
+    reader = Hooks(on_epoch_end=lambda event: event.weights(), needs_state=False)
+    with pytest.raises(bj.UserError, match="needs_state"):
+        RECIPE.fit(STREAM, callbacks=[reader])
+
+
+def test_the_built_in_callbacks_use_nothing_private_of_an_event():
+    source = Path(bj.training.builtin_callbacks.__file__).read_text("utf-8")
+    assert "event.progress" in source and "event._" not in source

@@ -237,7 +237,7 @@ def test_sldas_shrinkage_follows_the_scale_of_the_data():
 def test_an_averaged_teacher_has_learned_a_short_task_by_its_end(method):
     recipe = bj.Recipe(MODEL, method=method, optimizer=optax.adam(0.02), steps=200)
     trained, short = recipe.fit([readings()], reserve=[2]), readings((2, 3))
-    trained = bj.Trained(**vars(trained) | {"_protocol": trained._protocol | {"steps": 30}})
+    trained = bj.Trained(**vars(trained) | {"_options": trained._options._replace(steps=30)})
     assert trained.learn([short]).evaluate(*short).accuracy > 0.9
 
 

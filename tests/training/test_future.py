@@ -10,12 +10,11 @@ import numpy as np
 import optax
 import pytest
 import toys
+from jobs import job_of, trained_batch
 
 import bcl_jax as bj
 from bcl_jax.methods.table import METHODS
 from bcl_jax.store.snapshots import named_leaves
-from bcl_jax.training.job import make_job, run_specs
-from bcl_jax.training.loop import run_job
 
 SMALL = {
     "memory_size": 24,
@@ -59,11 +58,11 @@ def test_a_tasks_weights_and_scores_do_not_depend_on_later_examples(name):
         stream = bj.task_stream([task(0), task(1), *later])
         problem = recipe.problem(stream)
         learner = functools.partial(recipe.method, problem, recipe.optimizer)
-        job = make_job(learner, stream, {}, epochs=2, batch_size=8, steps=None, compiled=compiled)
-        cohort = next(run_job(job, run_specs([0], {}), [TwoTasks()]))
+        job = job_of(learner, stream, 2, 8, compiled=compiled)
+        batch = trained_batch(job, [0], [TwoTasks()])
         # The programs are shared, with the first moments in them, so those are compared too.
-        seen = cohort.scores.test[0, :2, :2], cohort.scores.initial[0, :2]
-        return problem.mean, problem.std, named_leaves(cohort.state()), seen
+        seen = batch.scores.test[0, :2, :2], batch.scores.initial[0, :2]
+        return problem.mean, problem.std, named_leaves(batch.state()), seen
 
     expected = two_tasks(task(2, 12), task(3, 12))
 

@@ -9,13 +9,13 @@ import optax
 import pytest
 import toys
 from hypothesis import strategies as st
+from jobs import job_of
 
 import bcl_jax as bj
 from bcl_jax.store.checkpoints import Series
 from bcl_jax.store.snapshots import RunSpec
-from bcl_jax.training import memory_estimate as footprint
-from bcl_jax.training.cohort import Cohort
-from bcl_jax.training.job import make_job
+from bcl_jax.training import memory as footprint
+from bcl_jax.training.run_batch import RunBatch
 
 STREAM = bj.permuted_stream(toys.blobs(), 2)
 PROBLEM = toys.problem_for(STREAM)
@@ -63,7 +63,7 @@ def test_a_bad_grid_is_refused(learner, grid, message):
 
 
 @hypothesis.given(st.integers(1, 200), st.integers(1, 50), st.integers(1, 8))
-def test_cohorts_cover_the_runs_in_the_fewest_parts_that_fit(runs, capacity, devices):
+def test_batches_cover_the_runs_in_the_fewest_parts_that_fit(runs, capacity, devices):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "device_count", lambda: devices)
         parts = footprint.cut(runs, capacity)
@@ -78,9 +78,9 @@ def test_large_networks_take_turns_on_few_cores(monkeypatch, cores, width, in_tu
     monkeypatch.setattr(footprint.os, "cpu_count", lambda: cores)
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     learner = bj.finetune(toys.problem_for(STREAM, width=width, depth=2), optax.sgd(0.1))
-    job = make_job(lambda: learner, STREAM, {}, epochs=1, batch_size=8, steps=None)
-    assert (len(footprint.plan_cohorts(job, 2 * jax.device_count())) == 2) == in_turn
-    assert footprint.plan_cohorts(dataclasses.replace(job, runs_at_once=1000), 5) == [range(5)]
+    job = job_of(learner, STREAM, 1, 8)
+    assert (len(footprint.plan_batches(job, 2 * jax.device_count())) == 2) == in_turn
+    assert footprint.plan_batches(dataclasses.replace(job, runs_at_once=1000), 5) == [range(5)]
 
 
 def test_validation_rows_are_stratified_and_never_trained_on_or_stored():
@@ -117,13 +117,13 @@ def test_keys_empty_arrays_and_half_floats_survive_a_checkpoint(tmp_path):
             return PROBLEM.init(key), extras(key)
 
         learner = bj.Learner(PROBLEM, init, lambda s, *_: (s, {"loss": 0.0}), lambda s: s[0])
-        return make_job(lambda: learner, STREAM, {}, epochs=1, batch_size=8, steps=None)
+        return job_of(learner, STREAM, 1, 8)
 
     job = job_with(lambda key: (key, jnp.zeros((0, 3)), jax.random.normal(key, (2,), "bfloat16")))
-    cohort, series = Cohort(job, [RunSpec(0, {})]), Series.of(tmp_path, [RunSpec(0, {})])
-    series.save(cohort.snapshot()())
-    other = Cohort(job, [RunSpec(1, {})], series.load())
-    np.testing.assert_equal(other.snapshot()().leaves, cohort.snapshot()().leaves)
-    assert other.state()[1][0] == cohort.state()[1][0]
+    batch, series = RunBatch(job, [RunSpec(0, {})]), Series.of(tmp_path, [RunSpec(0, {})])
+    series.save(batch.snapshot()())
+    other = RunBatch(job, [RunSpec(1, {})], series.load())
+    np.testing.assert_equal(other.snapshot()().leaves, batch.snapshot()().leaves)
+    assert other.state()[1][0] == batch.state()[1][0]
     with pytest.raises(bj.UserError, match=r"state\[1\]\[1\] is float32\[0, 3\] there and absent"):
-        Cohort(job_with(lambda key: (key,)), [RunSpec(0, {})], series.load())
+        RunBatch(job_with(lambda key: (key,)), [RunSpec(0, {})], series.load())

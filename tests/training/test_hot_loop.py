@@ -8,13 +8,13 @@ import numpy as np
 import optax
 import pytest
 import toys
+from jobs import job_of
 
 import bcl_jax as bj
 from bcl_jax.store.checkpoints import Series
-from bcl_jax.training import cohort
+from bcl_jax.training import run_batch
 from bcl_jax.training.devices import Devices
-from bcl_jax.training.job import make_job
-from bcl_jax.training.preparation import prepare
+from bcl_jax.training.programs import prepare
 
 REPLAY = functools.partial(bj.naive_rehearsal, memory_size=40)
 
@@ -30,7 +30,7 @@ def stream(tasks):
 @pytest.mark.parametrize("method", [bj.bcl, functools.partial(bj.bcl_plus, updates_per_batch=1)])
 def test_a_step_is_one_loop_without_a_branch_or_a_copy_of_the_state(method):
     learner = method(toys.problem_for(stream(2)), optax.adam(0.01), memory_size=100_000)
-    job = make_job(lambda: learner, stream(2), {}, epochs=1, batch_size=8, steps=None)
+    job = job_of(learner, stream(2), 1, 8)
     prepared = prepare(devices := Devices(job, 2), 0)
     for name in ("first task", "last task"):
         text = prepared[name].traced.program.lower(lowering_platforms=("cuda",)).as_text()
@@ -59,7 +59,7 @@ def waits(tasks, monkeypatch, workdir, every=100):
 
     with monkeypatch.context() as patch:
         patch.setattr(jax, "device_get", counted)
-        patch.setattr(cohort, "CHUNK_SECONDS", 1e6)
+        patch.setattr(run_batch, "CHUNK_SECONDS", 1e6)
         recipe(batch_size=32).sweep(stream(tasks), workdir=workdir, callbacks=[bj.Curves(every, 8)])
     return count
 
@@ -72,7 +72,7 @@ def test_blocking_transfers_grow_with_the_tasks_and_not_with_curves(monkeypatch,
 
 @pytest.mark.parametrize("hook", ["on_task_end", "on_progress"])
 def test_the_next_chunk_is_queued_unless_a_callback_may_read_the_state(hook, monkeypatch):
-    monkeypatch.setattr(cohort, "CHUNK_SECONDS", 0.0)
+    monkeypatch.setattr(run_batch, "CHUNK_SECONDS", 0.0)
     left, wait = [], Devices.wait
 
     def noting(self, calls=None):

@@ -8,7 +8,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.common.seeds import seed_key
-from bcl_jax.training import cohort, programs
+from bcl_jax.training import held_out, run_batch
 
 
 def spy(problem, rows):
@@ -43,7 +43,7 @@ def test_each_epoch_is_a_new_shuffle_that_keeps_its_short_last_batch():
 
 
 def test_progress_carries_each_chunks_mean_diagnostics(monkeypatch):
-    monkeypatch.setattr(cohort, "CHUNK_SECONDS", 1e6)
+    monkeypatch.setattr(run_batch, "CHUNK_SECONDS", 1e6)
     stream, reports = toys.tagged([20]), []
     bj.train(
         spy(toys.problem_for(stream), 20),
@@ -64,7 +64,7 @@ def test_a_fixed_number_of_steps_takes_only_full_batches():
 
 
 def test_exactly_the_test_examples_are_scored(monkeypatch):
-    monkeypatch.setattr(programs, "EVALUATION_BATCH", 32)
+    monkeypatch.setattr(held_out, "EVALUATION_BATCH", 32)
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(101, 3)).astype(np.float32), rng.integers(0, 2, 101)
     stream = bj.split_stream(bj.Dataset(bj.Split(x, y), bj.Split(x, y)), 1)
@@ -104,7 +104,7 @@ def test_another_seed_changes_the_initial_weights_and_the_batches():
 def test_results_do_not_depend_on_how_steps_are_chunked(monkeypatch):
     states, reports = [], []
     for seconds in (0.0, 1e6):
-        monkeypatch.setattr(cohort, "CHUNK_SECONDS", seconds)
+        monkeypatch.setattr(run_batch, "CHUNK_SECONDS", seconds)
         reports.append([])
         states.append(
             run(

@@ -6,11 +6,11 @@ import optax
 import psutil
 import pytest
 import toys
+from jobs import job_of
 
 import bcl_jax as bj
-from bcl_jax.training import memory_estimate, memory_limits
+from bcl_jax.training import memory
 from bcl_jax.training.devices import Devices
-from bcl_jax.training.job import make_job
 
 GB = 2**30
 STREAM = bj.permuted_stream(toys.blobs(), 2)
@@ -24,8 +24,8 @@ def cgroups(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil.Process, "memory_info", lambda self: used)
     monkeypatch.setattr(psutil.Process, "rlimit", lambda self, kind: (psutil.RLIM_INFINITY,) * 2)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
-    monkeypatch.setattr(memory_limits, "CGROUPS", tmp_path)
-    monkeypatch.setattr(memory_limits, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "own")
 
     def write(files):
         for name, content in files.items():
@@ -49,8 +49,8 @@ def cgroups(tmp_path, monkeypatch):
 )
 def test_the_tightest_limit_counts(cgroups, monkeypatch, files, variables, left):
     cgroups(files)
-    monkeypatch.setattr(memory_limits.os, "environ", variables)
-    assert memory_limits.host_bytes() == left * GB
+    monkeypatch.setattr(memory.os, "environ", variables)
+    assert memory.host_bytes() == left * GB
 
 
 @pytest.mark.parametrize(("kind", "left"), [(resource.RLIMIT_AS, 1), (resource.RLIMIT_DATA, 2)])
@@ -58,41 +58,40 @@ def test_ulimit_counts_less_what_is_in_use(cgroups, monkeypatch, kind, left):
     limits = {kind: (4 * GB, 4 * GB)}
     unlimited = (psutil.RLIM_INFINITY,) * 2
     monkeypatch.setattr(psutil.Process, "rlimit", lambda self, own: limits.get(own, unlimited))
-    assert memory_limits.host_bytes() == left * GB
+    assert memory.host_bytes() == left * GB
 
 
 def test_a_hosts_processes_share_its_memory(cgroups, monkeypatch):
-    monkeypatch.setattr(memory_limits, "processes_on_host", lambda: 4)
-    assert memory_limits.host_bytes() == 249 * GB
+    monkeypatch.setattr(memory, "processes_on_host", lambda: 4)
+    assert memory.host_bytes() == 249 * GB
 
 
 @pytest.fixture(scope="module")
 def job():
     """Its activations, of which shapes say nothing, are far larger than its state."""
     learner = bj.finetune(toys.problem_for(STREAM, width=64), optax.sgd(0.1))
-    return make_job(lambda: learner, STREAM, {}, epochs=1, batch_size=4096, steps=None)
+    return job_of(learner, STREAM, 1, 4096)
 
 
-def test_cohorts_follow_the_compilers_figures_unless_told(job, monkeypatch):
-    one = memory_estimate.measure_footprint(Devices(job, jax.device_count()))
+def test_batches_follow_the_compilers_figures_unless_told(job, monkeypatch):
+    one = memory.measure_footprint(Devices(job, jax.device_count()))
     assert one.scratch > 4096 * 64 * 4 > 100 * one.state
-    monkeypatch.setattr(memory_estimate, "device_bytes", lambda: 3.5 * one.total / 0.8)
-    assert len(memory_estimate.plan_cohorts(job, 9 * jax.device_count())) == 3
+    monkeypatch.setattr(memory, "device_bytes", lambda: 3.5 * one.total / 0.8)
+    assert len(memory.plan_batches(job, 9 * jax.device_count())) == 3
 
-    monkeypatch.setattr(memory_estimate, "device_bytes", lambda: 0.9 * one.total)
-    memory_estimate.check_state_fits(job)
+    monkeypatch.setattr(memory, "device_bytes", lambda: 0.9 * one.total)
+    memory.check_state_fits(job)
     with pytest.raises(bj.UserError, match="One run needs about"):
-        memory_estimate.plan_cohorts(job, 1)
+        memory.plan_batches(job, 1)
 
-    monkeypatch.setattr(memory_estimate, "device_bytes", lambda: 1)
-    memory_estimate.check_state_fits(told := dataclasses.replace(job, runs_at_once=4))
-    assert memory_estimate.plan_cohorts(told, 4) == [range(4)]
+    monkeypatch.setattr(memory, "device_bytes", lambda: 1)
+    memory.check_state_fits(told := dataclasses.replace(job, runs_at_once=4))
+    assert memory.plan_batches(told, 4) == [range(4)]
 
 
-def test_without_room_for_copies_a_run_is_still_saved_and_forecast(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(memory_estimate, "device_bytes", lambda: 1)
+def test_without_room_for_copies_a_run_is_still_saved(monkeypatch, tmp_path):
+    monkeypatch.setattr(memory, "device_bytes", lambda: 1)
     recipe = bj.Recipe(toys.SmallMLP, method=bj.finetune, scenario="domain", batch_size=16)
-    outcome = recipe.sweep(STREAM, runs_at_once=1, workdir=tmp_path, callbacks=[bj.ProgressBar()])
+    outcome = recipe.sweep(STREAM, runs_at_once=1, workdir=tmp_path)
     saved = toys.latest_snapshot(tmp_path).leaves[".weights.params['head']['bias']"]
     assert (saved == outcome.state.weights.params["head"]["bias"]).all()
-    assert "forecast_seconds" not in outcome.timing and " left" in capsys.readouterr().err

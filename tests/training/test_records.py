@@ -6,10 +6,10 @@ import numpy as np
 import optax
 import pytest
 import toys
+from jobs import job_of
 
 import bcl_jax as bj
 from bcl_jax.store.confusion import read_confusion
-from bcl_jax.training.job import make_job
 from bcl_jax.training.records import stored_bytes
 
 DATA = toys.blobs()
@@ -38,7 +38,7 @@ def test_the_pooled_score_and_the_confusion_matrix_are_those_of_all_test_example
     check()
     # As after a crash between the last checkpoint and the record.
     next(tmp_path.glob("confusion/*")).unlink()
-    bj.common.results.write_results(tmp_path, bj.read_results(tmp_path) | {"runs": []})
+    bj.store.results.write_results(tmp_path, bj.read_results(tmp_path) | {"runs": []})
     recipe.fit(UNEVEN, workdir=tmp_path)
     check()
     assert bj.read_results(tmp_path)["runs"] == [run]
@@ -58,5 +58,5 @@ def test_the_pooled_score_and_the_confusion_matrix_are_those_of_all_test_example
 def test_stored_bytes_leave_out_the_network_and_its_optimiser(method, merged, expected):
     learner = method(toys.problem_for(UNEVEN), optax.adam(0.1))
     stream = UNEVEN.merged() if merged else UNEVEN
-    job = make_job(lambda: learner, stream, {}, epochs=1, batch_size=8, steps=None)
+    job = job_of(learner, stream, 1, 8)
     assert stored_bytes(job) == expected

@@ -10,13 +10,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import pytest
 import toys
+from jobs import job_of, trained_batch
 
 import bcl_jax as bj
 from bcl_jax.training.devices import Devices
-from bcl_jax.training.job import make_job, run_specs
-from bcl_jax.training.loop import run_job
-from bcl_jax.training.preparation import prepare
+from bcl_jax.training.programs import prepare
 
 
 def train():
@@ -24,13 +24,14 @@ def train():
     stream = bj.split_stream(toys.blobs(), 2)
     problem = toys.problem_for(stream, model=toys.Normalised(6))
     learner = bj.bcl(problem, optax.sgd(0.05), memory_size=50)
-    job = make_job(lambda: learner, stream, {}, epochs=2, batch_size=63, steps=None)
-    cohort = next(run_job(job, run_specs([0, 1], {}), []))
+    job = job_of(learner, stream, 2, 63)
+    batch = trained_batch(job, [0, 1])
     step = prepare(devices := Devices(job, 2), 0)["last task"]
     flops = devices.executable(step).cost_analysis()["flops"] / devices.layout.each
-    return cohort.snapshot()().leaves, cohort.scores.test, devices.layout.width, flops
+    return batch.snapshot()().leaves, batch.scores.test, devices.layout.width, flops
 
 
+@pytest.mark.integration
 def test_two_runs_on_four_devices_each_share_out_their_work_and_equal_one_device(tmp_path):
     variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     variables["PYTHONPATH"] = str(Path(toys.__file__).parent)

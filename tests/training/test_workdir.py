@@ -14,12 +14,12 @@ import numpy as np
 import optax
 import pytest
 import toys
+from jobs import job_of
 
 import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.report import writing
 from bcl_jax.training import description
-from bcl_jax.training.job import make_job
 
 STREAM = bj.split_stream(toys.blobs(), 3)
 REPLAY = functools.partial(bj.er, memory_size=20)
@@ -74,6 +74,10 @@ def test_a_fit_that_fails_and_is_stopped_goes_on_to_the_same_end(fitted, tmp_pat
     [
         ({"optimizer": optax.adam(0.05001)}, STREAM, "another computation"),
         ({"normalize": False}, STREAM, "data.normalize_by: 'first_task' there"),
+        ({"shuffle": False}, STREAM, "train.shuffle: True there, False here"),
+        ({"softmax": "all"}, STREAM, "softmax: 'seen' there, 'all' here"),
+        ({"scoring": "all"}, STREAM, "scoring: 'seen' there, 'all' here"),
+        ({"compute_dtype": "bfloat16"}, STREAM, "compute_dtype: 'float32' there"),
         ({"epochs": 3}, STREAM, "train.epochs: 2 there, 3 here"),
         ({"method": functools.partial(bj.er, memory_size=9)}, STREAM, "20 there, 9 here"),
         ({}, bj.split_stream(toys.blobs(), 3, order_seed=0), "on other data"),
@@ -86,18 +90,25 @@ def test_anything_else_is_refused_and_the_folder_left_alone(fitted, changes, str
     assert (fitted[0] / "results.json").read_bytes() == before
 
 
-def test_an_upgrade_or_a_move_does_not_strand_a_workdir(fitted, tmp_path, monkeypatch, caplog):
+def test_after_an_upgrade_and_a_move_a_workdir_goes_on_if_told_to(fitted, tmp_path, monkeypatch):
     moved = shutil.copytree(fitted[0], tmp_path / "moved")
-    monkeypatch.setattr(description, "_libraries_hash", lambda: "newer")
     monkeypatch.setattr(description, "_program_hash", lambda job: "traced otherwise")
-    chex.assert_trees_all_equal(RECIPE.fit(STREAM, workdir=moved).state, fitted[1].state)
-    assert "other versions of the libraries" in caplog.text
+    with pytest.raises(bj.UserError, match="go on with same_code=True"):
+        RECIPE.fit(STREAM, seed=1, workdir=moved)
+    with pytest.raises(bj.UserError, match="epochs: 2 there"):
+        dataclasses.replace(RECIPE, epochs=3).fit(STREAM, workdir=moved, same_code=True)
+    for same_code in True, False:  # Once is enough.
+        trained = RECIPE.fit(STREAM, workdir=moved, same_code=same_code)
+        chex.assert_trees_all_equal(trained.state, fitted[1].state)
+
+
+def test_another_precision_is_refused(fitted):
+    with jax.default_matmul_precision("highest"), pytest.raises(bj.UserError, match="precision"):
+        RECIPE.fit(STREAM, workdir=fitted[0])
 
 
 @pytest.mark.parametrize("sample", ["format_2", "format_3"])
-def test_a_saved_workdir_goes_on_as_if_never_stopped(sample, tmp_path, caplog, monkeypatch):
-    # The samples' first steps in the second task were taken under one count for all heads.
-    monkeypatch.setattr("bcl_jax.training.recipe.with_late_counts", lambda _, own, *rest: own)
+def test_a_saved_workdir_goes_on_as_if_never_stopped(sample, tmp_path, caplog):
     x = np.arange(16) / 8
     tasks = [bj.Dataset(*[(x, slope * x)] * 2, regression=True) for slope in (1, -1)]
     model = functools.partial(bj.MLP, width=8, depth=1)
@@ -112,13 +123,14 @@ def test_a_saved_workdir_goes_on_as_if_never_stopped(sample, tmp_path, caplog, m
         recipe,
         method=functools.partial(recipe.method, every_epoch=True),
         optimizer=optax.adam(0.001),
+        head_start="first_task",
         epochs=2,
         batch_size=128,
         robust=False,
         scale_targets=False,
         normalize_by="all_tasks" if sample == "format_2" else "first_task",
     )
-    resumed = recipe.fit(tasks, workdir=saved, callbacks=[watcher])
+    resumed = recipe.fit(tasks, workdir=saved, callbacks=[watcher], same_code=True)
     assert watcher.tasks == [1]
     chex.assert_trees_all_close(resumed.state, recipe.fit(tasks).state, atol=1e-5)
     assert not [record for record in caplog.get_records("call") if record.name == "absl"]
@@ -170,7 +182,7 @@ def test_the_hash_sees_weights_inside_a_jit_and_not_the_type_of_a_count():
     def digest(scale, batch_size):
         shift = jax.jit(lambda key, x: x + np.full((1, 12), scale, np.uint8))
         learner = REPLAY(dataclasses.replace(RECIPE, augment=shift).problem(STREAM), optax.sgd(0.1))
-        job = make_job(lambda: learner, STREAM, {}, epochs=1, batch_size=batch_size, steps=None)
+        job = job_of(learner, STREAM, 1, batch_size)
         return description._program_hash(job)
 
     assert digest(1, 16) == digest(1, np.int64(16)) != digest(2, 16)

@@ -1,7 +1,7 @@
-"""Runs that go through a stream in lockstep, one chunk of queued programs at a time."""
+"""A batch of runs, which go through a stream in lockstep, a chunk of steps at a time."""
 
+import bisect
 import collections
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,34 +13,30 @@ import numpy as np
 from bcl_jax.common.hosts import largest
 from bcl_jax.data.streams import sampled_task, tested_tasks
 from bcl_jax.learning.learner import Info, State
+from bcl_jax.store import curves
 from bcl_jax.store.migrate import MIXED
 from bcl_jax.store.results import REVISION
 from bcl_jax.store.snapshots import Point, RunSpec, Scores, Snapshot, from_leaves, named_leaves
 from bcl_jax.training import programs
 from bcl_jax.training.compiling import shapes
 from bcl_jax.training.devices import Call, Devices
+from bcl_jax.training.held_out import HeldOut
 from bcl_jax.training.job import Job
-from bcl_jax.training.memory_estimate import measure_footprint
+from bcl_jax.training.memory import measure_footprint
 
 CHUNK_SECONDS = 2.0
-_EVALUATE, _FORECAST = "evaluate_seconds", "forecast_seconds"
 
 
-class Sampling(NamedTuple):
-    """The batches between the points of the curves, and the examples of each. 0 means no curves."""
+def next_point(step: int, every: int, last: int) -> int:
+    """The step after `step` at which the curves have a point, or `last` if `every` is 0.
 
-    every: int = 0
-    examples: int = 0
-
-    def next_point(self, step: int, last: int) -> int:
-        """
-        >>> [Sampling(10, 1).next_point(step, last=25) for step in (0, 1, 4, 9, 10, 20)]
-        [1, 4, 10, 10, 20, 25]
-        """
-        if not self.every:
-            return last
-        early = 4 ** ((step.bit_length() + 1) // 2)
-        return min(early if early < self.every else (step // self.every + 1) * self.every, last)
+    >>> [next_point(step, every=10, last=25) for step in (0, 1, 4, 9, 10, 20)]
+    [1, 4, 10, 10, 20, 25]
+    """
+    if not every:
+        return last
+    early = 4 ** ((step.bit_length() + 1) // 2)
+    return min(early if early < every else (step // every + 1) * every, last)
 
 
 class _Chunk(NamedTuple):
@@ -52,16 +48,17 @@ class _Chunk(NamedTuple):
     points: dict[int, Any]
 
 
-class Cohort:
-    """The host's side of some runs of a job, from their beginning or from a snapshot of them.
+class RunBatch:
+    """Some runs of a job that train side by side, from their beginning or from a snapshot.
+
+    The curves get a point `every` so many batches, on that many `examples`. 0 means no curves.
 
     Attributes:
         task, step, scores, timing, points, images, recorded, skipped, steering, revision: as in
             `Snapshot`.
         info: each run's mean diagnostics over the last chunk.
         last_task: the task after which training stops. A callback may lower it.
-        roomy: whether the devices have room for copies of the state.
-        failed: whether an error has ended training, which other processes may not know.
+        checkpoint_due: whether a callback has asked for a checkpoint.
     """
 
     def __init__(
@@ -69,16 +66,17 @@ class Cohort:
         job: Job,
         specs: Sequence[RunSpec],
         start: Snapshot | None = None,
-        sampling: Sampling = Sampling(),
+        every: int = 0,
+        examples: int = 0,
     ) -> None:
-        self.job, self.specs, self._sampling = job, specs, sampling
+        self.job, self.specs, self._every = job, specs, every
         self._devices = devices = Devices(job, len(specs))
-        self.roomy = measure_footprint(devices, sampling.examples).roomy
+        self._copies_fit = measure_footprint(devices, examples).copies_fit()
         seeds = np.array([spec.seed for spec in specs], np.int32)
         settings = job.traced_settings(specs)
         self._runs = devices.queue(Call(programs.init, devices.scatter((seeds, settings))))
-        self._tested: list[programs.Tested] = []
-        self._tests = functools.cache(functools.partial(_tests, devices))
+        self._tested: list[programs.TestResult] = []
+        self._held_out = functools.cache(functools.partial(_held_out, devices))
         if start is None:
             initial = self._means(self._test(self._runs, "test", 0), "test")
             initial[:, ~tested_tasks(job.stream)] = np.nan
@@ -100,9 +98,9 @@ class Cohort:
         for account, seconds in start.timing.items():
             self.timing[account] += seconds
         self.info: dict[str, np.ndarray] = {}
-        self.last_task, self.failed = len(job.stream) - 1, False
-        if sampling.every:
-            self._sample = devices.share(sampled_task(job.stream, sampling.examples))
+        self.last_task, self.checkpoint_due = len(job.stream) - 1, False
+        if every:
+            self._sample = devices.share(sampled_task(job.stream, examples))
         tasks = job.stream.train_tasks(put=devices.share)
         self._tasks = itertools.islice(tasks, min(self.task, self.last_task), None)
         self._task = next(self._tasks)
@@ -113,7 +111,7 @@ class Cohort:
     @property
     def position(self) -> int:
         """How far the runs are through the batches of all tasks."""
-        return sum(self.job.schedule.task_steps[: self.task]) + self.step
+        return sum(self.job.counts.task_steps[: self.task]) + self.step
 
     @property
     def updates(self) -> int:
@@ -128,12 +126,12 @@ class Cohort:
     @property
     def epoch_over(self) -> bool:
         """Whether the last chunk ended an epoch."""
-        return self.task_over or self.step % self.job.schedule.epoch_steps[self.task] == 0
+        return self.task_over or self.step % self.job.counts.epoch_steps[self.task] == 0
 
     @property
     def task_over(self) -> bool:
-        """Whether `end_task` is due."""
-        return self._cut_short or self.step == self.job.schedule.task_steps[self.task]
+        """Whether the task's batches are done, so that `end_task` is due."""
+        return self._cut_short or self.step == self.job.counts.task_steps[self.task]
 
     @property
     def settled(self) -> bool:
@@ -144,7 +142,7 @@ class Cohort:
         """Drops what is left of the current task's batches."""
         self._cut_short = True
         marked = self.points and self.points[-1]["total_step"][0] == self.position - self.skipped
-        if self._sampling.every and self._epoch[0] == self.task and not marked:
+        if self._every and self._epoch[0] == self.task and not marked:
             self._add_points(self._devices.gather({self.step: self._observe()}))
 
     def snapshot(self, whole: bool = False) -> Callable[[], Snapshot]:
@@ -167,21 +165,28 @@ class Cohort:
             sorted(self.steering),
             self.revision,
         )
-        if self.roomy and not whole:
-            copy = devices.copy(leaves)
-            return lambda: rest._replace(leaves=devices.owned_rows(copy), held=devices.owned)
         if whole:
             rest = rest._replace(leaves=devices.gather(leaves))
+        elif self._copies_fit:
+            copy = devices.copy(leaves)
+            return lambda: rest._replace(leaves=devices.owned_rows(copy), held=devices.owned)
         else:
             rest = rest._replace(leaves=devices.owned_rows(leaves), held=devices.owned)
         return lambda: rest
+
+    def curve_rows(self, run: int, after: int) -> list[curves.Row]:
+        """One run's rows of curves.csv, from the points whose `total_step` exceeds `after`."""
+        start = bisect.bisect(self.points, after, key=lambda point: point["total_step"][0])
+        split = "validation" if self.job.stream.has_validation else "test"
+        metrics = [f"{split}_{metric}" for metric in self.job.stream.metrics]
+        return list(curves.point_rows(self.points[start:], run, metrics))
 
     def state(self) -> State:
         """The learner's state in host memory, with a leading run axis."""
         return from_leaves(self._devices.gather(named_leaves(self._runs.state)), self._runs.state)
 
     def release(self) -> None:
-        """Frees the devices' memory for the next cohort."""
+        """Frees the devices' memory for the next runs."""
         vars(self).clear()
 
     def advance(self, ahead: bool = False) -> None:
@@ -192,7 +197,7 @@ class Cohort:
         if not self._chunks:
             self._queue_chunk(self.step)
         stop = self._chunks[0].stop
-        if ahead and self._chunk_length and stop < self.job.schedule.task_steps[self.task]:
+        if ahead and self._chunk_length and stop < self.job.counts.task_steps[self.task]:
             self._queue_chunk(stop)
         chunk, steps = self._chunks.popleft(), stop - self.step
         (seconds,) = largest(self._devices.wait(chunk.calls))
@@ -202,31 +207,27 @@ class Cohort:
         self.scores.healthy[~np.isfinite(self.info["loss"])] = False
         self._add_points(points)
 
-    def _span(self, task: int, start: int, stop: int) -> programs.Span:
-        schedule, length = self.job.schedule, self.job.schedule.epoch_steps[self.task]
-        epoch = start // length
-        bounds = start, stop, epoch, schedule.epoch_sizes[self.task], epoch * length
-        return programs.Span.of(self.job, [*bounds, schedule.task_steps[task]])
-
     def _queue_chunk(self, start: int) -> None:
         """Queues spans of steps, each followed by the point of the curves at which it ends."""
-        devices, schedule = self._devices, self.job.schedule
-        steps, length = schedule.task_steps[self.task], schedule.epoch_steps[self.task]
-        stop = min(start + (self._chunk_length or 1), (start // length + 1) * length, steps)
+        devices, counts = self._devices, self.job.counts
+        steps, length = counts.task_steps[self.task], counts.epoch_steps[self.task]
+        epoch, size = start // length, counts.epoch_sizes[self.task]
+        stop = min(start + (self._chunk_length or 1), (epoch + 1) * length, steps)
         before, totals, points = sum(chunk.calls for chunk in self._chunks), [], {}
         while start < stop:
-            point = self._sampling.next_point(start, steps)
-            self._last_span = self._span(self.task, start, min(point, stop))
+            point = next_point(start, self._every, steps)
+            bounds = start, min(point, stop), epoch, size, epoch * length, steps
+            self._last_span = programs.StepRange.of(self.job, bounds)
             shared = self._task, self._last_span
-            if self._epoch != (self.task, start // length):
+            if self._epoch != (self.task, epoch):
                 self._order = devices.queue(Call(programs.shuffle, (self._runs.seed,), shared))
-                self._epoch = self.task, start // length
+                self._epoch = self.task, epoch
             advance = programs.advance_in(self.job, self.task)
             self._runs, total, self._last_info = devices.queue(
                 Call(advance, (self._runs, self._order), shared, donate=True)
             )
             totals.append(total)
-            if (start := min(point, stop)) == point and self._sampling.every:
+            if (start := min(point, stop)) == point and self._every:
                 points[point] = self._observe()
         self._chunks.append(_Chunk(stop, devices.queued - before, totals, points))
 
@@ -243,32 +244,13 @@ class Cohort:
             point: Point = {name: np.full(len(self.specs), at) for name, at in places.items()}
             self.points.append(info | figures | point)
 
-    def time_step(self, task: int, seconds: float) -> float:
-        """What one step of a task would take, from about `seconds` of steps that are discarded."""
-        devices, advance = self._devices, programs.advance_in(self.job, task)
-        stand_in = dataclasses.replace(self._task, index=self._latest(task + 1))
-        runs, count = devices.copy(self._runs), 1
-        for _ in range(2):  # The first step warms the caches, and tells how many to time.
-            call = Call(advance, (runs, self._order), (stand_in, self._span(task, 0, count)), True)
-            runs = devices.queue(call, _FORECAST)[0]
-            each = largest(devices.wait())[0] / count
-            count = int(np.clip(seconds / each, 1, self.job.schedule.epoch_steps[self.task]))
-        return each
-
-    def time_task_end(self) -> float:
-        """What `end_task` would take now, with its tests."""
-        copy = self._devices.copy(self._runs)
-        runs = self._devices.queue(Call(programs.end_task, (copy,), (self._task,), True), _FORECAST)
-        self._test(self._ready(runs, self.task + 1, _FORECAST), "test", self.task + 1, _FORECAST)
-        return self._devices.wait()
-
     def end_task(self) -> None:
         """Lets the method end the current task, tests on all tasks, and turns to the next."""
         stream, (_, test, validation, healthy) = self.job.stream, self.scores
         self._runs = self._devices.queue(
             Call(programs.end_task, (self._runs,), (self._task,), donate=True)
         )
-        ready = self._ready(self._runs, self.task + 1)
+        ready = self._before_evaluation(self._runs, self.task + 1)
         self._tested = self._test(ready, "test", self.task + 1)
         row = self._means(self._tested, "test")
         if self.task + 1 < len(stream):
@@ -276,7 +258,7 @@ class Cohort:
             self._task = next(self._tasks)
         healthy &= np.isfinite(row).all(axis=1)
         test[healthy, self.task] = np.where(tested_tasks(stream), row[healthy], np.nan)
-        self.skipped += self.job.schedule.task_steps[self.task] - self.step
+        self.skipped += self.job.counts.task_steps[self.task] - self.step
         self.task, self.step, self._cut_short = self.task + 1, 0, False
         if programs.advance_in(self.job, self.task) != programs.advance_in(self.job, self.task - 1):
             self._chunk_length = None  # Another program has another pace.
@@ -287,55 +269,57 @@ class Cohort:
     def validate(self) -> np.ndarray:
         """`[runs, tasks]`: the scores on the validation examples now."""
         arrived = self.task + bool(self.step)
-        tested = self._test(self._ready(self._runs, arrived), "validation", arrived)
+        tested = self._test(self._before_evaluation(self._runs, arrived), "validation", arrived)
         return self._means(tested, "validation")
 
     def predictions(self) -> tuple[np.ndarray, np.ndarray]:
         """All test examples' true and predicted outputs, each `[runs, examples]`."""
-        # A cohort that was restored at its very end has tested nothing.
-        tested = self._tested or self._test(self._ready(self._runs, self.task), "test", self.task)
+        # Runs that were restored at their very end have tested nothing.
+        tested = self._tested or self._test(
+            self._before_evaluation(self._runs, self.task), "test", self.task
+        )
         true, predicted = self._gathered(tested, "test", "true", "predicted")
-        tests = self._tests("test")[0]
+        tests = self._held_out("test")[0]
         return tests.by_example(true), tests.by_example(predicted)
 
-    def _latest(self, arrived: int) -> Any:
+    def _last_head(self, arrived: int) -> Any:
         """The index of the last head in use, once this many training tasks have arrived."""
         return np.int32(len(self.job.stream.past.heads) + self.job.stream.heads_after(arrived) - 1)
 
-    def _ready(self, runs: programs.Run, arrived: int, account: str = _EVALUATE) -> programs.Run:
+    def _before_evaluation(self, runs: programs.Run, arrived: int) -> programs.Run:
         """The runs after their method's step before evaluation."""
         if self.job.learner.before_evaluation is None or not arrived:
             return runs
-        call = Call(programs.before_evaluation, (runs,), (self._latest(arrived),))
-        return self._devices.queue(call, account)
+        call = Call(programs.before_evaluation, (runs,), (self._last_head(arrived),))
+        return self._devices.queue(call, "evaluate_seconds")
 
-    def _test(
-        self, runs: programs.Run, split: str, arrived: int, account: str = _EVALUATE
-    ) -> list[programs.Tested]:
+    def _test(self, runs: programs.Run, split: str, arrived: int) -> list[programs.TestResult]:
         """Queues the tests. If they go to the devices in parts, it waits for all but the last."""
-        devices, (tests, resident) = self._devices, self._tests(split)
-        found: list[programs.Tested] = []
+        devices, (tests, resident) = self._devices, self._held_out(split)
+        found: list[programs.TestResult] = []
         for part in [resident] if resident else tests.parts(self.job.stream):
             if found:
                 jax.block_until_ready(found[-1])
-            shared = resident or devices.share(part), self._latest(arrived)
-            found.append(devices.queue(Call(programs.evaluate, (runs,), shared), account))
+            shared = resident or devices.share(part), self._last_head(arrived)
+            found.append(
+                devices.queue(Call(programs.evaluate, (runs,), shared), "evaluate_seconds")
+            )
             del shared  # Or the next part would arrive beside it.
         return found
 
     def _gathered(
-        self, tested: list[programs.Tested], split: str, *fields: str
+        self, tested: list[programs.TestResult], split: str, *fields: str
     ) -> list[np.ndarray]:
         parts = self._devices.gather([[getattr(part, name) for part in tested] for name in fields])
-        batches = len(self._tests(split)[0].batches)
+        batches = len(self._held_out(split)[0].batches)
         return [np.concatenate(own, axis=1)[:, :batches] for own in parts]
 
-    def _means(self, tested: list[programs.Tested], split: str) -> np.ndarray:
+    def _means(self, tested: list[programs.TestResult], split: str) -> np.ndarray:
         self._devices.wait()
-        return self._tests(split)[0].means(*self._gathered(tested, split, "sums", "finite"))
+        return self._held_out(split)[0].means(*self._gathered(tested, split, "sums", "finite"))
 
 
-def _tests(devices: Devices, split: str) -> tuple[programs.Tests, programs.Tests | None]:
+def _held_out(devices: Devices, split: str) -> tuple[HeldOut, HeldOut | None]:
     """The "test" or "validation" examples on the host and, if they fit, on the devices."""
-    tests = programs.Tests.of(devices.job.stream, split)
+    tests = HeldOut.of(devices.job.stream, split)
     return tests, devices.share(tests) if tests.fits(devices.job.stream) else None
