@@ -189,6 +189,8 @@ def make_recipe(config: ConfigDict) -> Recipe:
             make_optimizer, **_section(optimizer, "head_start", "trainable")
         ),
         head_start=optimizer.head_start,
+        # A user's model may lack our output layer, and their optimiser may couple the weights.
+        count_idle_steps=config.model.name not in MODELS or optimizer.name not in OPTIMIZERS,
         **config.train,
         normalize=data.normalize,
         normalize_by=data.normalize_by,

@@ -160,8 +160,8 @@ def make_optimizer(
     schedule: str,
     warmup: chex.Numeric,
     weight_decay: chex.Numeric,
-) -> optax.GradientTransformation:
-    """The optimiser that the keys of a config's `optimizer` section describe."""
+) -> list[optax.GradientTransformation]:
+    """The optimiser and the schedule that the keys of a config's `optimizer` section describe."""
     check_positive("optimizer.learning_rate", learning_rate)
     check_range("optimizer.weight_decay", weight_decay)
     factory = look_up("optimizer.name", name, OPTIMIZERS)
@@ -174,4 +174,4 @@ def make_optimizer(
         raise UserError(f"{wanted}.")
     decayed = with_weight_decay(with_extra_args(optimizer), learning_rate * weight_decay)
     progress = look_up("optimizer.schedule", schedule, SCHEDULES)
-    return optax.chain(decayed, scale_by_task_progress(progress, warmup=warmup))
+    return [decayed, scale_by_task_progress(progress, warmup=warmup)]

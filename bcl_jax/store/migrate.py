@@ -10,8 +10,7 @@ import copy
 import itertools
 import json
 import math
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -160,22 +159,6 @@ def snapshot(stored: dict[str, Any]) -> dict[str, Any]:
     fields = {"recorded": {}, "skipped": 0, **stored, "format": 4}
     steering = [ANY_CALLBACK] if fields["recorded"] or fields["skipped"] else []
     return fields | {"revision": min(stored["format"], 2), "steering": steering}
-
-
-def state_leaves(leaves: Mapping[str, Any], wanted: Iterable[str]) -> Mapping[str, Any]:
-    """A state's arrays by path, where `wanted` has the paths of today's state.
-
-    In the task scenario a config's optimiser had one state for the body, and one for the heads
-    with a count for each output. Those counts now follow from the clock.
-    """
-    parts = re.compile(r"\.inner_states\['(body|head)'\]\.inner_state")
-    if any(map(parts.search, wanted)):
-        return leaves
-    return {
-        parts.sub("", name): leaf
-        for name, leaf in leaves.items()
-        if not (".inner_states['head']" in name and name.endswith(".count"))
-    }
 
 
 def learner(stored: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from bcl_jax.common.errors import UserError
 from bcl_jax.common.pytrees import PyTree, by_path, leaf_difference
 from bcl_jax.data.streams import Stream
 from bcl_jax.learning.learner import State
-from bcl_jax.store import migrate
 from bcl_jax.store.results import REVISION
 
 Point = dict[str, np.ndarray]
@@ -97,7 +96,6 @@ def named_leaves(state: State) -> dict[str, jax.Array]:
 def from_leaves(leaves: Mapping[str, PyTree], like: State) -> State:
     """The inverse of `named_leaves`. `like` may hold another number of runs."""
     expected = jax.eval_shape(named_leaves, like)
-    leaves = migrate.state_leaves(leaves, expected)
     saved, wanted = (
         {name: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for name, leaf in side.items()}
         for side in (leaves, expected)

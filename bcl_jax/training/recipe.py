@@ -19,9 +19,9 @@ from bcl_jax.data.encoders import encoder_of
 from bcl_jax.data.labels import Head
 from bcl_jax.data.streams import MAX_TASKS, Stream, by_first_task, classes_recur, normalization
 from bcl_jax.data.tokens import TOKENS
-from bcl_jax.learning.heads import has_heads, hold_idle_heads, with_late_counts
+from bcl_jax.learning.heads import has_heads, head_owners, hold_idle_heads, with_late_counts
 from bcl_jax.learning.learner import Learner, check_learner
-from bcl_jax.learning.optimizers import default_optimizer, is_optimizer
+from bcl_jax.learning.optimizers import default_optimizer, is_optimizer, with_late_heads
 from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import bcl
@@ -63,9 +63,12 @@ class Recipe:
         scenario: "class", "domain" or "task", as in `Scenario`.
         method: `(problem, optimizer) → Learner`, such as `partial(bcl_jax.er, memory_size=500)`.
         optimizer: any of optax's, by default `default_optimizer()`. For a `sweep` over its
-            settings, the function that makes it.
+            settings, the function that makes it. A list is chained, and `head_start` holds for its
+            first entry.
         head_start: in the task scenario, the task from which the optimiser counts a head's steps:
             its "own_task", or at the latest the "second_task" or the "first_task".
+        count_idle_steps: False leaves out of that count the steps in which a head has no gradient,
+            as PyTorch does. It needs a model and an optimiser that `with_late_heads` takes.
         epochs: the passes over each task. Each keeps its short last batch. By default two, or as
             many as give a small task 400 updates.
         batch_size: the examples in one batch.
@@ -96,6 +99,7 @@ class Recipe:
     method: Callable[..., Learner] = bcl
     optimizer: Any = default_optimizer()  # noqa: RUF009
     head_start: str = "own_task"
+    count_idle_steps: bool = True
     epochs: int | None = None
     batch_size: int = 64
     steps: int | None = None
@@ -195,13 +199,17 @@ class Recipe:
                     f"optimizer must be like optax.adam(0.001), or get its arguments from a grid: {error}."
                 ) from None
             optimizer = optimizer(**changes)
-        if not is_optimizer(optimizer):
+        first, *later = optimizer if isinstance(optimizer, list) and optimizer else [optimizer]
+        if not all(map(is_optimizer, (first, *later))):
             raise UserError(f"optimizer must be like optax.adam(0.001), not {optimizer!r}.")
         check_choice("head_start", self.head_start, HEAD_STARTS)
         starts = np.minimum(np.arange(problem.scenario.tasks), HEAD_STARTS[self.head_start])
         if has_heads(problem) and starts.any():
-            optimizer = with_late_counts(problem, optimizer, starts, updates_per_batch)
-        return hold_idle_heads(problem, optimizer)
+            if self.count_idle_steps:
+                first = with_late_counts(problem, first, starts, updates_per_batch)
+            elif head_owners(problem):  # The heads may be frozen.
+                first = with_late_heads(first, starts[problem.scenario.owners])
+        return hold_idle_heads(problem, optax.chain(first, *later) if later else first)
 
     def _learner(self, problem: Problem, **settings: Any) -> Learner:
         """The method at one point of a grid."""
