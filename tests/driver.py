@@ -11,21 +11,17 @@ import resource
 import signal
 import sys
 
-import jax
-
 from bcl_jax import Callback, cli
 from bcl_jax.training import cohort, saving
 
 
 def before_renaming(event, arguments):
-    if event == "os.rename" and str(arguments[1]).endswith(f"task-{moment}-step-0/runs-0-6"):
+    if event == "os.rename" and str(arguments[1]).endswith(f"task-{moment}-step-0/runs-0-6.shard"):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Fate(Callback):
     def on_progress(self, event):
-        if jax.process_count() > 1:  # As the bar's forecast does, which must leave the runs alone.
-            event._cohort.time_task_end()
         saving._WRITER.submit(int).result()  # So that the moment fixes what has been saved.
         if str(event.progress.step) == moment and fate == "full":
             resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))

@@ -1,1 +1,1 @@
-"""What every layer uses: errors, files, pytrees, seeds, and the formats of results and curves."""
+"""What every layer uses: errors, files, agreement among processes, pytrees and seeds."""

@@ -14,16 +14,7 @@ class UserError(ValueError):
 
 
 class StorageError(OSError):
-    """A file could not be written, or checkpoints are damaged. What was saved before is intact."""
-
-    @classmethod
-    def writing(cls, path: object, cause: Exception) -> "StorageError":
-        """The error for a write to `path` that failed with `cause`."""
-        reason = getattr(cause, "strerror", None) or cause
-        return cls(
-            f"Cannot write {path}: {reason}. What was saved before is intact. "
-            "Make room on that disk, or fix the fault, and run it again."
-        )
+    """A disk or bucket failed, or checkpoints are damaged. What was saved before is intact."""
 
 
 class Stopped(Exception):

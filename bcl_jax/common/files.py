@@ -1,4 +1,8 @@
-"""Atomic writes, checksummed msgpack, and names and cells that are safe in files."""
+"""Files on a disk or in a bucket: atomic writes, checksummed msgpack, and safe names and cells.
+
+A bucket's path is a `UPath`. Use the functions here in place of its methods, which take an outage
+for a missing file or folder, and read a name with brackets as a pattern.
+"""
 
 import contextlib
 import csv
@@ -9,6 +13,8 @@ import json
 import os
 import re
 import shutil
+import tempfile
+import uuid
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,90 +25,153 @@ import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
 from numpy.typing import ArrayLike
 
-from bcl_jax.common.buckets import (
-    bucket_path,
-    in_bucket,
-    is_url,
-    list_objects,
-    reading,
-    remove_object,
-    writing,
-)
-from bcl_jax.common.errors import UserError
+from bcl_jax.common.errors import StorageError, UserError
+
+EXTRAS = {"gs": "gcs", "s3": "s3"}
+"""The extra that each scheme of a bucket needs."""
+TEMPORARY = ".bcl_jax-*.tmp"
+"""The names of files that are being written, or that a killed process left."""
+
+
+def in_bucket(path: object) -> bool:
+    return getattr(path, "protocol", None) in EXTRAS
 
 
 def user_path(path: str | os.PathLike[str], what: str) -> Path:
-    """A path or a bucket's URL as a user gives it.
-
-    An empty one, as from an unset variable, would stand for ".".
-    """
+    """A user's local path, or the `UPath` of a URL once its bucket has answered."""
     name = str(path) if in_bucket(path) else os.fspath(path)
-    if not name:
+    if not name:  # As from an unset variable. It would stand for ".".
         raise UserError(f"The name of {what} is empty. For the current folder, write a dot.")
     if isinstance(path, Path) and name.startswith(("gs:/", "s3:/")):
         raise UserError(f"pathlib has made a local path of {what}, {name}. Give the URL as text.")
-    return bucket_path(name) if is_url(name) else Path(name).expanduser()
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    """An atomic write: it leaves the old file or the new one, whenever the process dies."""
-    with writing(path):
-        if in_bucket(path):
-            path.write_bytes(content)
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with (partial := path.with_name(f".{path.name}.tmp")).open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-
-
-def append_bytes(path: Path, content: bytes) -> None:
-    """In a bucket this writes the whole file again."""
-    with writing(path):
-        if in_bucket(path):
-            path.write_bytes((path.read_bytes() if path.exists() else b"") + content)
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            file.write(content)
-
-
-def children(folder: Path) -> list[Path]:
-    """What a folder holds, in order, or nothing if there is no such folder."""
+    if not (url := re.match(r"([a-zA-Z][a-zA-Z0-9+]+)://([^/]*)", name)):
+        return Path(name).expanduser()
+    scheme, bucket = url.groups()
+    if scheme not in EXTRAS or not bucket:
+        raise UserError(f"{name} is neither a local path, nor gs://BUCKET/… or s3://BUCKET/….")
     try:
-        return sorted(list_objects(folder) if in_bucket(folder) else folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+        from upath import UPath
+
+        # Other hosts write here too, so no listing may be remembered.
+        remote: Any = UPath(name, use_listings_cache=False)
+        reached = remote.exists() or remote.fs.exists(bucket)
+    except ImportError:
+        raise UserError(f'{name} needs an extra: pip install ".[{EXTRAS[scheme]}]".') from None
+    except Exception as error:  # Each client has errors of its own, such as for no credentials.
+        raise UserError(f"Cannot reach {name}: {error}.") from None
+    if not reached:
+        raise UserError(f"The bucket of {name} does not exist, or your credentials cannot list it.")
+    return remote
 
 
-def remove(path: Path) -> None:
-    """Deletes a file, or a folder with all that it holds, if there is one."""
-    with writing(path):
-        if in_bucket(path):
-            for child in (held := children(path)):
-                remove(child)
-            if not held:
-                remove_object(path)
-        elif path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+@contextlib.contextmanager
+def _storage_errors(verb: str, path: Path, *passed: type[Exception]) -> Iterator[None]:
+    """Turns a failure of a disk or a bucket's client into a `StorageError`, but for `passed`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, (StorageError, MemoryError, *passed)):
+            raise
+        remedy = "the bucket answers" if in_bucket(path) else "the disk has room, or is put right"
+        raise StorageError(
+            f"Cannot {verb} {path}: {getattr(error, 'strerror', None) or error}. "
+            f"What was saved before is intact. Run it again once {remedy}."
+        ) from error
 
 
 def read_bytes(path: Path) -> bytes:
-    with reading(path):
+    """A file's content. A wrong path raises the system's error, and an outage `StorageError`."""
+    with _storage_errors("read", path, FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return path.read_bytes()
 
 
-def copy_tree(source: Path, target: Path) -> None:
-    """Copies a folder into a bucket, out of one or within one."""
-    for child in children(source):
-        if children(child):
-            copy_tree(child, target / child.name)
-        elif not child.is_dir():
-            write_bytes(target / child.name, read_bytes(child))
+def exists(path: Path) -> bool:
+    with _storage_errors("read", path):
+        return path.exists()
+
+
+def children(folder: Any) -> list[Path]:
+    """A folder's entries in order, or nothing if there is no such folder."""
+    missing = contextlib.suppress(FileNotFoundError, NotADirectoryError)
+    with _storage_errors("read", folder), missing:
+        if not in_bucket(folder):
+            return sorted(folder.iterdir())
+        keys = {key.rstrip("/") for key in folder.fs.ls(folder.path, detail=False)}
+        return sorted(folder / key.rpartition("/")[2] for key in keys - {folder.path.rstrip("/")})
+    return []
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    """The files at any depth of a folder, by their names from there."""
+    found: dict[str, Path] = {}
+    for child in children(folder):
+        with _storage_errors("read", child):
+            inside = files_in(child) if child.is_dir() else {"": child}
+        found |= {f"{child.name}/{name}".rstrip("/"): file for name, file in inside.items()}
+    return found
+
+
+def write_bytes(path: Any, *parts: bytes | memoryview) -> None:
+    """An atomic write, which leaves the old file or the new one whenever the process dies.
+
+    The parts are written in turn, and never joined in memory.
+    """
+    with _storage_errors("write", path):
+        if in_bucket(path):
+            # A bucket's open file would commit what it has so far after an error.
+            with tempfile.NamedTemporaryFile() as upload:
+                upload.writelines(parts)
+                upload.flush()
+                path.fs.put_file(upload.name, path.path)
+        elif path.exists() and not path.is_file():  # A device or a pipe must stay what it is.
+            with path.open("wb") as file:
+                file.writelines(parts)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _replace(path.resolve(), parts)
+
+
+def _replace(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """Renames a new file over `path`, with the owner and permissions of any that is there."""
+    temporary = path.with_name(TEMPORARY.replace("*", uuid.uuid4().hex))
+    try:
+        with temporary.open("xb") as file:
+            if path.exists():
+                if not os.access(path, os.W_OK):
+                    raise PermissionError("the file is read-only")
+                shutil.copystat(path, temporary)
+                with contextlib.suppress(OSError):  # Only root may give a file to another user.
+                    os.chown(temporary, -1, path.stat().st_gid)
+                    os.chown(temporary, path.stat().st_uid, -1)
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def append_bytes(path: Path, content: bytes) -> None:
+    """Adds to a file. A bucket cannot append, so there the whole file is written again."""
+    if in_bucket(path) or not exists(path):
+        write_bytes(path, read_bytes(path) if exists(path) else b"", content)
+    else:
+        with _storage_errors("write", path), path.open("ab") as file:
+            file.write(content)
+
+
+def remove(path: Any) -> None:
+    """Deletes a file, or a folder with all that it holds, if there is one."""
+    # An S3 folder ends with its last object, unless another program has made a mark for it.
+    with _storage_errors("remove", path), contextlib.suppress(FileNotFoundError, FileExistsError):
+        if not in_bucket(path):
+            (shutil.rmtree if path.is_dir() else os.unlink)(path)
+        elif path.fs.info(path.path)["type"] == "file":
+            path.fs.rm_file(path.path)
+        else:
+            for child in children(path):
+                remove(child)
+            path.fs.rmdir(path.path)
 
 
 @contextlib.contextmanager

@@ -1,9 +1,15 @@
-"""Snapshots on a disk or in a bucket. docs/checkpoints.md describes the format."""
+"""Snapshots on a disk or in a bucket, in the format that docs/checkpoints.md describes.
+
+Each process writes its own runs as one file, a shard. Orbax's manager does not serve, since it
+takes no s3:// path, and cannot read back a folder whose name has brackets.
+"""
 
 import dataclasses
+import fnmatch
 import hashlib
 import json
 import logging
+import math
 import re
 import textwrap
 import zlib
@@ -11,14 +17,13 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from bcl_jax.common.buckets import in_bucket, writing
 from bcl_jax.common.errors import StorageError, UserError
 from bcl_jax.common.files import (
+    TEMPORARY,
     children,
-    copy_tree,
+    files_in,
     pack,
     read_bytes,
     remove,
@@ -30,7 +35,7 @@ from bcl_jax.common.hosts import is_leader, largest
 from bcl_jax.store import migrate
 from bcl_jax.store.snapshots import Point, RunSpec, Scores, Snapshot
 
-FORMAT = 4
+FORMAT = 5
 INDEX = "runs.json"
 Position = tuple[int, int]
 """A checkpoint's task and step."""
@@ -38,43 +43,36 @@ Position = tuple[int, int]
 _log = logging.getLogger(__name__)
 
 
-class _Damaged(Exception):
-    """A checkpoint's files were reached, and are not what was written."""
-
-
-def _shards(checkpoint: Path, runs: int) -> dict[Path, range] | None:
-    """Each shard's folder and runs, or None unless they make a whole checkpoint."""
-    names = [child.name for child in children(checkpoint) if not child.name.startswith(".")]
-    if whole := migrate.single_shard(checkpoint, names):
-        return {whole: range(runs)}
-    done = filter(None, (re.fullmatch(r"(runs-(\d+)-(\d+))\.done", name) for name in names))
-    shards = {checkpoint / name[1]: range(int(name[2]), int(name[3])) for name in done}
-    covered = sorted(run for shard in shards.values() for run in shard)
-    return shards if covered == list(range(runs)) else None
+def _shards(checkpoint: Path, runs: int) -> dict[Path, range]:
+    """Each shard's runs, in order, or nothing unless the shards make a whole checkpoint."""
+    names = [child.name for child in children(checkpoint)]
+    found = filter(None, (re.fullmatch(r"runs-(\d+)-(\d+)\.shard", name) for name in names))
+    shards = {checkpoint / name[0]: range(int(name[1]), int(name[2])) for name in found}
+    shards |= migrate.orbax_shards(checkpoint, names, runs)
+    shards = dict(sorted(shards.items(), key=lambda item: item[1].start))
+    return shards if [run for own in shards.values() for run in own] == list(range(runs)) else {}
 
 
 @dataclasses.dataclass(frozen=True)
-class Series:
+class CheckpointFolder:
     """The checkpoints of runs that train side by side."""
 
     folder: Path
     specs: Sequence[RunSpec]
 
     @classmethod
-    def of(cls, root: Path, specs: Sequence[RunSpec]) -> "Series":
+    def of(cls, root: Path, specs: Sequence[RunSpec]) -> "CheckpointFolder":
         digest = hashlib.sha256(json.dumps(specs).encode()).hexdigest()
         return cls(root / digest[:12], specs)
 
     def _path(self, position: Position) -> Path:
         return self.folder / "task-{}-step-{}".format(*position)
 
-    def _begun(self) -> list[Position]:
-        names = (re.fullmatch(r"task-(\d+)-step-(\d+)", p.name) for p in children(self.folder))
-        return sorted((int(name[1]), int(name[2])) for name in names if name)
-
     def positions(self) -> list[Position]:
-        """Those of the whole checkpoints, the latest last."""
-        return [p for p in self._begun() if _shards(self._path(p), len(self.specs))]
+        """The positions of the whole checkpoints, the latest last."""
+        names = (re.fullmatch(r"task-(\d+)-step-(\d+)", p.name) for p in children(self.folder))
+        begun = sorted((int(name[1]), int(name[2])) for name in names if name)
+        return [position for position in begun if _shards(self._path(position), len(self.specs))]
 
     def begin(self) -> None:
         """Writes the index, and drops what a killed job left half-written. One process calls it."""
@@ -82,32 +80,23 @@ class Series:
         whole = [self._path(position).name for position in self.positions()]
         for path in children(self.folder):
             unfinished = path.name.startswith("task-") and path.name not in whole
-            if unfinished and path.suffix != ".damaged":
+            if (unfinished and path.suffix != ".damaged") or fnmatch.fnmatch(path.name, TEMPORARY):
                 remove(path)
 
     def save(self, snapshot: Snapshot) -> None:
         """Adds the shard of the consecutive runs that `snapshot` holds. It waits for no other."""
-        from bcl_jax.store import array_store
-
         runs = range(len(self.specs)) if snapshot.held is None else snapshot.held
         checkpoint = self._path((snapshot.task, snapshot.step))
-        if not runs or _shards(checkpoint, len(self.specs)):
-            return
-        shard = checkpoint / f"runs-{runs[0]}-{runs[-1] + 1}"
-        with writing(checkpoint), array_store.local_path(shard, write=True) as path:
-            array_store.write_arrays(path, _tree(snapshot))
-        write_bytes(shard.with_suffix(".done"), b"")
+        if runs and not _shards(checkpoint, len(self.specs)):
+            _write_shard(checkpoint / f"runs-{runs[0]}-{runs[-1] + 1}.shard", snapshot)
 
     def prune(self, keep: int) -> None:
         """Drops all but the latest `keep` whole checkpoints."""
         for position in self.positions()[: -keep or None]:
-            path = self._path(position)
-            # The marks go first, so that half of a checkpoint is never taken for a whole one.
-            for mark in (child for child in children(path) if child.suffix == ".done"):
-                remove(mark)
-            remove(path)
+            _drop(self._path(position))
 
     def remove(self) -> None:
+        """Deletes the folder. The index goes last, as checkpoints without one count as damaged."""
         self.prune(0)
         for path in sorted(children(self.folder), key=lambda path: path.name == INDEX):
             remove(path)
@@ -124,8 +113,8 @@ class Series:
         damaged, cause = list[Path](), None
         for path in map(self._path, reversed(self.positions())):
             try:
-                snapshot = _read_checkpoint(_shards(path, len(self.specs)) or {}, set(rows))
-            except _Damaged as error:
+                snapshot = _read_checkpoint(_shards(path, len(self.specs)), set(rows))
+            except ValueError as error:  # An outage is a `StorageError`, and no damage.
                 snapshot, cause = None, error
             if (together and largest(snapshot is None)[0]) or snapshot is None:
                 damaged.append(path)
@@ -137,34 +126,40 @@ class Series:
         raise _damaged(self.folder, cause) from cause
 
 
+def _drop(checkpoint: Path) -> None:
+    """Deletes a checkpoint from its last entry back, so that half of one never looks whole."""
+    for path in [*reversed(children(checkpoint)), checkpoint]:
+        remove(path)
+
+
 def _set_aside(checkpoint: Path) -> None:
+    """Moves a checkpoint to `*.damaged` file by file, since a bucket cannot rename a folder."""
     remove(aside := checkpoint.with_suffix(".damaged"))
-    if in_bucket(checkpoint):
-        copy_tree(checkpoint, aside)
-        remove(checkpoint)
-    else:
-        checkpoint.rename(aside)
+    for name, file in files_in(checkpoint).items():
+        write_bytes(aside / name, read_bytes(file))
+    _drop(checkpoint)
 
 
-def find_series(root: Path) -> list[Series]:
-    """Every series under `root`, the furthest along first."""
+def find_checkpoint_folders(root: Path) -> list[CheckpointFolder]:
+    """The folders of checkpoints under `root`, the furthest along first."""
     found = []
-    for folder in children(root):
-        if folder.suffix or all(path.name.startswith(".") for path in children(folder)):
-            continue
+    for folder in (child for child in children(root) if not child.suffix):
         index = folder / INDEX
         try:
             content = json.loads(read_bytes(index))
             newer = content["format"] > FORMAT
             specs = [] if newer else [RunSpec(seed, dict(rest)) for seed, rest in content["runs"]]
-        except (StorageError, PermissionError):  # A file that is out of reach is not damaged.
-            raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise _damaged(index.parent, error) from error
+        except (FileNotFoundError, NotADirectoryError) as error:
+            # Some buckets keep a folder after its last file has gone.
+            if all(file.name.startswith(".") for file in files_in(folder).values()):
+                continue
+            raise _damaged(folder, error) from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise _damaged(folder, error) from error
         if newer:
             raise UserError(f"{index} has format {content['format']}, which needs a newer bcl_jax.")
-        found.append(Series(index.parent, specs))
-    return sorted(found, key=lambda series: series.positions()[-1:], reverse=True)
+        found.append(CheckpointFolder(folder, specs))
+    return sorted(found, key=lambda own: own.positions()[-1:], reverse=True)
 
 
 def _damaged(folder: Path, cause: Exception | None) -> StorageError:
@@ -182,57 +177,50 @@ def _stacked(points: Sequence[Point]) -> dict[str, np.ndarray]:
     return {name: np.stack([p.get(name, blanks[name]) for p in points], axis=1) for name in last}
 
 
-def _checksum(leaf: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
-
-
-def _tree(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    """What orbax saves. It takes no empty array, checks no data, and makes paths of the keys."""
+def _write_shard(path: Path, snapshot: Snapshot) -> None:
+    """Writes a header's length, the header, and the state's arrays, which msgpack would copy."""
     fields: dict[str, Any] = snapshot._asdict()
     fields |= {"format": FORMAT, "scores": snapshot.scores._asdict()}
     fields["steering"] = list(snapshot.steering)
-    fields["curves"] = {"points": _stacked(snapshot.points), "images": snapshot.images}
-    del fields["points"], fields["images"], fields["held"]
-    fields["leaves"], arrays = {}, dict[str, np.ndarray]()
-    for number, (name, leaf) in enumerate(snapshot.leaves.items()):
-        about = {"crc32": _checksum(leaf), "key": f"leaf_{number}"}
-        fields["leaves"][name] = about if leaf.size else leaf
-        arrays |= {f"leaf_{number}": leaf} if leaf.size else {}
-    return arrays | {"snapshot": np.frombuffer(pack(fields), np.uint8)}
+    fields["curves"] = {"points": _stacked(fields.pop("points")), "images": fields.pop("images")}
+    del fields["held"]
+    fields["leaves"], parts = [], []
+    for name, leaf in snapshot.leaves.items():
+        parts.append(data := np.ravel(leaf).view(np.uint8).data)
+        fields["leaves"].append([name, leaf.dtype.name, list(leaf.shape), zlib.crc32(data)])
+    header = pack(fields)
+    write_bytes(path, len(header).to_bytes(8), header, *parts)
 
 
-def _read_shard(shard: Path) -> dict[str, Any]:
-    from bcl_jax.store import array_store
-
-    # A download that fails is no damage, so it comes before the `try`.
-    with array_store.local_path(shard) as path:
-        try:
-            arrays = migrate.unmerged_arrays(path) or array_store.read_arrays(path)
-            fields = migrate.snapshot(unpack(arrays["snapshot"].data))
-            for name, about in fields["leaves"].items():
-                if isinstance(about, dict):
-                    fields["leaves"][name] = arrays[about["key"]]
-                    if _checksum(arrays[about["key"]]) != about["crc32"]:
-                        raise ValueError(f"The checksum of state{name} differs.")
-        except (MemoryError, PermissionError):
-            raise
-        except Exception as error:  # Orbax has no one type of error for damaged files.
-            raise _Damaged(error) from error
-    return fields
+def _read_shard(path: Path) -> dict[str, Any]:
+    """The fields of a shard. Raises a `ValueError` if it is damaged."""
+    if path.suffix != ".shard":
+        return migrate.orbax_shard(path)
+    content = memoryview(read_bytes(path))
+    start = 8 + int.from_bytes(content[:8])
+    fields, leaves = unpack(content[8:start]), {}
+    for name, dtype, shape, checksum in fields["leaves"]:
+        data = content[start : start + math.prod(shape) * np.dtype(dtype).itemsize]
+        if zlib.crc32(data) != checksum:
+            raise ValueError(f"The checksum of state{name} differs.")
+        leaves[name] = np.frombuffer(data, dtype).reshape(shape)
+        start += len(data)
+    return fields | {"leaves": leaves}
 
 
 def _read_checkpoint(shards: dict[Path, range], rows: set[int]) -> Snapshot:
-    parts = []
-    for shard, runs in sorted(shards.items(), key=lambda item: item[1].start):
+    """The snapshot with the states of the runs in `rows`."""
+    states = []
+    for shard, runs in shards.items():
         if places := [place for place, row in enumerate(runs) if row in rows]:
             fields = _read_shard(shard)
-            parts.append({name: leaf[places] for name, leaf in fields.pop("leaves").items()})
+            states += [(fields["leaves"], place) for place in places]
     columns = fields["curves"]["points"]
     count = columns["step"].shape[1] if columns else 0
     return Snapshot(
         fields["task"],
         fields["step"],
-        jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts),
+        {name: np.stack([own[name][place] for own, place in states]) for name in fields["leaves"]},
         Scores(*(fields["scores"][name].copy() for name in Scores._fields)),
         fields["timing"],
         [{name: column[:, index] for name, column in columns.items()} for index in range(count)],

@@ -13,9 +13,18 @@ from pathlib import Path
 
 import filelock
 
-from bcl_jax.common.buckets import in_bucket
 from bcl_jax.common.errors import StorageError, UserError
-from bcl_jax.common.files import lock_if_possible, read_bytes, write_bytes
+from bcl_jax.common.files import (
+    TEMPORARY,
+    in_bucket,
+    lock_if_possible,
+    read_bytes,
+    remove,
+    write_bytes,
+)
+
+# Any other may be another job's workdir. A folder of checkpoints clears itself as its runs go on.
+_OWN_FOLDERS = ".", "confusion", "figures", "perturbed", "tensorboard/*"
 
 
 @contextlib.contextmanager
@@ -38,14 +47,18 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Claim:
-    """A job's random token, which the folder holds until another job claims it."""
+class OwnerToken:
+    """A job's random token, which the folder holds until another job takes it over."""
 
     folder: Path
     token: bytes
 
     @classmethod
-    def make(cls, folder: Path) -> "Claim":
+    def make(cls, folder: Path) -> "OwnerToken":
+        """Takes the folder over, and clears it of the temporary files that killed jobs left."""
+        for place in () if in_bucket(folder) else _OWN_FOLDERS:
+            for leftover in folder.glob(f"{place}/{TEMPORARY}"):
+                remove(leftover)
         write_bytes(folder / ".owner", token := uuid.uuid4().hex.encode())
         return cls(folder, token)
 

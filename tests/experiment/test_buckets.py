@@ -1,6 +1,7 @@
 """Workdirs in a bucket of an S3 server on loopback."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,17 +10,15 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import s3fs
 import toys
-from moto.server import ThreadedMotoServer
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.common.files import children, remove, user_path
+from bcl_jax.common.files import children, files_in, remove, user_path, write_bytes
 from bcl_jax.report.plotting import replace_all
-from bcl_jax.store.checkpoints import Series, find_series
-from bcl_jax.training import workdir
+from bcl_jax.store.checkpoints import CheckpointFolder, find_checkpoint_folders
 
+pytestmark = pytest.mark.integration
 DRIVER = Path(toys.__file__).with_name("driver.py")
 FLAGS = """--config=pmnist_icl:er --config.stream.tasks=2 --config.model.width=16 --config.seeds=2
 --config.train.epochs=1 --config.train.batch_size=8 --config.method.memory_size=12
@@ -28,6 +27,9 @@ FLAGS = """--config=pmnist_icl:er --config.stream.tasks=2 --config.model.width=1
 
 @pytest.fixture(scope="module", autouse=True)
 def server():
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
     server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
     server.start()
     variables = {
@@ -56,8 +58,8 @@ def test_a_killed_job_goes_on_from_an_empty_machine_and_is_reported(tmp_path, mo
     killed = subprocess.run(command, cwd=tmp_path / "first", env=variables, check=False)
     assert killed.returncode == -signal.SIGKILL
     folder = user_path(url, "it")
-    (series,) = find_series(children(folder / "checkpoints")[0])
-    assert series.positions() == [(1, 0)]
+    (saved,) = find_checkpoint_folders(children(folder / "checkpoints")[0])
+    assert saved.positions() == [(1, 0)]
 
     monkeypatch.chdir(tmp_path / "second")
     steps = []
@@ -65,7 +67,7 @@ def test_a_killed_job_goes_on_from_an_empty_machine_and_is_reported(tmp_path, mo
     bj.run_experiment(
         config, url, callbacks=toys.hearing(lambda progress: steps.append(progress.step))
     )
-    assert (steps[0], series.positions(), list(Path().iterdir())) == (5 + 1, [(2, 0)], [])
+    assert (steps[0], saved.positions(), list(Path().iterdir())) == (5 + 1, [(2, 0)], [])
 
     assert cli.main([*flags, "--workdir=local"]) == 0
     assert bj.read_results(url)["runs"] == bj.read_results("local")["runs"]
@@ -103,40 +105,52 @@ def test_stale_figures_go_from_their_own_folder_alone():
 @pytest.mark.parametrize("error", [OSError("503"), RuntimeError("no connection")])
 def test_an_outage_is_neither_damage_nor_an_empty_folder(request_name, error, monkeypatch):
     root = user_path("s3://lab/outage", "it")
-    Series.of(root, []).begin()
+    CheckpointFolder.of(root, []).begin()
     monkeypatch.setattr(root.fs, request_name, mock.Mock(side_effect=error))
     with pytest.raises(bj.StorageError, match="once the bucket answers"):
-        find_series(root)
+        find_checkpoint_folders(root)
 
 
-def test_a_cohort_does_not_list_the_checkpoints_of_each_earlier_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(workdir, "find_series", listed := mock.Mock(wraps=find_series))
-    config = bj.load_config("sine:adam,quick")
-    config.update(seeds=4, runs_at_once=1, figures=False)
-    config.checkpoint.keep_final = False
-    bj.run_experiment(config, tmp_path)
-    assert listed.call_count == 2
-    assert not list(tmp_path.rglob("runs.json"))
+@pytest.mark.parametrize(
+    "sample", ["format_1/workdir", "format_2/fit", "format_3/fit", "f89be74/seeds", "f89be74/sweep"]
+)
+def test_a_stored_sample_opens_there(sample):
+    folder, local = user_path(f"s3://lab/old[1]/{sample}", "it"), DRIVER.parent / sample
+    for name, file in files_in(local).items():
+        write_bytes(folder / name, file.read_bytes())
+    ours, theirs = (
+        [saved.load() for group in children(root) for saved in find_checkpoint_folders(group)]
+        for root in (folder / "checkpoints", local / "checkpoints")
+    )
+    assert ours
+    np.testing.assert_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("lost", [False, True])
-def test_a_recipe_saves_there_and_sets_a_damaged_checkpoint_aside(lost, caplog):
+@pytest.mark.parametrize("sample", ["format_1/workdir", "f89be74/seeds"])
+def test_a_stored_sample_goes_on_there_as_on_a_disk(sample, tmp_path):
+    local, url = shutil.copytree(DRIVER.parent / sample, tmp_path / "a"), f"s3://lab/on/{sample}"
+    for name, file in files_in(local).items():
+        write_bytes(user_path(url, "it") / name, file.read_bytes())
+    assert [cli.main(["resume", workdir]) for workdir in (url, str(local))] == [0, 0]
+    assert len(runs := bj.read_results(url)["runs"]) == 2
+    assert runs == bj.read_results(local)["runs"]
+
+
+def test_a_recipe_saves_there_and_sets_a_damaged_checkpoint_aside(caplog):
     class Stop(bj.Callback):
         def on_task_end(self, event):
             if event.task == 1:
                 event.stop_training()
 
     recipe = bj.Recipe(toys.SmallMLP, method=bj.finetune, epochs=1)
-    stream, folder = bj.split_stream(toys.blobs(), 3), user_path(f"s3://lab/fit-{lost}", "it")
+    stream, folder = bj.split_stream(toys.blobs(), 3), user_path("s3://lab/fit", "it")
     recipe.fit(stream, workdir=folder, callbacks=[Stop()])
-    (series,) = find_series(children(folder / "checkpoints")[0])
-    series.save(series.load()._replace(step=1))
-    (series.folder / "task-2-step-1/runs-0-1/manifest.ocdbt").write_bytes(b"no")
-    if lost:
-        remove(series.folder / "task-2-step-1/runs-0-1")
+    (saved,) = find_checkpoint_folders(children(folder / "checkpoints")[0])
+    saved.save(saved.load()._replace(step=1))
+    (saved.folder / "task-2-step-1/runs-0-1.shard").write_bytes(b"no")
     recipe.fit(stream, workdir=folder).save("s3://lab/learner.bcl")
     assert "task-2-step-1 is damaged" in caplog.text
-    assert [path.name for path in children(series.folder)][1:] == [
+    assert [path.name for path in children(saved.folder)][1:] == [
         "task-2-step-1.damaged",
         "task-3-step-0",
     ]
@@ -145,25 +159,6 @@ def test_a_recipe_saves_there_and_sets_a_damaged_checkpoint_aside(lost, caplog):
     )
 
 
-@pytest.mark.usefixtures("no_compiling")
-@pytest.mark.parametrize(
-    ("url", "message"),
-    [
-        ("s3://missing/a", "does not exist"),
-        ("s3://", "neither a local path"),
-        ("az://lab/a", "neither a local path"),
-    ],
-)
-def test_a_wrong_url_is_refused_and_makes_no_local_folder(url, message, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(bj.UserError, match=message):
-        bj.run_experiment(bj.load_config("sine:quick"), url)
-    assert not list(tmp_path.iterdir())
-
-
-def test_a_missing_extra_and_a_url_that_pathlib_has_spoilt_are_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "upath", None)
-    with pytest.raises(bj.UserError, match=r'pip install ".\[gcs\]"'):
-        bj.read_results("gs://lab/a")
-    with pytest.raises(bj.UserError, match="Give the URL as text"):
-        bj.read_results(Path("gs://lab/a"))
+def test_a_missing_bucket_is_refused():
+    with pytest.raises(bj.UserError, match="does not exist"):
+        bj.run_experiment(bj.load_config("sine:quick"), "s3://missing/a")

@@ -13,8 +13,10 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.store.checkpoints import find_series
+from bcl_jax.common.files import TEMPORARY
+from bcl_jax.store.checkpoints import find_checkpoint_folders
 
+pytestmark = pytest.mark.integration
 DRIVER = Path(toys.__file__).with_name("driver.py")
 LAUNCHER = DRIVER.parents[1] / "launch/main.py"
 # A job in the background starts with SIGINT ignored.
@@ -82,10 +84,10 @@ def assert_same_weights(workdir, unbroken, runs=6):
     """For runs that trained in other company."""
 
     def states(folder):
-        for series in find_series(next((folder / "checkpoints").iterdir())):
-            snapshot = series.load()
+        for saved in find_checkpoint_folders(next((folder / "checkpoints").iterdir())):
+            snapshot = saved.load()
             yield from (
-                (spec, snapshot.select([row]).leaves) for row, spec in enumerate(series.specs)
+                (spec, snapshot.select([row]).leaves) for row, spec in enumerate(saved.specs)
             )
 
     ours, theirs = dict(states(workdir)), dict(states(unbroken))
@@ -104,10 +106,11 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(home, unbro
     finish(start(home, "killed", "SIGTERM@2"), 75)
     assert saved() == ["task-0-step-2"]
     finish(start(home, "killed", "save@1"), -signal.SIGKILL)
-    assert saved("task-1-*/*") == ["runs-0-6.orbax-checkpoint-tmp"]
+    assert saved("task-1-*/*") == saved(f"task-1-*/{TEMPORARY}") != []
     output = finish(start(home, "killed", "full@4"), 1)
     assert "File too large" in output and "What was saved before is intact" in output
     assert toys.latest_snapshot(home / "killed")[:2] == (0, 2)
+    assert not list((home / "killed").rglob(TEMPORARY))
     finish(start(home, "killed", "SIGKILL@8", "--config.checkpoint.seconds=0"), -signal.SIGKILL)
     assert saved() == ["task-1-step-1", "task-1-step-2"]
     assert "Resuming after 1 tasks and 2 steps" in finish(start(home, "killed"))
@@ -149,8 +152,8 @@ def test_two_hosts_save_their_own_runs_and_stop_together(home, unbroken):
     # Four devices in all, so two rows are padding.
     for process in hosts(home, ["host0"] * 2, ["none", "SIGTERM@7"]):
         finish(process, 75)
-    shards = sorted(p.name for p in home.glob("host0/checkpoints/*/*/task-1-step-2/*[0-9]"))
-    assert shards == ["runs-0-4", "runs-4-6"]
+    shards = sorted(p.name for p in home.glob("host0/checkpoints/*/*/task-1-step-2/*"))
+    assert shards == ["runs-0-4.shard", "runs-4-6.shard"]
     shutil.copytree(home / "host0", home / "moved")
 
     # Three runs at once take other rows than those of the shards.

@@ -3,6 +3,7 @@ import json
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import jax
@@ -15,8 +16,8 @@ from bcl_jax import cli
 from bcl_jax.experiment.build import config_job
 from bcl_jax.experiment.config import update
 from bcl_jax.experiment.run import stored_config
-from bcl_jax.store.checkpoints import Series
-from bcl_jax.store.snapshots import RunSpec, named_leaves
+from bcl_jax.store import checkpoints
+from bcl_jax.store.snapshots import named_leaves
 from bcl_jax.training import cohort
 
 FORMAT_1 = Path(toys.__file__).with_name("format_1")
@@ -84,9 +85,9 @@ def test_what_cannot_be_resumed_is_explained_and_left_alone(saved, damage):
     index, lock = checkpoint(workdir, "runs.json"), filelock.FileLock(workdir / ".lock")
     if damage == "both":
         flip_a_bit(checkpoint(workdir, "task-1-step-7"))
-        (checkpoint(workdir, "task-1-step-0") / "manifest.ocdbt").write_bytes(b"")
+        (checkpoint(workdir, "task-1-step-0") / "ocdbt.process_0/manifest.ocdbt").write_bytes(b"")
     elif damage in ("index", "newer"):
-        index.write_text('{"format": 5}' if damage == "newer" else '{"for')
+        index.write_text('{"format": 99}' if damage == "newer" else '{"for')
     elif damage == "no index":
         index.unlink()
     elif damage == "results":
@@ -210,24 +211,14 @@ def test_an_earlier_workdir_keeps_its_normalisation(saved, kind, stored, expecte
     assert stored_config(saved[0])[0].data.normalize_by == expected
 
 
-@pytest.mark.parametrize("name", ["lr[0.1]", "a\\b", "gs:", "a.__lock", "*?#% 中"])
-def test_checkpoints_are_written_and_read_under_any_name(saved, name, tmp_path):
-    snapshot = toys.latest_snapshot(saved[0])
-    series = Series.of(tmp_path / name, [RunSpec(0, {}), RunSpec(1, {})])
-    for step in (8, 9, 10):
-        series.save(snapshot._replace(step=step))
-    series.prune(2)
-    assert series.positions() == [(1, 9), (1, 10)]
-    assert len(list(series.folder.glob("task-*/runs-0-2/manifest.ocdbt"))) == 2
-    np.testing.assert_equal(series.load()[:3], snapshot._replace(step=10)[:3])
-
-
-def test_a_store_that_format_1_left_unmerged_under_such_a_name_opens(saved, tmp_path):
-    expected, path = toys.latest_snapshot(saved[0]), checkpoint(saved[0], "task-1-step-7")
-    shutil.rmtree(path / "d")
-    (path / "manifest.ocdbt").unlink()
-    found = toys.latest_snapshot(saved[0].rename(tmp_path / "lr[0.1]"))
-    np.testing.assert_equal(found[:3], expected[:3])
+def test_a_batch_of_runs_does_not_list_the_checkpoints_of_each_earlier_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "children", listed := mock.Mock(wraps=checkpoints.children))
+    config = bj.load_config("sine:adam,quick")
+    config.update(seeds=4, runs_at_once=1, figures=False)
+    config.checkpoint.keep_final = False
+    bj.run_experiment(config, tmp_path)
+    assert [call.args[0].parent.name for call in listed.call_args_list].count("checkpoints") == 2
+    assert not list(tmp_path.rglob("runs.json"))
 
 
 @pytest.mark.usefixtures("no_compiling")
