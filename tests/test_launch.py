@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.integration
 LAUNCH = Path(__file__).parents[1] / "launch"
 ARGUMENTS = ["--config", "a b.py:quick", "--config.name=it's  $(touch x); `y`", "", "é\\*"]
 ECHO = 'printf "%s\\n" "$@"'
