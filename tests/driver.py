@@ -12,7 +12,7 @@ import signal
 import sys
 
 from bcl_jax import Callback, cli
-from bcl_jax.training import cohort, saving
+from bcl_jax.training import recording, run_batch
 
 
 def before_renaming(event, arguments):
@@ -22,7 +22,7 @@ def before_renaming(event, arguments):
 
 class Fate(Callback):
     def on_progress(self, event):
-        saving._WRITER.submit(int).result()  # So that the moment fixes what has been saved.
+        recording._WRITER.submit(int).result()  # So that the moment fixes what has been saved.
         if str(event.progress.step) == moment and fate == "full":
             resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
         elif str(event.progress.step) == moment and fate.startswith("SIG"):
@@ -33,6 +33,6 @@ if __name__ == "__main__":
     fate, _, moment = sys.argv[1].partition("@")
     if fate == "save":
         sys.addaudithook(before_renaming)
-    cohort.CHUNK_SECONDS = 0.0
+    run_batch.CHUNK_SECONDS = 0.0
     cli.commands.ProgressBar = lambda label: Fate()
     sys.exit(cli.main(sys.argv[2:]))

@@ -109,8 +109,8 @@ def _reopen(
     traced = {key: value for key, value in run["overrides"].items() if is_traced(key, value)}
     fixed = {key: value for key, value in run["overrides"].items() if key not in traced}
     spec, end = RunSpec(run["seed"], traced), (len(run["scores"]), 0)
-    for series in Group(dict.fromkeys(traced, ()), fixed).checkpoints(workdir, results):
-        if spec in series.specs and series.positions()[-1] == end:
+    for saved in Group(dict.fromkeys(traced, ()), fixed).checkpoints(workdir, results):
+        if spec in saved.specs and saved.positions()[-1] == end:
             break
     else:
         raise UserError(f"{workdir / CHECKPOINTS} lacks that run. See checkpoint.keep_final.")
@@ -119,10 +119,10 @@ def _reopen(
         raise UserError(f"{config.data.source} is no longer the data that this run learned.")
     job = config_job(config, data, spec.seed)
     states, scores = (
-        restored(job.learner.init, series.load().leaves),
+        restored(job.learner.init, saved.load().leaves),
         np.array(run["scores"], float),
     )
-    return trained_run(job, spec, states, series.specs.index(spec), scores), job.stream, spec.seed
+    return trained_run(job, spec, states, saved.specs.index(spec), scores), job.stream, spec.seed
 
 
 def check_run_balance(

@@ -2,7 +2,7 @@
 
 No other module knows of the older forms. Revision 1 wrote checkpoints and saved learners of format
 1. Revision 2 wrote checkpoints of formats 2 and 3 and learners of format 2. Both wrote results of
-format 1.
+format 1. Checkpoints up to format 4 were written by orbax.
 """
 
 import contextlib
@@ -10,6 +10,8 @@ import copy
 import itertools
 import json
 import math
+import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from bcl_jax.common.files import children, read_bytes
+from bcl_jax.common.files import children, files_in, read_bytes, unpack
 
 MIXED = 0
 """The revision of a run that began under one revision and ended under another."""
@@ -81,7 +83,9 @@ def _last_request(stored: Mapping[str, Any], workdir: Path) -> dict[str, Any]:
     stopped = set[int]()
     for series in (s for group in children(workdir / "checkpoints") for s in children(group)):
         # Whoever needs a damaged checkpoint is told. Results can do without it.
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        with contextlib.suppress(
+            FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError
+        ):
             stopped |= {seed for seed, _ in json.loads(read_bytes(series / "runs.json"))["runs"]}
     stopped -= {run["seed"] for run in stored["runs"]}
     first = config["first_seed"]
@@ -132,33 +136,40 @@ def earlier_groups(
             yield group
 
 
-def single_shard(checkpoint: Path, names: Sequence[str]) -> Path | None:
-    """The one store of all runs, if a checkpoint with these entries is of format 1 or 2."""
-    if not names or any(name.startswith("runs-") for name in names):
-        return None
-    return checkpoint / "default" if "default" in names else checkpoint
+def orbax_shards(checkpoint: Path, names: Sequence[str], runs: int) -> dict[Path, range]:
+    """The finished orbax stores among a checkpoint's entries, each with its runs."""
+    if "_CHECKPOINT_METADATA" in names or "manifest.ocdbt" in names:  # Formats 1 and 2 had one.
+        return {checkpoint / "default" if "default" in names else checkpoint: range(runs)}
+    marks = filter(None, (re.fullmatch(r"(runs-(\d+)-(\d+))\.done", name) for name in names))
+    return {checkpoint / mark[1]: range(int(mark[2]), int(mark[3])) for mark in marks}
 
 
-def unmerged_arrays(store: Path) -> dict[str, np.ndarray] | None:
-    """Those of a store that format 1 left unmerged, as it did if a workdir's name was not plain."""
-    if (store / "manifest.ocdbt").exists():
-        return None
+def orbax_shard(store: Path) -> dict[str, Any]:
+    """The fields of a shard of formats 1 to 4. Raises a `ValueError` if it is damaged."""
     import tensorstore
 
-    (part,) = store.glob("ocdbt.process_*")
-    base = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{part}/"}, "path": "snapshot"}
-    return {
-        "snapshot": tensorstore.open({"driver": "zarr", "kvstore": base}).result().read().result()
-    }
+    # In memory, the store can come from any bucket or folder. One process's part holds all of it.
+    context = tensorstore.Context()
+    memory = tensorstore.KvStore.open("memory://store/", context=context).result()
+    for name, file in files_in(store).items():
+        if name.startswith("ocdbt.process_"):
+            memory[name.partition("/")[2]] = read_bytes(file)
 
+    def read(key: str) -> np.ndarray:
+        base = {"driver": "ocdbt", "base": "memory://store/", "path": f"{key}/"}
+        array = tensorstore.open({"driver": "zarr", "kvstore": base}, context=context).result()
+        return array.read().result()
 
-def snapshot(stored: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a checkpoint, in format 4. Arrays that lie beside them are not touched."""
-    if stored["format"] >= 4:
-        return stored
-    fields = {"recorded": {}, "skipped": 0, **stored, "format": 4}
-    steering = [ANY_CALLBACK] if fields["recorded"] or fields["skipped"] else []
-    return fields | {"revision": min(stored["format"], 2), "steering": steering}
+    fields: dict[str, Any] = {"recorded": {}, "skipped": 0} | unpack(read("snapshot").data)
+    for name, about in fields["leaves"].items():
+        if isinstance(about, dict):  # The others lie in the fields themselves.
+            fields["leaves"][name] = leaf = read(about["key"])
+            if zlib.crc32(leaf.tobytes()) != about["crc32"]:
+                raise ValueError(f"The checksum of state{name} differs.")
+    if fields["format"] < 4:
+        fields["revision"] = min(fields["format"], 2)
+        fields["steering"] = [ANY_CALLBACK] if fields["recorded"] or fields["skipped"] else []
+    return fields
 
 
 def learner(stored: dict[str, Any]) -> dict[str, Any]:

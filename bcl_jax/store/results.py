@@ -9,7 +9,7 @@ from typing import Any, NotRequired, TypedDict, TypeVar, get_type_hints
 from flax.traverse_util import flatten_dict
 
 from bcl_jax.common.errors import StorageError, UserError
-from bcl_jax.common.files import read_bytes, user_path, write_json
+from bcl_jax.common.files import children, read_bytes, user_path, write_json
 from bcl_jax.store import migrate
 from bcl_jax.store.keys import METHOD, identity
 
@@ -141,7 +141,7 @@ def read_results(workdir: str | os.PathLike[str]) -> Results:
         ('class', 0.2)
     """
     path = user_path(workdir, "the workdir")
-    path = path if path.is_file() else path / FILENAME
+    path = path if path.suffix == ".json" and not children(path) else path / FILENAME
     try:
         results: Any = json.loads(read_bytes(path))
         if results["format"] > FORMAT:

@@ -17,9 +17,9 @@ from bcl_jax.common.errors import Stopped, UserError
 from bcl_jax.common.files import digest
 from bcl_jax.common.hosts import all_agree, largest, on_leader
 from bcl_jax.store import curves, migrate
-from bcl_jax.store.checkpoints import Series, find_series
+from bcl_jax.store.checkpoints import CheckpointFolder, find_checkpoint_folders
 from bcl_jax.store.identity import CHECKPOINTS, config_identity, merged_results
-from bcl_jax.store.locks import Claim, locked
+from bcl_jax.store.locks import OwnerToken, locked
 from bcl_jax.store.results import Results, RunRecord, write_results
 from bcl_jax.store.selection import combinations, is_unfinished, winners
 from bcl_jax.store.snapshots import RunSpec
@@ -66,16 +66,21 @@ class Group(NamedTuple):
     def checkpoint_root(self, workdir: Path) -> Path:
         return workdir / CHECKPOINTS / f"{self.stage}-{digest(self.overrides)}"
 
-    def checkpoints(self, workdir: Path, results: Results) -> list[Series]:
+    def checkpoints(self, workdir: Path, results: Results) -> list[CheckpointFolder]:
         """The folders with a checkpoint of some of these runs, the furthest along first."""
-        found, sweep = find_series(self.checkpoint_root(workdir)), results["config"]["sweep"]
+        found, sweep = (
+            find_checkpoint_folders(self.checkpoint_root(workdir)),
+            results["config"]["sweep"],
+        )
         for overrides in migrate.earlier_groups(sweep, self.overrides, self.grid):
             settings = {key: float(overrides[key]) for key in self.grid if key in overrides}
-            for series in find_series(self._replace(overrides=overrides).checkpoint_root(workdir)):
-                specs = [RunSpec(seed, {**own, **settings}) for seed, own in series.specs]
-                found.append(Series(series.folder, specs))
-        found = [series for series in found if series.positions()]
-        return sorted(found, key=lambda series: series.positions()[-1], reverse=True)
+            for saved in find_checkpoint_folders(
+                self._replace(overrides=overrides).checkpoint_root(workdir)
+            ):
+                specs = [RunSpec(seed, {**own, **settings}) for seed, own in saved.specs]
+                found.append(CheckpointFolder(saved.folder, specs))
+        found = [saved for saved in found if saved.positions()]
+        return sorted(found, key=lambda saved: saved.positions()[-1], reverse=True)
 
 
 def environment() -> dict[str, Any]:
@@ -98,7 +103,7 @@ class Workdir:
     Attributes:
         config: the current call's or command's, as in results.json.
         stop: set by a signal that asks for a checkpoint and an exit.
-        claim: this job's token, which each write checks.
+        owner: this job's token, which each write checks.
         shared: whether all processes see the folder. If not, checkpoints go through the leader.
     """
 
@@ -106,14 +111,14 @@ class Workdir:
     config: Mapping[str, Any]
     results: Results
     stop: threading.Event
-    claim: Claim
+    owner: OwnerToken
     shared: bool
 
     def write(self, function: Callable[[], None]) -> None:
         """Calls `function` in the leader, unless another job has taken the folder over."""
 
         def checked() -> None:
-            self.claim.check()
+            self.owner.check()
             function()
 
         on_leader(checked)
@@ -124,10 +129,12 @@ class Workdir:
         self.write(lambda: write_results(self.path, results))
         self.results = results
 
-    def checkpoints(self, group: Group) -> list[Series]:
+    def checkpoints(self, group: Group) -> list[CheckpointFolder]:
         """`Group.checkpoints` as the leader sees them. Each host has its own path to them."""
         found = on_leader(lambda: group.checkpoints(self.path, self.results))
-        return [Series(self.path.joinpath(*own.folder.parts[-3:]), own.specs) for own in found]
+        return [
+            CheckpointFolder(self.path.joinpath(*own.folder.parts[-3:]), own.specs) for own in found
+        ]
 
 
 @contextlib.contextmanager
@@ -167,10 +174,10 @@ def open_workdir(
         on_leader(lambda: stack.enter_context(locked(path)))
         results = on_leader(lambda: merged_results(path, fresh, defaults))
         # Only now, so that a command with a mistake in it does not stop a job that is running.
-        claim = Claim(path, on_leader(lambda: Claim.make(path).token))
-        shared = not largest(not claim.holds())[0]
+        owner = OwnerToken(path, on_leader(lambda: OwnerToken.make(path).token))
+        shared = not largest(not owner.holds())[0]
         workdir = Workdir(
-            path, config, results, stack.enter_context(_stop_requests()), claim, shared
+            path, config, results, stack.enter_context(_stop_requests()), owner, shared
         )
         workdir.update()  # At once, since it says which experiment the checkpoints belong to.
         # Checkpoints hold an unfinished run's points, so the file can drop them and start over.

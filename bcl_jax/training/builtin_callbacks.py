@@ -12,9 +12,8 @@ import numpy as np
 import rich.console
 import rich.progress
 
-from bcl_jax.common.buckets import in_bucket
 from bcl_jax.common.errors import UserError, check_count, check_range
-from bcl_jax.common.files import append_bytes, digest, slug, write_bytes
+from bcl_jax.common.files import append_bytes, digest, in_bucket, slug, write_bytes
 from bcl_jax.store.curves import Row, run_key
 from bcl_jax.training.callbacks import Callback, Event
 

@@ -75,22 +75,22 @@ def _batches(
 ) -> Iterator[tuple[list[RunSpec], Snapshot | None]]:
     """Each batch's runs and snapshot. Saved runs stay together as far as the devices hold them."""
     waiting = dict.fromkeys(specs)
-    for series in workdir.checkpoints(job.group) if workdir else ():
-        if not (rows := [row for row, spec in enumerate(series.specs) if spec in waiting]):
+    for saved in workdir.checkpoints(job.group) if workdir else ():
+        if not (rows := [row for row, spec in enumerate(saved.specs) if spec in waiting]):
             continue
         # One process holds all runs, and can find a damaged checkpoint before anything compiles.
-        snapshot = series.load(rows) if jax.process_count() == 1 else None
+        snapshot = saved.load(rows) if jax.process_count() == 1 else None
         batches = [[rows[n] for n in part] for part in plan_batches(job, len(rows), curve_examples)]
         if snapshot is None:
             held = {own[n] for own in batches for n in Devices(job, len(own)).held}
             shared = workdir and workdir.shared
-            snapshot = series.load(held, together=True) if shared else on_leader(series.load)
+            snapshot = saved.load(held, together=True) if shared else on_leader(saved.load)
         if snapshot.task < len(job.stream):
             _log.info("Resuming after %d tasks and %d steps.", snapshot.task, snapshot.step)
         for own in batches:
-            yield [series.specs[row] for row in own], snapshot.select(own)
+            yield [saved.specs[row] for row in own], snapshot.select(own)
         for row in rows:
-            del waiting[series.specs[row]]
+            del waiting[saved.specs[row]]
     fresh = list(waiting)
     for part in plan_batches(job, len(fresh), curve_examples) if fresh else ():
         yield [fresh[n] for n in part], None

@@ -196,7 +196,7 @@ class Recipe:
                 inspect.signature(optimizer).bind(**changes)
             except TypeError as error:
                 raise UserError(
-                    f"optimizer must be like optax.adam(0.001), or get its arguments from a grid: {error}."
+                    f"optimizer must be like optax.adam(0.001), or fit the grid: {error}."
                 ) from None
             optimizer = optimizer(**changes)
         first, *later = optimizer if isinstance(optimizer, list) and optimizer else [optimizer]

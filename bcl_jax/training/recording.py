@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import jax
 
-from bcl_jax.common.buckets import in_bucket
 from bcl_jax.common.errors import Stopped, StorageError
+from bcl_jax.common.files import in_bucket
 from bcl_jax.common.hosts import is_leader, largest
 from bcl_jax.store import curves
-from bcl_jax.store.checkpoints import Series
+from bcl_jax.store.checkpoints import CheckpointFolder
 from bcl_jax.store.snapshots import Snapshot
 from bcl_jax.store.workdir import Workdir
 from bcl_jax.training.run_batch import RunBatch
@@ -27,7 +27,7 @@ class Recorder:
     def __init__(self, batch: RunBatch, workdir: Workdir) -> None:
         group, sweep = batch.job.group, workdir.config["sweep"]
         self._batch, self._workdir = batch, workdir
-        self._series = Series.of(group.checkpoint_root(workdir.path), batch.specs)
+        self._folder = CheckpointFolder.of(group.checkpoint_root(workdir.path), batch.specs)
         self._writes: list[concurrent.futures.Future[None]] = []
         self._begun, self._last_point, finished = False, 0, group.records(workdir.results)
         self._keys = {
@@ -57,7 +57,7 @@ class Recorder:
             return
         self._collect(wait=True)
         if self._begun:
-            self._workdir.write(lambda: self._series.prune(1 if self._batch.finished else 2))
+            self._workdir.write(lambda: self._folder.prune(1 if self._batch.finished else 2))
         self._append_curves()
 
     def _append_curves(self) -> None:
@@ -69,7 +69,7 @@ class Recorder:
 
     def _save(self) -> None:
         if not self._begun:
-            self._workdir.write(self._series.begin)
+            self._workdir.write(self._folder.begin)
         self._begun, self._batch.checkpoint_due = True, False
         # Where tasks end faster than they are written, a newer checkpoint takes the place of one
         # that waits. Several processes could drop different ones, so they wait instead.
@@ -82,10 +82,10 @@ class Recorder:
             self._writes.append(_WRITER.submit(self._write, snapshot))
 
     def _write(self, snapshot: Callable[[], Snapshot]) -> None:
-        self._workdir.claim.check()
-        self._series.save(snapshot())
+        self._workdir.owner.check()
+        self._folder.save(snapshot())
         if is_leader():
-            self._series.prune(2)
+            self._folder.prune(2)
 
     def _collect(self, wait: bool) -> None:
         """Raises the error of any write that has ended, in all processes."""

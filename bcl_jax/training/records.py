@@ -9,9 +9,8 @@ from bcl_jax.common.files import plain_numbers
 from bcl_jax.common.pytrees import PyTree, tree_bytes
 from bcl_jax.data.streams import tested_tasks
 from bcl_jax.learning.scenario import outputs_of
-from bcl_jax.store import curves
-from bcl_jax.store.checkpoints import Series, find_series
-from bcl_jax.store.confusion import Confusion, write_confusion
+from bcl_jax.store.arrays import Confusion, write_confusion, write_images
+from bcl_jax.store.checkpoints import CheckpointFolder, find_checkpoint_folders
 from bcl_jax.store.results import GroupTime, RunRecord
 from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.store.workdir import Workdir, environment
@@ -149,15 +148,17 @@ def add_runs(workdir: Workdir, batch: RunBatch, last: bool) -> None:
         for row, spec in enumerate(batch.specs if batch.images else ()):
             if spec.seed == workdir.config["first_seed"] and batch.scores.healthy[row]:
                 images = {name: array[row] for name, array in batch.images.items()}
-                curves.write_images(path, group.overrides_of(spec), images)
+                write_images(path, group.overrides_of(spec), images)
 
     def drop_checkpoints() -> None:
         root, finished = group.checkpoint_root(path), group.records(workdir.results)
         keep_final = workdir.config["checkpoint"]["keep_final"] and not is_trial
-        for series in find_series(root) if last else [Series.of(root, batch.specs)]:
-            final = series.positions()[-1:] == [(len(batch.job.stream), 0)]
-            if finished.keys() >= set(series.specs) and not (keep_final and final):
-                series.remove()
+        for saved in (
+            find_checkpoint_folders(root) if last else [CheckpointFolder.of(root, batch.specs)]
+        ):
+            final = saved.positions()[-1:] == [(len(batch.job.stream), 0)]
+            if finished.keys() >= set(saved.specs) and not (keep_final and final):
+                saved.remove()
 
     environments = list(results["environments"])
     if (here := environment()) not in environments:

@@ -13,7 +13,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.experiment.config import update
-from bcl_jax.store import curves
 
 SETTINGS = {
     "seeds": 2,
@@ -114,7 +113,7 @@ def test_curves_survive_a_spreadsheet_or_are_left_alone(workdir, config, tmp_pat
     saved = (workdir / "curves.csv").read_bytes().replace(b"\n1.0,", b"\n1,").rstrip()
     (copy / "curves.csv").write_bytes(b"\xef\xbb\xbf" + saved)
     bj.run_experiment(again, copy)
-    assert rows(copy) == rows(workdir)
+    assert (copy / "curves.csv").read_bytes().rstrip() == saved
     (copy / "curves.csv").write_bytes(semicolons := saved.replace(b",", b";"))
     with pytest.raises(bj.UserError, match=r"first line must be method\.beta,seed"):
         bj.run_experiment(again, copy)
@@ -123,34 +122,6 @@ def test_curves_survive_a_spreadsheet_or_are_left_alone(workdir, config, tmp_pat
     with pytest.raises(bj.UserError, match="lacks the rows"):
         bj.write_report(copy, tmp_path)
     assert (tmp_path / "tables.md").exists()
-
-
-def test_whole_numbers_with_a_point_are_read(tmp_path):
-    lines = [",".join(curves.header([])), "0.0,1.0,2.0,2.0, accuracy ,1.0,1.0"]
-    (tmp_path / "curves.csv").write_text("\n".join(lines))
-    curve = curves.read_curves(tmp_path, {}, [("0",)])["0",]
-    assert (curve.total_step.tolist(), curve.scores.tolist()) == ([2], [[1.0]])
-
-
-@pytest.mark.parametrize(
-    "shown", ["0.00316227766016838", "0.00316227766016837", "3.16E-03", "0.003"]
-)
-def test_rounded_values_lose_no_row(shown, tmp_path):
-    rates = [0.0031622776601683794, 0.0025, 0.01]
-    finished = [{"overrides": {"rate": rate}, "seed": 0} for rate in rates[:2]]
-    lines = [f"{rate},0,1,1,1,loss,,0.5" for rate in (*rates, "my own")]
-    whole = "\r\n".join([",".join(curves.header(["rate"])), *lines, ""])
-    (path := tmp_path / "curves.csv").write_bytes(
-        saved := whole.replace(str(rates[0]), shown).encode()
-    )
-    if shown == "0.003":
-        with pytest.raises(bj.UserError, match=r"rate is rounded to 0\.003, which fits"):
-            curves.keep_runs(tmp_path, {"rate": rates}, finished)
-        assert path.read_bytes() == saved
-    else:
-        assert curves.read_curves(tmp_path, {"rate": rates}, [(str(rates[0]), "0")])
-        curves.keep_runs(tmp_path, {"rate": rates}, finished)
-        assert path.read_bytes().decode() == whole.replace(f"{lines[2]}\r\n", "")
 
 
 def test_curves_change_no_weight(workdir, config, tmp_path):

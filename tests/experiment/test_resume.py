@@ -18,7 +18,7 @@ from bcl_jax.experiment.config import update
 from bcl_jax.experiment.run import stored_config
 from bcl_jax.store import checkpoints
 from bcl_jax.store.snapshots import named_leaves
-from bcl_jax.training import cohort
+from bcl_jax.training import run_batch
 
 FORMAT_1 = Path(toys.__file__).with_name("format_1")
 LAYOUTS = json.loads((FORMAT_1 / "states.json").read_bytes())
@@ -115,7 +115,7 @@ def test_what_cannot_be_resumed_is_explained_and_left_alone(saved, damage):
 def test_a_signal_writes_a_checkpoint_and_the_old_handler_returns(
     saved, number, monkeypatch, request
 ):
-    monkeypatch.setattr(cohort, "CHUNK_SECONDS", 0.0)
+    monkeypatch.setattr(run_batch, "CHUNK_SECONDS", 0.0)
     (workdir, config), handler = saved, lambda *_: None
     request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, handler)))
     with pytest.raises(bj.Stopped):

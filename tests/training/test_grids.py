@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jobs import job_of
 
 import bcl_jax as bj
-from bcl_jax.store.checkpoints import Series
+from bcl_jax.store.checkpoints import CheckpointFolder
 from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.training import memory as footprint
 from bcl_jax.training.run_batch import RunBatch
@@ -120,7 +120,7 @@ def test_keys_empty_arrays_and_half_floats_survive_a_checkpoint(tmp_path):
         return job_of(learner, STREAM, 1, 8)
 
     job = job_with(lambda key: (key, jnp.zeros((0, 3)), jax.random.normal(key, (2,), "bfloat16")))
-    batch, series = RunBatch(job, [RunSpec(0, {})]), Series.of(tmp_path, [RunSpec(0, {})])
+    batch, series = RunBatch(job, [RunSpec(0, {})]), CheckpointFolder.of(tmp_path, [RunSpec(0, {})])
     series.save(batch.snapshot()())
     other = RunBatch(job, [RunSpec(1, {})], series.load())
     np.testing.assert_equal(other.snapshot()().leaves, batch.snapshot()().leaves)

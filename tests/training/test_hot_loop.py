@@ -11,7 +11,7 @@ import toys
 from jobs import job_of
 
 import bcl_jax as bj
-from bcl_jax.store.checkpoints import Series
+from bcl_jax.store.checkpoints import CheckpointFolder
 from bcl_jax.training import run_batch
 from bcl_jax.training.devices import Devices
 from bcl_jax.training.programs import prepare
@@ -88,7 +88,7 @@ def test_the_next_chunk_is_queued_unless_a_callback_may_read_the_state(hook, mon
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch, tmp_path):
-    trained, saved, save = threading.Event(), [], Series.save
+    trained, saved, save = threading.Event(), [], CheckpointFolder.save
 
     def slow(self, snapshot):
         assert trained.wait(60)
@@ -103,7 +103,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch, tmp_path):
         def on_end(self, event):
             trained.set()
 
-    monkeypatch.setattr(Series, "save", slow)
+    monkeypatch.setattr(CheckpointFolder, "save", slow)
     recipe().sweep(stream(4), workdir=tmp_path, callbacks=[watch := Watch()])
     assert [snapshot.task for snapshot in saved] == [1, 4]  # The newest replaces one that waits.
     np.testing.assert_array_equal(

@@ -9,7 +9,7 @@ import toys
 from jobs import job_of
 
 import bcl_jax as bj
-from bcl_jax.store.confusion import read_confusion
+from bcl_jax.store.arrays import read_confusion
 from bcl_jax.training.records import stored_bytes
 
 DATA = toys.blobs()
