@@ -6,12 +6,13 @@ import jax
 
 from bcl_jax.common.files import plain_numbers, user_path, write_json
 from bcl_jax.game.balance import Balance
-from bcl_jax.report.plotting import Figure, render, save, style
+from bcl_jax.report.plotting import Figure, line_style, render, save
 
 FORMAT = 1
 
 
 def balance_text(balance: Balance) -> str:
+    """What a balance check found, in sentences."""
     h, pushed, unpushed = balance.h, balance.pushed, balance.unpushed
 
     def gain(value: float) -> str:
@@ -32,7 +33,8 @@ def balance_text(balance: Balance) -> str:
     )
 
 
-def _draw(balance: Balance, figure: Figure) -> None:
+def _draw(balance: Balance, figure: Figure) -> str:
+    figure.set_figheight(4.6)
     plane, h, distance = figure.subplots(3, height_ratios=[2, 1, 1])
     filled = plane.contourf(*balance.plane, levels=12)
     plane.plot(0, 0, "o", color="white", markeredgecolor="black", markersize=6)
@@ -44,15 +46,16 @@ def _draw(balance: Balance, figure: Figure) -> None:
     for index, (name, play) in enumerate(
         [("pushed", balance.pushed), ("not pushed", balance.unpushed)]
     ):
-        h.plot(play.h, label=name, **style(index) | {"marker": ""})
-        distance.plot(play.distance, **style(index) | {"marker": ""})
+        h.plot(play.h, label=name, **line_style(index, marked=False))
+        distance.plot(play.distance, **line_style(index, marked=False))
     h.axhline(balance.h, color="0.6", linewidth=0.6, zorder=0, label="at the point")
     h.set_ylabel("H")
     h.tick_params(labelbottom=False)
     h.legend()
-    distance.plot(balance.gap, label="between the two", **style(2) | {"marker": ""})
+    distance.plot(balance.gap, label="between the two", **line_style(2, marked=False))
     distance.set(xlabel="Rounds of play", ylabel="Distance of θ\n(pushes)")
     distance.legend()
+    return verdict
 
 
 def write_balance(balance: Balance, out: str | os.PathLike[str], *, about: object = None) -> None:
@@ -78,4 +81,4 @@ def write_balance(balance: Balance, out: str | os.PathLike[str], *, about: objec
     plain = jax.tree.map(plain_numbers, balance._asdict() | parts)
     heading = {"format": FORMAT, "about": about, "is_saddle": balance.is_saddle}
     write_json(folder / "balance.json", heading | plain)
-    save(render("balance", "", lambda figure: _draw(balance, figure), 4.6), folder)
+    save(render("balance", lambda figure: _draw(balance, figure)), folder)

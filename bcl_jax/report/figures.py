@@ -1,7 +1,6 @@
 """Which figures a report gets, and the names of their files."""
 
 import collections
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,11 +8,11 @@ import numpy as np
 
 from bcl_jax.common.files import digest
 from bcl_jax.report import curve_figures, score_figures
-from bcl_jax.report.comparisons import Column, Comparison, Entry, compare
-from bcl_jax.report.confusion_figure import confusion
-from bcl_jax.report.folders import RunFolder
+from bcl_jax.report.comparisons import Comparison, Entry, compare
+from bcl_jax.report.folders import Run, RunFolder
 from bcl_jax.report.markup import Picture
-from bcl_jax.report.panels import Look, Panel, Styles
+from bcl_jax.report.plotting import Look, Panel
+from bcl_jax.store.results import candidates, grouped
 
 MAX_LINES = 12
 """The most entries in one figure."""
@@ -24,15 +23,9 @@ Sweep = tuple[str, Comparison]
 
 
 def _best(entries: Sequence[Entry], count: int) -> list[Entry]:
-    """The `count` with the best final scores, in their own order."""
-    if len(entries) <= count:
-        return list(entries)
+    """The `count` entries with the best final scores, in their own order."""
     gains = [np.mean(e.values("final")) * (1 if e.metric == "accuracy" else -1) for e in entries]
     return [entries[index] for index in sorted(np.argsort(gains)[-count:])]
-
-
-def _healthy(column: Column) -> list[Entry]:
-    return [entry for entry in column.entries if entry.runs]
 
 
 def _word(text: str) -> str:
@@ -41,70 +34,68 @@ def _word(text: str) -> str:
     return word if word == text else f"{word}_{digest(text)[:4]}"
 
 
-def _named(picture: Picture, *words: str) -> Picture:
-    return picture._replace(name="-".join(word for word in (*words, picture.name) if word))
-
-
-def _panel_figures(panel: Panel, main: bool) -> Iterator[Picture | None]:
-    yield score_figures.over_tasks(panel)
-    yield score_figures.matrices(panel)
-    if not main:
-        yield score_figures.trade_off(panel)
-        yield curve_figures.switches(panel)
-    playing = [e for e in panel.entries if (c := e.runs[0].curve) and curve_figures.plays(c)]
-    for draw, entries, most in (
-        (confusion, panel.entries if panel.comparison.metric == "accuracy" else [], MAX_LINES),
-        (curve_figures.training, panel.entries, MAX_DETAILED),
-        (curve_figures.game, playing, MAX_DETAILED),
-        (curve_figures.perturbed, playing, MAX_DETAILED),
+def _panel_figures(panel: Panel, prefix: str, main: bool) -> Iterator[Picture]:
+    yield panel.picture(f"{prefix}tasks", score_figures.over_tasks)
+    yield panel.picture(f"{prefix}matrix", score_figures.matrices)
+    entries = panel.entries
+    for name, draw, able in (
+        ("forgetting", score_figures.trade_off, [e for e in entries if e.values("forgetting")]),
+        ("switches", curve_figures.switches, list(filter(curve_figures.switch_curves, entries))),
     ):
-        for entry in _best(entries, 1 if main else most):
-            if picture := draw(panel, entry):
-                yield _named(picture, _word(entry.key) if len(panel.entries) > 1 else "")
+        if able and not main:
+            yield panel._replace(entries=able).picture(prefix + name, draw)
+    confused = [e for e in entries if e.metric == "accuracy" and any(r.confusion for r in e.runs)]
+    recorded = list(filter(curve_figures.curves_of, entries))
+    playing = list(filter(curve_figures.game_curves, entries))
+    with_images = [entry for entry in playing if entry.runs[0].images]
+    for name, draw, able, most in (
+        ("confusion", score_figures.confusion, confused, MAX_LINES),
+        ("training", curve_figures.training, recorded, MAX_DETAILED),
+        ("game", curve_figures.game, playing, MAX_DETAILED),
+        ("perturbed", curve_figures.perturbed, with_images, MAX_DETAILED),
+    ):
+        for entry in _best(able, 1 if main else most):
+            word = f"{_word(entry.key)}-" if len(entries) > 1 else ""
+            yield panel._replace(entries=[entry]).picture(prefix + word + name, draw)
 
 
 def column_figures(
     comparison: Comparison, prefix: str, look: Look, main: bool = False
 ) -> Iterator[Picture]:
-    """Those of each column of a table. With `main`, only the few that a run keeps."""
+    """The figures of each column of a table. With `main`, only the few that a workdir keeps."""
     for column in comparison.columns:
-        if shown := _best(healthy := _healthy(column), MAX_LINES):
-            cut = f"best {len(shown)} of {len(healthy)}" if len(shown) < len(healthy) else ""
-            word = _word(column.key.lower()) if len(comparison.columns) > 1 else ""
-            for picture in _panel_figures(Panel(comparison, column, shown, look, cut), main):
-                if picture:
-                    yield _named(picture, prefix, word)
+        if healthy := [entry for entry in column.entries if entry.runs]:
+            cut = f"best {MAX_LINES} of {len(healthy)}" if len(healthy) > MAX_LINES else ""
+            word = f"{_word(column.key.lower())}-" if len(comparison.columns) > 1 else ""
+            panel = Panel(comparison, column, _best(healthy, MAX_LINES), look, cut)
+            yield from _panel_figures(panel, prefix + word, main)
 
 
 def sweeps(workdirs: Sequence[RunFolder]) -> list[Sweep]:
-    """For each swept number, and for the memory's size, which also varies between workdirs."""
-    runs = [run for workdir in workdirs for run in workdir.swept() if len(set(run.metrics)) == 1]
+    """A sweep for each swept number, and for the memory's size, which varies between workdirs."""
+    runs = [Run(workdir, record) for workdir in workdirs for record in candidates(workdir.results)]
+    runs = [run for run in runs if len(set(run.metrics)) == 1]
     keys = {key for workdir in workdirs for key in workdir.results["config"]["sweep"]}
+    # Scores after different numbers of tasks cannot share an axis.
+    stages = grouped(runs, lambda run: run.settings["validation.first_tasks"])
     return [
         (key, comparison)
         for key in sorted(keys | {"method.memory_size"})
+        for own in stages
         for comparison in compare(
-            [r for r in runs if type(r.settings.get(key)) in (int, float)], key
+            [r for r in own if type(r.settings.get(key)) in (int, float)], key
         )
     ]
 
 
-def _lines(key: str, column: Column) -> list[Entry]:
-    return [e for e in column.entries if len({run.settings[key] for run in e.runs}) > 1]
-
-
 def sweep_figures(found: Iterable[Sweep], look: Look) -> Iterator[Picture]:
-    numbers = collections.defaultdict[str, Iterator[int]](lambda: itertools.count(1))
+    """A figure for each column in which an entry has several values of the swept setting."""
+    counts = collections.Counter[str]()
     for key, comparison in found:
         for column in comparison.columns:
-            if lines := _lines(key, column):
+            if lines := [e for e in column.entries if len({r.settings[key] for r in e.runs}) > 1]:
+                counts[key] += 1
                 cut = f"first {MAX_LINES} of {len(lines)}" if len(lines) > MAX_LINES else ""
                 panel = Panel(comparison, column, lines[:MAX_LINES], look, cut, key)
-                picture = score_figures.across(panel, _word(key.replace(".", "_")))
-                yield _named(picture, f"sweep{next(numbers[key])}")
-
-
-def styles(comparisons: Iterable[Comparison], found: Iterable[Sweep]) -> Styles:
-    """Those of the lines in `column_figures` and `sweep_figures`."""
-    drawn = [_best(_healthy(column), MAX_LINES) for one in comparisons for column in one.columns]
-    return Styles(drawn + [_lines(key, c)[:MAX_LINES] for key, one in found for c in one.columns])
+                name = f"sweep{counts[key]}-{_word(key.replace('.', '_'))}"
+                yield panel.picture(name, score_figures.across)

@@ -3,69 +3,50 @@
 import dataclasses
 import functools
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from flax.traverse_util import flatten_dict
+import numpy as np
 
-from bcl_jax.common.buckets import in_bucket
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import children, user_path
-from bcl_jax.store.curves import Curve, RunKey, read_curves, run_key, unreadable
-from bcl_jax.store.results import (
-    FILENAME,
-    Choice,
-    Results,
-    RunRecord,
-    by_contest,
-    candidates,
-    contest,
-    from_python,
-    is_unfinished,
-    is_validated,
-    read_results,
-    tuned,
-    winners,
-)
+from bcl_jax.store import curves
+from bcl_jax.store import results as stored
+from bcl_jax.store.confusion import Confusion, read_confusion
+from bcl_jax.store.keys import role
+from bcl_jax.store.results import FILENAME, Choice, Results, RunRecord, candidates, contest
 
 Folders = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 UNFINISHED, NO_WINNER, UNTESTED = "unfinished", "no winner", "no test data"
-_FILE = re.compile(r".+\.(npz|csv|tsv|parquet|py:\w+)")
-
-
-def rules(record: RunRecord, scenario: str) -> dict[str, Any]:
-    """What made a run's scores besides its config. Runs that differ in it are never pooled."""
-    scoring = {"scoring": record["scoring"]} if scenario == "class" else {}
-    return scoring | {"revision": record["revision"]}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RunFolder:
+    """A workdir and its results."""
+
     path: Path
     results: Results
 
-    def key(self, record: RunRecord) -> RunKey:
-        return run_key(self.results["config"]["sweep"], record["overrides"], record["seed"])
+    def run_key(self, record: RunRecord) -> curves.RunKey:
+        return curves.run_key(self.results["config"]["sweep"], record["overrides"], record["seed"])
 
     @functools.cached_property
-    def curves(self) -> dict[RunKey, Curve]:
-        return read_curves(
-            self.path, self.results["config"]["sweep"], map(self.key, self.results["runs"])
-        )
+    def run_curves(self) -> dict[curves.RunKey, curves.Curve]:
+        keys = map(self.run_key, self.results["runs"])
+        return curves.read_curves(self.path, self.results["config"]["sweep"], keys)
 
     @functools.cached_property
     def validated(self) -> bool:
-        return is_validated(self.results)
+        return stored.is_validated(self.results)
 
     @functools.cached_property
     def unfinished(self) -> bool:
-        return is_unfinished(self.results)
+        return stored.is_unfinished(self.results)
 
     @functools.cached_property
     def winners(self) -> list[Choice]:
-        return [] if self.unfinished else winners(self.results)
+        return [] if self.unfinished else stored.winners(self.results)
 
     @functools.cached_property
     def reported(self) -> list["Run"]:
@@ -76,7 +57,7 @@ class RunFolder:
         if not self.validated:
             return list(map(self._run, self.results["runs"]))
         points, runs = [choice["overrides"] for choice in self.winners], []
-        for first, *_ in by_contest(candidates(self.results)):
+        for first, *_ in stored.by_contest(candidates(self.results)):
             own = [point for point in points if contest(point) == contest(first["overrides"])]
             reason = UNFINISHED if own or self.unfinished else NO_WINNER
             won = [self._run(r) for r in self.results["runs"] if r["overrides"] in own]
@@ -87,16 +68,12 @@ class RunFolder:
         untested = record["status"] == "ok" and record["final"] is None
         return Run(self, record, withheld=UNTESTED if untested else "")
 
-    def swept(self) -> list["Run"]:
-        """The runs at every point of the sweep."""
-        return [Run(self, record) for record in candidates(self.results)]
-
     def notes(self) -> Iterator[str]:
         """Why scores are withheld, and the remedy."""
         reasons = {run.withheld for run in self.reported}
         if self.unfinished or UNFINISHED in reasons:
             remedy = "Run its command again"
-            if from_python(self.results["config"]):
+            if stored.from_python(self.results["config"]):
                 remedy = "Make the same call again"
             elif self.unfinished:
                 remedy = "Use bcl-jax resume"
@@ -121,50 +98,53 @@ class Run:
 
     @functools.cached_property
     def settings(self) -> Mapping[str, Any]:
-        """Its config by dotted key, with its `rules` and the hash of its data."""
-        results, overrides = self.workdir.results, self.record["overrides"]
-        config = results["method_configs"].get(overrides.get("method.name", ""), results["config"])
-        sections = {key: value for key, value in config.items() if key != "sweep"}
-        values = flatten_dict(sections, sep=".") | overrides
-        # Code and data files may have moved.
-        values |= {k: Path(v).name for k, v in values.items() if _FILE.fullmatch(str(v))}
-        undecided = [k for k in self.tuned if k.startswith(("method.", "optimizer."))]
-        dropped = ("scoring", *(undecided if self.withheld else ()))  # `rules` has the run's own.
-        values = {key: value for key, value in values.items() if key not in dropped}
-        values |= rules(self.record, values["scenario"])
-        return values | {"data.sha256": results["data_sha256"][:12]}
+        """The run's identity, but for the settings that no validation has chosen yet."""
+        identity = stored.run_identity(self.workdir.results, self.record)
+        undecided = [key for key in self.tuned if self.withheld and role(key).level == "row"]
+        return {key: identity[key] for key in sorted(identity) if key not in undecided}
 
     @property
     def tuned(self) -> dict[str, Any]:
-        """Its values of the settings that validation data chooses."""
-        return tuned(self.record["overrides"]) if self.workdir.validated else {}
+        """The run's values of the settings that validation data chooses."""
+        return stored.tuned(self.record["overrides"]) if self.workdir.validated else {}
 
     @property
     def edges(self) -> list[str]:
-        """If it won, the settings whose least or greatest value it has."""
+        """The settings in which a winner has the least or greatest value that was tried."""
         own = (c for c in self.workdir.winners if c["overrides"] == self.record["overrides"])
         return [key for choice in own for key in choice["edges"]]
 
     def tried(self, key: str) -> list[Any]:
-        """The values of a tuned setting that its method was run with."""
+        """The values of a tuned setting with which the run's method was tried."""
         own, records = contest(self.record["overrides"]), candidates(self.workdir.results)
-        rivals = [r["overrides"] for r in records if contest(r["overrides"]) == own]
-        return list(dict.fromkeys(point[key] for point in rivals))
+        return [r["overrides"][key] for r in records if contest(r["overrides"]) == own]
 
     @property
     def metrics(self) -> list[str]:
         return self.workdir.results["metrics"][: len(self.record["initial_scores"])]
 
     @property
-    def curve(self) -> Curve | None:
-        curve = self.workdir.curves.get(self.workdir.key(self.record))
+    def curve(self) -> curves.Curve | None:
+        curve = self.workdir.run_curves.get(self.workdir.run_key(self.record))
         if curve and ("loss" not in curve.diagnostics or len(curve.scores.T) != len(self.metrics)):
-            raise unreadable(self.workdir.path, "it lacks the rows of a run's loss or scores")
+            raise curves.unreadable(
+                self.workdir.path, "it lacks the rows of a run's loss or scores"
+            )
         return curve
+
+    @functools.cached_property
+    def confusion(self) -> Confusion | None:
+        found = read_confusion(self.workdir.path, self.record["overrides"], self.record["seed"])
+        return found if found and found.counts.size else None
+
+    @functools.cached_property
+    def images(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Some inputs before and after player 1's move."""
+        return curves.read_images(self.workdir.path, self.record["overrides"])
 
     @property
     def train_seconds(self) -> float:
-        """Its share of the time of the runs that it trained beside."""
+        """The run's share of the time of the runs that trained side by side."""
         own = self.record["overrides"].items()
         return next(
             group["train_seconds"] / group["runs"]
@@ -173,19 +153,20 @@ class Run:
         )
 
 
-def _workdirs_in(path: Path) -> Iterator[Path]:
-    if path.is_file() or (path / FILENAME).is_file():
-        yield path.parent if path.is_file() else path
-    elif found := [folder for folder in children(path) if (folder / FILENAME).is_file()]:
-        yield from found
-    else:
-        raise UserError(f"{path} holds no {FILENAME}, nor do its folders. Name a run's workdir.")
+def _is_workdir(folder: Path) -> bool:
+    return FILENAME in (child.name for child in children(folder))
+
+
+def _workdirs_in(path: Path) -> list[Path]:
+    if _is_workdir(folder := path.parent if path.name == FILENAME else path):
+        return [folder]
+    if found := list(filter(_is_workdir, children(path))):
+        return found
+    raise UserError(f"{path} holds no {FILENAME}, nor do its folders. Name a run's workdir.")
 
 
 def open_workdirs(folders: Folders) -> list[RunFolder]:
     """Each workdir that is named, or that lies directly in a folder that is named."""
-    named: Any = (
-        [folders] if isinstance(folders, str | os.PathLike) or in_bucket(folders) else folders
-    )
+    named = [folders] if isinstance(folders, str) or not isinstance(folders, Iterable) else folders
     paths = {p.resolve(): p for name in named for p in _workdirs_in(user_path(name, "a workdir"))}
-    return [RunFolder(path, read_results(path)) for path in paths.values()]
+    return [RunFolder(path, stored.read_results(path)) for path in paths.values()]

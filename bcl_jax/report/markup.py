@@ -1,106 +1,106 @@
-"""Tables and figures as Markdown and HTML. All that they are given stays plain text."""
+"""Tables and figures for a terminal, Markdown, HTML and LaTeX. All given text stays plain text."""
 
 import base64
 import html
-import itertools
+import logging
 import re
+import textwrap
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import rich.box
+import rich.table
+from pylatexenc.latexencode import RULE_REGEX, UnicodeToLatexConversionRule, UnicodeToLatexEncoder
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+from tabulate import tabulate
 
-class Cell(NamedTuple):
-    """Some text, and a note after it that is never bold."""
-
-    text: str
-    bold: bool = False
-    note: str = ""
-
-    def marked(self, escape: Callable[[str], str], bold: str = "{}") -> str:
-        """As markup, where `bold` is the format of bold text."""
-        text = escape(one_line(self.text))
-        text = bold.format(text) if self.bold else text
-        return f"{text} {escape(self.note)}" if self.note else text
+_log = logging.getLogger(__name__)
 
 
-class Heading(NamedTuple):
-    """That of a column. Neighbours with the same `group` stand under one heading above theirs."""
-
-    text: str
-    group: str = ""
-
-    @property
-    def whole(self) -> str:
-        return ": ".join(filter(None, (self.group, self.text)))
+class Bold(str):
+    """The text of a cell that is set in bold."""
 
 
 class Table(NamedTuple):
-    """Its first `names` columns hold text, and the others numbers. LaTeX refers to its `label`."""
+    """A table of texts, which a rich console can print.
 
-    caption: str
-    header: Sequence[Heading]
-    rows: Sequence[Sequence[Cell]]
+    Attributes:
+        names: how many leading columns hold names. The others hold numbers.
+        label: its name for LaTeX's references.
+    """
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
     names: int = 1
     label: str = ""
 
-    def column(self, index: int) -> list[Cell]:
-        return [row[index] for row in self.rows]
-
-    def groups(self) -> list[tuple[str, int]]:
-        """Each upper heading and its number of columns, if there is any."""
-        spans = itertools.groupby(heading.group for heading in self.header)
-        found = [(group, len(list(own))) for group, own in spans]
-        return found if any(group for group, _ in found) else []
-
-    def _only(self, numbers: Sequence[int]) -> "Table":
-        kept = [*range(self.names), *numbers]
-        rows = [[row[index] for index in kept] for row in self.rows]
-        return self._replace(header=[self.header[index] for index in kept], rows=rows)
-
-    def parts(self, fits: Callable[["Table"], bool]) -> Iterator["Table"]:
-        """As few tables as fit, each with the names and the next columns of numbers."""
-        taken: list[int] = []
-        for index in range(self.names, len(self.header)):
-            if taken and not fits(self._only([*taken, index])):
-                group = self.header[index].group
-                before = [i for i in taken if not group or self.header[i].group != group] or taken
-                yield self._only(before)
-                taken = taken[len(before) :]
-                if taken and not fits(self._only([*taken, index])):
-                    yield self._only(taken)
-                    taken = []
-            taken.append(index)
-        yield self._only(taken)
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        if self.caption:
+            yield paragraph(self.caption)
+        for block in _terminal_blocks(self, options.max_width):
+            yield from (Text(), block)
+        yield Text()
 
 
 class Picture(NamedTuple):
-    """A drawn figure. `missing` holds those of its characters that no installed font has."""
+    """A drawn figure."""
 
     name: str
     caption: str
     png: bytes
     pdf: bytes
-    missing: str = ""
 
 
 def one_line(text: str) -> str:
-    """Without line breaks, or control characters that a terminal would obey."""
+    """The text without line breaks, or control characters that a terminal would obey."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", " ".join(text.split()))
 
 
-def heading_words(text: str) -> list[str]:
-    """The parts between which a heading may wrap. A short bracket is one, and so is a count.
+def _escaped_rows(table: Table, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+    """The header and the rows in a markup language, whose format for bold text is `bold`."""
+    return [
+        [(bold if isinstance(cell, Bold) else "{}").format(escape(cell)) for cell in row]
+        for row in (table.header, *table.rows)
+    ]
 
-    >>> heading_words("Class-IL (2 epochs)"), heading_words("1 seed")
-    (['Class-IL', '(2 epochs)'], ['1 seed'])
-    """
-    return re.findall(r"\([^()]{,12}\)(?!\S)|(?:\d+ )?\S+", one_line(text))
+
+def paragraph(text: str) -> Text:
+    """Text in which a rich console reads no markup."""
+    return Text(one_line(text), "bold" if isinstance(text, Bold) else "")
+
+
+def _terminal_blocks(table: Table, width: int) -> Iterator[rich.table.Table]:
+    """Blocks of the columns that fit side by side, since rich would break or cut numbers to fit."""
+    widths = [
+        max(map(cell_len, [*heading.split(), *cells]))
+        for heading, *cells in zip(table.header, *table.rows, strict=True)
+    ]
+    room = width - min(sum(own + 2 for own in widths[: table.names]), width * 3 // 4)
+    blocks: list[list[int]] = [[]]
+    for index in range(table.names, len(widths)):
+        if blocks[-1] and sum(widths[i] + 2 for i in (*blocks[-1], index)) > room:
+            blocks.append([])
+        blocks[-1].append(index)
+    for numbers in blocks:
+        block = rich.table.Table(
+            box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False
+        )
+        for heading in table.header[: table.names]:
+            block.add_column(paragraph(heading), overflow="fold")
+        for index in numbers:
+            block.add_column(paragraph(table.header[index]), justify="right", width=widths[index])
+        for row in table.rows:
+            block.add_row(*(paragraph(row[i]) for i in (*range(table.names), *numbers)))
+        yield block
 
 
 def markdown_grid(rows: Sequence[Sequence[str]]) -> str:
-    """A header and its rows, aligned so that they also read well in a terminal."""
-    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in lines)
+    """A header and its rows, whose cells are Markdown already."""
+    return tabulate(rows, "firstrow", "github", disable_numparse=True)
 
 
 def _markdown_text(text: str) -> str:
@@ -109,31 +109,38 @@ def _markdown_text(text: str) -> str:
     return re.sub(special, r"\\\g<0>", one_line(text))
 
 
-def _markdown_table(table: Table) -> str:
-    header = [_markdown_text(heading.whole) for heading in table.header]
-    rows = [[cell.marked(_markdown_text, "**{}**") for cell in row] for row in table.rows]
-    return f"{_markdown_text(table.caption)}\n\n{markdown_grid([header, *rows])}\n"
+def markdown_table(table: Table) -> str:
+    """A table in Markdown, below its caption if it has one."""
+    grid = markdown_grid(_escaped_rows(table, _markdown_text, "**{}**"))
+    return f"{_markdown_text(table.caption)}\n\n{grid}".lstrip()
 
 
 def markdown(notes: Iterable[str], tables: Iterable[Table]) -> str:
-    return "\n".join([*(f"{_markdown_text(n)}\n" for n in notes), *map(_markdown_table, tables)])
+    """The text of tables.md."""
+    return "\n\n".join([*map(_markdown_text, notes), *map(markdown_table, tables)]) + "\n"
+
+
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 66rem; margin: 2rem auto; padding: 0 1rem;
+  color: #111; background: #fff; overflow-wrap: anywhere }
+h2 { margin-top: 2.5rem }
+div { overflow-x: auto; margin-bottom: 1.5rem }
+table { border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums }
+th { border-bottom: 1px solid }
+th, td { padding: .2rem .7rem; text-align: left; overflow-wrap: normal }
+td { white-space: nowrap }
+figure { display: inline-block; vertical-align: top; width: 31rem; max-width: 100%;
+  margin: 1rem 1rem 1rem 0 }
+img { width: 100% }
+figcaption { font-size: 13px; color: #444 }
+"""
 
 
 def _html_table(table: Table) -> str:
-    def row(tag: str, cells: Iterable[str]) -> str:
-        starts = itertools.chain([f'{tag} class="name"'] * table.names, itertools.repeat(tag))
-        own = (f"<{start}>{cell}</{tag}>" for start, cell in zip(starts, cells, strict=False))
-        return f"<tr>{''.join(own)}</tr>"
-
-    spans = "".join(f'<th colspan="{n}">{html.escape(text)}</th>' for text, n in table.groups())
-    rows = [
-        *([f"<tr>{spans}</tr>"] if spans else []),
-        row("th", (html.escape(heading.text) for heading in table.header)),
-        *(row("td", (c.marked(html.escape, "<b>{}</b>") for c in own)) for own in table.rows),
-    ]
-    return "\n".join(
-        [f"<p>{html.escape(table.caption)}</p>", "<div><table>", *rows, "</table></div>"]
-    )
+    rows = _escaped_rows(table, lambda text: html.escape(one_line(text)), "<b>{}</b>")
+    sides = ["left"] * table.names + ["right"] * (len(table.header) - table.names)
+    grid = tabulate(rows, "firstrow", "unsafehtml", disable_numparse=True, colalign=sides)
+    return f"<p>{html.escape(table.caption)}</p>\n<div>{grid}</div>"
 
 
 def _html_figure(picture: Picture) -> str:
@@ -144,24 +151,7 @@ def _html_figure(picture: Picture) -> str:
     )
 
 
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 66rem; margin: 2rem auto; padding: 0 1rem;
-  color: #111; background: #fff; overflow-wrap: anywhere }
-h2 { margin-top: 2.5rem }
-div { overflow-x: auto; margin-bottom: 1.5rem }
-table { border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums }
-th { border-bottom: 1px solid }
-th, td { padding: .2rem .7rem; text-align: right; white-space: nowrap }
-th[colspan] { text-align: center }
-.name { text-align: left }
-figure { display: inline-block; vertical-align: top; width: 31rem; max-width: 100%;
-  margin: 1rem 1rem 1rem 0 }
-img { width: 100% }
-figcaption { font-size: 13px; color: #444 }
-"""
-
-
-def page(
+def html_page(
     notes: Iterable[str], sections: Iterable[tuple[str, Sequence[Table], Sequence[Picture]]]
 ) -> str:
     """One file that needs no other, with a heading, tables and figures for each section."""
@@ -175,3 +165,94 @@ def page(
         parts += [f"<h2>{html.escape(title)}</h2>", *map(_html_table, tables)]
         parts += map(_html_figure, pictures)
     return "\n".join([*parts, "</html>\n"])
+
+
+_ROWS_PER_FLOAT = 36
+# The characters at which pdflatex stops, unless a paper loads further packages.
+_NOT_IN_LATEX = re.compile("[^ -žΑ-ΡΣ-Ωα-ω†–—‘’“”…‖∂]|[«»ÐÞðþĄąĐđĘęĮįŉŊŋŲų]")
+_LATEX_RULES = {
+    r"[\[*]|-(?=-)": r"{\g<0>}",  # These would be arguments of a row's end, or form a dash.
+    r"(?<!\w)-(?=\d)": "$-$",
+    r"\|": "$|$",
+    "†": r"$\\dagger$",
+}
+_LATEX_ENCODER = UnicodeToLatexEncoder(
+    conversion_rules=[
+        UnicodeToLatexConversionRule(
+            RULE_REGEX, [(re.compile(k), v) for k, v in _LATEX_RULES.items()]
+        ),
+        "defaults",
+    ]
+)
+
+
+def _latex_text(text: str) -> str:
+    text = one_line(unicodedata.normalize("NFC", text))
+    spelled = _NOT_IN_LATEX.sub(lambda found: f"[U+{ord(found[0]):04X}]", text)
+    return _LATEX_ENCODER.unicode_to_latex(spelled)
+
+
+def warn_of_latex_codes(source: str) -> None:
+    """Warns if this LaTeX spells any character by its code."""
+    if code := re.search(r"U\+([0-9A-F]{4,5})\]", source):
+        _log.warning(
+            "Warning: pdflatex lacks %r, so the LaTeX spells such characters by their codes. "
+            "--label gives names of your choice.",
+            chr(int(code[1], 16)),
+        )
+
+
+_TABLE_FLOAT = r"""\begin{table}[htbp]
+\centering\setlength{\belowcaptionskip}{4pt}
+\caption{%(caption)s}
+\label{tab:%(label)s}
+\fontsize{8}{10}\selectfont\setlength{\tabcolsep}{4pt}
+\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{\begin{tabular}{%(sides)s}
+\toprule
+%(header)s \\
+\midrule
+%(rows)s \\
+\bottomrule
+\end{tabular}}
+\end{table}
+"""
+_FIGURE_FLOAT = r"""\begin{figure}[htbp]
+\centering
+\includegraphics{figures/%(name)s.pdf}
+\caption{%(caption)s}
+\label{fig:%(name)s}
+\end{figure}
+"""
+
+
+def _latex_heading(text: str) -> str:
+    lines = textwrap.wrap(text, 14, break_long_words=False, break_on_hyphens=False)
+    return r"\shortstack{" + r"\\".join(map(_latex_text, lines)) + "}"
+
+
+def _table_floats(table: Table) -> Iterator[str]:
+    """A long table goes on in further floats, since a longtable cannot be scaled to the page."""
+    _, *rows = map(" & ".join, _escaped_rows(table, _latex_text, r"\textbf{{{}}}"))
+    for part, start in enumerate(range(0, len(rows), _ROWS_PER_FLOAT)):
+        yield _TABLE_FLOAT % {
+            "caption": ("Continued. " if part else "") + _latex_text(table.caption),
+            "label": f"{table.label}-part{part + 1}" if part else table.label,
+            "sides": ("l" * table.names).ljust(len(table.header), "r"),
+            "header": " & ".join(map(_latex_heading, table.header)),
+            "rows": " \\\\\n".join(rows[start : start + _ROWS_PER_FLOAT]),
+        }
+
+
+def latex_tables(notes: Iterable[str], tables: Iterable[Table]) -> str:
+    """A float for each table, after the notes as comments."""
+    comments = [r"% Needs \usepackage{booktabs,graphicx}.", *(f"% {_latex_text(n)}" for n in notes)]
+    return "\n".join([*comments, *(text for table in tables for text in _table_floats(table))])
+
+
+def latex_figures(pictures: Iterable[Picture]) -> str:
+    """A float for each picture in figures/, at the size for which it was drawn."""
+    floats = [_FIGURE_FLOAT % {"name": p.name, "caption": _latex_text(p.caption)} for p in pictures]
+    # LaTeX holds only so many floats that wait for a page.
+    for index in range(11, len(floats), 12):
+        floats[index] += "\\clearpage\n"
+    return "\n".join([r"% Needs \usepackage{graphicx}.", *floats])

@@ -1,11 +1,12 @@
 """Methods, scenarios, benchmarks and settings as a paper names them, or as flags spell them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from bcl_jax.store.migrate import MIXED
+from bcl_jax.store.results import RunRecord
 
 METHODS = {
     # The order gives each its colour, so the first twelve are those that are compared most.
@@ -70,6 +71,7 @@ _WORDS = {
     "model.name": "network",
     "data.sha256": "data hash",
     "data.normalize": "normalisation",
+    "data.normalize_by": "normalised by",
     "data.augment": "augmentation",
     "stream.randomize": "randomisation by seed",
     "stream.order": "class order",
@@ -83,7 +85,7 @@ def _own_name(reference: str) -> str:
 
 
 def method_name(method: str) -> str:
-    """Its paper's name for it, or that of a user's function.
+    """A method's name in its paper, or that of a user's function.
 
     >>> method_name("derpp"), method_name("mine.py:xder")
     ('DER++', 'xder')
@@ -95,13 +97,12 @@ def model_name(model: str) -> str:
     return _MODELS.get(model, _own_name(model))
 
 
-def benchmark_name(settings: Mapping[str, Any]) -> str:
+def benchmark_name(settings: Mapping[str, Any], data_dir: str | None) -> str:
     """A name such as Split-MNIST, which only the whole of that data set gets."""
     source, kind = settings["data.source"], settings["stream.kind"]
     # Other data sets have files of the same names.
-    other = source == "mnist" and not MNIST_SHA256.startswith(settings["data.sha256"])
-    if other and settings.get("data.dir"):
-        source = f"data from {Path(settings['data.dir']).name}"
+    if source == "mnist" and data_dir and not MNIST_SHA256.startswith(settings["data.sha256"]):
+        source = f"data from {Path(data_dir).name}"
     data = (_DATA | _OTHER_DATA).get(source, source)
     if kind == "given":
         return data
@@ -112,8 +113,22 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def share(part: int, whole: int) -> str:
+    return str(whole) if part == whole else f"{part} of {whole}"
+
+
+def curve_split(runs: Iterable[RunRecord]) -> str:
+    """The split that these runs watched while they trained: "validation" if they had one."""
+    return "validation" if any(run["validation"] is not None for run in runs) else "test"
+
+
+def short_key(key: str) -> str:
+    """A key without its section, unless that is needed to know what it sets."""
+    return key if key.endswith(".name") or key.startswith("code.") else key.rpartition(".")[2]
+
+
 def setting_name(key: str) -> str:
-    return _WORDS.get(key, key.rpartition(".")[2].replace("_", " "))
+    return _WORDS.get(key, short_key(key).replace("_", " "))
 
 
 def setting_value(value: object) -> str:
@@ -146,6 +161,8 @@ def _phrase(key: str, value: Any) -> str:
             return SCORING.get(value, value)
         case "revision":
             return revision_name(value)
+        case _ if key.startswith("code."):
+            return f"{key.removeprefix('code.')} version {value[:6]}"
         case "validation.fraction" if not value:
             return "no validation split"
         case "train.epochs":
@@ -161,7 +178,12 @@ def phrases(settings: Mapping[str, Any]) -> str:
     >>> phrases({"train.epochs": 1, "method.memory_size": 4400, "optimizer.learning_rate": 0.1})
     '1 epoch, memory 4,400, learning rate 0.1'
     """
-    return ", ".join(_phrase(key, value) for key, value in settings.items() if value is not None)
+    return joined(*(_phrase(key, value) for key, value in settings.items() if value is not None))
+
+
+def joined(*texts: str) -> str:
+    """The texts that are not empty, with commas between them."""
+    return ", ".join(filter(None, texts))
 
 
 def qualified(name: str, detail: str) -> str:

@@ -1,22 +1,24 @@
-"""The look of every figure: one column wide, readable without colour, and in any script."""
+"""The look of every figure: one column wide, readable without colour, with a caption and legend."""
 
 import contextlib
-import functools
 import importlib
 import io
+import itertools
 import textwrap
 import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from rich.cells import cell_len
 
-from bcl_jax.common.files import children, remove, write_bytes
-from bcl_jax.report.error_bars import mean_and_error
+from bcl_jax.common.files import children, read_bytes, remove, write_bytes
+from bcl_jax.report import names
+from bcl_jax.report.comparisons import Column, Comparison, Entry, scoring_note
 from bcl_jax.report.markup import Picture, one_line
+from bcl_jax.report.measures import ERRORS, mean_and_error
+from bcl_jax.store.results import grouped
 
 # These stand for matplotlib's, which is imported only when a figure is drawn.
 Axes: TypeAlias = Any
@@ -31,7 +33,13 @@ COLORS = (
 )
 MARKERS = "os^DvPX*"
 DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)))
-_FONT = "DejaVu Sans"
+FONTS = (
+    *("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei"),
+    *("Noto Sans Devanagari", "Noto Sans Thai"),
+    *("Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic"),
+)
+"""A character is drawn in the first of these that is installed and has it."""
+_SHORT_ERRORS = {"std": "± standard deviation", "sem": "± standard error", "ci95": "95% t-interval"}
 _SETTINGS: Any = {
     "font.size": 8,
     "axes.titlesize": 8,
@@ -44,7 +52,6 @@ _SETTINGS: Any = {
     "lines.linewidth": 1.1,
     "lines.markersize": 3.5,
     "savefig.dpi": 300,  # That of the images within a PDF.
-    "image.cmap": "viridis",
     "text.parse_math": False,  # Labels hold users' names.
     "pdf.fonttype": 42,  # Publishers refuse the default Type 3 fonts.
 }
@@ -60,105 +67,32 @@ def load_in_background() -> None:
     threading.Thread(target=load, name="bcl_jax_imports").start()
 
 
-def style(index: int, sharers: int = 0) -> dict[str, Any]:
-    """That of the `index`-th colour, after `sharers` other lines have taken it."""
-    return {
-        "color": COLORS[index % len(COLORS)],
-        "linestyle": DASHES[(index + sharers) % len(DASHES)],
-        "marker": MARKERS[(index + sharers) % len(MARKERS)],
-    }
-
-
-@functools.cache
-def _characters(path: str) -> frozenset[str]:
-    from matplotlib.ft2font import FT2Font
-
-    with contextlib.suppress(OSError, RuntimeError):
-        if (font := FT2Font(path)).scalable:
-            return frozenset(map(chr, font.get_charmap()))
-    return frozenset()
-
-
-def _installed_fonts() -> Iterator[Any]:
-    """Upright fonts, the regular sans-serif ones first."""
-    from matplotlib.font_manager import findSystemFonts, fontManager
-
-    # matplotlib lists the fonts once, and misses any that were installed since.
-    for path in set(findSystemFonts()) - {font.fname for font in fontManager.ttflist}:
-        with contextlib.suppress(OSError, RuntimeError, ValueError):
-            fontManager.addfont(path)
-    for font in sorted(
-        fontManager.ttflist, key=lambda f: (f.weight != 400, "Sans" not in f.name, f.name, f.fname)
-    ):
-        # Last Resort has a placeholder for every character.
-        if font.style == "normal" and "lastresort" not in font.name.replace(" ", "").lower():
-            yield font
-
-
-@functools.cache
-def _fallbacks(lacking: frozenset[str]) -> tuple[list[str], str]:
-    families = []
-    fonts = list(_installed_fonts()) if lacking else []
-    while lacking:
-        best = max(fonts, key=lambda font: len(lacking & _characters(font.fname)), default=None)
-        if not best or lacking.isdisjoint(_characters(best.fname)):
-            break
-        families.append(best.name)
-        lacking -= _characters(best.fname)
-    return families, "".join(sorted(lacking))
-
-
-def _fonts_for(text: str) -> tuple[list[str], str]:
-    """The families that `text` needs beside the default, and the characters that none has."""
-    from matplotlib.font_manager import findfont
-
-    return _fallbacks(frozenset(text) - _characters(findfont(_FONT)) - {"\n"})
-
-
-def _drawn(draw: Callable[[Figure], None], height: float, mark: str) -> Figure:
-    import matplotlib.figure
-
-    figure: Figure = matplotlib.figure.Figure((COLUMN_INCHES, height), layout="constrained")
-    draw(figure)
-    if mark:
-        figure.get_layout_engine().set(rect=(0, 0, 0.97, 1))
-        figure.text(0.998, 0.5, mark, rotation=90, ha="right", va="center", size=6, color="0.4")
-    return figure
-
-
-def render(
-    name: str,
-    caption: str,
-    draw: Callable[[Figure], None],
-    height: float = 2.3,
-    *,
-    title: str = "",
-    mark: str = "",
-) -> Picture:
+def render(name: str, draw: Callable[[Figure], str], title: str = "", mark: str = "") -> Picture:
     """Draws on a fresh figure, whatever the user's own matplotlib settings are.
 
-    A `title` stands above the PNG alone, since a paper gives the PDF a caption. A `mark` is a word
-    in the margin of both.
+    `draw` gives the caption. A `title` stands above the PNG alone, since a paper gives the PDF a
+    caption. A `mark` is a word in the margin of both.
     """
+    import matplotlib.figure
     import matplotlib.style
-    from matplotlib.text import Text
+    from matplotlib.font_manager import get_font_names
     from matplotlib.transforms import Bbox
 
-    with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The picture names them all at once.
-        figure, title = _drawn(draw, height, mark), wrapped(title, 56, 2)
-        texts = [title, *(text.get_text() for text in figure.findobj(Text))]
-        families, missing = _fonts_for("".join(texts))
-        if families:
-            matplotlib.rcParams["font.family"] = [_FONT, *families]
-            figure = _drawn(draw, height, mark)
+    # matplotlib would log each family that is not installed, for every text.
+    fonts = {"font.family": [font for font in FONTS if font in get_font_names()]}
+    with matplotlib.style.context(["default", _SETTINGS | fonts]):
+        figure: Figure = matplotlib.figure.Figure((COLUMN_INCHES, 2.2), layout="constrained")
+        caption, title = draw(figure), wrapped(title, 56, 2)
+        if mark:
+            figure.get_layout_engine().set(rect=(0, 0, 0.97, 1))
+            figure.text(0.998, 0.5, mark, rotation=90, ha="right", va="center", size=6, color="0.4")
         figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
         figure.set_layout_engine("none")  # Half of the time goes into the layout, which is done.
         figure.text(0.5, 1, title, ha="center", va="bottom")
         top = figure.get_figheight() + 0.16 * len(title.splitlines())
         frame = Bbox.from_bounds(0, 0, COLUMN_INCHES, top) if title else None
         figure.savefig(png := io.BytesIO(), format="png", dpi=220, bbox_inches=frame)
-    return Picture(name, caption, png.getvalue(), pdf.getvalue(), missing)
+    return Picture(name, caption, png.getvalue(), pdf.getvalue())
 
 
 def save(picture: Picture, folder: Path) -> None:
@@ -168,9 +102,10 @@ def save(picture: Picture, folder: Path) -> None:
 
 def replace_all(pictures: Sequence[Picture], folder: Path) -> None:
     """Saves pictures in place of those that the last call left there. Other files stay."""
-    index, names = folder / ".drawn", [picture.name for picture in pictures]
-    stale = set(index.read_text("utf-8").split()) - set(names) if index.exists() else set()
-    write_bytes(index, "\n".join(names).encode())
+    index, drawn, stale = folder / ".drawn", [picture.name for picture in pictures], set()
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        stale = set(read_bytes(index).decode().split()) - set(drawn)
+    write_bytes(index, "\n".join(drawn).encode())
     for path in children(folder):
         if path.stem in stale and path.suffix in (".png", ".pdf"):
             remove(path)
@@ -178,18 +113,32 @@ def replace_all(pictures: Sequence[Picture], folder: Path) -> None:
         save(picture, folder)
 
 
-def band(axes: Axes, x: Any, values: Any, errors: str, **look: Any) -> Any:
-    """The mean of `values[seeds, points]` as a line, within its error band."""
-    mean, error = mean_and_error(values, errors)
-    (line,) = axes.plot(x, mean, **look)
-    axes.fill_between(x, mean - error, mean + error, color=line.get_color(), alpha=0.2, linewidth=0)
-    if len(x) == 1:
-        axes.errorbar(x, mean, np.nan_to_num(error), color=line.get_color())
-    return line
+def line_style(index: int, marked: bool = True) -> dict[str, Any]:
+    """The `index`-th colour, dashes and marker, as keywords of matplotlib's `plot`."""
+    return {
+        "color": COLORS[index % len(COLORS)],
+        "linestyle": DASHES[index % len(DASHES)],
+        "marker": MARKERS[index % len(MARKERS)] if marked else "",
+    }
+
+
+def _line(comparison: Comparison, entry: Entry) -> tuple[str, int]:
+    """The entry's method, and the entry's place among that method's rows."""
+    details = dict.fromkeys(e.detail for e in comparison.entries if e.method == entry.method)
+    return entry.method, list(details).index(entry.detail)
+
+
+def line_indices(comparisons: Iterable[Comparison]) -> dict[tuple[str, int], int]:
+    """A style for each line of a report. The methods that are compared most have their own."""
+    usual = {(method, 0): index for index, method in enumerate(list(names.METHODS)[: len(COLORS)])}
+    lines = dict.fromkeys(_line(one, entry) for one in comparisons for entry in one.entries)
+    own = {line: usual[line] for line in lines if line in usual}
+    free = (index for index in itertools.count() if index not in own.values())
+    return {line: own[line] if line in own else next(free) for line in lines}
 
 
 def wrapped(text: str, width: int, lines: int = 3) -> str:
-    """A Chinese character counts twice. A cut spares the end, where names differ."""
+    """The text in a few lines. A wide character counts twice, and a cut spares the end."""
     text = one_line(text)
     width = max(width * len(text) // max(cell_len(text), 1), 1)
     own = textwrap.wrap(text, width, break_on_hyphens=False)
@@ -199,34 +148,87 @@ def wrapped(text: str, width: int, lines: int = 3) -> str:
 
 
 def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str], note: str = "") -> None:
-    """Puts it below the axes, and makes room for it. The note says what bands or bars are."""
+    """Adds a legend below the axes, and makes room for it. The note says what bands or bars are."""
     texts = [wrapped(label, 46) for label in labels]
     columns = max(min(60 // (max(map(cell_len, labels)) + 8), len(labels)), 1)
     rows = np.ceil(sum(text.count("\n") + 1 for text in texts) / columns) + bool(note)
     figure.set_figheight(figure.get_figheight() + 0.15 * rows)
     look = {"ncols": columns, "columnspacing": 1, "handlelength": 2.6, "title_fontsize": 7}
-    # matplotlib may pass over a label that starts with an underscore.
-    box = figure.legend(handles, [" "] * len(texts), loc="outside lower center", title=note, **look)
-    for shown, text in zip(box.get_texts(), texts, strict=True):
-        shown.set_text(text)
+    box = figure.legend(handles, texts, loc="outside lower center", title=note, **look)
     box.get_title().set_color("0.3")
 
 
 def count_tasks(axis: Any, ticks: int = 5) -> None:
+    """Puts an axis's ticks at whole numbers."""
     from matplotlib.ticker import MaxNLocator
 
     axis.set_major_locator(MaxNLocator(ticks, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
 
 
-def task_lines(axes: Axes, x: np.ndarray, rows: Sequence[np.ndarray], tasks: np.ndarray) -> None:
-    """One line per task, told apart by a colour bar."""
-    from matplotlib.collections import LineCollection
-    from matplotlib.colors import ListedColormap
+class Look(NamedTuple):
+    """What all figures of a report share. A workdir's PNGs are `titled`, as they get no caption."""
 
-    lines = LineCollection([np.c_[x, row] for row in rows], array=tasks, linewidth=1.1)
-    axes.add_collection(lines)
-    axes.autoscale()
-    lines.set_clim(tasks[0] - 0.5, tasks[-1] + 0.5)
-    # The last of viridis is too pale for a line on white.
-    lines.set_cmap(ListedColormap(lines.get_cmap()(np.linspace(0, 0.85, np.ptp(tasks) + 1))))
-    axes.figure.colorbar(lines, ax=axes, label="Task tested", ticks=tasks[:: -(-len(tasks) // 5)])
+    errors: str
+    line_indices: Mapping[tuple[str, int], int]
+    titled: bool = False
+
+
+class Panel(NamedTuple):
+    """Entries of one column that are drawn together. Each has a run that did not diverge.
+
+    Attributes:
+        cut: which of the column's entries these are, if there were too many.
+        across: the setting along the x axis, in which an entry's runs differ besides their seed.
+    """
+
+    comparison: Comparison
+    column: Column
+    entries: Sequence[Entry]
+    look: Look
+    cut: str = ""
+    across: str = ""
+
+    @property
+    def title(self) -> str:
+        subject = self.entries[0].label if len(self.entries) == 1 else self.cut
+        return names.joined(self.comparison.title, self.column.label, subject)
+
+    @property
+    def score(self) -> str:
+        return self.comparison.score_name
+
+    @property
+    def seeds(self) -> str:
+        """The number of seeds in each point's mean, such as "5" or "2 to 5"."""
+        points = (grouped(e.runs, lambda run: run.settings.get(self.across)) for e in self.entries)
+        counts = sorted(len(runs) for own in points for runs in own)
+        return " to ".join(dict.fromkeys(map(str, (counts[0], counts[-1]))))
+
+    def style(self, entry: Entry) -> dict[str, Any]:
+        return line_style(self.look.line_indices[_line(self.comparison, entry)])
+
+    def band(self, axes: Axes, entry: Entry, x: np.ndarray, values: np.ndarray) -> Any:
+        """Draws the mean of `values[seeds, points]` as the entry's line, within its error band."""
+        (mean, error), style = mean_and_error(values, self.look.errors), self.style(entry)
+        (line,) = axes.plot(x, mean, markevery=max(len(x) // 10, 1), **style)
+        axes.fill_between(x, mean - error, mean + error, color=style["color"], alpha=0.2, lw=0)
+        if len(x) == 1:
+            axes.errorbar(x, mean, np.nan_to_num(error), color=style["color"])
+        return line
+
+    def legend(self, figure: Figure, handles: Sequence[Any], spread: str) -> None:
+        """Names the entries, and says what their `spread`, "Bands" or "Bars", stands for."""
+        note = f"{spread}: {_SHORT_ERRORS[self.look.errors]} over {self.seeds} seeds"
+        legend(figure, handles, [e.label for e in self.entries], "" if self.seeds == "1" else note)
+
+    def caption(self, text: str, spread: str = "", scored: bool = True) -> str:
+        """A whole caption. That of a figure of scores names the scoring rule."""
+        rule = scoring_note([self.column]) if scored else ""
+        bars = f" {spread} show the {ERRORS[self.look.errors]}." if spread else ""
+        seeds = "One seed." if self.seeds == "1" else f"Means of {self.seeds} seeds.{bars}"
+        return f"{self.title}: {text} {seeds} {rule}".strip()
+
+    def picture(self, name: str, draw: Callable[["Panel", Figure], str]) -> Picture:
+        title = self.title if self.look.titled else ""
+        mark = "quick run" if self.entries[0].settings["quick"] else ""
+        return render(name, lambda figure: draw(self, figure), title, mark)

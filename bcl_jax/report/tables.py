@@ -1,18 +1,26 @@
-"""What the tables of a report say."""
+"""What the tables of a report say, and the rows of tables.csv."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from bcl_jax.report import measures, names
-from bcl_jax.report.arrangement import Arrangement
-from bcl_jax.report.comparisons import Column, Comparison, Entry, scoring_note
-from bcl_jax.report.error_bars import ERRORS
+import rich.filesize
+
+from bcl_jax.report import names
+from bcl_jax.report.comparisons import Arrangement, Column, Comparison, Entry, scoring_note
 from bcl_jax.report.folders import NO_WINNER, UNFINISHED
-from bcl_jax.report.markup import Cell, Heading, Table
-from bcl_jax.report.measures import COSTS, METRICS
-from bcl_jax.report.rounding import ABSENT, bytes_text, rounded
+from bcl_jax.report.markup import Bold, Table
+from bcl_jax.report.measures import (
+    ABSENT,
+    COSTS,
+    ERRORS,
+    METRICS,
+    mean_and_error,
+    mean_text,
+    rounded,
+)
+from bcl_jax.store.keys import Role, role
 from bcl_jax.store.results import grouped
 
 _FURTHER = ("pooled", "average_incremental", "anytime", "forgetting", "backward_transfer")
@@ -20,34 +28,46 @@ _SIDE_BY_SIDE = 6
 """The most columns of scores in one table. Beyond it, each scenario gets its own."""
 
 
-def _seeds(entry: Entry) -> str:
-    return f"{len(entry.runs)} of {len(entry.all_runs)}" if entry.diverged else str(len(entry.runs))
+def _estimate(values: Sequence[float], errors: str) -> tuple[float | None, float | None]:
+    """The mean and its error bar, or None for either that is undefined."""
+    if len(values) < 2:
+        return float(values[0]) if values else None, None
+    mean, error = mean_and_error(values, errors)
+    return float(mean), float(error)
 
 
-def _span(field: str, values: Sequence[Any]) -> str:
+def _cost_range(field: str, values: Sequence[Any]) -> str:
     """A cost's least and greatest value, where the scenarios differ.
 
-    >>> _span("updates", [940, 1880]), _span("train_seconds", [2.04, 2.01])
+    >>> _cost_range("updates", [940, 1880]), _cost_range("train_seconds", [2.04, 2.01])
     ('940–1,880', '2.0')
-    >>> _span("stored_bytes", [1_180_000, 1_190_000]), _span("stored_bytes", [900, 2000])
-    ('1.18–1.19 MB', '900 B–2 kB')
     """
 
-    def text(value: float | str) -> str:
-        if isinstance(value, str):
-            return value
+    def text(value: Any) -> str:
         if field == "stored_bytes":
-            return bytes_text(value)
+            return rich.filesize.decimal(value, precision=2)
         if field == "train_seconds" and value < 10:
             return f"{value:.1f}" if value >= 1 else f"{value:.2g}"
-        return f"{value:,.0f}"
+        return value if isinstance(value, str) else f"{value:,.0f}"
 
     if not values or None in values:
         return ABSENT
     ends = sorted(values, key=lambda value: float("inf") if value == "all" else value)
-    low, high = text(ends[0]), text(ends[-1])
-    unit = high.partition(" ")[2]
-    return high if low == high else f"{low.removesuffix(f' {unit}')}–{high}"
+    return "–".join(dict.fromkeys((text(ends[0]), text(ends[-1]))))
+
+
+def _values_tried(values: Sequence[Any]) -> str:
+    """A swept setting's values, or their range if they are many numbers.
+
+    >>> _values_tried([0.1, 0.01, 0.1]), _values_tried(range(1000, 1009))
+    ('0.01; 0.1', '9 from 1,000 to 1,008')
+    """
+    values = list(dict.fromkeys(values))
+    ordered = all(type(value) in (int, float) for value in values)
+    texts = [names.setting_value(value) for value in (sorted(values) if ordered else values)]
+    if ordered and len(texts) > 6:
+        return f"{len(texts)} from {texts[0]} to {texts[-1]}"
+    return "; ".join(texts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,93 +88,75 @@ class _Sheet:
         """The entries of each label, in one order for all of the comparison's tables."""
         fullest = sorted(self.comparison.columns, key=lambda column: -len(column.entries))
         labels = [entry.label for column in fullest for entry in column.entries]
-        entries = sorted(
-            self.entries, key=lambda e: (self.arrangement.rank(e), labels.index(e.label))
-        )
+        rank = self.arrangement.rank
+        entries = sorted(self.entries, key=lambda entry: (rank(entry), labels.index(entry.label)))
         return grouped(entries, lambda entry: entry.label)
 
     @functools.cached_property
     def seeds(self) -> int | None:
-        """The number that all entries have, so that the caption can give it."""
-        counts = {len(entry.all_runs) for entry in self.entries if entry.runs}
-        whole = not any(entry.diverged and entry.runs for entry in self.entries)
-        return counts.pop() if len(counts) == 1 and whole else None
-
-    def table(
-        self, label: str, sentences: Sequence[str], columns: Sequence[tuple[Heading, list[Cell]]]
-    ) -> Table:
-        scenario = f", {self.columns[0].label}" if len(self.columns) == 1 else ""
-        caption = f"{self.comparison.title}{scenario}: {' '.join(filter(None, sentences))}"
-        methods = [Cell(row[0].label) for row in self.rows]
-        header, cells = zip((Heading("Method"), methods), *columns, strict=True)
-        return Table(caption, header, list(zip(*cells, strict=True)), label=label)
-
-    def cells(self, column: Column, cell: Callable[[Entry], Cell]) -> list[Cell]:
-        own = {entry.label: cell(entry) for entry in column.entries}
-        return [own.get(row[0].label, Cell(ABSENT)) for row in self.rows]
-
-    def scores(self, column: Column, field: str, counted: bool) -> list[Cell]:
-        metric = self.comparison.metric
-        found = {e.label: measures.estimate(e.values(field), self.errors) for e in column.entries}
-        shown = [float(rounded(mean, metric)) for mean, _ in found.values() if mean is not None]
-        best = (max if measures.more_is_better(field, metric) else min)(shown, default=None)
-
-        def cell(entry: Entry) -> Cell:
-            mean, error = found[entry.label]
-            note = f"({_seeds(entry)})" if counted and not self.seeds else ""
-            if not entry.runs and counted:
-                return Cell(entry.withheld or "diverged")
-            if mean is None:
-                return Cell(ABSENT)
-            text, spread = rounded(mean, metric), "" if error is None else rounded(error, metric)
-            bold = len(shown) > 1 and float(text) == best
-            return Cell(f"{text} ± {spread}" if spread else text, bold, note)
-
-        return self.cells(column, cell)
-
-    def cost(self, field: str) -> list[Cell]:
-        values = ([measures.costs(e)[field] for e in row if e.runs] for row in self.rows)
-        return [Cell(_span(field, own)) for own in values]
-
-    def spread_note(self) -> str:
-        spread = ERRORS[self.errors]
-        if self.seeds:
-            return "One seed." if self.seeds == 1 else f"Mean ± {spread} over {self.seeds} seeds."
-        left_out = ", without those that diverged" if any(e.diverged for e in self.entries) else ""
-        scored = any(entry.runs for entry in self.entries)
-        return f"Mean ± {spread} over (n) seeds{left_out}." if scored else ""
-
-    def protocol_notes(self) -> Iterator[str]:
-        yield scoring_note(self.columns)
-        if any(entry.chosen for entry in self.entries):
-            yield "Swept settings were chosen on validation data."
-        if any(entry.withheld in (UNFINISHED, NO_WINNER) for entry in self.entries):
-            yield "A sweep that is unfinished, or has no winner, shows no test score."
-        revisions = sorted({entry.settings["revision"] for entry in self.entries})
-        if len(revisions) > 1:
-            listed = ", ".join(map(names.revision_name, revisions))
-            yield f"The training rules differ between these runs: {listed}."
-        yield f"Setup: {self.comparison.setup}."
+        """The number of seeds, if all entries have the same, so that the caption can give it."""
+        counts = {len(runs) for e in self.entries if e.runs for runs in (e.runs, e.all_runs)}
+        return counts.pop() if len(counts) == 1 else None
 
     def known(self, fields: Sequence[str]) -> list[str]:
-        """Those that any entry has a value of, and "final", whose cells say why one has none."""
+        """The fields that any entry has, and "final", whose cells say why an entry has none."""
+        return [
+            field
+            for field in fields
+            if field == "final"
+            or any(field in e.costs if field in COSTS else e.values(field) for e in self.entries)
+        ]
 
-        def has(entry: Entry, field: str) -> bool:
-            if field in COSTS:
-                return measures.costs(entry)[field] is not None
-            return field == "final" or bool(entry.values(field))
+    def _table(
+        self, label: str, sentences: Sequence[str], columns: Sequence[tuple[str, list[str]]]
+    ) -> Table:
+        scenario = self.columns[0].label if len(self.columns) == 1 else ""
+        title = names.joined(self.comparison.title, scenario)
+        caption = " ".join(
+            filter(None, [f"{title}:", *sentences, f"Setup: {self.comparison.setup}."])
+        )
+        header, cells = zip(("Method", [row[0].label for row in self.rows]), *columns, strict=True)
+        return Table(header, list(zip(*cells, strict=True)), caption, label=label)
 
-        return [field for field in fields if any(has(entry, field) for entry in self.entries)]
+    def _cells(self, column: Column, cell: Callable[[Entry], str]) -> list[str]:
+        own = {entry.label: cell(entry) for entry in column.entries}
+        return [own.get(row[0].label, ABSENT) for row in self.rows]
 
-    def heading(self, column: Column, field: str, metrics: Sequence[str]) -> Heading:
-        """It leaves to the caption what all columns of scores share."""
-        scenario = column.label if len(self.columns) > 1 else ""
+    def _scores(self, column: Column, field: str, counted: bool) -> list[str]:
+        """A metric's cells. If `counted`, each gives its number of seeds, or why it has none."""
+        metric = self.comparison.metric
+        found = {e.label: values for e in column.entries if (values := e.values(field))}
+        shown = {label: float(rounded(sum(v) / len(v), metric)) for label, v in found.items()}
+        # Errors enter forgetting and the transfers negated, so those keep their direction.
+        maximise = field.endswith("transfer") or (field != "forgetting" and metric == "accuracy")
+        best = (max if maximise else min)(shown.values()) if len(shown) > 1 else None
+
+        def cell(entry: Entry) -> str:
+            if not entry.runs and counted:
+                return entry.withheld or "diverged"
+            if entry.label not in found:
+                return ABSENT
+            text = mean_text(found[entry.label], metric, self.errors)
+            if counted and not self.seeds:
+                text += f" ({names.share(len(entry.runs), len(entry.all_runs))})"
+            return Bold(text) if shown[entry.label] == best else text
+
+        return self._cells(column, cell)
+
+    def _costs(self, field: str) -> list[str]:
+        values = ([entry.costs.get(field) for entry in row if entry.runs] for row in self.rows)
+        return [_cost_range(field, own) for own in values]
+
+    def _heading(self, column: Column, field: str, metrics: Sequence[str]) -> str:
+        """A heading leaves to the caption what all columns of scores share."""
+        scenario, heading = column.label if len(self.columns) > 1 else "", METRICS[field].heading
         if len(metrics) > 1:
-            return Heading(METRICS[field].heading, scenario)
-        own = self.comparison.score_name.capitalize() if field == "final" else None
-        return Heading(scenario or own or METRICS[field].heading)
+            return f"{scenario}: {heading}" if scenario else heading
+        return scenario or (
+            self.comparison.score_name.capitalize() if field == "final" else heading
+        )
 
-    def meanings(self, metrics: Sequence[str]) -> Iterator[str]:
+    def _meanings(self, metrics: Sequence[str]) -> Iterator[str]:
         score = self.comparison.score_name
         if metrics == ["final"]:
             yield f"final test {score}, averaged over tasks."
@@ -163,117 +165,103 @@ class _Sheet:
         for field in metrics:
             yield METRICS[field].meaning.format(score.removesuffix(" (%)"))
             if field == "anytime":
-                yield f"It is measured on a sample of the {self.entries[0].curve_data} data."
                 runs = [run for e in self.entries if e.values(field) for run in e.runs]
-                if len({run.settings.get("curves.every") for run in runs} - {None}) > 1:
+                split = names.curve_split(run.record for run in runs)
+                yield f"It is measured on a sample of the {split} data."
+                configs = (run.workdir.results["config"] for run in runs)
+                if len({config["curves"]["every"] for config in configs if "curves" in config}) > 1:
                     yield "Runs differ in how often it was measured, which can shift it."
 
+    def _spread_note(self) -> str:
+        spread = ERRORS[self.errors]
+        if self.seeds:
+            return "One seed." if self.seeds == 1 else f"Mean ± {spread} over {self.seeds} seeds."
+        left_out = ", without those that diverged" if any(e.diverged for e in self.entries) else ""
+        scored = any(entry.runs for entry in self.entries)
+        return f"Mean ± {spread} over (n) seeds{left_out}." if scored else ""
+
+    def _protocol_notes(self) -> Iterator[str]:
+        yield scoring_note(self.columns)
+        if any(entry.chosen for entry in self.entries):
+            yield "Swept settings were chosen on validation data."
+        if any(entry.withheld in (UNFINISHED, NO_WINNER) for entry in self.entries):
+            yield "A sweep that is unfinished, or has no winner, shows no test score."
+        if len(revisions := sorted({entry.settings["revision"] for entry in self.entries})) > 1:
+            listed = ", ".join(map(names.revision_name, revisions))
+            yield f"The training rules differ between these runs: {listed}."
+
     def measured(self, label: str, fields: Sequence[str]) -> Table:
-        """Each of the metrics for each scenario, and then the costs."""
+        """The table of each metric among `fields` in each scenario, and of the costs."""
         metrics, costs = ([f for f in fields if f in kind] for kind in (METRICS, COSTS))
         counted = (self.known(metrics) or metrics)[:1]
         scores = [
-            (self.heading(column, field, metrics), self.scores(column, field, field in counted))
+            (self._heading(column, field, metrics), self._scores(column, field, field in counted))
             for column in self.columns
             for field in metrics
         ]
-        spent = [(Heading(COSTS[field].heading), self.cost(field)) for field in costs]
+        spent = [(COSTS[field].heading, self._costs(field)) for field in costs]
         shown = [cell for _, own in scores + spent for cell in own]
-
-        sentences = list(self.meanings(metrics))
-        if metrics:
-            sentences.append(self.spread_note())
-        if any(cell.bold for cell in shown):
+        sentences = [*self._meanings(metrics), self._spread_note() if metrics else ""]
+        if any(isinstance(cell, Bold) for cell in shown):
             sentences.append("The best of each column is bold.")
         sentences += (COSTS[field].meaning for field in costs)
-        if any("–" in cell.text[1:] for _, own in spent for cell in own):
+        if any("–" in cell[1:] for cell in shown):
             sentences.append("A range spans the scenarios.")
-        if Cell(ABSENT) in shown:
+        if ABSENT in shown:
             sentences.append("A dash is undefined or not recorded.")
-        sentences += self.protocol_notes() if metrics else [f"Setup: {self.comparison.setup}."]
+        sentences += self._protocol_notes() if metrics else []
         leading = fields.index(metrics[0]) if metrics else 0  # Costs that are named first.
-        return self.table(label, sentences, spent[:leading] + scores + spent[leading:])
+        return self._table(label, sentences, spent[:leading] + scores + spent[leading:])
 
     def differences(self) -> Iterator[Table]:
-        """If any seeds pair up."""
-        metric, bases = self.comparison.metric, map(self.arrangement.baseline_of, self.columns)
-        paired = [
-            (column, base)
-            for column, base in zip(self.columns, bases, strict=True)
-            if any(measures.differences(entry, base) for entry in column.entries)
-        ]
+        """The table of each entry less the baseline, if any seeds pair up."""
+        paired = [(column, self.arrangement.baseline_of(column)) for column in self.columns]
+        paired = [(c, base) for c, base in paired if any(e.differences(base) for e in c.entries)]
+        if not paired:
+            return
+        counts = {len(e.differences(base)) for c, base in paired for e in c.entries} - {0}
+        signed = functools.partial(rounded, metric=self.comparison.metric, sign="+")
 
-        def cell(base: Entry | None, entry: Entry) -> Cell:
-            pairs = measures.differences(entry, base)
-            mean, error = measures.estimate(pairs, "ci95")
+        def cell(baseline: Entry | None, entry: Entry) -> str:
+            mean, error = _estimate(pairs := entry.differences(baseline), "ci95")
             if mean is None:
-                return Cell("baseline" if entry is base else ABSENT)
-            text = rounded(mean, metric, "+")
-            if error is not None:
-                text += f" [{', '.join(rounded(mean + e, metric, '+') for e in (-error, error))}]"
-            return Cell(text, note="" if len(counts) == 1 else f"({len(pairs)})")
+                return "baseline" if entry is baseline else ABSENT
+            interval = "" if error is None else f" [{signed(mean - error)}, {signed(mean + error)}]"
+            return signed(mean) + interval + (f" ({len(pairs)})" if len(counts) > 1 else "")
 
-        if paired:
-            counts = {len(measures.differences(e, b)) for c, b in paired for e in c.entries} - {0}
-            over = names.count(min(counts), "pair") if len(counts) == 1 else "(n) pairs"
-            sentences = [
-                f"final test {self.comparison.score_name} less the baseline's, paired by seed.",
-                "One pair." if counts == {1} else f"Mean [95% t-interval] over {over}.",
-                *self.protocol_notes(),
-            ]
-            cells = [
-                (
-                    Heading(column.label if len(self.columns) > 1 else "Difference"),
-                    self.cells(column, functools.partial(cell, base)),
-                )
-                for column, base in paired
-            ]
-            yield self.table("differences", sentences, cells)
+        over = names.count(min(counts), "pair") if len(counts) == 1 else "(n) pairs"
+        sentences = [
+            f"final test {self.comparison.score_name} less the baseline's, paired by seed.",
+            "One pair." if counts == {1} else f"Mean [95% t-interval] over {over}.",
+            *self._protocol_notes(),
+        ]
+        columns = []
+        for column, baseline in paired:
+            heading = column.label if len(self.columns) > 1 else "Difference"
+            columns.append((heading, self._cells(column, functools.partial(cell, baseline))))
+        yield self._table("differences", sentences, columns)
 
     def chosen(self) -> Iterator[Table]:
-        """If validation data chose any settings."""
-        rows, edges = [], False
+        """The table of the settings that validation data chose, if it chose any."""
+        rows, stages = [], {}
         scenarios = {id(entry): column.label for column in self.columns for entry in column.entries}
         for entry in (entry for row in self.rows for entry in row):
             for key, value in entry.chosen.items():
                 runs = [run for run in entry.all_runs if key in run.tuned]
-                tried = list(dict.fromkeys(value for run in runs for value in run.tried(key)))
-                edge = any(key in run.edges for run in runs)
-                texts = (
-                    *(entry.label, scenarios[id(entry)], names.setting_name(key)),
-                    *(names.setting_value(value) + (" †" if edge else ""), _tried(tried)),
-                )
-                rows.append([Cell(text) for text in texts])
-                edges |= edge
+                tried = _values_tried([value for run in runs for value in run.tried(key)])
+                mark = " †" if any(key in run.edges for run in runs) else ""
+                setting = names.setting_name(key), names.setting_value(value) + mark
+                rows.append((entry.label, scenarios[id(entry)], *setting, tried))
+                first = entry.settings["validation.first_tasks"]
+                stages[first] = f"the first {first} tasks" if first else "all tasks"
         if rows:
-            first = {
-                r.settings["validation.first_tasks"]
-                for e in self.entries
-                if e.chosen
-                for r in e.all_runs
-            }
-            tasks = " or ".join(f"the first {n} tasks" if n else "all tasks" for n in first)
-            caption = (
-                f"{self.comparison.title}: the settings with the best validation "
-                f"{self.comparison.score_name.removesuffix(' (%)')} after {tasks}."
-                f"{' † marks the least or greatest value tried.' if edges else ''}"
-            )
-            header = [
-                Heading(text) for text in ("Method", "Scenario", "Setting", "Chosen", "Tried")
-            ]
-            yield Table(caption, header, rows, len(header), "settings")
-
-
-def _tried(values: Sequence[Any]) -> str:
-    """
-    >>> _tried([0.1, 0.01]), _tried(range(1000, 1009)), _tried(["sgd", "adam"])
-    ('0.01; 0.1', '9 from 1,000 to 1,008', 'sgd; adam')
-    """
-    ordered = all(type(value) in (int, float) for value in values)
-    texts = [names.setting_value(value) for value in (sorted(values) if ordered else values)]
-    if ordered and len(texts) > 6:
-        return f"{len(texts)} from {texts[0]} to {texts[-1]}"
-    return "; ".join(texts)
+            score = self.comparison.score_name.removesuffix(" (%)")
+            caption = f"the settings with the best validation {score} after "
+            caption = f"{self.comparison.title}: {caption}{' or '.join(stages.values())}."
+            if any(row[3].endswith("†") for row in rows):
+                caption += " † marks the least or greatest value tried."
+            header = "Method", "Scenario", "Setting", "Chosen", "Tried"
+            yield Table(header, rows, caption, len(header), "settings")
 
 
 def tables(
@@ -301,3 +289,45 @@ def tables(
                 yield part.measured(name, shown)
     yield from sheet.differences()
     yield from sheet.chosen()
+
+
+def csv_rows(
+    comparison: Comparison, arrangement: Arrangement, errors: str
+) -> Iterator[dict[str, Any]]:
+    """One unrounded row for each entry. Programs read fields by place too, so new ones go last."""
+    for column, entry in ((c, entry) for c in comparison.columns for entry in c.entries):
+        baseline = arrangement.baseline_of(column)
+        pairs = entry.differences(baseline)
+        mean, error = _estimate(entry.values("final"), errors)
+        difference, ci95 = _estimate(pairs, "ci95")
+        own_roles = Role.ALGORITHM, Role.HYPERPARAMETER
+        own = {k: v for k, v in entry.settings.items() if role(k) in own_roles and v is not None}
+        row = {
+            "benchmark": comparison.key,
+            "protocol": comparison.protocol,
+            "metric": comparison.metric,
+            "scenario": column.key,
+            "method": entry.key,
+            "n": len(entry.runs),
+            "diverged": entry.diverged,
+            "mean": mean,
+            "error": error,
+            "error_kind": errors,
+            **{k: entry.costs.get(k) for k in ("stored_examples", "updates", "train_seconds")},
+            "baseline": baseline.key if baseline else "",
+            "pairs": len(pairs),
+            "difference": difference,
+            "difference_ci95": ci95,
+            "settings": names.settings_text(own),
+            "label": entry.label,
+            "benchmark_label": comparison.title,
+            "scenario_label": column.label,
+            "scoring": column.scoring,
+            "revision": entry.settings["revision"],
+            "withheld": entry.withheld,
+            "chosen": names.settings_text(entry.chosen),
+            "stored_bytes": entry.costs.get("stored_bytes"),
+        }
+        for field in (*_FURTHER, "forward_transfer"):
+            row[field], row[f"{field}_error"] = _estimate(entry.values(field), errors)
+        yield row

@@ -2,73 +2,52 @@
 
 import collections
 import itertools
-import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rich.console import Group
+
 from bcl_jax.common.errors import UserError, check_choice
 from bcl_jax.common.files import csv_bytes, user_path, write_bytes
-from bcl_jax.report import latex, markup, measures
-from bcl_jax.report.arrangement import Arrangement
-from bcl_jax.report.comparisons import Comparison, compare
-from bcl_jax.report.error_bars import ERRORS, Errors
-from bcl_jax.report.figures import column_figures, styles, sweep_figures, sweeps
-from bcl_jax.report.folders import Folders, RunFolder, open_workdirs
-from bcl_jax.report.markup import Picture, Table
-from bcl_jax.report.panels import Look
-from bcl_jax.report.plotting import replace_all
-from bcl_jax.report.tables import tables
+from bcl_jax.report import markup
+from bcl_jax.report.comparisons import Arrangement, Comparison, compare
+from bcl_jax.report.figures import column_figures, sweep_figures, sweeps
+from bcl_jax.report.folders import Folders, open_workdirs
+from bcl_jax.report.markup import Table
+from bcl_jax.report.measures import COLUMNS, ERRORS, Errors
+from bcl_jax.report.plotting import Look, line_indices, replace_all
+from bcl_jax.report.tables import csv_rows, tables
 
-COLUMNS = (*measures.METRICS, *measures.COSTS)
 MAX_MAIN_FIGURES = 8
-
-_log = logging.getLogger(__name__)
 
 
 class Report(NamedTuple):
-    """The text of a report: why any scores are withheld, and its tables."""
+    """Why any scores are withheld, and a report's tables. A rich console can print it."""
 
     notes: Sequence[str]
     tables: Sequence[Table]
 
+    def __rich__(self) -> Group:
+        return Group(*self.tables, *map(markup.paragraph, self.notes))
 
-def _compared(workdirs: Sequence[RunFolder]) -> list[Comparison]:
-    return compare([run for workdir in workdirs for run in workdir.reported])
 
-
-def _prefixed(comparisons: Sequence[Comparison]) -> list[tuple[Comparison, str]]:
-    """Each, with the start of its figures' names."""
+def _with_prefixes(comparisons: Sequence[Comparison]) -> list[tuple[Comparison, str]]:
+    """Each comparison, with the start of its figures' names."""
     several = len(comparisons) > 1
-    return [(one, f"table{n}" if several else "") for n, one in enumerate(comparisons, 1)]
-
-
-def _some(characters: Iterable[str]) -> str:
-    first, *others = dict.fromkeys(characters)
-    more = f" and {len(others)} more" if others else ""
-    return f"{first!r} (U+{ord(first):04X}){more}"
-
-
-def _save_figures(pictures: Sequence[Picture], folder: Path) -> None:
-    replace_all(pictures, folder / "figures")
-    if missing := "".join(picture.missing for picture in pictures):
-        _log.warning(
-            "Warning: no installed font has %s, so the figures show boxes in their place. Install "
-            "one that has, as Noto Sans CJK has Chinese, Japanese and Korean, or use --label.",
-            _some(missing),
-        )
+    return [(one, f"table{n}-" if several else "") for n, one in enumerate(comparisons, 1)]
 
 
 def write_main_figures(workdir: Path) -> None:
     """Draws the few figures that every run leaves in `figures/`."""
-    workdirs = open_workdirs(workdir)
-    found, swept = _compared(workdirs), sweeps(workdirs)
-    look = Look("std", styles(found, swept), titled=True)
-    own = (column_figures(one, prefix, look, main=True) for one, prefix in _prefixed(found))
-    pictures = itertools.chain(sweep_figures(swept, look), itertools.chain.from_iterable(own))
-    _save_figures(list(itertools.islice(pictures, MAX_MAIN_FIGURES)), workdir)
+    (folder,) = open_workdirs(workdir)
+    found, swept = compare(folder.reported), sweeps([folder])
+    look = Look("std", line_indices([*found, *(one for _, one in swept)]), titled=True)
+    own = (column_figures(one, prefix, look, main=True) for one, prefix in _with_prefixes(found))
+    pictures = itertools.chain(sweep_figures(swept, look), *own)
+    replace_all(list(itertools.islice(pictures, MAX_MAIN_FIGURES)), workdir / "figures")
 
 
 def _labelled(found: Sequence[Comparison], grids: Sequence[Sequence[Table]]) -> list[Table]:
@@ -96,41 +75,31 @@ def make_report(
         check_choice("column", name, COLUMNS)
     workdirs = open_workdirs(runs)
     notes = [note for workdir in workdirs for note in workdir.notes()]
-    if not (found := _compared(workdirs)):
+    if not (found := compare([run for workdir in workdirs for run in workdir.reported])):
         raise UserError(" ".join(["No run in those folders has finished yet.", *notes]))
     arrangement.check(found)
     found = [arrangement.applied(one) for one in found]
 
     grids = [list(tables(one, arrangement, errors, columns)) for one in found]
     report = Report(notes, _labelled(found, grids))
-    rows = (
-        row
-        for one in found
-        for column in one.columns
-        for row in measures.csv_rows(one, column, arrangement.baseline_of(column), errors)
-    )
+    rows = [row for one in found for row in csv_rows(one, arrangement, errors)]
     write_bytes(folder / "tables.md", markup.markdown(*report).encode())
-    write_bytes(folder / "tables.tex", (tex := latex.tables_file(*report)).encode())
-    write_bytes(folder / "tables.csv", csv_bytes([measures.CSV_FIELDS, *rows]))
+    write_bytes(folder / "tables.tex", (tex := markup.latex_tables(*report)).encode())
+    write_bytes(folder / "tables.csv", csv_bytes([rows[0].keys(), *(r.values() for r in rows)]))
 
     swept = [(key, arrangement.applied(one)) for key, one in sweeps(workdirs)]
-    look = Look(errors, styles(found, swept))
+    look = Look(errors, line_indices([*found, *(one for _, one in swept)]))
     sections = [
         (one.title, own, list(column_figures(one, prefix, look)))
-        for (one, prefix), own in zip(_prefixed(found), grids, strict=True)
+        for (one, prefix), own in zip(_with_prefixes(found), grids, strict=True)
     ]
     if own_figures := list(sweep_figures(swept, look)):
         sections.append(("Sweeps", [], own_figures))
     pictures = [picture for *_, own in sections for picture in own]
-    write_bytes(folder / "report.html", markup.page(notes, sections).encode())
-    write_bytes(folder / "figures.tex", (captions := latex.figures_file(pictures)).encode())
-    _save_figures(pictures, folder)
-    if spelled := latex.spelled(tex + captions):
-        _log.warning(
-            "Warning: pdflatex lacks %s, so the LaTeX spells them by their codes. "
-            "--label gives names of your choice.",
-            _some(spelled),
-        )
+    write_bytes(folder / "report.html", markup.html_page(notes, sections).encode())
+    write_bytes(folder / "figures.tex", (captions := markup.latex_figures(pictures)).encode())
+    replace_all(pictures, folder / "figures")
+    markup.warn_of_latex_codes(tex + captions)
     return report
 
 

@@ -1,13 +1,17 @@
 """What the figures show, read from matplotlib's objects."""
 
+import html
+import re
+
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
 from matplotlib.text import Text
 
 import bcl_jax as bj
 from bcl_jax.report import plotting
-from bcl_jax.report.confusion_figure import MAX_CELLS, matrix_of
+from bcl_jax.report.score_figures import MAX_CELLS, confusion_matrix
 from bcl_jax.store.confusion import Confusion, write_confusion
 
 # Classes c and d came first, and all of their examples are taken for the last class, b.
@@ -25,10 +29,9 @@ def figures(tmp_path, monkeypatch):
     """A report's figures by name. They are drawn, but not laid out or saved."""
     drawn = {}
 
-    def render(name, caption, draw, height, **_):
-        draw(figure := Figure())
-        drawn[name] = figure
-        return plotting.Picture(name, caption, b"", b"")
+    def render(name, draw, *_):
+        drawn[name] = Figure()
+        return plotting.Picture(name, draw(drawn[name]), b"", b"")
 
     monkeypatch.setattr(plotting, "render", render)
 
@@ -56,7 +59,7 @@ def test_a_method_keeps_its_colour_whatever_stands_beside_it(folder, figures):
     assert list(together) == ["clser", "EWC", "ER (memory 200)", "ER (memory 4,400)"]
     assert (len(set(together.values())), colors(drawn["forgetting"])) == (4, together)
     er = {"ER": together["ER (memory 200)"]}
-    assert colors(drawn["method_memory_size"]) == colors(figures(small)["tasks"]) == er
+    assert colors(drawn["sweep1-method_memory_size"]) == colors(figures(small)["tasks"]) == er
 
 
 def test_a_legend_has_the_users_label_and_says_what_bands_are(folder, figures):
@@ -78,20 +81,20 @@ def test_the_confusion_figure_shows_a_bias_towards_the_latest_classes(folder, fi
 
 
 def test_seeds_with_other_class_orders_add_up_by_arrival():
-    matrix = matrix_of([BIASED, BIASED._replace(tasks=np.array([0, 0, 1, 1]))])
+    matrix = confusion_matrix([BIASED, BIASED._replace(tasks=np.array([0, 0, 1, 1]))])
     assert (matrix.labels, matrix.shares[0].tolist()) == (None, [50, 0, 0, 50])
 
 
 def test_a_thousand_classes_share_cells_that_cross_no_task():
     classes = np.arange(1000)
-    matrix = matrix_of([Confusion(classes, classes, classes + 1, classes, classes // 125)])
+    matrix = confusion_matrix([Confusion(classes, classes, classes + 1, classes, classes // 125)])
     assert set(matrix.starts) <= set(matrix.edges)
     assert len(matrix.shares) == pytest.approx(MAX_CELLS, abs=8)
     np.testing.assert_array_equal(matrix.shares, 100 * np.eye(len(matrix.shares)))
 
 
 def labelled(text, **options):
-    return plotting.render("name", "", lambda figure: figure.text(0.1, 0.5, text), **options)
+    return plotting.render("name", lambda figure: figure.text(0.1, 0.5, text).get_text(), **options)
 
 
 def test_a_title_stands_in_the_png_alone():
@@ -108,19 +111,17 @@ def test_a_reports_figure_has_no_title_but_a_caption(folder, figures, tmp_path):
 
 
 @pytest.fixture
-def only_fonts(monkeypatch):
-    def only_fonts(*fonts):
-        monkeypatch.setattr(plotting, "_installed_fonts", lambda: fonts)
-        plotting._fallbacks.cache_clear()
-
-    yield only_fonts
-    plotting._fallbacks.cache_clear()
+def font_manager(monkeypatch):
+    """matplotlib's list of fonts, with DejaVu's alone."""
+    own = [entry for entry in fontManager.ttflist if "DejaVu" in entry.name]
+    monkeypatch.setattr(fontManager, "ttflist", own)
+    return fontManager
 
 
-def test_an_installed_font_draws_chinese(only_fonts, tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("error")
+def test_an_installed_font_draws_chinese(font_manager, tmp_path):
     from fontTools.fontBuilder import FontBuilder
     from fontTools.pens.ttGlyphPen import TTGlyphPen
-    from matplotlib import font_manager
 
     font, glyphs = FontBuilder(1000), [".notdef", "zhong"]
     font.setupGlyphOrder(glyphs)
@@ -128,21 +129,33 @@ def test_an_installed_font_draws_chinese(only_fonts, tmp_path, monkeypatch):
     font.setupGlyf({name: TTGlyphPen(None).glyph() for name in glyphs})
     font.setupHorizontalMetrics(dict.fromkeys(glyphs, (1000, 0)))
     font.setupHorizontalHeader(ascent=800, descent=-200)
-    font.setupNameTable({"familyName": "Hanzi", "styleName": "Regular", "psName": "Hanzi"})
+    font.setupNameTable(
+        {"familyName": "Noto Sans CJK SC", "styleName": "Regular", "psName": "Hanzi"}
+    )
     font.setupOS2()
     font.setupPost()
     font.save(path := str(tmp_path / "hanzi.ttf"))
-    own = [entry for entry in font_manager.fontManager.ttflist if "DejaVu" in entry.name]
-    monkeypatch.setattr(font_manager.fontManager, "ttflist", own)
-    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [path])
-    plotting._fallbacks.cache_clear()
-    picture = labelled("ER 中")
-    assert (picture.missing, b"Hanzi" in picture.pdf) == ("", True)
+    font_manager.addfont(path)
+    assert b"Hanzi" in labelled("ER 中").pdf
 
 
-def test_a_warning_names_a_font_for_chinese(folder, only_fonts, tmp_path, caplog):
-    only_fonts()
+@pytest.mark.usefixtures("font_manager")
+def test_warnings_name_a_character_that_the_fonts_and_latex_lack(folder, tmp_path, caplog):
     workdir = folder("smnist_icl:er", {0: 0.7}, forgetting=None)
-    bj.write_report(workdir, tmp_path / "out", labels={"er": "回放"})
-    assert "no installed font has '回' (U+56DE) and 1 more" in caplog.text
-    assert ("Noto Sans CJK" in caplog.text, "pdflatex lacks '回'" in caplog.text) == (True, True)
+    with pytest.warns(UserWarning, match="56DE.*missing from font"):
+        bj.write_report(workdir, tmp_path / "out", labels={"er": "回"})
+    assert ("pdflatex lacks '回'" in caplog.text, "not found" in caplog.text) == (True, False)
+
+
+@pytest.mark.parametrize(("split", "validation"), [("test", None), ("validation", 0.7)])
+def test_captions_name_the_split_of_the_curves(folder, figures, split, validation, tmp_path):
+    """A data set may bring its own validation split, so `validation.fraction` stays 0."""
+    workdir = folder("smnist_icl:er", {0: 0.7}, validation=validation, anytime=0.6)
+    lines = ["seed,task,step,total_step,metric,tested_task,value"]
+    for place in "1,1,1", "1,2,2", "2,1,3", "2,2,4":
+        cells = "loss,", f"{split}_accuracy,1", f"{split}_accuracy,2"
+        lines += [f"0,{place},{own},0.5" for own in cells]
+    (workdir / "curves.csv").write_text("\n".join(lines) + "\n")
+    assert {"switches", "training"} <= figures().keys()
+    page = html.unescape((tmp_path / "out/report.html").read_text("utf-8"))
+    assert re.findall(r"sample of (?:the|each task's) (\w+) data", page) == [split] * 3

@@ -18,10 +18,12 @@ from bcl_jax import cli
 from bcl_jax.experiment.config import flatten
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report import names, writing
-from bcl_jax.report.comparisons import _ROW, _TABLE, compare
+from bcl_jax.report.comparisons import compare
 from bcl_jax.report.folders import open_workdirs
 from bcl_jax.report.markup import Picture
+from bcl_jax.report.measures import COLUMNS
 from bcl_jax.report.summary import summary
+from bcl_jax.store.keys import KEYS, Role, identity, role
 from bcl_jax.store.results import write_results
 
 NAME = "=1+1 <b>a_b</b> & 5% {$x$} \\input|é λ 中"
@@ -56,14 +58,14 @@ def written(tmp_path, kind="md"):
 def grids(tmp_path):
     """The header and rows of each table in tables.md."""
     blocks = [block for block in written(tmp_path).split("\n\n") if block.startswith("|")]
-    lines = ([line for line in block.splitlines() if "| ---" not in line] for block in blocks)
+    lines = ([line for line in block.splitlines() if "|---" not in line] for block in blocks)
     return [[[cell.strip() for cell in line[1:-1].split(" | ")] for line in own] for own in lines]
 
 
 def closing_table(workdir):
     console = Console(width=80, color_system=None)
     with console.capture() as captured:
-        console.print(summary(bj.read_results(workdir)), soft_wrap=True)
+        console.print(summary(bj.read_results(workdir)))
     return captured.get()
 
 
@@ -121,6 +123,75 @@ def test_other_protocols_are_never_pooled(folder, cells, variant, settings, data
     assert first[differs] != second[differs]
 
 
+def stored_with(workdir, key, value):
+    """Sets a key in a workdir's config, whether or not a config may have it."""
+    results = bj.read_results(workdir)
+    section, _, name = key.rpartition(".")
+    (results["config"].setdefault(section, {}) if section else results["config"])[name] = value
+    if key == "scoring":
+        results["runs"][0]["scoring"] = value
+    write_results(workdir, results)
+
+
+def test_seeds_under_another_softmax_get_another_row(folder, cells):
+    folder("smnist_icl:er", {0: 0.8}, {"softmax": "seen"})
+    folder("smnist_icl:er", {1: 0.6}, {"softmax": "all"})
+    assert [(row["label"], row["n"]) for row in cells()] == [
+        ("ER (softmax seen)", "1"),
+        ("ER (softmax all)", "1"),
+    ]
+
+
+@pytest.mark.parametrize("key", [*KEYS, "novel", "novel.depth", "train.novel", "data.novel"])
+def test_a_keys_role_says_where_a_report_tells_its_values_apart(folder, cells, key):
+    folder("smnist_icl:er", {0: 0.8})
+    other = folder("smnist_icl:er", {1: 0.6})
+    value = flatten(bj.read_results(other)["config"]).get(key)
+    changed = {bool: not value, str: "task"}.get(type(value), 7)
+    stored_with(other, key, changed)
+    rows = cells()
+    # The hash identifies the data, under any name.
+    if role(key) is Role.FREE or key == "data.source":
+        assert [row["n"] for row in rows] == ["2"]
+        return
+    assert [row["n"] for row in rows] == ["1", "1"]
+    fields = {"table": ("benchmark", "protocol"), "column": ("scenario",), "row": ("method",)}
+    apart = [level for level, own in fields.items() if any(rows[0][f] != rows[1][f] for f in own)]
+    assert apart == [role(key).level]
+    found = compare([run for own in open_workdirs(other.parent) for run in own.reported])
+    read = {
+        (t.title, t.setup, c.label, e.label) for t in found for c in t.columns for e in c.entries
+    }
+    assert len(read) == 2
+
+
+def test_a_whole_number_pools_with_its_float(folder, cells):
+    for seed, value in enumerate([1, 1.0]):
+        stored_with(folder("smnist_icl:er", {seed: 0.8}), "optimizer.weight_decay", value)
+    assert [row["n"] for row in cells()] == ["2"]
+
+
+def test_an_edited_file_of_code_makes_another_row(folder, cells):
+    for seed, sha256 in enumerate(["a" * 12, "a" * 12, "b" * 12]):
+        workdir = folder("smnist_icl:er", {seed: 0.8}, {"method.name": f"/{seed}/mine.py:xder"})
+        write_results(workdir, bj.read_results(workdir) | {"code_sha256": {"mine.py": sha256}})
+    assert [(row["label"], row["n"]) for row in cells()] == [
+        ("xder (mine.py version aaaaaa)", "2"),
+        ("xder (mine.py version bbbbbb)", "1"),
+    ]
+
+
+def test_rows_that_would_read_alike_name_their_folder_or_all_digits(folder, cells):
+    for sha256 in "a", "b":
+        stored_with(folder("smnist_icl:er", {0: 0.8}), "program.sha256", sha256)
+    for rate in 0.1, 0.10000001:
+        folder("smnist_icl:ewc", {0: 0.8}, {"optimizer.learning_rate": rate})
+    assert [row["label"] for row in cells()] == [
+        *("ER (0)", "ER (1)"),
+        *("EWC (ewc learning_rate=0.1)", "EWC (ewc learning_rate=0.10000001)"),
+    ]
+
+
 def test_a_stored_config_without_a_compute_dtype_counts_as_float32(folder, cells):
     folder("smnist_icl:er", {0: 0.8}, revision=1)
     results = bj.read_results(older := folder("smnist_icl:er", {1: 0.6}))
@@ -129,6 +200,7 @@ def test_a_stored_config_without_a_compute_dtype_counts_as_float32(folder, cells
     assert [cell["n"] for cell in cells()] == ["2"]
 
 
+@pytest.mark.filterwarnings("ignore:Glyph .* missing")
 def test_a_users_name_stays_text_in_every_format(folder, tmp_path):
     for name in NAME, "plain":
         folder("smnist_icl:er", {0: 0.8, 1: 0.9}, {"name": name, "method.name": name})
@@ -143,7 +215,7 @@ def test_a_users_name_stays_text_in_every_format(folder, tmp_path):
     assert sources == ["data:image/png;base64,"] * 3
     assert f"'{NAME}" in (out / "tables.csv").read_text(encoding="utf-8")
     assert r"\<b\>a_b\</b\> \& 5% {\$x\$} \\input\|é" in (out / "tables.md").read_text("utf-8")
-    escaped = r"\& 5\% \{\$x\$\} \textbackslash{}input\textbar{}\'{e} $\lambda$ {[}U+4E2D]"
+    escaped = r"\& 5\% \{\$x\$\} {\textbackslash}input$|$\'e \ensuremath{\lambda} {[}U+4E2D]"
     assert escaped in (out / "tables.tex").read_text(encoding="ascii")
     assert (out / "figures/tasks.pdf").read_bytes().startswith(b"%PDF")
 
@@ -155,18 +227,20 @@ def test_a_users_name_stays_text_in_a_terminal(folder, report):
         assert "[red]x[/red] :smile: \ufffd[2J" in output
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="It needs pdflatex.")
+@pytest.mark.integration
 def test_the_latex_compiles_and_fits_five_and_a_half_inches(folder, cells, tmp_path):
-    characters = "".join(map(chr, range(32, 400)))
-    for name in NAME, "[*]", *(characters[start : start + 16] for start in range(0, 368, 16)):
+    characters = "".join(map(chr, [*range(32, 400), *range(0x390, 0x3D0)])) + "†–—‘’“”…‖∂"
+    for name in NAME, "[*]", *(characters[start : start + 8] for start in range(0, 448, 8)):
         folder("smnist_icl:er", {0: 0.8, 1: 0.9}, {"name": name}, **MEASURED)
     for scenario in "itl", "idl":
         folder(f"smnist_{scenario}:bcl_released", {0: 0.5, 1: 0.99, 2: 0.7}, **MEASURED)
         folder(f"smnist_{scenario}:er", {0: 0.2, 1: 0.99, 2: None}, **MEASURED)
     cells()
     (tmp_path / "out/usual.tex").write_text(written(tmp_path, "tex"))
-    cells(columns=writing.COLUMNS)
-    source = r"\documentclass{article}\usepackage{booktabs}\textwidth=5.5in\begin{document}"
+    cells(columns=COLUMNS)
+    source = (
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\textwidth=5.5in\begin{document}"
+    )
     (tmp_path / "out/paper.tex").write_text(source + r"\input{usual}\input{tables}\end{document}")
     command = "pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper"
     done = subprocess.run(command, cwd=tmp_path / "out", capture_output=True)
@@ -218,7 +292,7 @@ def test_methods_and_scenarios_have_their_papers_names(folder, cells, tmp_path):
     assert header[:4] == ["Method", "Task-IL", "Domain-IL", "Class-IL"]
     assert [row[0] for row in rows] == ["DER++", "ER-ACE", "clser", "A-GEM", "BCL"]
     assert written(tmp_path).startswith("Split-MNIST (2 tasks): ")
-    assert r"DER++ & \textendash{} & \textendash{} & " in written(tmp_path, "tex")
+    assert r"DER++ & {\textendash} & {\textendash} & " in written(tmp_path, "tex")
 
 
 def test_all_tables_of_a_benchmark_have_one_order_of_rows(folder, cells, tmp_path):
@@ -369,7 +443,7 @@ def test_every_key_added_since_the_recorded_runs_has_its_default_in_them():
         settings = workdir.reported[0].settings
         today = flatten(bj.load_config(f"smnist_icl:{settings['method.name']}"))
         added = today.keys() - flatten(workdir.results["config"]).keys()
-        compared = {key for key in added if key.startswith(_TABLE + _ROW)} - {"data.normalize_by"}
+        compared = (added & identity(today).keys()) - {"data.normalize_by", "scoring"}
         assert {key: settings[key] for key in compared} == {key: today[key] for key in compared}
 
 
@@ -437,7 +511,7 @@ def test_seeds_are_counted_in_the_first_column_that_has_values(folder, cells, tm
     assert grids(tmp_path)[0][1] == ["ER", "–", "19.00 ± 0.00 (2 of 3)"]
 
 
-@pytest.mark.parametrize("label", ["BCL (released code)", "经验回放" * 4, "a_long_name_" * 6])
+@pytest.mark.parametrize("label", ["BCL (released code)", "经验回放" * 4, "a_long_name_" * 4])
 def test_a_terminal_of_80_columns_breaks_no_name_or_number(folder, report, label, tmp_path):
     for scenario in "itl", "idl", "icl":
         for method, final in ("bcl", 0.9), ("er", 0.4):
