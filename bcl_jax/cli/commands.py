@@ -38,12 +38,11 @@ from bcl_jax.experiment.run import (
 from bcl_jax.experiment.sweep import sweep_values
 from bcl_jax.experiment.values import split_list
 from bcl_jax.methods.table import METHODS
-from bcl_jax.report.arrangement import Arrangement
 from bcl_jax.report.balance import balance_text, write_balance
-from bcl_jax.report.error_bars import ERRORS
+from bcl_jax.report.comparisons import Arrangement
+from bcl_jax.report.measures import COLUMNS, ERRORS
 from bcl_jax.report.summary import summary, title
-from bcl_jax.report.terminal import paragraph, table_text
-from bcl_jax.report.writing import COLUMNS, make_report
+from bcl_jax.report.writing import make_report
 from bcl_jax.store.results import FILENAME
 from bcl_jax.training.builtin_callbacks import ProgressBar
 
@@ -61,7 +60,7 @@ def _console(args: argparse.Namespace) -> Console:
 
 def _train(experiment: Experiment, workdir: Path, console: Console) -> int:
     results = fill_workdir(experiment, workdir, [ProgressBar(title(experiment.config.to_dict()))])
-    console.print(summary(results), soft_wrap=True)
+    console.print(summary(results))
     console.print(f"Results: {workdir / FILENAME}", soft_wrap=True)
     return 0 if any(run["status"] == "ok" for run in results["runs"]) else FAILED
 
@@ -102,8 +101,7 @@ def _reproduce(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> int:
     arrangement = Arrangement(dict(args.label), args.order, args.baseline)
     report = make_report(args.runs, args.out, args.errors, arrangement, args.columns)
-    for text in (*map(table_text, report.tables), *map(paragraph, report.notes)):
-        Console().print(text, end="\n\n", soft_wrap=True)
+    Console().print(report)
     print(f"Report: {args.out / 'report.html'}")
     return 0
 

@@ -22,9 +22,9 @@ from bcl_jax.data.sources import load_dataset
 from bcl_jax.experiment.config import load_config
 from bcl_jax.experiment.run import final_results, run_experiment
 from bcl_jax.methods.table import METHODS
-from bcl_jax.report.markup import markdown_grid
+from bcl_jax.report.markup import Table, markdown_table
+from bcl_jax.report.measures import mean_text, rounded
 from bcl_jax.report.names import MNIST_SHA256, count, qualified, revision_name
-from bcl_jax.report.rounding import mean_text, rounded
 from bcl_jax.store.results import RunRecord, grouped
 from bcl_jax.training.callbacks import Callback
 
@@ -292,7 +292,7 @@ def _row(comparison: Comparison) -> tuple[str, ...]:
 
 def reproduction_table(comparisons: Sequence[Comparison]) -> str:
     """One row per comparison, then the sources and a count of the verdicts."""
-    grid = markdown_grid([COLUMNS, *map(_row, comparisons)])
+    grid = markdown_table(Table(COLUMNS, list(map(_row, comparisons))))
     verdicts = [comparison.verdict for comparison in comparisons if comparison.published]
     waiting = verdicts.count("not run")
     summary = (

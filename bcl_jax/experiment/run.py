@@ -30,7 +30,7 @@ from bcl_jax.store.results import (
     from_python,
     read_results,
 )
-from bcl_jax.store.selection import contest, winners
+from bcl_jax.store.selection import compared_settings, winners
 from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.store.workdir import Group, Workdir, open_workdir
 from bcl_jax.training.builtin_callbacks import Checkpoints, Curves, TensorBoard
@@ -191,10 +191,10 @@ def fill_workdir(experiment: Experiment, path: Path, callbacks: Sequence[Callbac
     usual = [own for own in usual if not any(isinstance(c, type(own)) for c in callbacks)]
     callbacks = [*callbacks, *usual, *([_LoadPlotting()] if draws else [])]
     defaults = {own.method.name: _defaults(own) for own in (config, *by_method.values())}
-    asked = [contest(group.overrides) for _, group in groups]
+    asked = [compared_settings(group.overrides) for _, group in groups]
 
     def own_winners() -> list[Choice]:
-        return [c for c in winners(workdir.results) if contest(c["overrides"]) in asked]
+        return [c for c in winners(workdir.results) if compared_settings(c["overrides"]) in asked]
 
     with (
         open_workdir(path, _empty_results(experiment), defaults) as workdir,

@@ -12,7 +12,8 @@ from bcl_jax.report.comparisons import Comparison, Entry, compare
 from bcl_jax.report.folders import Run, RunFolder
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.plotting import Look, Panel
-from bcl_jax.store.results import candidates, grouped
+from bcl_jax.store.results import grouped
+from bcl_jax.store.selection import candidates
 
 MAX_LINES = 12
 """The most entries in one figure."""

@@ -11,11 +11,19 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import children, user_path
-from bcl_jax.store import curves
-from bcl_jax.store import results as stored
-from bcl_jax.store.confusion import Confusion, read_confusion
+from bcl_jax.store import curves, selection
+from bcl_jax.store.arrays import Confusion, read_confusion, read_images
 from bcl_jax.store.keys import role
-from bcl_jax.store.results import FILENAME, Choice, Results, RunRecord, candidates, contest
+from bcl_jax.store.results import (
+    FILENAME,
+    Choice,
+    Results,
+    RunRecord,
+    from_python,
+    read_results,
+    run_identity,
+)
+from bcl_jax.store.selection import candidates, compared_settings
 
 Folders = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 UNFINISHED, NO_WINNER, UNTESTED = "unfinished", "no winner", "no test data"
@@ -38,15 +46,15 @@ class RunFolder:
 
     @functools.cached_property
     def validated(self) -> bool:
-        return stored.is_validated(self.results)
+        return selection.is_validated(self.results)
 
     @functools.cached_property
     def unfinished(self) -> bool:
-        return stored.is_unfinished(self.results)
+        return selection.is_unfinished(self.results)
 
     @functools.cached_property
     def winners(self) -> list[Choice]:
-        return [] if self.unfinished else stored.winners(self.results)
+        return [] if self.unfinished else selection.winners(self.results)
 
     @functools.cached_property
     def reported(self) -> list["Run"]:
@@ -57,8 +65,12 @@ class RunFolder:
         if not self.validated:
             return list(map(self._run, self.results["runs"]))
         points, runs = [choice["overrides"] for choice in self.winners], []
-        for first, *_ in stored.by_contest(candidates(self.results)):
-            own = [point for point in points if contest(point) == contest(first["overrides"])]
+        for first, *_ in selection.by_compared_settings(candidates(self.results)):
+            own = [
+                point
+                for point in points
+                if compared_settings(point) == compared_settings(first["overrides"])
+            ]
             reason = UNFINISHED if own or self.unfinished else NO_WINNER
             won = [self._run(r) for r in self.results["runs"] if r["overrides"] in own]
             runs += won or [Run(self, first, withheld=reason)]
@@ -73,7 +85,7 @@ class RunFolder:
         reasons = {run.withheld for run in self.reported}
         if self.unfinished or UNFINISHED in reasons:
             remedy = "Run its command again"
-            if stored.from_python(self.results["config"]):
+            if from_python(self.results["config"]):
                 remedy = "Make the same call again"
             elif self.unfinished:
                 remedy = "Use bcl-jax resume"
@@ -99,14 +111,14 @@ class Run:
     @functools.cached_property
     def settings(self) -> Mapping[str, Any]:
         """The run's identity, but for the settings that no validation has chosen yet."""
-        identity = stored.run_identity(self.workdir.results, self.record)
+        identity = run_identity(self.workdir.results, self.record)
         undecided = [key for key in self.tuned if self.withheld and role(key).level == "row"]
         return {key: identity[key] for key in sorted(identity) if key not in undecided}
 
     @property
     def tuned(self) -> dict[str, Any]:
         """The run's values of the settings that validation data chooses."""
-        return stored.tuned(self.record["overrides"]) if self.workdir.validated else {}
+        return selection.tuned_settings(self.record["overrides"]) if self.workdir.validated else {}
 
     @property
     def edges(self) -> list[str]:
@@ -116,8 +128,8 @@ class Run:
 
     def tried(self, key: str) -> list[Any]:
         """The values of a tuned setting with which the run's method was tried."""
-        own, records = contest(self.record["overrides"]), candidates(self.workdir.results)
-        return [r["overrides"][key] for r in records if contest(r["overrides"]) == own]
+        own, records = compared_settings(self.record["overrides"]), candidates(self.workdir.results)
+        return [r["overrides"][key] for r in records if compared_settings(r["overrides"]) == own]
 
     @property
     def metrics(self) -> list[str]:
@@ -140,7 +152,7 @@ class Run:
     @functools.cached_property
     def images(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Some inputs before and after player 1's move."""
-        return curves.read_images(self.workdir.path, self.record["overrides"])
+        return read_images(self.workdir.path, self.record["overrides"])
 
     @property
     def train_seconds(self) -> float:
@@ -169,4 +181,4 @@ def open_workdirs(folders: Folders) -> list[RunFolder]:
     """Each workdir that is named, or that lies directly in a folder that is named."""
     named = [folders] if isinstance(folders, str) or not isinstance(folders, Iterable) else folders
     paths = {p.resolve(): p for name in named for p in _workdirs_in(user_path(name, "a workdir"))}
-    return [RunFolder(path, stored.read_results(path)) for path in paths.values()]
+    return [RunFolder(path, read_results(path)) for path in paths.values()]

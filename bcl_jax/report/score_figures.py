@@ -12,7 +12,7 @@ from bcl_jax.report import names
 from bcl_jax.report.markup import one_line
 from bcl_jax.report.measures import mean_and_error
 from bcl_jax.report.plotting import Axes, Figure, Panel, count_tasks, wrapped
-from bcl_jax.store.confusion import Confusion
+from bcl_jax.store.arrays import Confusion
 from bcl_jax.store.results import grouped
 
 MAX_CELLS = 100

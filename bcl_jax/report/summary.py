@@ -9,14 +9,8 @@ from bcl_jax.report import names
 from bcl_jax.report.comparisons import differing
 from bcl_jax.report.markup import Bold, Table, paragraph
 from bcl_jax.report.measures import ABSENT, METRICS, mean_text
-from bcl_jax.store.results import (
-    Results,
-    RunRecord,
-    by_overrides,
-    candidates,
-    is_validated,
-    run_identity,
-)
+from bcl_jax.store.results import Results, RunRecord, run_identity
+from bcl_jax.store.selection import by_overrides, candidates, is_validated
 
 END_TASKS = 10
 """How many tasks of a long stream are shown from each end."""

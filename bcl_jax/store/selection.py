@@ -24,19 +24,19 @@ def by_overrides(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:
     return grouped(runs, lambda run: _key(run["overrides"]))
 
 
-def contest(overrides: Mapping[str, Any]) -> dict[str, Any]:
+def compared_settings(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A point's method and benchmark. The points that share them compete for one winner."""
     return {key: value for key, value in overrides.items() if role(key).sweep == "compared"}
 
 
-def tuned(overrides: Mapping[str, Any]) -> dict[str, Any]:
+def tuned_settings(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A point's settings that validation data chooses."""
     return {key: value for key, value in overrides.items() if role(key).sweep != "compared"}
 
 
-def by_contest(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:
+def by_compared_settings(runs: Iterable[RunRecord]) -> list[list[RunRecord]]:
     """The runs of each method and benchmark."""
-    return grouped(runs, lambda run: _key(contest(run["overrides"])))
+    return grouped(runs, lambda run: _key(compared_settings(run["overrides"])))
 
 
 def select(runs: Sequence[RunRecord], sweep: Mapping[str, Sequence[Any]]) -> list[Choice]:
@@ -47,7 +47,7 @@ def select(runs: Sequence[RunRecord], sweep: Mapping[str, Sequence[Any]]) -> lis
     A point at which any seed diverged cannot win.
     """
     choices = []
-    for rivals in by_contest(runs):
+    for rivals in by_compared_settings(runs):
         best: dict[int, float] = {}
         for point in sorted(by_overrides(rivals), key=len, reverse=True):
             scores = {r["seed"]: r["validation"] for r in point if r["validation"] is not None}
@@ -56,7 +56,7 @@ def select(runs: Sequence[RunRecord], sweep: Mapping[str, Sequence[Any]]) -> lis
         if best:
             edges = [
                 key
-                for key, value in tuned(overrides).items()
+                for key, value in tuned_settings(overrides).items()
                 if len(sweep[key]) > 1 and _on_edge(value, [r["overrides"][key] for r in rivals])
             ]
             validation = statistics.fmean(best.values())
@@ -116,6 +116,8 @@ def is_unfinished(results: Results) -> bool:
         return not held.issuperset(itertools.product(map(_key, points), seeds))
 
     points = list(_points(results, request["sweep"]))
-    asked = [contest(point) for point in points]
-    chosen = [c["overrides"] for c in winners(results) if contest(c["overrides"]) in asked]
+    asked = [compared_settings(point) for point in points]
+    chosen = [
+        c["overrides"] for c in winners(results) if compared_settings(c["overrides"]) in asked
+    ]
     return lacks(candidates(results), points) or lacks(results["runs"], chosen)

@@ -15,7 +15,7 @@ import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.cli import startup
 from bcl_jax.methods.table import METHODS
-from bcl_jax.report.rounding import mean_text
+from bcl_jax.report.measures import mean_text
 
 ROOT = Path(__file__).parents[2]
 

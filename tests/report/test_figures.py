@@ -12,7 +12,7 @@ from matplotlib.text import Text
 import bcl_jax as bj
 from bcl_jax.report import plotting
 from bcl_jax.report.score_figures import MAX_CELLS, confusion_matrix
-from bcl_jax.store.confusion import Confusion, write_confusion
+from bcl_jax.store.arrays import Confusion, write_confusion
 
 # Classes c and d came first, and all of their examples are taken for the last class, b.
 BIASED = Confusion(

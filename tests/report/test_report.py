@@ -15,7 +15,7 @@ from rich.console import Console
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.experiment.config import flatten
+from bcl_jax.experiment.config import config_values
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report import names, writing
 from bcl_jax.report.comparisons import compare
@@ -146,7 +146,7 @@ def test_seeds_under_another_softmax_get_another_row(folder, cells):
 def test_a_keys_role_says_where_a_report_tells_its_values_apart(folder, cells, key):
     folder("smnist_icl:er", {0: 0.8})
     other = folder("smnist_icl:er", {1: 0.6})
-    value = flatten(bj.read_results(other)["config"]).get(key)
+    value = config_values(bj.read_results(other)["config"]).get(key)
     changed = {bool: not value, str: "task"}.get(type(value), 7)
     stored_with(other, key, changed)
     rows = cells()
@@ -441,8 +441,8 @@ def test_every_key_added_since_the_recorded_runs_has_its_default_in_them():
     recorded = (RELEASED.parents[2] / "benchmarks/reproduction").glob("smnist_icl-*")
     for workdir in open_workdirs(recorded):
         settings = workdir.reported[0].settings
-        today = flatten(bj.load_config(f"smnist_icl:{settings['method.name']}"))
-        added = today.keys() - flatten(workdir.results["config"]).keys()
+        today = config_values(bj.load_config(f"smnist_icl:{settings['method.name']}"))
+        added = today.keys() - config_values(workdir.results["config"]).keys()
         compared = (added & identity(today).keys()) - {"data.normalize_by", "scoring"}
         assert {key: settings[key] for key in compared} == {key: today[key] for key in compared}
 

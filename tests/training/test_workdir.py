@@ -170,7 +170,8 @@ def test_train_adds_seeds_and_values_in_order_and_is_reported(tmp_path):
     first, second = run([1], [0.3, 1e-5]), run([0, 1], [1e-5, 0.3])
     np.testing.assert_array_equal(second.scores[[3, 1]], first.scores)
     assert second.settings[3] == {"rate": 0.3}
-    assert "| plain  | Class-IL | rate    | 0.3 " in bj.write_report(workdir, tmp_path / "report")
+    tables = bj.write_report(workdir, tmp_path / "report")
+    assert "| plain | Class-IL | rate | 0.3 " in " ".join(tables.split())
     assert (tmp_path / "report/figures/training.png").exists()
     copy = pickle.loads(pickle.dumps(second))
     np.testing.assert_array_equal(copy.scores, second.scores)
