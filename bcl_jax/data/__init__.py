@@ -1,1 +1,1 @@
-"""Sources give a `Dataset`; streams cut it into tasks."""
+"""Arrays in their stored type: data sets, and the streams that cut them into tasks."""

@@ -1,47 +1,20 @@
-"""A labelled data set on the host, in its stored type."""
+"""A labelled data set on the host: its splits, its columns' names, and its held-out examples."""
 
 import copy
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.data.columns import (
-    Columns,
-    Names,
-    column_names,
-    first_names,
-    in_order,
-    is_numbered,
-    listing,
-    source_of,
-)
-from bcl_jax.data.encoders import (
-    Encoder,
-    as_encoder,
-    encode_cached,
-    encoder_of,
-    gives_tokens,
-    is_encoded,
-    marked,
-)
-from bcl_jax.data.image_files import are_pictures, decode_all, decode_like
-from bcl_jax.data.inputs import align_inputs, alike, pad_images
-from bcl_jax.data.labels import Head, Label, clean_labels, clean_targets, places, sorted_labels
-from bcl_jax.data.mapped import pieces, take_rows
-from bcl_jax.data.one_hot import align_labels, one_hot_columns
-from bcl_jax.data.readers import named_split
-from bcl_jax.data.tables import as_pairs, is_table, table_inputs
-from bcl_jax.data.tokens import clean_tokens
+from bcl_jax.data.arrays import pad_images, row_chunks, take_rows
+from bcl_jax.data.labels import Head, label_indices
 
-KERAS_NAMES = ("x_train", "y_train", "x_test", "y_test")
 SPLIT_NAMES = "training", "test", "validation"
 TEST_FRACTION = 0.2
-Pair = tuple[ArrayLike, ArrayLike]
+Names = tuple[str, ...]
 
 _log = logging.getLogger(__name__)
 
@@ -58,102 +31,53 @@ class Split(NamedTuple):
     y: np.ndarray
 
 
-class Dataset:
-    """Training, test and perhaps validation examples. docs/data.md lists the forms they may take.
+class ReadSettings(NamedTuple):
+    """A table's columns of labels and inputs, and the size and colours of decoded images."""
 
-    Args:
-        train: the training inputs and their labels: a pair `(x, y)`, a data frame, or a data set of
-            Hugging Face or PyTorch.
-        test: the test examples, if there are any.
-        validation: the validation examples, if there are any.
-        labels: the classes in order. By default those of `train`, sorted. The classes of one-hot
-            labels are their columns' numbers, unless this lists a frame's column names.
-        regression: whether the labels are real values to predict.
-        label: a table's column of labels, by default "label".
-        inputs: its columns of inputs. By default its one column of texts or images, or else all.
-        encoder: an `Encoder`, or its source, that turns texts or images into features.
-        image_size: the side that images are scaled and cropped to, if they are given as files.
-        tokens: whether the inputs are token ids, which reach the model as they are. Those that an
-            attention mask hides, and the padding of shorter rows, are −1.
-        test_fraction: the share of each class to hold out if there is no `test`, as in
-            `with_test`. By default all of `train` is learned.
+    label: str | None = None
+    inputs: Names = ()
+    image_size: int | None = None
+    grey: bool = False
+
+
+class Columns(NamedTuple):
+    """What the columns of a task's data were called, and what encoded its inputs.
 
     Attributes:
-        train (Split): the training examples, in their stored dtype.
-        validation (Split | None): the validation examples.
-        head (Head): the classes, or the number of values to predict.
-        columns (Columns): the column names of data frames: `.inputs`, and `.labels` for one-hot
-            labels or several regression targets. Later frames are aligned to them.
+        inputs: the features in their stored order, or () if they came without names.
+        labels: the columns of several regression targets, or of one-hot rows whose column c is
+            class c. It is () for other labels.
+        encoder: the `Encoder` that turned texts or images into the stored inputs, if any.
+        source: how the task's table and images were read.
+    """
 
-    Examples:
-        >>> import bcl_jax
-        >>> bcl_jax.Dataset(([0.5, 1.5], ["dog", "cat"]), ([1.0], ["cat"])).head
-        Head(size=2, regression=False, labels=('cat', 'dog'))
+    inputs: Names = ()
+    labels: Names = ()
+    encoder: Any = None
+    source: ReadSettings = ReadSettings()
+
+
+class ArrayDataset:
+    """Splits of checked arrays. Its subclass `Dataset` makes them from the forms that users have.
+
+    `raw_digest` is a hash of what an encoder was given, if there was one.
     """
 
     def __init__(
-        self,
-        train: Any,
-        test: Any = None,
-        validation: Any = None,
-        *,
-        labels: Sequence[Label] | None = None,
-        regression: bool = False,
-        label: str | None = None,
-        inputs: str | Sequence[str] | None = None,
-        encoder: Encoder | str | None = None,
-        image_size: int | None = None,
-        tokens: bool = False,
-        test_fraction: float | None = None,
+        self, splits: Mapping[str, Split], head: Head, columns: Columns, raw_digest: str = ""
     ) -> None:
-        if tokens and encoder is not None:
-            raise UserError("An encoder takes texts, and tokens=True takes ids. Give only one.")
-        splits = zip(SPLIT_NAMES, (train, test, validation), strict=True)
-        given = {name: split for name, split in splits if split is not None or name == "training"}
-        kinds = {"encoded": encoder is not None, "tokens": tokens, "regression": regression}
-        pairs, source = as_pairs(given, label, inputs, **kinds)
-        if any(not isinstance(pair, Sequence) or len(pair) != 2 for pair in pairs.values()):
-            raise UserError("Give pairs, as in Dataset((x_train, y_train), (x_test, y_test)).")
-        # The labels come first, since encoding may take an hour.
-        ys = {f"{name} labels": y for name, (_, y) in pairs.items()}
-        self.head, names, targets = _targets(ys) if regression else _classes(ys, labels)
-        for name, y in zip(pairs, targets, strict=True):
-            self._check_known(name, y, "the training data" if labels is None else "`labels`")
-        held = (
-            self._held_out(targets[0], test_fraction, "test")
-            if test is None and test_fraction
-            else None
-        )
-        xs = {f"{name} inputs": x for name, (x, _) in pairs.items()}
-        encoder = as_encoder(encoder, image_size)
-        features = () if encoder or tokens else first_names(map(column_names, xs.values()))
-        if not encoder and all(map(are_pictures, xs.values())):
-            stored, self._origin = _decoded(list(xs.values()), image_size), ""
-            source = source._replace(image_size=image_size, grey=stored[0].ndim == 3)
-        elif not encoder and image_size is not None:
-            raise UserError("data.image_size is for the files of images, but the inputs are none.")
-        else:
-            stored, self._origin = _stored(xs, Columns(features, names, encoder), tokens)
-        self.columns = Columns(features, names, encoder, source)
-        self.splits = dict(zip(pairs, map(Split, stored, targets), strict=True))
-        for name, (x, y) in self.splits.items():
-            if len(x) != len(y) or y.shape[1:] != targets[0].shape[1:]:
-                raise UserError(
-                    f"The {name} data needs one label for each example, shaped like the training "
-                    f"labels, but its inputs have shape {x.shape} and its labels {y.shape}."
-                )
-        self._set(self.splits if held is None else self._moving(held, "test"))
+        self.splits, self.head, self.columns = dict(splits), head, columns
+        self._raw_digest = raw_digest
 
-    def _check_known(self, name: str, y: np.ndarray, source: str) -> None:
-        known = set(self.head.labels)
-        for label in () if self.head.regression else sorted_labels(y):
-            if label not in known:
-                raise UserError(f"Label {label!r} is in the {name} data but not in {source}.")
+    @property
+    def train(self) -> Split:
+        """The training examples, in their stored dtype."""
+        return self.splits["training"]
 
-    def _set(self, splits: Mapping[str, Split]) -> "Dataset":
-        self.splits = {name: splits[name] for name in SPLIT_NAMES if name in splits}
-        self.train, self.validation = self.splits["training"], self.splits.get("validation")
-        return self
+    @property
+    def validation(self) -> Split | None:
+        """The validation examples, if there are any."""
+        return self.splits.get("validation")
 
     @property
     def test(self) -> Split:
@@ -164,22 +88,12 @@ class Dataset:
             )
         return self.splits["test"]
 
-    def _held_out(self, y: np.ndarray, fraction: float, name: str) -> np.ndarray:
-        strata = np.zeros(len(y), int) if self.head.regression else places(y, self.head.labels)
-        return held_out(strata, self.head.labels, fraction, name)
-
-    def _moving(self, held: np.ndarray, name: str) -> dict[str, Split]:
-        """The splits, once the `held` training examples are one of that name."""
-        x, y = self.splits["training"]
-        parts = {"training": ~held, name: held}
-        return self.splits | {n: Split(take_rows(x, own), y[own]) for n, own in parts.items()}
-
-    def padded(self, border: int) -> "Dataset":
+    def padded(self, border: int) -> Self:
         """A copy with `border` black pixels on each side of images `[N, height, width, ...]`."""
         padded = {name: Split(pad_images(x, border), y) for name, (x, y) in self.splits.items()}
-        return copy.copy(self)._set(padded)
+        return self._replace(**padded)
 
-    def with_test(self, fraction: float) -> "Dataset":
+    def with_test(self, fraction: float) -> Self:
         """Holds out a stratified test set, unless there is one. The choice is always the same.
 
         Args:
@@ -190,11 +104,11 @@ class Dataset:
         """
         if "test" in self.splits:
             return self
-        held = self._held_out(self.train.y, fraction, "test")
+        dataset = self._hold_out("test", fraction)
         _log.info("There is no test split: %g%% of the examples are held out.", 100 * fraction)
-        return copy.copy(self)._set(self._moving(held, "test"))
+        return dataset
 
-    def with_validation(self, fraction: float) -> "Dataset":
+    def with_validation(self, fraction: float) -> Self:
         """Holds out a stratified validation set.
 
         The choice is random but always the same, so all seeds and settings are scored alike.
@@ -207,63 +121,43 @@ class Dataset:
         """
         if self.validation is not None:
             raise UserError("This data set has validation examples already. Hold out no more.")
-        held = self._held_out(self.train.y, fraction, "validation")
-        return copy.copy(self)._set(self._moving(held, "validation"))
+        return self._hold_out("validation", fraction)
+
+    def _hold_out(self, name: str, fraction: float) -> Self:
+        x, y = self.train
+        held = _held_out_mask(y, self.head, fraction, name)
+        masks = {"training": ~held, name: held}
+        return self._replace(**{n: Split(take_rows(x, mask), y[mask]) for n, mask in masks.items()})
+
+    def _replace(self, **changes: Split) -> Self:
+        dataset, splits = copy.copy(self), self.splits | changes
+        dataset.splits = {name: splits[name] for name in SPLIT_NAMES if name in splits}
+        return dataset
 
 
-def stored_inputs(x: Any, what: str, columns: Sequence[Columns], tokens: bool) -> np.ndarray:
-    """Inputs in the form in which the tasks with these `columns` store theirs."""
-    encoder, source = encoder_of(columns), source_of(columns)
-    if is_table(x) and (encoder or (source.inputs and not any(own.inputs for own in columns))):
-        x = table_inputs(x, source, encoder is not None, tokens and not encoder)
-    if encoder and not is_encoded(encoder, x):
-        return encoder(x)
-    if are_pictures(x):
-        return decode_like(x, source.image_size, source.grey)
-    if tokens or gives_tokens(encoder):
-        return clean_tokens(x, what)
-    return align_inputs(x, what, columns)
-
-
-def _decoded(splits: Sequence[Sequence[Any]], size: int | None) -> list[np.ndarray]:
-    """Together, so that all have one shape."""
-    images = decode_all([picture for split in splits for picture in split], size)
-    return np.split(images, np.cumsum(list(map(len, splits)))[:-1])
-
-
-def _stored(
-    given: Mapping[str, Any], columns: Columns, tokens: bool
-) -> tuple[list[np.ndarray], str]:
-    """The splits' inputs in one shape and type, and a hash of all that an encoder was given."""
-    inputs, origin = {}, ""
-    for what, x in given.items():
-        if columns.encoder and not is_encoded(columns.encoder, x):
-            x, key = encode_cached(columns.encoder, x, what)
-            origin += key
-        inputs[what] = stored_inputs(x, what, [columns], tokens)
-    return [marked(x) if columns.encoder else x for x in alike(inputs)], origin
-
-
-def held_out(
-    classes: np.ndarray, labels: Sequence[Label], fraction: float, what: str
-) -> np.ndarray:
-    """Marks that share of each class's examples, and at least one."""
+def check_fraction(split: str, fraction: float) -> None:
     if not 0 < fraction < 1:
-        raise UserError(f"The {what} fraction must lie between 0 and 1, not be {fraction}.")
+        raise UserError(f"The {split} fraction must lie between 0 and 1, not be {fraction}.")
+
+
+def _held_out_mask(y: np.ndarray, head: Head, fraction: float, split: str) -> np.ndarray:
+    """A mask of `fraction` of each class's examples, and of at least one."""
+    check_fraction(split, fraction)
+    classes = np.zeros(len(y), int) if head.regression else label_indices(y, head.labels)
     present, counts = np.unique(classes, return_counts=True)
     quotas = np.maximum(np.round(fraction * counts), 1)
-    if what == "test" and (single := counts == 1).any() and not single.all():
-        rare = listing([labels[place] for place in present[single]])
+    if split == "test" and (single := counts == 1).any() and not single.all():
+        rare = listing([head.labels[index] for index in present[single]])
         _log.warning("Warning: classes with one example are trained on, and not tested: %s.", rare)
         quotas[single] = 0
     if (emptied := quotas >= counts).any():
-        whom = f"class {labels[present[emptied.argmax()]]!r}" if labels else "a task"
-        raise UserError(f"A {what} fraction of {fraction} leaves {whom} no training example.")
-    return drawn_from_each(classes, quotas)
+        whom = "a task" if head.regression else f"class {head.labels[present[emptied.argmax()]]!r}"
+        raise UserError(f"A {split} fraction of {fraction} leaves {whom} no training example.")
+    return stratified_mask(classes, quotas)
 
 
-def drawn_from_each(classes: np.ndarray, quotas: np.ndarray) -> np.ndarray:
-    """Marks a quota of the examples of each class that is present. The draw is always the same."""
+def stratified_mask(classes: np.ndarray, quotas: np.ndarray) -> np.ndarray:
+    """A mask of `quotas[i]` examples of the i-th class present. The draw is always the same."""
     counts = np.unique(classes, return_counts=True)[1]
     # NumPy promises that RandomState, unlike Generator, keeps its numbers across versions.
     by_class = np.lexsort((np.random.RandomState(0).permutation(len(classes)), classes))
@@ -272,42 +166,19 @@ def drawn_from_each(classes: np.ndarray, quotas: np.ndarray) -> np.ndarray:
     return held
 
 
-def _targets(given: Mapping[str, ArrayLike]) -> tuple[Head, Names, list[np.ndarray]]:
-    """A regression's head, the names of its targets, and each split's targets in that order."""
-    # The name of a single column orders nothing, so it may differ.
-    names = {what: own if len(own := column_names(y)) > 1 else () for what, y in given.items()}
-    wanted = first_names(names.values())
-    targets = [in_order(clean_targets(y, w), w, names[w], wanted) for w, y in given.items()]
-    return Head(targets[0].shape[1], regression=True), wanted, targets
+def with_stand_in_test(dataset: ArrayDataset) -> ArrayDataset:
+    """`dataset` with a test split: if it has none, the first training example of each class.
+
+    Those show whether the outputs are finite. Their scores are never reported.
+    """
+    if "test" in dataset.splits:
+        return dataset
+    x, y = dataset.train
+    firsts = [0] if dataset.head.regression else np.unique(y, return_index=True)[1]
+    return dataset._replace(test=Split(x[firsts], y[firsts]))
 
 
-def _classes(
-    given: Mapping[str, ArrayLike], labels: Sequence[Label] | None
-) -> tuple[Head, Names, list[np.ndarray]]:
-    """The head, the one-hot columns if there are any, and each split's labels in those terms."""
-    what, train = next(iter(given.items()))
-    found, names = clean_labels(train, what), one_hot_columns(train)
-    classes = sorted_labels(found) if labels is None else _listed(labels)
-    many = labels is None and not names and len(classes) > max(len(found) / 3, 50)
-    if many and np.asarray(train).dtype.kind == "f":
-        raise UserError(
-            f"The {len(found):,} {what} are floats with {len(classes):,} values. To predict a "
-            "number, give Dataset(..., regression=True). If they are classes, give integers."
-        )
-    if names and not set(found.tolist()) <= set(classes):  # `labels` lists the columns' names.
-        names = ()
-    head, columns = Head(len(classes), labels=classes), Columns(labels=names)
-    return head, names, [align_labels(y, what, [head], [columns]) for what, y in given.items()]
-
-
-def _listed(labels: Sequence[Label]) -> tuple[Label, ...]:
-    names = tuple(clean_labels(list(labels), "list of labels").tolist())
-    if len(set(names)) < len(names):
-        raise UserError("`labels` must name each class once.")
-    return names
-
-
-def fingerprint(*datasets: Dataset) -> str:
+def fingerprint(*datasets: ArrayDataset) -> str:
     """A SHA-256 sum of the contents, which does not depend on the files they came from."""
     digest = hashlib.sha256()
     for dataset in datasets:
@@ -317,67 +188,70 @@ def fingerprint(*datasets: Dataset) -> str:
         for x, y in dataset.splits.values():
             digest.update(f"{x.shape}{x.dtype}".encode())
             # Other hardware rounds features otherwise, so those go by what was encoded.
-            digest.update(dataset._origin.encode())
-            for piece in () if dataset._origin else pieces(x):
-                digest.update(piece.data)
-            digest.update(y.tobytes() if regression else places(y, labels).astype("<i4").data)
+            digest.update(dataset._raw_digest.encode())
+            for chunk in () if dataset._raw_digest else row_chunks(x):
+                digest.update(chunk.data)
+            digest.update(
+                y.tobytes() if regression else label_indices(y, labels).astype("<i4").data
+            )
     return digest.hexdigest()
 
 
-def splits_of(data: Any) -> Sequence[Any]:
-    """The first arguments of `Dataset`."""
-    if isinstance(data, Mapping) and all(name in data for name in KERAS_NAMES):
-        data = [data[name] for name in KERAS_NAMES]
-    if isinstance(data, Mapping) and "train" in data:  # Such as Hugging Face's DatasetDict.
-        named = {named_split(str(name)): split for name, split in data.items()}
-        return data["train"], *(named[name] for name in SPLIT_NAMES[1:] if name in named)
-    if is_untested(data):
-        return (data,)
-    if isinstance(data, Sequence) and len(data) == 4:
-        return tuple(data[:2]), tuple(data[2:])
-    if isinstance(data, Sequence) and len(data) == 2 and not isinstance(data[1], Dataset):
-        return data
-    raise UserError(
-        f"Give training and test examples: a Dataset, ({', '.join(KERAS_NAMES)}), a dict with "
-        "those keys, or ((x_train, y_train), (x_test, y_test)). (x, y) or a table is learned whole."
-    )
+def source_of(columns: Sequence[Columns]) -> ReadSettings:
+    """The settings of the first task that came from a table or from image files."""
+    return next((own.source for own in columns if own.source != ReadSettings()), ReadSettings())
 
 
-def as_dataset(data: Any, **options: Any) -> Dataset:
-    """A `Dataset` from one, or from its splits in any usual container, with these arguments."""
-    if not isinstance(data, Dataset):
-        return Dataset(*splits_of(data), **options)
-    if options.get("encoder") is None or data.columns.encoder:
-        return data
-    _, regression, labels = data.head
-    return Dataset(
-        *map(data.splits.get, SPLIT_NAMES), labels=labels, regression=regression, **options
-    )
+def numbered_names(count: int) -> Names:
+    """The names that pandas gives the columns of a bare array."""
+    return tuple(map(str, range(count)))
 
 
-def is_pair(data: Any) -> bool:
-    """Whether it is `(x, y)`, and not two such pairs."""
-    if not isinstance(data, Sequence) or len(data) != 2:
-        return False
-    x, y = data
-    if is_table(x) and is_table(y) and set(names := column_names(x)) == set(column_names(y)):
-        return bool(names) and is_numbered(names)
-    nested = isinstance(y, tuple) and len(y) in (2, 4) and not np.isscalar(y[0])
-    return not (nested or isinstance(y, Dataset | Mapping))
+def is_numbered(names: Names) -> bool:
+    return set(names) == set(numbered_names(len(names)))
 
 
-def is_untested(data: Any) -> bool:
-    """Whether it is one split alone."""
-    return is_table(data) or is_pair(data)
+def _all_digits(names: Names) -> bool:
+    return bool(names) and all(map(str.isdigit, names))
 
 
-def with_stand_in_test(dataset: Dataset) -> Dataset:
-    """`dataset` with a test split: if it has none, the first training example of each class.
+def first_names(candidates: Iterable[Names]) -> Names:
+    """The first of the candidates with real names, else the first with numbers, else ()."""
+    return min(filter(None, candidates), key=_all_digits, default=())
 
-    Those show whether the outputs are finite. Their scores are never reported.
+
+def listing(values: Sequence[object]) -> str:
+    """The first 20 values, for a message."""
+    return ", ".join(map(repr, values[:20])) + (", …" if len(values) > 20 else "")
+
+
+def is_reordering(names: Names, wanted: Names) -> bool:
+    """Whether `names` and `wanted` are the same distinct names, in different orders."""
+    return names != wanted and len(set(names)) == len(names) and sorted(names) == sorted(wanted)
+
+
+def align_columns(rows: np.ndarray, what: str, names: Names, wanted: Names) -> np.ndarray:
+    """`rows`, whose columns are `names`, with its columns in the order of `wanted`.
+
+    Columns that have no names, or only pandas' numbers, are taken by position.
+
+    >>> align_columns(np.array([[1, 2]]), "inputs", ("b", "a"), ("a", "b"))
+    array([[2, 1]])
     """
-    if "test" in dataset.splits:
-        return dataset
-    x, y = dataset.train
-    firsts = [0] if dataset.head.regression else np.unique(y, return_index=True)[1]
-    return copy.copy(dataset)._set(dataset.splits | {"test": Split(x[firsts], y[firsts])})
+    if is_reordering(names, wanted):
+        index = {name: place for place, name in enumerate(names)}
+        return rows.take([index[name] for name in wanted], axis=1)
+    # Columns 3, 1 and 0 of a numbered frame are not its first three.
+    picked = _all_digits(names) and _all_digits(wanted)
+    if names == wanted or is_numbered(names) or (is_numbered(wanted) and not picked):
+        return rows
+    faults = [
+        f"{verb} {listing(sorted(odd))}"
+        for verb, odd in (("lack", {*wanted} - {*names}), ("have", {*names} - {*wanted}))
+        if odd
+    ]
+    raise UserError(
+        f"The columns of the {what} differ from those of the training data: they "
+        f"{' and '.join(faults) or 'repeat a name'}. Give all the same columns, in any order, or "
+        "use .to_numpy() to pair them by position."
+    )

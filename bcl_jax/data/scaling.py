@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.data.inputs import WHITE, check_channels_last
-from bcl_jax.data.mapped import pieces
+from bcl_jax.data.arrays import WHITE, check_channels_last, row_chunks
 
 _SAMPLE_ENTRIES = 2**24
-_UNLIKE_PEAKS = 20
-"""The ratio of two columns' largest values beyond which they are no image's."""
+_PEAK_RATIO = 20
+"""The ratio of two columns' largest values beyond which square inputs are not images."""
 _DECILES_APART = 2.563
 """The distance between a normal distribution's first and last deciles, in standard deviations."""
 
@@ -30,12 +29,12 @@ def has_columns(x: np.ndarray, named: bool) -> bool:
     """
     if x.dtype != np.float32 or x.ndim != 3:
         return x.ndim == 2 and (named or x.dtype == np.float32)
-    if all(map(_are_pixels, pieces(x))):
+    if all(map(_are_pixels, row_chunks(x))):
         return False
     if x.shape[1] != x.shape[2]:
         return True
-    peaks = np.max([np.abs(piece).max(axis=(0, 1)) for piece in pieces(x)], axis=0)
-    return bool(peaks.max() > _UNLIKE_PEAKS * peaks[peaks > 0].min())
+    peaks = np.max([np.abs(chunk).max(axis=(0, 1)) for chunk in row_chunks(x)], axis=0)
+    return bool(peaks.max() > _PEAK_RATIO * peaks[peaks > 0].min())
 
 
 def _channels(x: np.ndarray) -> int:
@@ -57,8 +56,8 @@ def moments(x: np.ndarray, per_channel: bool = False) -> tuple[np.ndarray, np.nd
     kept = (_channels(x),) if per_channel else ()
 
     def average(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        # Piece by piece, since NumPy's own variance would copy all images to float64.
-        sums = (function(piece.reshape(-1, *kept)).sum(0, np.float64) for piece in pieces(x))
+        # Chunk by chunk, since NumPy's own variance would copy all images to float64.
+        sums = (function(chunk.reshape(-1, *kept)).sum(0, np.float64) for chunk in row_chunks(x))
         return np.asarray(sum(sums) / (x.size // math.prod(kept)))[()]
 
     mean = average(lambda entries: entries)
@@ -86,7 +85,7 @@ def robust_moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class TargetScale(NamedTuple):
-    """The network learns (y − mean) / std of each of a head's targets. Empty, it learns y."""
+    """A head's standardisation of its targets, (y − mean) / std. The empty one leaves y."""
 
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()

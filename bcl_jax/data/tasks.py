@@ -105,7 +105,7 @@ def shuffled(key: jax.Array, size: chex.Numeric, capacity: int) -> jax.Array:
 
 
 def in_arrival_order(new: chex.Numeric, size: chex.Numeric, capacity: int) -> jax.Array:
-    """As `shuffled`, but the first `new` positions stay in order.
+    """An epoch's order as `shuffled` gives it, but with the first `new` positions in order.
 
     The rest of `size`, such as stored examples that a method adds, are spread evenly among them.
 

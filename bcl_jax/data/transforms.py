@@ -4,12 +4,18 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax.scipy.ndimage import map_coordinates
+from jax.tree_util import Partial
 
-from bcl_jax.data.inputs import check_images
+from bcl_jax.data.arrays import check_images
+from bcl_jax.data.tasks import Transform
 
 
 def unchanged(x: jax.Array, task: jax.Array) -> jax.Array:
     return x
+
+
+def no_transform(seed: int | jax.Array) -> Transform:
+    return Partial(unchanged)
 
 
 def permute(permutations: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:

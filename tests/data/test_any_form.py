@@ -14,8 +14,8 @@ import toys
 from scipy import sparse
 
 import bcl_jax as bj
-from bcl_jax.data.dataset import KERAS_NAMES
 from bcl_jax.methods.table import METHODS
+from bcl_jax.sources.array_files import KERAS_NAMES
 from bcl_jax.training.job import make_job, run_specs
 from bcl_jax.training.loop import run_job
 
@@ -114,7 +114,10 @@ def test_every_form_reaches_training_as_the_same_arrays(form):
     )
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(
+    "name",
+    [n if n == "er" else pytest.param(n, marks=pytest.mark.integration) for n in METHODS],
+)
 def test_every_method_scores_alike_on_any_form(name):
     method, compiled = METHODS[name], {}
     settings = {key: value for key, value in SMALL.items() if key in method.settings()}

@@ -16,8 +16,9 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.data.dataset import KERAS_NAMES, fingerprint
-from bcl_jax.data.readers import cifar
+from bcl_jax.data.dataset import fingerprint
+from bcl_jax.sources import cifar
+from bcl_jax.sources.array_files import KERAS_NAMES
 
 TOY = dict(zip(KERAS_NAMES, toys.idx_arrays(), strict=True))
 
@@ -60,10 +61,10 @@ def write_tar(path, layout, files, mode="w:gz"):
     return path
 
 
-@pytest.mark.parametrize("source", cifar.LAYOUTS)
+@pytest.mark.parametrize("source", cifar.VERSIONS)
 @pytest.mark.parametrize("form", ["w:gz", "w", "unpacked"])
 def test_cifar_in_the_official_layout(tmp_path, source, form):
-    layout = cifar.LAYOUTS[source]
+    layout = cifar.VERSIONS[source]
     files, images, labels = cifar_files(layout)
     if form == "unpacked":
         (tmp_path / layout.folder).mkdir()
@@ -76,10 +77,11 @@ def test_cifar_in_the_official_layout(tmp_path, source, form):
     np.testing.assert_equal(tuple(dataset.test), (images[-2:], labels[-2:]))
 
 
-@pytest.mark.parametrize("source", cifar.LAYOUTS)
-def test_the_catalogue_has_cifars_archive(source):
-    with pytest.raises(bj.UserError, match=f"{cifar.LAYOUTS[source].archive} could not be"):
+@pytest.mark.parametrize("source", cifar.VERSIONS)
+def test_the_catalogue_has_cifars_archive(source, offline):
+    with pytest.raises(bj.UserError, match="could not be downloaded"):
         bj.load_dataset(source)
+    assert [url.rpartition("/")[2] for url in offline] == [cifar.VERSIONS[source].archive]
 
 
 def write_valid(kind, folder):
@@ -90,7 +92,7 @@ def write_valid(kind, folder):
     if kind == "idx":
         path = toys.write_idx(folder) / f"{toys.IDX_NAMES[0]}.gz"
         return path, lambda: bj.load_dataset("mnist", folder)
-    layout = cifar.LAYOUTS["cifar100"]
+    layout = cifar.VERSIONS["cifar100"]
     path = write_tar(folder / layout.archive, layout, cifar_files(layout)[0])
     return path, lambda: bj.load_dataset("cifar100", folder)
 
@@ -179,7 +181,7 @@ def test_a_prepared_tfds_data_set_needs_no_tensorflow(tmp_path, file_format, mon
     dataset = bj.load_dataset("toy_digits", tmp_path)
     np.testing.assert_equal(tuple(dataset.test), (TOY["x_test"][..., None], TOY["y_test"]))
 
-    monkeypatch.setattr("bcl_jax.data.readers.tfds.find_spec", lambda name: None)
+    monkeypatch.setattr("bcl_jax.sources.tfds.find_spec", lambda name: None)
     if file_format == "parquet":
         assert fingerprint(bj.load_dataset("toy_digits", tmp_path)) == fingerprint(dataset)
     else:
@@ -187,11 +189,12 @@ def test_a_prepared_tfds_data_set_needs_no_tensorflow(tmp_path, file_format, mon
             bj.load_dataset("toy_digits", tmp_path)
 
 
+@pytest.mark.usefixtures("offline")
 def test_tensorflow_sees_no_gpu_and_no_network_is_found_before_tfds_retries(monkeypatch):
     tensorflow = unittest.mock.Mock()
-    monkeypatch.setattr("bcl_jax.data.readers.tfds.find_spec", lambda name: True)
+    monkeypatch.setattr("bcl_jax.sources.tfds.find_spec", lambda name: True)
     monkeypatch.setitem(sys.modules, "tensorflow", tensorflow)
-    with pytest.raises(bj.UserError, match=r"(?s)could not be downloaded.*prepare svhn_cropped"):
+    with pytest.raises(bj.UserError, match=r"(?s)no network.*prepare svhn_cropped"):
         bj.load_dataset("svhn_cropped")
     tensorflow.config.set_visible_devices.assert_called_once_with([], "GPU")
 
@@ -209,7 +212,8 @@ def test_tensorflow_sees_no_gpu_and_no_network_is_found_before_tfds_retries(monk
         ("gs://a", "npz"),
     ],
 )
+@pytest.mark.usefixtures("offline")
 def test_a_source_that_is_not_at_hand(source, message, monkeypatch):
-    monkeypatch.setattr("bcl_jax.data.readers.tfds.find_spec", lambda name: None)
+    monkeypatch.setattr("bcl_jax.sources.tfds.find_spec", lambda name: None)
     with pytest.raises(bj.UserError, match=message):
         bj.load_dataset(source)

@@ -3,9 +3,9 @@
 import concurrent.futures
 import hashlib
 import http.server
+import os
 import socket
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -14,7 +14,6 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.data import downloads
 
 REMEDIES = r"(?s)bcl-jax prepare mnist.*data\.dir.*:quick"
 
@@ -38,27 +37,17 @@ def served(tmp_path):
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """Serves a folder with byte ranges. Each GET first takes the next of the server's `faults`."""
-
-    def do_HEAD(self):
-        self.send_response(200)
-        self.end_headers()
+    """Serves a folder. Each GET first takes the next of the server's `faults`."""
 
     def do_GET(self):
         fault = self.server.faults.pop(0) if self.server.faults else None
         content = (self.server.folder / self.path.rpartition("/")[2]).read_bytes()
-        asked = int(self.headers.get("Range", "bytes=0-")[6:-1])
-        start = 0 if fault == "no ranges" else asked
-        self.server.starts.append(asked)
-        self.send_response({"redirect": 302, "missing": 404}.get(fault, 206 if start else 200))
+        self.send_response({"redirect": 302, "missing": 404}.get(fault, 200))
         self.send_header("Location", f"/moved{self.path}")
-        self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
         if fault != "cut unannounced":
-            self.send_header("Content-Length", len(content) - start)
+            self.send_header("Content-Length", len(content))
         self.end_headers()
-        cut = fault in ("cut", "stall", "cut unannounced")
-        self.wfile.write(content[start : -9 if cut else None])
-        time.sleep({"stall": 0.5, "slow": 0.3}.get(fault, 0))
+        self.wfile.write(content[:-9] if fault in ("cut", "cut unannounced") else content)
 
     def log_message(self, *args):
         pass
@@ -67,7 +56,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def server(served):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.faults, server.starts = served, [], []
+        server.folder, server.faults = served, []
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield server
@@ -80,53 +69,39 @@ def infos(served, server, monkeypatch):
     return serve_catalogue(monkeypatch, served, server.server_port)
 
 
-@pytest.fixture
-def fetch(served, server, tmp_path):
-    """Downloads a file of several chunks, and says whether it arrived whole."""
-    content, path = np.random.default_rng(0).bytes(2**21), tmp_path / "cache/large"
-    (served / "large").write_bytes(content)
-
-    def fetch():
-        url = f"http://127.0.0.1:{server.server_port}/large"
-        downloads.download(url, path, len(content), hashlib.sha256(content).hexdigest())
-        return path.read_bytes() == content
-
-    return fetch
+def assert_loads():
+    np.testing.assert_array_equal(bj.load_dataset("mnist").train.x, toys.idx_arrays()[0])
 
 
-@pytest.mark.parametrize("faults", [["cut"], ["stall"], ["redirect", "cut", "redirect"]], ids=str)
-def test_a_transfer_resumes_near_where_it_broke(server, fetch, faults, monkeypatch, capsys):
-    monkeypatch.setattr(downloads, "STALL_SECONDS", 0.3)
-    server.faults += faults
-    assert fetch()
-    assert server.starts[-1] > 2**20
+@pytest.mark.usefixtures("infos")
+def test_a_download_follows_redirects_shows_progress_and_may_be_shared(server, capsys, tmp_path):
+    server.faults.append("redirect")
+    umask = os.umask(0o022)
+    try:
+        assert_loads()
+    finally:
+        os.umask(umask)
     assert "100%" in capsys.readouterr().err
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("tfds/**/*.gz")} == {0o644}
 
 
-def test_a_cut_is_called_a_cut_and_the_next_try_resumes(server, fetch, monkeypatch, tmp_path):
-    monkeypatch.setattr(downloads, "RETRIES", 0)
-    server.faults += ["cut", "no ranges", "no ranges"]
-    for cause in "incomplete", "byte range":
-        with pytest.raises(downloads.DownloadError, match=f"{cause}.*resumes it, unless you"):
-            fetch()
-    assert fetch()
-    assert server.starts[-1] > 2**20
-    assert {path.name for path in (tmp_path / "cache").iterdir()} <= {"large", ".lock"}
-
-
-@pytest.mark.parametrize(("fault", "cause"), [("cut unannounced", "was cut"), ("missing", "404")])
-def test_a_failure_has_its_own_cause_and_spoils_no_later_try(server, fetch, fault, cause):
+@pytest.mark.usefixtures("infos")
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("cut", "Connection broken"), ("cut unannounced", "does not match"), ("missing", "404")],
+)
+def test_a_failure_has_its_own_cause_and_spoils_no_later_try(server, fault, cause):
     server.faults.append(fault)
-    with pytest.raises(downloads.DownloadError, match=cause):
-        fetch()
-    assert fetch()
+    with pytest.raises(bj.UserError, match=cause):
+        bj.load_dataset("mnist")
+    assert_loads()
 
 
-def test_of_several_at_once_only_one_downloads(server, fetch):
-    server.faults.append("slow")
+@pytest.mark.usefixtures("infos")
+def test_several_downloads_at_once_all_succeed():
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        assert all(pool.map(lambda _: fetch(), range(3)))
-    assert server.starts == [0]
+        datasets = list(pool.map(bj.load_dataset, ["mnist"] * 3))
+    assert [len(dataset.train.y) for dataset in datasets] == [40] * 3
 
 
 def forbid_sockets(monkeypatch):
@@ -146,7 +121,7 @@ def test_prepared_data_trains_with_no_connection_attempt(monkeypatch, tmp_path, 
     assert cli.main(["prepare", "mnist"]) == 0
     assert "40 training and 20 test" in capsys.readouterr().out
     attempts = forbid_sockets(monkeypatch)
-    np.testing.assert_array_equal(bj.load_dataset("mnist").train.x, toys.idx_arrays()[0])
+    assert_loads()
     assert cli.main(["run", "--config=smnist_icl:sgd", f"--workdir={tmp_path}"]) == 0
     assert attempts == []
 
@@ -166,49 +141,34 @@ def test_tfds_finds_the_download_in_its_own_cache(infos, tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("infos")
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
-    [
-        (lambda content: content[::-1], "wrong checksum"),
-        (lambda content: b"<html>Please log in</html>", "a page in place of the file"),
-        (lambda content: content * 2, "sends more than"),
-    ],
+    "spoil", [lambda b: b[::-1], lambda b: b"<html>Please log in</html>", lambda b: b * 2]
 )
-def test_a_wrong_download_is_not_kept(served, tmp_path, spoil, cause):
+def test_a_wrong_download_is_not_kept(served, tmp_path, spoil):
     path = served / "train-images-idx3-ubyte.gz"
     path.write_bytes(spoil(path.read_bytes()))
-    with pytest.raises(bj.UserError, match=cause):
+    with pytest.raises(bj.UserError, match="does not match the known hash"):
         bj.load_dataset("mnist")
-    assert not list(tmp_path.glob("tfds/**/*.gz*"))
+    assert not list(tmp_path.glob("tfds/downloads/mnist/*"))
 
 
 @pytest.mark.usefixtures("infos")
-def test_a_damaged_cache_is_noticed(tmp_path):
+def test_a_damaged_cache_is_downloaded_again(tmp_path):
     bj.load_dataset("mnist")
-    next(tmp_path.glob("tfds/downloads/mnist/*.gz")).write_bytes(b"")
-    with pytest.raises(bj.UserError, match="is damaged"):
-        bj.load_dataset("mnist")
+    for path in tmp_path.glob("tfds/downloads/mnist/*.gz"):
+        path.write_bytes(b"")
+    assert_loads()
 
 
 @pytest.mark.parametrize("name", ["mnist", "fashion_mnist", "kmnist"])
-def test_no_network_and_no_data_names_the_remedies(name, monkeypatch):
-    attempts = forbid_sockets(monkeypatch)
+def test_no_network_and_no_data_names_the_remedies(name, offline):
     with pytest.raises(bj.UserError, match=REMEDIES.replace("mnist", name)):
         bj.load_dataset(name)
-    assert len(attempts) == 1
+    assert len(offline) == 1
 
 
 def test_a_silent_server_is_given_up_on(served, monkeypatch):
-    monkeypatch.setattr(downloads, "ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr("bcl_jax.sources.tfds.TIMEOUT", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         serve_catalogue(monkeypatch, served, silent.getsockname()[1])
         with pytest.raises(bj.UserError, match=REMEDIES):
             bj.load_dataset("mnist")
-
-
-def test_a_hanging_name_lookup_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(downloads, "ANSWER_SECONDS", 0.2)
-    released = threading.Event()
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *args: released.wait(30) and [])
-    with pytest.raises(bj.UserError, match="no answer"):
-        bj.load_dataset("mnist")
-    released.set()

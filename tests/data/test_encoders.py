@@ -7,26 +7,31 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 import toys
-import transformers
 from PIL import Image
 
 import bcl_jax as bj
-from bcl_jax.data import encoders, pretrained
 from bcl_jax.data.dataset import fingerprint
+from bcl_jax.sources import encoders
 
+pytestmark = pytest.mark.integration
 TEXTS, LABELS = toys.texts()
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 24, 30, 3), np.uint8)
 
 
 def reference(folder, **inputs):
+    import torch
+    import transformers
+
     with torch.no_grad():
         return transformers.AutoModel.from_pretrained(folder)(**inputs).last_hidden_state.numpy()
 
 
 def hidden_of_each(folder, texts):
     """One text at a time, so that nothing is padded."""
+    import torch
+    import transformers
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     network = transformers.AutoModel.from_pretrained(folder).requires_grad_(False)
     return [network(torch.tensor([tokenizer(t).input_ids]))[0][0].numpy() for t in texts]
@@ -57,6 +62,8 @@ def test_a_sentence_transformer_is_pooled_as_its_files_say(model, tmp_path):
 
 @pytest.mark.parametrize("kind", ["vit", "dinov2"])
 def test_images_get_the_models_own_preprocessing_in_any_form(model, kind, tmp_path):
+    import transformers
+
     pictures = list(map(Image.fromarray, IMAGES))
     inputs = transformers.AutoImageProcessor.from_pretrained(model(kind))(
         pictures, return_tensors="pt"
@@ -151,12 +158,6 @@ def test_pickled_weights_and_a_models_own_code_are_refused(model, tmp_path):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(bj.UserError, match=r"has no model\.safetensors"):
         bj.Encoder(folder)(TEXTS)
-
-
-def test_without_the_extra_the_error_names_the_command(monkeypatch):
-    monkeypatch.setattr(pretrained.importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(bj.UserError, match=r'pip install "\.\[pretrained\]"'):
-        bj.Encoder("some/model")(TEXTS)
 
 
 @pytest.mark.parametrize(

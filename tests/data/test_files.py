@@ -49,7 +49,7 @@ PACKED = gzip.compress(IMAGES)
         (b"<html>Not found, sorry</html>", "not an IDX file of images"),
         (toys.idx_bytes(toys.idx_arrays()[1]), "not an IDX file of images"),
         (struct.pack(">4I", 0x803, 2**31, 28, 28), "the limit is"),
-        (toys.idx_bytes(toys.idx_arrays()[2]), "do not belong together"),
+        (toys.idx_bytes(toys.idx_arrays()[2]), "one label for each example"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -6,7 +6,7 @@ import toys
 from scipy import sparse
 
 import bcl_jax as bj
-from bcl_jax.data.streams import check_new_classes
+from bcl_jax.data.preparation import check_new_classes
 
 Y = np.array([0, 1, 2, 3, 3, 1])
 X = np.arange(24, dtype=np.uint8).reshape(6, 2, 2)

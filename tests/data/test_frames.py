@@ -6,10 +6,11 @@ import pyarrow
 import pytest
 
 import bcl_jax as bj
-from bcl_jax.data import later_tasks, streams
+from bcl_jax.data import streams
 from bcl_jax.data.dataset import fingerprint
-from bcl_jax.data.inputs import align_inputs
-from bcl_jax.data.one_hot import align_labels
+from bcl_jax.sources.arrays import clean_inputs
+from bcl_jax.sources.labels import align_labels
+from bcl_jax.sources.later import continue_stream
 
 X = pd.DataFrame(np.arange(18.0).reshape(6, 3), columns=["age", "mass", "size"])
 Y = np.array([0, 1, 2, 3, 3, 1])
@@ -27,21 +28,23 @@ def held_out_labels(train, test, **options):
 @pytest.mark.parametrize("present", [[0, 2, 3], [1, 2], [2, 2], [0]], ids=str)
 def test_dummies_of_a_split_that_lacks_classes(names, present, dtype):
     train, test = (pd.get_dummies(names[y], dtype=dtype) for y in (Y, present))
-    assert held_out_labels(train, test.iloc[:, ::-1]) == present
+    assert held_out_labels(train, test.iloc[:, ::-1]) == names[present].tolist()
 
 
 @pytest.mark.parametrize("names", [WORDS, np.arange(4), np.arange(5, 9)], ids=str)
 def test_dummies_in_one_split_and_labels_in_the_other(names):
     present = [1, 3]
     assert held_out_labels(names[Y], pd.get_dummies(names[present])) == names[present].tolist()
-    assert held_out_labels(pd.get_dummies(names[Y]), names[present]) == present
+    assert held_out_labels(pd.get_dummies(names[Y]), names[present]) == names[present].tolist()
 
 
-def test_classes_are_column_numbers_unless_labels_lists_the_names():
-    dataset = bj.Dataset((X, HOT), (X, HOT))
-    assert fingerprint(dataset) == fingerprint(bj.Dataset(*[(X.to_numpy(), Y)] * 2))
-    assert dataset.padded(0).columns[:2] == (tuple(X), tuple(WORDS))
-    assert held_out_labels(HOT, HOT, labels=HOT.columns) == WORDS[Y].tolist()
+def test_classes_are_a_frames_column_names_or_an_arrays_column_numbers():
+    for hot, labels in (HOT, WORDS[Y]), (HOT.to_numpy(), Y), (pd.get_dummies(Y + 1), Y + 1):
+        assert fingerprint(bj.Dataset((X, hot), (X, hot))) == fingerprint(
+            bj.Dataset((X, labels), (X, labels))
+        )
+    assert held_out_labels(HOT, pyarrow.Table.from_pandas(HOT)) == WORDS[Y].tolist()
+    assert bj.Dataset((X, HOT), labels=HOT.columns[::-1]).head.labels == tuple(WORDS[::-1])
 
 
 @pytest.mark.parametrize(
@@ -49,12 +52,12 @@ def test_classes_are_column_numbers_unless_labels_lists_the_names():
     [
         (HOT, pd.get_dummies(["ant", "eel"]), "Class 'eel' is in the test labels"),
         (HOT, HOT.add_suffix("s"), "Class 'ants' is in the test labels"),
-        (HOT, pd.get_dummies(["ant", " "]), "1 of the test labels is in the column ' ': missing"),
-        (HOT, pd.get_dummies(["ant", None], dummy_na=True), "column nan: missing"),
-        (HOT, ["ant", "eel"], "Class 'eel' is in the test labels"),
-        (HOT, np.eye(3), "3 columns, but the training labels have 4"),
+        (HOT, pd.get_dummies(["ant", " "]), "1 of the test labels is blank: missing"),
+        (HOT, pd.get_dummies(["ant", None], dummy_na=True), "1 of the test labels .* missing"),
+        (HOT, ["ant", "eel"], "Label 'eel' is in the test data"),
+        (HOT, np.eye(4), "are numbers, such as 0, but the classes are text"),
         (HOT, HOT.set_axis(list("aabc"), axis=1), "need a name each"),
-        (pd.get_dummies(Y + 1), [1, 2], "the names or the positions"),
+        (pd.get_dummies(Y + 1), np.eye(4), "4 columns, but the classes run to 4"),
         (Y, pd.Series([1, None], dtype="Int64"), "1 of the test labels .* missing"),
         (Y, pd.Series([True, None], dtype="boolean"), "1 of the test labels .* missing"),
         (WORDS[Y], pd.Series(["ant", None], dtype="string"), "1 of the test labels .* missing"),
@@ -91,7 +94,7 @@ def test_dummies_with_a_prefix_are_read_by_the_rest_of_their_names(names):
 
 
 def test_an_empty_column_for_missing_labels_is_harmless():
-    assert held_out_labels(HOT, pd.get_dummies(["cat", "ant"], dummy_na=True)) == [2, 0]
+    assert held_out_labels(HOT, pd.get_dummies(["cat", "ant"], dummy_na=True)) == ["cat", "ant"]
 
 
 def test_other_columns_of_a_numbered_frame_are_refused():
@@ -134,8 +137,8 @@ def rolled(frame):
 def sequel(first, second):
     """The second task, as a learner of the first is taught it later."""
     stream = bj.task_stream([first])
-    past = streams.Past(stream.heads, stream.sizes, stream.columns)
-    return later_tasks.following(bj.task_stream([second]), past, 0)
+    past = streams.PastTasks(stream.heads, stream.sizes, stream.columns)
+    return continue_stream(bj.task_stream([second]), past, 0)
 
 
 @pytest.mark.parametrize("join", [lambda *tasks: bj.task_stream(tasks), sequel])
@@ -151,22 +154,8 @@ def test_a_later_task_is_aligned_to_the_first(join, y, regression):
         join(task(X, y), task(X.drop(columns="age"), y))
 
 
-@pytest.mark.parametrize(
-    ("second", "scenario", "message"),
-    [
-        (["bee", "cat"], "domain", "'bee' is class 1 in task 1, but class 0 in task 2.*idxmax"),
-        (["cat", "dog"], "class", "'ant' of task 1 and 'cat' of task 2 are both class 0.*idxmax"),
-    ],
-)
-def test_dummies_of_each_task_alone_need_heads_of_their_own(second, scenario, message):
-    stream = bj.task_stream((X[:2], pd.get_dummies(y)) * 2 for y in (["ant", "bee"], second))
-    streams.check_column_names(stream, "task")
-    with pytest.raises(bj.UserError, match=message):
-        streams.check_column_names(stream, scenario)
-
-
 def test_a_stream_has_what_aligns_new_examples():
     stream = bj.split_stream((X, HOT, X, HOT), 2)
-    np.testing.assert_array_equal(align_inputs(rolled(X), "inputs", stream.columns), X)
-    for y in (pd.get_dummies(["dog", "bee"]), ["dog", "bee"], [3, 1], np.eye(4)[[3, 1]]):
-        assert align_labels(y, "labels", stream.heads, stream.columns).tolist() == [3, 1]
+    np.testing.assert_array_equal(clean_inputs(rolled(X), "inputs", stream.columns), X)
+    for y in (pd.get_dummies(["dog", "bee"]), ["dog", "bee"]):
+        assert align_labels(y, "labels", stream.heads, stream.columns).tolist() == ["dog", "bee"]

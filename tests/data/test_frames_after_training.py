@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 
 import numpy as np
 import optax
@@ -56,10 +57,9 @@ SHUFFLED = X, HOT, backwards(X), backwards(HOT)
 SEPARATE = [alone(EARLY) * 2, alone(LATE) * 2]
 
 
-def config_of(data, kind="split"):
+def config_of(data):
     settings = {
         "data.source": f"{__file__}:{data}",
-        "stream.kind": kind,
         "stream.tasks": 2,
         "model.width": 16,
         "model.depth": 1,
@@ -74,7 +74,7 @@ def config_of(data, kind="split"):
 def test_inputs_are_aligned(trained):
     assert trained.scores[-1, -1] == 1
     for x in (X, backwards(X), X.to_numpy()):
-        np.testing.assert_array_equal(trained.predict(x), Y)
+        np.testing.assert_array_equal(trained.predict(x), WORDS[Y])
         np.testing.assert_array_equal(trained.probabilities(x), trained.probabilities(X))
     with pytest.raises(bj.UserError, match="they lack 'a' and have 'z'"):
         trained.predict(X.rename(columns={"a": "z"}))
@@ -82,10 +82,10 @@ def test_inputs_are_aligned(trained):
 
 def test_labels_are_aligned(trained):
     x, y = backwards(X)[Y != 1], Y[Y != 1]
-    for labels in (backwards(pd.get_dummies(WORDS[y])), WORDS[y], y, np.eye(4)[y]):
+    for labels in (backwards(pd.get_dummies(WORDS[y])), WORDS[y]):
         assert trained.evaluate(x, labels).confusion.tolist() == np.diag([40, 0, 40, 40]).tolist()
     assert trained.evaluate(*alone(LATE), task=1).accuracy == 1
-    with pytest.raises(bj.UserError, match="3 columns, but the training labels have 4"):
+    with pytest.raises(bj.UserError, match="are numbers, such as 0, but the classes are text"):
         trained.evaluate(x, pd.get_dummies(y).to_numpy())
     with pytest.raises(bj.UserError, match="Class 'eel' is in the labels"):
         trained.evaluate(X[:2], pd.get_dummies(["ant", "eel"]))
@@ -102,26 +102,29 @@ def test_a_later_task_with_other_features_is_refused(first):
         first.learn([(LATE[0].rename(columns={"a": "z"}), LATE[1]) * 2])
 
 
-def test_columns_that_would_share_a_class_are_refused_on_every_path(first, tmp_path):
-    for attempt in (
-        lambda: RECIPE.fit(SEPARATE),
-        lambda: first.learn(SEPARATE[1:]),
-        lambda: bj.run_experiment(config_of("SEPARATE", "given"), tmp_path),
-    ):
-        with pytest.raises(bj.UserError, match="'ant' of task 1 and 'cat' of task 2 are both"):
-            attempt()
+def test_each_task_may_have_its_own_dummies(first):
+    for trained in RECIPE.fit(SEPARATE), first.learn(SEPARATE[1:]):
+        np.testing.assert_array_equal(trained.predict(X), WORDS[Y])
 
 
 @pytest.mark.parametrize("scenario", ["task", "domain"])
-def test_each_task_may_have_its_own_dummies_outside_the_class_scenario(scenario):
+def test_each_task_is_evaluated_by_its_own_dummies_outside_the_class_scenario(scenario):
     trained = dataclasses.replace(RECIPE, scenario=scenario).fit(SEPARATE)
     for task, (x, y, *_) in enumerate(SEPARATE):
-        own = task if scenario == "task" else None
-        assert trained.evaluate(x, backwards(y), own).accuracy == 1
+        assert trained.evaluate(x, backwards(y), task).accuracy == 1
 
 
-@pytest.mark.parametrize("scenario", ["class", "domain"])
-def test_a_class_cannot_be_a_column_in_one_task_and_a_label_in_another(scenario):
+def test_a_class_may_be_a_column_in_one_task_and_a_label_in_another():
     plain = X[Y % 3 > 0], WORDS[Y[Y % 3 > 0]]
-    with pytest.raises(bj.UserError, match=r"'bee' is class 1 in task 1, but .* task 2"):
-        dataclasses.replace(RECIPE, scenario=scenario).fit([EARLY * 2, plain * 2])
+    assert RECIPE.problem([EARLY * 2, plain * 2]).scenario.outputs == 3
+
+
+def test_a_saved_learner_whose_classes_are_column_numbers_keeps_them():
+    recipe = bj.Recipe(toys.SmallMLP, method=bj.ncm)  # Its fit([EARLY * 2]) at f89be74 is saved.
+    early = recipe.load(Path(__file__).with_name("numbered_columns.bcl"))
+    np.testing.assert_array_equal(early.predict(backwards(EARLY[0])), Y[Y < 2])
+    trained = early.learn([tuple(map(backwards, LATE))])
+    np.testing.assert_array_equal(trained.predict(X), Y)
+    for labels in backwards(HOT), WORDS[Y], Y, np.eye(4)[Y]:
+        assert trained.evaluate(X, labels).accuracy == 1
+    assert trained.evaluate(*alone(LATE), task=1).accuracy == 1

@@ -10,8 +10,7 @@ import pytest
 from PIL import Image
 
 import bcl_jax as bj
-from bcl_jax.data import image_files as images
-from bcl_jax.data.readers import cifar
+from bcl_jax.sources import cifar, images
 
 RED, BLUE, WHITE = (200, 0, 0), (0, 0, 200), (255, 255, 255)
 
@@ -177,10 +176,10 @@ def write_python_form(folder, layout):
     return x
 
 
-@pytest.mark.parametrize("source", cifar.LAYOUTS)
+@pytest.mark.parametrize("source", cifar.VERSIONS)
 @pytest.mark.parametrize("place", ["{0}", "{0}-target/{0}", "archive"])
 def test_cifars_python_form_is_read_where_torchvision_and_keras_leave_it(tmp_path, source, place):
-    layout = cifar.LAYOUTS[source]
+    layout = cifar.VERSIONS[source]
     x = write_python_form(folder := tmp_path / place.format(layout.python_folder), layout)
     if place == "archive":
         with tarfile.open(tmp_path / layout.archive.replace("binary", "python"), "w:gz") as archive:
@@ -195,7 +194,7 @@ def test_a_pickle_can_call_nothing(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    write_python_form(folder := tmp_path / "cifar-100-python", cifar.LAYOUTS["cifar100"])
+    write_python_form(folder := tmp_path / "cifar-100-python", cifar.VERSIONS["cifar100"])
     objects = {b"data": np.full((1, 3072), None), b"fine_labels": [0]}
     for content, message in (MakesFolder(), "not only arrays"), (objects, "no row of 3072 bytes"):
         (folder / "train").write_bytes(pickle.dumps(content, 4))

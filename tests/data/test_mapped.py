@@ -10,7 +10,8 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.data import streams
-from bcl_jax.data.dataset import KERAS_NAMES, fingerprint
+from bcl_jax.data.dataset import fingerprint
+from bcl_jax.sources.array_files import KERAS_NAMES
 from bcl_jax.training import programs
 
 
@@ -37,7 +38,7 @@ def prepared(data):
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
 def test_mapped_arrays_give_the_same_tasks_without_being_read_whole(tmp_path, dtype, monkeypatch):
-    monkeypatch.setattr("bcl_jax.data.mapped._PIECE_ENTRIES", 4000)
+    monkeypatch.setattr("bcl_jax.data.arrays._CHUNK_ENTRIES", 4000)
     data = write(tmp_path, 20, 2000, dtype)
     expected = list(prepared(data))
     tracemalloc.start()
@@ -49,7 +50,7 @@ def test_mapped_arrays_give_the_same_tasks_without_being_read_whole(tmp_path, dt
 
 
 def test_nan_in_a_mapped_array_is_found_by_its_row(tmp_path, monkeypatch):
-    monkeypatch.setattr("bcl_jax.data.mapped._PIECE_ENTRIES", 40)
+    monkeypatch.setattr("bcl_jax.data.arrays._CHUNK_ENTRIES", 40)
     write(tmp_path, 1, 4)
     np.load(tmp_path / "x_train.npy", "r+")[37, 2] = np.nan
     with pytest.raises(bj.UserError, match="Row 37 of the training inputs holds NaN"):

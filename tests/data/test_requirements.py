@@ -1,10 +1,12 @@
-"""pyproject.toml admits no version of a library that is known to fail."""
+"""pyproject.toml admits no version of a library that is known to fail, and extras are named."""
 
 import tomllib
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+
+import bcl_jax as bj
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))
 ADMITTED = {r.name: r.specifier for r in map(Requirement, PROJECT["project"]["dependencies"])}
@@ -21,3 +23,9 @@ ADMITTED = {r.name: r.specifier for r in map(Requirement, PROJECT["project"]["de
 )
 def test_a_version_that_fails_is_ruled_out(name, version):
     assert version not in ADMITTED[name]
+
+
+def test_without_the_extra_for_encoders_the_error_names_the_command(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(bj.UserError, match=r'pip install "\.\[pretrained\]"'):
+        bj.Encoder("some/model")(["a cat"])

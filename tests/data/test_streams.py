@@ -8,9 +8,11 @@ import toys
 from toys import everything
 
 import bcl_jax as bj
+from bcl_jax.data.dataset import fingerprint as dataset_fingerprint
 from bcl_jax.data.streams import fingerprint, sampled_task
 from bcl_jax.data.tasks import shuffled
 from bcl_jax.experiment.build import _listed, make_stream
+from bcl_jax.sources.dataset import as_dataset
 
 
 def test_split_deals_out_the_classes_and_can_be_iterated_again():
@@ -233,3 +235,20 @@ def test_the_curves_sample_ignores_the_order_of_the_test_examples(period):
     rows = sample.take(jnp.arange(100)).x.ravel().astype(int)
     assert np.bincount(rows % period).tolist() == [100 // period] * period
     assert len(set(rows.tolist())) == 100 and len(set((rows % 20).tolist())) > 10
+
+
+def test_fingerprints_are_those_that_workdirs_have_stored():
+    data = bj.Dataset((np.arange(24.0).reshape(12, 2), list("abcd") * 3), test_fraction=0.4)
+    assert dataset_fingerprint(data).startswith("8d7d774c4b4f6a1f")
+    assert fingerprint(bj.split_stream(data, 2)).startswith("6638fef734ce4560")
+    assert fingerprint(bj.task_stream([data, data]).first(1)).startswith("05717dfcb8e48a45")
+
+
+def test_every_way_to_hold_out_tests_takes_the_same_examples():
+    pair = np.arange(30.0), np.arange(30) % 3
+    ways = [as_dataset(data, test_fraction=0.3) for data in (pair, bj.Dataset(pair))]
+    assert set(map(dataset_fingerprint, ways)) == {
+        dataset_fingerprint(bj.Dataset(pair).with_test(0.3))
+    }
+    with pytest.raises(bj.UserError, match="test fraction must lie between 0 and 1"):
+        bj.Dataset(pair, test_fraction=0)

@@ -1,18 +1,17 @@
 """Tables as people save them, and other libraries' data sets, give the clean result."""
 
-import datasets
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from PIL import Image
 
 import bcl_jax as bj
-from bcl_jax.data.dataset import as_dataset, fingerprint, stored_inputs
-from bcl_jax.data.later_tasks import following, later_stream
-from bcl_jax.data.readers.tables import read_tables
-from bcl_jax.data.streams import Past
-from bcl_jax.data.tables import as_pairs
+from bcl_jax.data.dataset import fingerprint
+from bcl_jax.data.streams import PastTasks
+from bcl_jax.sources.dataset import as_dataset, stored_inputs
+from bcl_jax.sources.folders import read_tables
+from bcl_jax.sources.later import continue_stream, later_stream
+from bcl_jax.sources.tables import as_pairs
 
 FRAME = pd.DataFrame(
     {"mass": np.arange(12) / 4, "legs": [2, 4] * 6, "label": ["old hen", "café cat"] * 6}
@@ -35,6 +34,7 @@ SAVED = {
     "tabs": FRAME.to_csv(index=False, sep="\t"),
     "a title": 'The "label, of pets\nlabel,,\n\n' + CSV,
     "empty rows and columns": CSV.replace("\n", ",,\n,,,,\n\n"),
+    "a row of blanks": CSV + "\xa0,\t, \n",
     "an index": FRAME.to_csv(),
     "spaces": CSV.replace(",", " , ").replace("old hen", "old\xa0 hen "),
     "letter case": CSV.replace("label", "Label").replace("old hen", "Old Hen", 1),
@@ -60,6 +60,8 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path, form
         ),
         (CSV.replace("0.5,", ","), "Row 4 .* nothing in the column 'mass'"),
         (CSV.replace("0.5,", "n/a,"), "Row 4 .* holds 'n/a' in 'mass', which is no number. Fix"),
+        (CSV.replace("0.5,", "nan,"), "Row 4 .* holds 'nan' in 'mass', which is no number. Fix"),
+        (CSV.replace("0.5,", "2020_01,"), "Row 4 .* holds '2020_01' in 'mass'"),
         (CSV.replace("0.5,2,old hen", "0.5,2,old, hen"), "in line 4, saw 4. Put cells"),
         ("a;label\n1.250;x\n7;x\n", "'1.250' in 'a', whose mark could stand for thousands"),
         ('a,label\n"1,250",x\n7,x\n', "'1,250' in 'a', whose mark could stand for thousands"),
@@ -80,6 +82,10 @@ def test_an_ambiguous_or_broken_table_names_the_cause(tmp_path, text, message):
 @pytest.mark.parametrize("number", ["1,250.5", "1.250,5", "1\xa0250,5", "1250,5", "1.2505E3"])
 def test_thousands_are_read_where_the_decimals_tell_them_apart(tmp_path, number):
     assert load(tmp_path, "a;label\n" + f"{number};x\n" * 2).train.x.tolist() == [[1250.5]] * 2
+
+
+def test_a_number_may_exceed_any_integer_type(tmp_path):
+    assert load(tmp_path, f"a,label\n{2**80},x\n").train.x.tolist() == [[2.0**80]]
 
 
 def texts_of(tmp_path, text, inputs=None):
@@ -135,7 +141,10 @@ def test_a_column_of_paths_is_read_from_the_tables_folder(tmp_path):
         assert x.shape == (1, 2, 2, 3)
 
 
+@pytest.mark.integration
 def test_frames_and_hugging_face_data_sets_are_tables():
+    import datasets
+
     names = datasets.ClassLabel(names=["old hen", "café cat"])
     hub = datasets.Dataset.from_pandas(FRAME.assign(label=[0, 1] * 6)).cast_column("label", names)
     for table in FRAME, hub, datasets.DatasetDict(train=hub):
@@ -145,7 +154,11 @@ def test_frames_and_hugging_face_data_sets_are_tables():
     assert bj.Dataset(FRAME, FRAME, label="mass", inputs="legs", regression=True).test.y[1] == 0.25
 
 
+@pytest.mark.integration
 def test_images_of_pytorch_and_hugging_face_get_their_channels_last():
+    import datasets
+    import torch
+
     x, y = np.random.default_rng(0).integers(0, 256, (4, 6, 5, 3), np.uint8), np.arange(4) % 2
     tensors = torch.utils.data.TensorDataset(torch.tensor(x).permute(0, 3, 1, 2), torch.tensor(y))
     hub = datasets.Dataset.from_dict({"image": list(map(Image.fromarray, x)), "label": y})
@@ -182,9 +195,11 @@ def test_a_later_table_is_read_by_the_first_ones_columns_and_spellings():
         {"id": range(4), "x": [0, 1, 5, 6], "code": ["401", "401", "other", "other"]}
     )
     past = bj.Dataset(frame, label="code", inputs="x")
-    past = Past((past.head,), (2,), (past.columns,))
+    past = PastTasks((past.head,), (2,), (past.columns,))
     for codes, labels in ([401, 500], ("401", "500")), (["OTHER ", "401"], ("401", "other")):
         stream = later_stream([frame[:2].assign(code=codes)], past, tokens=False, one_head=False)
         assert (stream.heads[0].labels, stream.sizes, stream.example.shape) == (labels, (2,), (1,))
     with pytest.warns(UserWarning, match="'Other' becomes a new class beside 'other'"):
-        following(later_stream([([1], ["Other"])], past, tokens=False, one_head=False), past, 0)
+        continue_stream(
+            later_stream([([1], ["Other"])], past, tokens=False, one_head=False), past, 0
+        )

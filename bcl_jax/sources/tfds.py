@@ -16,42 +16,46 @@ from typing import Any
 import numpy as np
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.data import downloads
-from bcl_jax.data.dataset import Dataset
-from bcl_jax.data.readers import check_claim
+from bcl_jax.common.files import lock_if_possible
+from bcl_jax.data.dataset import Split
+from bcl_jax.sources.array_files import check_header_size
 
+TIMEOUT = 8.0, 30.0
+"""The seconds that a server may take to accept a connection, and then between bytes."""
+_HEADERS = {"User-Agent": "bcl-jax"}
 _EXTRA = "which `pip install 'bcl-jax[tensorflow]'` adds"
 
 
 def cached_files(name: str, filenames: Sequence[str]) -> list[Path]:
     """The checked paths of a data set's files in TFDS's cache. Missing ones are downloaded."""
-    import tensorflow_datasets as tfds  # Takes a second, which local files need not wait for.
+    import pooch  # These take a second, which local files need not wait for.
+    import requests
+    import tensorflow_datasets as tfds
     from tensorflow_datasets.core.download import resource
 
     # TFDS reads the variable only once, as it is imported.
     builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR") or None)
     cache = Path(builder.data_dir_root).expanduser() / "downloads"
     urls = {info.filename: url for url, info in builder.url_infos.items()}
+    download = pooch.HTTPDownloader(
+        progressbar=True, chunk_size=2**16, timeout=TIMEOUT, headers=_HEADERS
+    )
 
-    def cached(filename: str) -> Path:
-        url = urls[filename]
+    def fetch(url: str) -> Path:
         info = builder.url_infos[url]
-        if (path := _find(cache, name, url, info)) is None:
-            path = cache / name / resource.get_dl_fname(url, info.checksum)
-            if downloads.download(url, path, info.size, info.checksum):
-                resource.write_info_file(url, tfds.core.Path(path), name, filename, info)
-        elif downloads.sha256(path) != info.checksum:
-            raise UserError(
-                f"{path} is damaged: its checksum is not that of {filename}. "
-                f"Delete it, then run `bcl-jax prepare {name}`."
-            )
+        found = _find_cached(cache, name, url, info)
+        path = found or cache / name / resource.get_dl_fname(url, info.checksum)
+        pooch.retrieve(url, info.checksum, path.name, path.parent, downloader=download)
+        if not found:
+            path.chmod(path.parent.stat().st_mode & 0o666)  # pooch lets only the owner read it.
+            resource.write_info_file(url, tfds.core.Path(path), name, info.filename, info)
         return path
 
     try:
-        return [cached(filename) for filename in filenames]
-    except downloads.DownloadError as error:
+        return [fetch(urls[filename]) for filename in filenames]
+    except (requests.RequestException, ValueError) as error:
         raise UserError(
-            f"There is no local copy of {name}, and {error}. Either\n"
+            f"There is no intact copy of {name}, and it could not be downloaded: {error}\nEither\n"
             f"  run `bcl-jax prepare {name}` where there is a network,\n"
             "  give a folder of the original files with --config.data.dir=FOLDER, or\n"
             "  add :quick to the config, to run on the bundled MNIST sample."
@@ -62,7 +66,7 @@ def cached_files(name: str, filenames: Sequence[str]) -> list[Path]:
         ) from None
 
 
-def _find(cache: Path, name: str, url: str, info: Any) -> Path | None:
+def _find_cached(cache: Path, name: str, url: str, info: Any) -> Path | None:
     from tensorflow_datasets.core.download import resource
 
     entry = resource.get_dl_fname(url, info.checksum)
@@ -80,7 +84,7 @@ def _start_tensorflow(reason: str) -> None:
         tf.config.set_visible_devices([], "GPU")
 
 
-def _check(name: str, info: Any) -> None:
+def _check_supervised(name: str, info: Any) -> None:
     """Refuses what cannot become two arrays. The catalogue says so before any download."""
     keys = info.supervised_keys
     if not keys or not all(isinstance(key, str) and key in info.features for key in keys[:2]):
@@ -93,10 +97,11 @@ def _check(name: str, info: Any) -> None:
             )
     inputs = info.features[keys[0]]
     entries = info.splits.total_num_examples * math.prod(inputs.shape)
-    check_claim(name, entries * np.dtype(inputs.np_dtype).itemsize)
+    check_header_size(name, entries * np.dtype(inputs.np_dtype).itemsize)
 
 
 def _prepare(name: str, builder: Any) -> None:
+    import requests
     import tensorflow_datasets as tfds
 
     root = Path(builder.data_dir_root).expanduser()
@@ -109,19 +114,19 @@ def _prepare(name: str, builder: Any) -> None:
         )
     _start_tensorflow(f"{start}, and preparing it")
     urls = builder.url_infos or {}
-    at_hand = by_hand or any(_find(cache, builder.name, *entry) for entry in urls.items())
+    at_hand = by_hand or any(_find_cached(cache, builder.name, *entry) for entry in urls.items())
     try:
-        if urls and not at_hand:
-            downloads.check_reachable(next(iter(urls)))
-        with downloads.alone(cache / builder.name):
+        if urls and not at_hand:  # Without a network, TFDS would retry for minutes.
+            requests.head(next(iter(urls)), headers=_HEADERS, timeout=TIMEOUT)
+        (cache / builder.name).mkdir(parents=True, exist_ok=True)
+        with lock_if_possible(cache / builder.name / ".lock", blocking=True):
             # Parquet is read on every platform, and ArrayRecord only on Linux.
             tfds.builder(name, data_dir=root).download_and_prepare(file_format="parquet")
     except (
-        *(downloads.DownloadError, OSError, ImportError),
-        *(
-            tfds.download.DownloadError,
-            tfds.core.download.download_manager.NonMatchingChecksumError,
-        ),
+        OSError,
+        ImportError,
+        tfds.download.DownloadError,
+        tfds.core.download.download_manager.NonMatchingChecksumError,
     ) as error:
         raise UserError(
             f"{start}, and preparing it failed: {error}\nRun `bcl-jax prepare {name}` where there "
@@ -143,18 +148,18 @@ def _builder(name: str, directory: str | os.PathLike[str] | None) -> Any:
         raise UserError(f"TFDS cannot open {name}: {error}{hint}") from None
 
 
-def read_prepared(name: str, directory: str | os.PathLike[str] | None) -> Dataset | None:
-    """The data set from the TFDS folder `directory`, prepared if need be. None if TFDS has none."""
+def read_prepared(name: str, directory: str | os.PathLike[str] | None) -> list[Split]:
+    """The training and test splits, prepared if need be, or [] if TFDS lacks the name."""
     import tensorflow_datasets as tfds
 
     if (builder := _builder(name, directory)) is None:
-        return None
+        return []
     if not builder.is_prepared():
-        _check(name, builder.info)
+        _check_supervised(name, builder.info)
         _prepare(name, builder)
         builder = _builder(name, directory)  # Another process may have done the work.
     info, formats = builder.info, tfds.core.FileFormat
-    _check(name, info)
+    _check_supervised(name, info)
     held_out = next((split for split in ("test", "validation") if split in info.splits), None)
     if held_out is None or "train" not in info.splits:
         raise UserError(f"{name} needs a train and a test split, but has {list(info.splits)}.")
@@ -165,14 +170,13 @@ def read_prepared(name: str, directory: str | os.PathLike[str] | None) -> Datase
         )
     x, y = info.supervised_keys[:2]
 
-    def read(split: str) -> tuple[np.ndarray, np.ndarray]:
+    def read(split: str) -> Split:
         if info.file_format in (formats.ARRAY_RECORD, formats.PARQUET):
             examples = builder.as_data_source(split)
         else:
             _start_tensorflow(f"{name} was prepared as TFRecord files, and reading those")
             examples = tfds.as_numpy(builder.as_dataset(split))
         inputs, labels = zip(*((example[x], example[y]) for example in examples), strict=True)
-        return np.stack(inputs), np.stack(labels)
+        return Split(np.stack(inputs), np.stack(labels))
 
-    regression = np.dtype(info.features[y].np_dtype).kind == "f"
-    return Dataset(read("train"), read(held_out), regression=regression)
+    return [read("train"), read(held_out)]

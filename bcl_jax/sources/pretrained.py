@@ -22,7 +22,7 @@ _FILES = (
     *("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "*.model"),
     *("modules.json", "sentence_bert_config.json", "*_Pooling/config.json"),
 )
-"""Those that decide a model's features."""
+"""The files that decide a model's features."""
 _PACKAGES = "torch", "transformers", "huggingface_hub"
 _POOLINGS = {"cls_token": "cls", "mean_tokens": "mean"}
 
@@ -52,9 +52,9 @@ class Pretrained:
 
     @functools.cached_property
     def sha256(self) -> str:
-        """Of its weights, vocabulary and settings, wherever they lie."""
+        """A hash of the model's weights, vocabulary and settings, wherever they lie."""
         digest = hashlib.sha256()
-        for path in sorted(_own_files(self.folder)):
+        for path in sorted(_model_files(self.folder)):
             with path.open("rb") as file:
                 digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
@@ -65,7 +65,7 @@ class Pretrained:
 
     @functools.cached_property
     def pad_id(self) -> int:
-        """RoBERTa counts positions by it, so no other id would do."""
+        """The model's own id of padding, by which RoBERTa counts positions."""
         return self.settings("config.json").get("pad_token_id") or 0
 
     @functools.cached_property
@@ -112,7 +112,7 @@ class Pretrained:
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[Any]:
-        """transformers, without its reports and bars."""
+        """The module transformers, with its logs off and its errors turned into `UserError`s."""
         check_installed(*_PACKAGES)
         import safetensors
         import transformers
@@ -158,7 +158,7 @@ class Pretrained:
 
     @functools.cached_property
     def preprocessor(self) -> Any:
-        """Its tokenizer or its image processor."""
+        """The model's tokenizer or image processor."""
         with self._loading() as transformers:
             auto = (
                 transformers.AutoImageProcessor if self.sees_images else transformers.AutoTokenizer
@@ -173,7 +173,7 @@ class Pretrained:
         return own
 
     def arguments(self, inputs: Any, mask: Any = None) -> dict[str, Any]:
-        """Those of the network, for token ids with their mask, or for pixels `[N, 3, H, W]`."""
+        """The network's arguments, for token ids with their mask, or for pixels `[N, 3, H, W]`."""
         if not self.sees_images:
             return {"input_ids": inputs, "attention_mask": mask}
         # DINOv2 fits its position embeddings to another size unasked, but ViT does not.
@@ -181,7 +181,7 @@ class Pretrained:
         return {"pixel_values": inputs} | ({"interpolate_pos_encoding": True} if asks else {})
 
 
-def _own_files(folder: Path) -> set[Path]:
+def _model_files(folder: Path) -> set[Path]:
     return {path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}
 
 
@@ -214,7 +214,7 @@ def open_pretrained(source: str) -> Pretrained:
                 "facebook/dinov2-small."
             )
         folder = _download(source)
-    files = sorted(_own_files(folder))
+    files = sorted(_model_files(folder))
     if not any(path.suffix == ".safetensors" for path in files):
         raise UserError(
             f"{source} has no model.safetensors, and no other format of weights is read, since it "

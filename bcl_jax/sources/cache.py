@@ -1,9 +1,8 @@
-"""Slow preparation of data: its progress bar, and the user's cache of its results."""
+"""The user's cache of slowly prepared arrays, and the progress bar of their preparation."""
 
 import contextlib
-import logging
-from collections.abc import Iterable
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -16,8 +15,6 @@ from bcl_jax.common.files import pack, unpack, write_bytes
 
 T = TypeVar("T")
 
-_log = logging.getLogger(__name__)
-
 
 def track(steps: Iterable[T], description: str, total: int) -> Iterable[T]:
     """Shows a bar, if there is a terminal."""
@@ -28,23 +25,17 @@ def track(steps: Iterable[T], description: str, total: int) -> Iterable[T]:
     )
 
 
-def cache_path(*names: str) -> Path:
-    return platformdirs.user_cache_path("bcl_jax").joinpath(*names)
-
-
-def read_cached(path: Path, stamp: str) -> np.ndarray | None:
-    """The array, unless it is missing, damaged or has another stamp."""
+def cached(name: str, stamp: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """The cache's array `name`, computed anew if it is missing, damaged or has another stamp."""
+    path = platformdirs.user_cache_path("bcl_jax") / name
     with contextlib.suppress(OSError, ValueError):
         if (kept := unpack(path.read_bytes()))["stamp"] == stamp:
             return kept["x"]
-    return None
-
-
-def write_cached(path: Path, stamp: str, x: np.ndarray) -> bool:
-    """Whether it could. A full or read-only cache is no reason to stop."""
+    x = compute()
     try:
         write_bytes(path, pack({"stamp": stamp, "x": x}))
-    except StorageError:
-        _log.warning("Warning: cannot write %s, so the next run prepares the data again.", path)
-        return False
-    return True
+    except StorageError:  # A full or read-only cache is no reason to stop.
+        warnings.warn(
+            f"Cannot write to {path.parent}, so the next run prepares the data again.", stacklevel=1
+        )
+    return x

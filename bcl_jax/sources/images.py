@@ -14,12 +14,12 @@ from PIL import Image, ImageOps
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import digest, slug
-from bcl_jax.data.caching import cache_path, read_cached, track, write_cached
-from bcl_jax.data.inputs import MAX_BYTES
+from bcl_jax.sources.arrays import MAX_BYTES
+from bcl_jax.sources.cache import cached, track
 
 MAX_SIZE = 4096
 # HEIC is listed so that such a photo is named as unreadable, and not passed over.
-SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"),
 )
@@ -36,9 +36,9 @@ _log = logging.getLogger(__name__)
 
 
 def is_picture(value: object) -> bool:
-    """Whether it is a `Picture` other than an array."""
+    """Whether `value` is a `Picture` other than an array."""
     if isinstance(value, str | os.PathLike):
-        return str(value).strip().lower().endswith(SUFFIXES)
+        return str(value).strip().lower().endswith(IMAGE_SUFFIXES)
     return isinstance(value, Image.Image) or (isinstance(value, Mapping) and "bytes" in value)
 
 
@@ -51,18 +51,18 @@ def _name(picture: Picture) -> str:
     return str(path) if isinstance(path, str | os.PathLike) else "that is held in memory"
 
 
-def _source(picture: Picture) -> Any:
+def _picture_file(picture: Picture) -> Any:
     if isinstance(picture, Mapping):
         return io.BytesIO(picture["bytes"]) if picture["bytes"] else picture["path"]
     return picture
 
 
-def content(picture: Picture) -> bytes:
+def picture_bytes(picture: Picture) -> bytes:
     """Bytes that are equal only for equal images."""
     if isinstance(picture, np.ndarray | Image.Image):
         pixels = decode(picture, None) if isinstance(picture, Image.Image) else picture
         return f"{pixels.shape}".encode() + pixels.tobytes()
-    if isinstance(source := _source(picture), io.BytesIO):
+    if isinstance(source := _picture_file(picture), io.BytesIO):
         return source.getvalue()
     try:
         return Path(source).read_bytes()
@@ -80,14 +80,14 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def upright(picture: Picture, size: int | None = None) -> Image.Image:
-    """The image in RGB. Given the size that it will be scaled to, a large JPEG decodes faster."""
+def open_rgb(picture: Picture, size: int | None = None) -> Image.Image:
+    """The image, upright and in RGB. A large JPEG decodes faster if its final `size` is given."""
     if isinstance(picture, np.ndarray):
         picture = Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture)
     try:
         if isinstance(picture, Image.Image):
             return _as_rgb(ImageOps.exif_transpose(picture))
-        with Image.open(_source(picture), formats=_FORMATS) as file:
+        with Image.open(_picture_file(picture), formats=_FORMATS) as file:
             if size:
                 file.draft(None, (4 * size, 4 * size))
             return _as_rgb(ImageOps.exif_transpose(file))
@@ -97,7 +97,7 @@ def upright(picture: Picture, size: int | None = None) -> Image.Image:
 
 def decode(picture: Picture, size: int | None) -> np.ndarray:
     """An upright image, `[height, width, 3]` in uint8. With a size, its central square at that."""
-    image = upright(picture, size)
+    image = open_rgb(picture, size)
     return np.asarray(ImageOps.fit(image, (size, size)) if size else image)
 
 
@@ -106,7 +106,7 @@ def check_size(size: int | None) -> None:
         check_count("data.image_size", size, 1, MAX_SIZE)
 
 
-def check_room(images: int, height: int, width: int) -> None:
+def check_image_bytes(images: int, height: int, width: int) -> None:
     if (needed := images * height * width * 3) > MAX_BYTES:
         raise UserError(
             f"{images:,} images of {width}×{height} pixels take {needed:,} bytes; the limit is "
@@ -116,7 +116,7 @@ def check_room(images: int, height: int, width: int) -> None:
 
 def _decode_all(pictures: Sequence[Picture], size: int | None) -> np.ndarray:
     height, width, _ = shape = decode(pictures[0], size).shape
-    check_room(len(pictures), height, width)
+    check_image_bytes(len(pictures), height, width)
     x, broken = np.empty((len(pictures), *shape), np.uint8), []
 
     def fill(start: int) -> bool:
@@ -149,7 +149,7 @@ def _decode_all(pictures: Sequence[Picture], size: int | None) -> np.ndarray:
 
 
 def _stamp(folder: Path, paths: Sequence[str]) -> str:
-    """Changes when a file is added, removed, moved or written."""
+    """A hash that changes when a file is added, removed, moved or written."""
     stamp = hashlib.sha256()
     for path in paths:
         try:
@@ -161,7 +161,7 @@ def _stamp(folder: Path, paths: Sequence[str]) -> str:
 
 
 def decode_all(pictures: Sequence[Picture], size: int | None) -> np.ndarray:
-    """`[N, height, width, 3]`, or `[N, height, width]` if all images are grey.
+    """Images as `[N, height, width, 3]`, or as `[N, height, width]` if all are grey.
 
     Files are decoded once. Each folder and size has one cache file, which a change replaces.
     """
@@ -172,11 +172,12 @@ def decode_all(pictures: Sequence[Picture], size: int | None) -> np.ndarray:
     paths, here = list(map(os.fspath, pictures)), Path.cwd()
     folder = Path(os.path.commonpath([os.path.join(here, path) for path in paths]))  # noqa: PTH118
     name = f"{slug(folder.resolve().name)}-{digest([str(folder.resolve()), size, _CACHE_FORMAT])}"
-    cache, stamp = cache_path("images", name), _stamp(folder, paths)
-    if (x := read_cached(cache, stamp)) is None:
+
+    def decode_files() -> np.ndarray:
         _log.info("Decoding %s images. Later runs read them from a cache.", f"{len(paths):,}")
-        write_cached(cache, stamp, x := _decode_all(paths, size))
-    return x
+        return _decode_all(paths, size)
+
+    return cached(f"images/{name}", _stamp(folder, paths), decode_files)
 
 
 def decode_like(pictures: Sequence[Picture], size: int | None, grey: bool) -> np.ndarray:

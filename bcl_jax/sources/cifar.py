@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.data.dataset import Dataset, Split
-from bcl_jax.data.labels import places
-from bcl_jax.data.readers import MAX_INFLATION, check_claim, damaged, images
+from bcl_jax.data.dataset import Split
+from bcl_jax.data.labels import label_indices
+from bcl_jax.sources.array_files import MAX_INFLATION, check_header_size, damage_error
+from bcl_jax.sources.dataset import Dataset
+from bcl_jax.sources.folders import list_images
 
 PIXELS = 3 * 32 * 32
 
 
-class Layout(NamedTuple):
-    """The names of the binary form. Those of the Python form lack ".bin".
+class CifarFiles(NamedTuple):
+    """The names of a data set's files in the binary form. Those of the Python form lack ".bin".
 
     A binary record is `label_bytes` labels, the finest last, then a red, a green and a blue plane.
     """
@@ -34,8 +36,8 @@ class Layout(NamedTuple):
 
 
 _BATCHES = tuple(f"data_batch_{number}.bin" for number in range(1, 6))
-LAYOUTS = {
-    "cifar10": Layout(
+VERSIONS = {
+    "cifar10": CifarFiles(
         "cifar-10-binary.tar.gz",
         "cifar-10-batches-bin",
         _BATCHES,
@@ -44,7 +46,7 @@ LAYOUTS = {
         classes=10,
         python_folder="cifar-10-batches-py",
     ),
-    "cifar100": Layout(
+    "cifar100": CifarFiles(
         "cifar-100-binary.tar.gz",
         "cifar-100-binary",
         ("train.bin",),
@@ -56,35 +58,35 @@ LAYOUTS = {
 }
 
 
-def _pickled(name: str) -> str:
+def _python_name(name: str) -> str:
     return name.removesuffix(".bin")
 
 
-def find_files(folder: Path, layout: Layout) -> Path | None:
+def find_files(folder: Path, version: CifarFiles) -> Path | None:
     """The archive in `folder`, or the folder that it was unpacked to."""
-    python, test = layout.python_folder, layout.test[0]
+    python, test = version.python_folder, version.test[0]
     # The last is where Keras 3 unpacks it.
-    for place in ("", layout.folder, python, f"{python}-target/{python}"):
-        if any((folder / place / name).is_file() for name in (test, _pickled(test))):
+    for place in ("", version.folder, python, f"{python}-target/{python}"):
+        if any((folder / place / name).is_file() for name in (test, _python_name(test))):
             return folder / place
-    archives = layout.archive, layout.archive.replace("binary", "python"), f"{python}.tar.gz"
+    archives = version.archive, version.archive.replace("binary", "python"), f"{python}.tar.gz"
     for name in (*archives, *(name.removesuffix(".gz") for name in archives), ""):
         if (folder / name).is_file():
             return folder / name
     return None
 
 
-def _contents(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
+def _read_members(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
     if path.is_dir():
         present = [path / name for name in names if (path / name).is_file()]
-        check_claim(path, sum(file.stat().st_size for file in present))
+        check_header_size(path, sum(file.stat().st_size for file in present))
         return {file.name: file.read_bytes() for file in present}
     contents, claimed = {}, 0
     with path.open("rb") as raw, tarfile.open(fileobj=raw) as archive:
-        room = path.stat().st_size * (1 if archive.fileobj is raw else MAX_INFLATION)
+        most = path.stat().st_size * (1 if archive.fileobj is raw else MAX_INFLATION)
         for member in archive:
             claimed += member.size
-            check_claim(path, claimed, room)
+            check_header_size(path, claimed, most)
             name = PurePosixPath(member.name).name
             if name in names and member.isfile() and (file := archive.extractfile(member)):
                 contents[name] = file.read()
@@ -93,7 +95,7 @@ def _contents(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
     return contents
 
 
-class _Call:
+class _RecordedCall:
     """Stands in for one of NumPy's constructors in a pickle, and only notes what it is given.
 
     The real ones would build an array of objects from any bytes, which is as good as running code.
@@ -117,7 +119,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
         if f"{module}.{name}" not in self._CONSTRUCTORS:
             raise pickle.UnpicklingError(f"it names {f'{module}.{name}'!r}, and not only arrays")
-        return type(name, (_Call,), {})  # A new class each time, since a pickle can change one.
+        # A new class each time, since a pickle can change one.
+        return type(name, (_RecordedCall,), {})
 
 
 def _unpickle(content: bytes) -> tuple[np.ndarray, np.ndarray]:
@@ -131,60 +134,58 @@ def _unpickle(content: bytes) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(raw, np.uint8).reshape(shape), np.frombuffer(bytes(labels), np.uint8)
 
 
-def _examples(
-    path: Path, contents: Mapping[str, bytes], name: str, layout: Layout
+def _read_batch(
+    path: Path, contents: Mapping[str, bytes], name: str, version: CifarFiles
 ) -> tuple[np.ndarray, np.ndarray]:
     """The pixels `[N, PIXELS]` and the labels in one file of either form."""
     if name in contents:
-        width = layout.label_bytes + PIXELS
+        width = version.label_bytes + PIXELS
         if not contents[name] or len(contents[name]) % width:
-            raise damaged(path, f"{name} is truncated, or has no records of {width} bytes")
+            raise damage_error(path, f"{name} is truncated, or has no records of {width} bytes")
         records = np.frombuffer(contents[name], np.uint8).reshape(-1, width)
-        return records[:, layout.label_bytes :], records[:, layout.label_bytes - 1]
-    if _pickled(name) not in contents:
-        raise damaged(path, f"it lacks {name}, or {_pickled(name)} in the Python form")
+        return records[:, version.label_bytes :], records[:, version.label_bytes - 1]
+    if _python_name(name) not in contents:
+        raise damage_error(path, f"it lacks {name}, or {_python_name(name)} in the Python form")
     try:
-        return _unpickle(contents[_pickled(name)])
+        return _unpickle(contents[_python_name(name)])
     except Exception as error:  # A damaged pickle can raise nearly any.
-        raise damaged(path / _pickled(name), str(error) or type(error).__name__) from None
+        raise damage_error(path / _python_name(name), str(error) or type(error).__name__) from None
 
 
-def _split(
-    path: Path, contents: Mapping[str, bytes], names: tuple[str, ...], layout: Layout
+def _read_split(
+    path: Path, contents: Mapping[str, bytes], names: tuple[str, ...], version: CifarFiles
 ) -> Split:
-    files = [_examples(path, contents, name, layout) for name in names]
+    files = [_read_batch(path, contents, name, version) for name in names]
     pixels, labels = map(np.concatenate, zip(*files, strict=True))
-    if (last := labels.max(initial=0)) >= layout.classes:
-        raise damaged(path, f"it has the label {last}, but only {layout.classes} classes")
+    if (last := labels.max(initial=0)) >= version.classes:
+        raise damage_error(path, f"it has the label {last}, but only {version.classes} classes")
     return Split(np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)), labels)
 
 
-def read_files(path: Path, layout: Layout) -> Dataset:
+def read_files(path: Path, version: CifarFiles) -> list[Split]:
     """Reads images `[N, 32, 32, 3]` from an archive, without unpacking it, or from a folder."""
-    names = layout.train + layout.test
+    names = version.train + version.test
     try:
-        contents = _contents(path, (*names, *map(_pickled, names)))
+        contents = _read_members(path, (*names, *map(_python_name, names)))
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        raise damaged(path, error) from None
-    return Dataset(
-        *(_split(path, contents, names, layout) for names in (layout.train, layout.test))
-    )
+        raise damage_error(path, error) from None
+    return [_read_split(path, contents, own, version) for own in (version.train, version.test)]
 
 
-def read_folder(folder: Path, layout: Layout) -> Dataset:
+def read_folder(folder: Path, version: CifarFiles) -> list[Split]:
     """Reads whichever form `folder` holds. Sorted, the classes' names give the official labels."""
-    if path := find_files(folder, layout):
-        return read_files(path, layout)
+    if path := find_files(folder, version):
+        return read_files(path, version)
     if not all((folder / split).is_dir() for split in ("train", "test")):
         raise UserError(
-            f"{folder} holds neither {layout.archive} nor its files, nor {layout.python_folder}, "
+            f"{folder} holds neither {version.archive} nor its files, nor {version.python_folder}, "
             "nor folders train and test of images."
         )
-    dataset = Dataset(*images.list_splits(folder))
+    dataset = Dataset(*list_images(folder))
     size, _, labels = dataset.head
-    if (size, dataset.train.x.shape[1:]) != (layout.classes, (32, 32, 3)):
+    if (size, dataset.train.x.shape[1:]) != (version.classes, (32, 32, 3)):
         raise UserError(
-            f"{folder} is not CIFAR-{layout.classes}: it has {size} classes of images of shape "
+            f"{folder} is not CIFAR-{version.classes}: it has {size} classes of images of shape "
             f"{dataset.train.x.shape[1:]}. To learn from it, give it as data.source."
         )
-    return Dataset(*(Split(x, places(y, labels)) for x, y in (dataset.train, dataset.test)))
+    return [Split(x, label_indices(y, labels)) for x, y in (dataset.train, dataset.test)]

@@ -1,6 +1,7 @@
 """From texts and images to a pretrained model's features, or to the inputs that it takes."""
 
 import dataclasses
+import functools
 import hashlib
 import logging
 import os
@@ -13,14 +14,12 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import slug
-from bcl_jax.data import image_files
-from bcl_jax.data.caching import cache_path, read_cached, track, write_cached
-from bcl_jax.data.columns import Columns, Source
-from bcl_jax.data.inputs import WHITE, check_images
-from bcl_jax.data.mapped import Rows
-from bcl_jax.data.pretrained import Pretrained, open_pretrained
-from bcl_jax.data.tables import is_table, table_inputs
-from bcl_jax.data.tokens import PADDING, TOKENS
+from bcl_jax.data.arrays import PADDING, TOKENS, WHITE, LazyRows, check_images
+from bcl_jax.data.dataset import Columns, ReadSettings
+from bcl_jax.sources import images
+from bcl_jax.sources.cache import cached, track
+from bcl_jax.sources.pretrained import Pretrained, open_pretrained
+from bcl_jax.sources.tables import is_table, table_inputs
 
 MAX_LENGTH = 128
 """The tokens that a text is cut or padded to for a backbone that trains."""
@@ -65,15 +64,15 @@ class Encoder:
         folder = Path(self.source).expanduser()
         # So that a saved learner finds it from any working directory.
         vars(self)["source"] = str(folder.resolve()) if folder.is_dir() else os.fspath(self.source)
-        image_files.check_size(self.image_size)
+        images.check_size(self.image_size)
         if self.max_length is not None:
             check_count("data.max_length", self.max_length, 3)
 
     def __call__(self, inputs: Any) -> np.ndarray:
         """Encodes a list of texts, or of images: paths, PIL images or uint8 arrays."""
-        items = raw_items(self, inputs, "inputs")
+        items = _raw_items(self, inputs, "inputs")
         starts = range(0, len(items), _CHUNK)
-        return marked(np.concatenate([_encode(self, items[i : i + _CHUNK]) for i in starts]))
+        return mark_encoded(np.concatenate([_encode(self, items[i : i + _CHUNK]) for i in starts]))
 
 
 def as_encoder(encoder: Any, image_size: int | None = None) -> Encoder | None:
@@ -86,6 +85,7 @@ def as_encoder(encoder: Any, image_size: int | None = None) -> Encoder | None:
 
 
 def model_of(encoder: Encoder) -> Pretrained:
+    """The encoder's model, unless that has changed or does not suit its settings."""
     model = open_pretrained(encoder.source)
     if encoder._sha256 not in (None, model.sha256):
         raise UserError(
@@ -99,15 +99,15 @@ def model_of(encoder: Encoder) -> Pretrained:
     return model
 
 
-def identity(encoder: Encoder) -> tuple[Any, ...]:
-    """What decides its outputs. A model's folder may move."""
+def _identity(encoder: Encoder) -> tuple[Any, ...]:
+    """All that decides an encoder's outputs. That leaves out its folder, which may move."""
     return encoder._sha256, encoder.features, encoder.image_size, encoder.max_length
 
 
 def encoder_of(columns: Sequence[Columns]) -> Encoder | None:
-    """The one that these tasks share."""
+    """The encoder of the tasks with these `columns`, if any. Different ones are refused."""
     encoders = [own.encoder for own in columns if own.encoder]
-    if other := next((e for e in encoders if identity(e) != identity(encoders[0])), None):
+    if other := next((e for e in encoders if _identity(e) != _identity(encoders[0])), None):
         raise UserError(f"All tasks need the same encoder, but have {encoders[0]} and {other}.")
     return encoders[0] if encoders else None
 
@@ -120,7 +120,7 @@ class _Prepared(np.ndarray):
     """Images that have been scaled and cropped. Raw ones may have the same shape."""
 
 
-def marked(x: np.ndarray) -> np.ndarray:
+def mark_encoded(x: np.ndarray) -> np.ndarray:
     """An encoder's outputs, such that `is_encoded` knows them and any of their rows."""
     return x.view(_Prepared) if x.dtype == np.uint8 else x
 
@@ -136,15 +136,15 @@ def is_encoded(encoder: Encoder, x: Any) -> bool:
     return isinstance(x, _Prepared)
 
 
-def raw_items(encoder: Encoder, x: Any, what: str) -> Any:
+def _raw_items(encoder: Encoder, x: Any, what: str) -> Any:
     """The texts or images as a list, or images as one array."""
     model = model_of(encoder)
     kind = "images" if model.sees_images else "texts"
     if isinstance(x, str | os.PathLike) or not hasattr(x, "__len__") or not len(x):
         raise UserError(f"The {what} must be a list of {kind}, even if there is only one.")
     if is_table(x):
-        x = table_inputs(x, Source(), encoded=True, tokens=False)
-    if model.sees_images and isinstance(x, np.ndarray | Rows) and x.dtype == np.uint8:
+        x = table_inputs(x, ReadSettings(), encoded=True, tokens=False)
+    if model.sees_images and isinstance(x, np.ndarray | LazyRows) and x.dtype == np.uint8:
         check_images(x.shape[1:], "An encoder")
         if x.ndim == 3 and x.shape[2] in (3, 4):
             raise UserError(f"The {what} must be a list of images, even if there is only one.")
@@ -153,18 +153,18 @@ def raw_items(encoder: Encoder, x: Any, what: str) -> Any:
     for row, item in enumerate(items):
         if model.sees_images and isinstance(item, np.ndarray) and item.dtype == np.uint8:
             check_images(item.shape, "An encoder")
-        elif not (image_files.is_picture(item) if model.sees_images else isinstance(item, str)):
+        elif not (images.is_picture(item) if model.sees_images else isinstance(item, str)):
             forms = ": paths, PIL images or uint8 arrays" if model.sees_images else ""
             raise UserError(
                 f"{encoder.source} takes {kind}{forms}, but row {row} of the {what} is "
                 f"{f'an array of {item.dtype}' if np.ndim(item) else repr(item)[:80]}."
             )
-    if not model.sees_images and image_files.are_pictures(items) and os.path.isfile(items[0]):  # noqa: PTH113
+    if not model.sees_images and images.are_pictures(items) and os.path.isfile(items[0]):  # noqa: PTH113
         raise UserError(f"{encoder.source} takes texts, but the {what} are the paths of images.")
     return items
 
 
-def _length(encoder: Encoder) -> int:
+def _token_limit(encoder: Encoder) -> int:
     model = model_of(encoder)
     positions = model.settings("config.json").get("max_position_embeddings", np.inf)
     most = int(min(model.preprocessor.model_max_length, positions, 2**20))
@@ -176,7 +176,7 @@ def _length(encoder: Encoder) -> int:
 
 
 def _token_ids(encoder: Encoder, texts: Sequence[str]) -> np.ndarray:
-    length, tokenizer = _length(encoder), model_of(encoder).preprocessor
+    length, tokenizer = _token_limit(encoder), model_of(encoder).preprocessor
     rows = tokenizer(list(map(str, texts)), truncation=True, max_length=length)["input_ids"]
     if (longest := max(map(len, rows))) == length:
         warnings.warn(f"Texts are cut to {length} tokens. See data.max_length.", stacklevel=1)
@@ -187,15 +187,15 @@ def _token_ids(encoder: Encoder, texts: Sequence[str]) -> np.ndarray:
 
 
 def _pixels(encoder: Encoder, pictures: Any) -> np.ndarray:
-    """`[N, height, width, 3]`: scaled and cropped as the model's own preprocessing does it."""
+    """Images `[N, height, width, 3]`, scaled and cropped by the model's own preprocessing."""
     processor, sizes = model_of(encoder).preprocessor, {}
     if encoder.image_size:
         names = ["size", *(["crop_size"] if getattr(processor, "do_center_crop", False) else [])]
         own = {name: dict(getattr(processor, name)) for name in names}
         scale = encoder.image_size / min(own[names[-1]].values())
         sizes = {name: {k: round(scale * n) for k, n in own[name].items()} for name in names}
-    images = [image_files.upright(picture) for picture in pictures]
-    pixels = processor(images, do_rescale=False, do_normalize=False, return_tensors="np", **sizes)
+    opened = [images.open_rgb(picture) for picture in pictures]
+    pixels = processor(opened, do_rescale=False, do_normalize=False, return_tensors="np", **sizes)
     return np.moveaxis(pixels["pixel_values"], 1, -1).round().clip(0, WHITE).astype(np.uint8)
 
 
@@ -247,9 +247,9 @@ def _encode(encoder: Encoder, items: Any) -> np.ndarray:
     return (_encode_images if model_of(encoder).sees_images else _encode_texts)(encoder, items)
 
 
-def _key(encoder: Encoder, items: Any) -> str:
-    digest = hashlib.sha256(ascii((identity(encoder), _CACHE_FORMAT)).encode())
-    content = image_files.content if model_of(encoder).sees_images else _text_bytes
+def _cache_key(encoder: Encoder, items: Any) -> str:
+    digest = hashlib.sha256(ascii((_identity(encoder), _CACHE_FORMAT)).encode())
+    content = images.picture_bytes if model_of(encoder).sees_images else _text_bytes
     for item in items:
         digest.update(hashlib.sha256(content(item)).digest())
     return digest.hexdigest()
@@ -265,18 +265,15 @@ def encode_cached(encoder: Encoder, x: Any, what: str) -> tuple[np.ndarray, str]
     Features are kept chunk by chunk, so a stopped call goes on where it was, and examples that are
     added at the end are all that is computed.
     """
-    items = raw_items(encoder, x, what)
+    items = _raw_items(encoder, x, what)
     if model_of(encoder).sees_images and not encoder.features:
-        image_files.check_room(len(items), *_pixels(encoder, [_BLACK]).shape[1:3])
+        images.check_image_bytes(len(items), *_pixels(encoder, [_BLACK]).shape[1:3])
     starts, keys, chunks = range(0, len(items), _CHUNK), [], []
-    announced, writes = len(starts) == 1, encoder.features
+    folder = f"features/{slug(Path(encoder.source).name)}"
+    if encoder.features and len(starts) > 1:
+        _log.info("Encoding %s %s, unless the cache has them.", f"{len(items):,}", what)
     for start in track(starts, f"encoding the {what}", len(starts)):
-        keys.append(key := _key(encoder, own := items[start : start + _CHUNK]))
-        path = cache_path("features", slug(Path(encoder.source).name), key)
-        if (chunk := read_cached(path, key)) is None:
-            if encoder.features and not announced:
-                _log.info("Encoding %s %s, into a cache.", f"{len(items) - start:,}", what)
-            chunk, announced = _encode(encoder, own), True
-            writes = writes and write_cached(path, key, chunk)
-        chunks.append(chunk)
-    return marked(np.concatenate(chunks)), hashlib.sha256("".join(keys).encode()).hexdigest()
+        keys.append(key := _cache_key(encoder, own := items[start : start + _CHUNK]))
+        encode = functools.partial(_encode, encoder, own)
+        chunks.append(cached(f"{folder}/{key}", key, encode) if encoder.features else encode())
+    return mark_encoded(np.concatenate(chunks)), hashlib.sha256("".join(keys).encode()).hexdigest()
