@@ -5,12 +5,9 @@ The names below are the public API. The modules that define them may move.
 
 from bcl_jax.cli.commands import VERSION as __version__
 from bcl_jax.common.errors import Stopped, StorageError, UserError
-from bcl_jax.data.dataset import Dataset, Split
-from bcl_jax.data.encoders import Encoder
+from bcl_jax.data.dataset import Split
 from bcl_jax.data.labels import Head
-from bcl_jax.data.sources import load_dataset, sine_tasks
-from bcl_jax.data.splitting import split_stream
-from bcl_jax.data.streams import Stream, permuted_stream, rotated_stream, task_stream
+from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.data.transforms import crop_and_flip
 from bcl_jax.experiment.config import load_config, make_config
@@ -63,6 +60,16 @@ from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Weights
 from bcl_jax.report.balance import write_balance
 from bcl_jax.report.writing import write_report
+from bcl_jax.sources.dataset import Dataset
+from bcl_jax.sources.encoders import Encoder
+from bcl_jax.sources.loading import load_dataset
+from bcl_jax.sources.streams import (
+    permuted_stream,
+    rotated_stream,
+    sine_tasks,
+    split_stream,
+    task_stream,
+)
 from bcl_jax.store.results import read_results
 from bcl_jax.training.builtin_callbacks import Checkpoints, Curves, ProgressBar, TensorBoard
 from bcl_jax.training.callbacks import Callback, Event, Progress

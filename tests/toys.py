@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import bcl_jax as bj
-from bcl_jax.store.checkpoints import find_series
+from bcl_jax.store.checkpoints import find_checkpoint_folders
 
 
 @functools.cache
@@ -179,7 +179,7 @@ def hearing(function):
 
 def latest_snapshot(workdir):
     (group,) = (workdir / "checkpoints").iterdir()
-    return find_series(group)[0].load()
+    return find_checkpoint_folders(group)[0].load()
 
 
 @contextlib.contextmanager

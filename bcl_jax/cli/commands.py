@@ -22,7 +22,6 @@ from bcl_jax.cli.startup import (
 from bcl_jax.common.errors import Stopped, StorageError, UserError
 from bcl_jax.common.files import user_path
 from bcl_jax.common.hosts import is_leader
-from bcl_jax.data import sources
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.config import load_config
 from bcl_jax.experiment.load_run import check_run_balance
@@ -43,6 +42,7 @@ from bcl_jax.report.comparisons import Arrangement
 from bcl_jax.report.measures import COLUMNS, ERRORS
 from bcl_jax.report.summary import summary, title
 from bcl_jax.report.writing import make_report
+from bcl_jax.sources.loading import PUBLISHED, load_dataset
 from bcl_jax.store.results import FILENAME
 from bcl_jax.training.builtin_callbacks import ProgressBar
 
@@ -118,7 +118,7 @@ def _balance(args: argparse.Namespace) -> int:
 
 
 def _prepare(args: argparse.Namespace) -> int:
-    dataset = sources.load_dataset(args.source, args.dir)
+    dataset = load_dataset(args.source, args.dir)
     counts = (f"{len(split.y):,} {name}" for name, split in dataset.splits.items())
     print(f"Read {' and '.join(counts)} examples.")
     return 0
@@ -251,9 +251,7 @@ def _parser() -> argparse.ArgumentParser:
     balance.set_defaults(command=_balance)
 
     prepare = commands.add_parser("prepare", help="download a data set if need be, and check it")
-    prepare.add_argument(
-        "source", help=f"{', '.join(sources.PUBLISHED)}, another TFDS name or an .npz"
-    )
+    prepare.add_argument("source", help=f"{', '.join(PUBLISHED)}, another TFDS name or an .npz")
     prepare.add_argument("--dir", help="check this folder of the original files instead")
     prepare.set_defaults(command=_prepare)
 

@@ -9,11 +9,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
-from bcl_jax.data import streams
-from bcl_jax.data.dataset import Dataset, as_dataset, is_untested
-from bcl_jax.data.encoders import Encoder
-from bcl_jax.data.sources import completed, load_dataset, refuse_directory
-from bcl_jax.data.splitting import split_stream
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.transforms import crop_and_flip, random_crop
 from bcl_jax.experiment.registry import (
@@ -27,6 +22,16 @@ from bcl_jax.experiment.registry import (
 )
 from bcl_jax.experiment.values import list_entries
 from bcl_jax.models.network import sized
+from bcl_jax.sources.dataset import Dataset, as_dataset, is_untested
+from bcl_jax.sources.encoders import Encoder
+from bcl_jax.sources.loading import load_dataset, refuse_directory, with_options
+from bcl_jax.sources.streams import (
+    as_tasks,
+    permuted_stream,
+    rotated_stream,
+    split_stream,
+    task_stream,
+)
 from bcl_jax.store.workdir import Group
 from bcl_jax.training.job import Job
 from bcl_jax.training.recipe import Recipe, recipe_job
@@ -51,10 +56,6 @@ def _encoder(config: ConfigDict) -> Encoder | None:
 
 def load_data(config: ConfigDict) -> Data:
     """The config's data. An experiment is run for its scores, so it always has a test split."""
-    return tuple(dataset.with_test(config.data.test_fraction) for dataset in _read_data(config))
-
-
-def _read_data(config: ConfigDict) -> Data:
     source, given = config.data.source, config.stream.kind == "given"
     options = {key: config.data[key] for key in ("image_size", "test_fraction", "label")}
     options |= {"inputs": list_entries(config.data.inputs) or None, "encoder": _encoder(config)}
@@ -69,8 +70,8 @@ def _read_data(config: ConfigDict) -> Data:
         data = data(tasks=config.stream.tasks) if counted else data()
     try:
         if isinstance(data, Dataset) and not given:
-            return (completed(data, "a Dataset", options),)
-        return streams.as_tasks(data, **options) if given else (as_dataset(data, **options),)
+            return (with_options(data, "a Dataset", options),)
+        return as_tasks(data, **options) if given else (as_dataset(data, **options),)
     except UserError as error:
         if not given and _starts_with_task(data):
             raise UserError(f"{source} is a list of tasks, so set stream.kind=given.") from None
@@ -124,12 +125,12 @@ def _stream(data: Data, config: Any, seed: int) -> Stream:
         if getattr(config, key) != (0 if key == "blur" else None):
             raise UserError(f"stream.{key} is for split streams, but this one is {config.kind}.")
     if config.kind == "permuted":
-        return streams.permuted_stream(data[0], config.tasks, permute_first=config.randomize)
+        return permuted_stream(data[0], config.tasks, permute_first=config.randomize)
     if config.kind == "rotated":
-        return streams.rotated_stream(
+        return rotated_stream(
             data[0], config.tasks, degrees=config.degrees, random_angles=config.randomize
         )
-    return streams.task_stream(data)
+    return task_stream(data)
 
 
 def _padding(config: Any, data: Data) -> int:

@@ -18,13 +18,13 @@ from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.data.dataset import fingerprint
-from bcl_jax.data.sources import load_dataset
 from bcl_jax.experiment.config import load_config
 from bcl_jax.experiment.run import final_results, run_experiment
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report.markup import Table, markdown_table
 from bcl_jax.report.measures import mean_text, rounded
 from bcl_jax.report.names import MNIST_SHA256, count, qualified, revision_name
+from bcl_jax.sources.loading import load_dataset
 from bcl_jax.store.results import RunRecord, grouped
 from bcl_jax.training.callbacks import Callback
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from bcl_jax.common.errors import StorageError, UserError
 from bcl_jax.common.files import pack, read_bytes, unpack, write_bytes
-from bcl_jax.data.columns import Columns, Source, source_of
-from bcl_jax.data.encoders import Encoder, as_encoder, encoder_of
+from bcl_jax.data.dataset import Columns, ReadSettings, source_of
 from bcl_jax.data.labels import Head
 from bcl_jax.data.scaling import TargetScale
-from bcl_jax.data.streams import Past
+from bcl_jax.data.streams import PastTasks
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.scenario import Scenario, Spare, spare_of, with_spare
+from bcl_jax.sources.encoders import Encoder, as_encoder, encoder_of
 from bcl_jax.store import migrate
 from bcl_jax.store.snapshots import as_one_run
 
@@ -34,7 +34,7 @@ class SavedLearner(NamedTuple):
     weights: dict[str, np.ndarray] | None
     """All of the network's, if some are frozen. The state lacks those."""
     scores: np.ndarray
-    past: Past
+    past: PastTasks
     seed: int
     padding: int
 
@@ -50,7 +50,7 @@ def write_learner(
     learner: Learner,
     state: State,
     scores: np.ndarray,
-    past: Past,
+    past: PastTasks,
     seed: int,
     padding: int,
 ) -> None:
@@ -97,16 +97,16 @@ def _encoder(fields: Mapping[str, Any] | None, source: str | None) -> Encoder | 
     return as_encoder(Encoder(**{**fields, "source": source}))
 
 
-def _past(about: Mapping[str, Any], encoder: Encoder | None) -> Past:
+def _past(about: Mapping[str, Any], encoder: Encoder | None) -> PastTasks:
     heads = _heads(about["learned"])
-    source = Source(*about["source"])
+    source = ReadSettings(*about["source"])
     source = source._replace(inputs=tuple(source.inputs))
     columns = tuple(
         Columns(tuple(inputs), tuple(labels), encoder, source)
         for inputs, labels in about["columns"]
     )
     scales = tuple(TargetScale(*map(tuple, scale)) for scale in about["target_scales"])
-    return Past(heads, tuple(about["sizes"]), columns, scales)
+    return PastTasks(heads, tuple(about["sizes"]), columns, scales)
 
 
 def read_learner(path: Path, softmax: str, encoder: str | None = None) -> SavedLearner:

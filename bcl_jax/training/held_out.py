@@ -7,14 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bcl_jax.common.pytrees import tree_bytes
-from bcl_jax.data.streams import (
-    Stream,
-    is_padded,
-    joined_tasks,
-    padded_rows,
-    resident_bytes,
-    room_for,
-)
+from bcl_jax.data.arrays import padded_rows
+from bcl_jax.data.streams import Stream, is_padded, joined_tasks, padded_size, resident_bytes
 from bcl_jax.data.tasks import Task
 
 EVALUATION_BATCH = 500
@@ -47,7 +41,7 @@ class HeldOut(NamedTuple):
             ranks = np.arange(-(-count // size) * size)
             places.append(start + ranks % count + (ranks >= count) * examples.size)
         batches = np.concatenate(places).astype(np.int32).reshape(-1, size)
-        empty = room_for(stream, f"{name} batches", len(batches)) - len(batches)
+        empty = padded_size(stream, f"{name} batches", len(batches)) - len(batches)
         last = 2 * examples.size - 1  # The last task's last example, at weight 0.
         return cls(examples, np.pad(batches, ((0, empty), (0, 0)), constant_values=last))
 

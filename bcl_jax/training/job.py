@@ -11,17 +11,15 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.common.pytrees import PyTree
-from bcl_jax.data.streams import (
-    Stream,
-    check_column_names,
+from bcl_jax.data.preparation import (
     check_new_classes,
     check_value_range,
-    fitted,
-    room_for,
-    task_by_task,
+    conform_stream,
     warn_of_unscaled_columns,
+    with_lazy_inputs,
     with_target_scales,
 )
+from bcl_jax.data.streams import Stream, padded_size
 from bcl_jax.learning.learner import Learner
 from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.store.workdir import Grid, Group
@@ -74,7 +72,7 @@ def count_steps(learner: Learner, stream: Stream, options: TrainingOptions) -> S
     epoch_sizes = tuple(learner.epoch.size(sizes[: t + 1]) for t in range(len(sizes)))
     epoch_steps, task_steps = zip(*map(counts, epoch_sizes), strict=True)
     check_count("The steps in a task", max(task_steps[past:]))
-    capacity = room_for(stream, "epoch", max(epoch_sizes[past:]))
+    capacity = padded_size(stream, "epoch", max(epoch_sizes[past:]))
     starts = np.cumsum([0, *task_steps[:-1]]).astype(np.int32)
     starts = np.pad(starts, (0, learner.problem.scenario.tasks - len(starts)), "edge")
     return StepCounts(epoch_sizes[past:], epoch_steps[past:], task_steps[past:], capacity, starts)
@@ -129,6 +127,11 @@ def checked_grid(grid: Grid) -> dict[str, list[float]]:
     return {name: list(map(float, values)) for name, values in grid.items()}
 
 
+def accelerator_bytes() -> float:
+    """The memory of this process's first device, or infinity if that is the host's."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+
+
 def make_job(
     make_learner: Callable[..., Learner],
     stream: Stream,
@@ -146,14 +149,12 @@ def make_job(
             make_learner(**first | {name: value})
     problem = learner.problem
     problem.scenario.check(stream.past.heads + stream.heads)
-    check_column_names(stream, problem.scenario.kind)
     if problem.scenario.kind == "class" and not problem.scenario.shared_labels:
         check_new_classes(stream)
-    stream = fitted(stream, problem.scenario.heads, problem.example)
+    stream = conform_stream(stream, problem.scenario.heads, problem.example)
     stream = with_target_scales(stream, problem.scenario.kind == "domain", options.scale_targets)
-    device_bytes = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
-    if stream.nbytes > device_bytes / 2:
-        stream = task_by_task(stream)
+    if stream.nbytes > accelerator_bytes() / 2:
+        stream = with_lazy_inputs(stream)
     if problem.compress:
         warn_of_unscaled_columns(stream, problem.std)
     if problem.bounds is not None:

@@ -15,10 +15,9 @@ from numpy.typing import ArrayLike
 from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.common.files import user_path
 from bcl_jax.common.seeds import MAX_SEED
-from bcl_jax.data.encoders import encoder_of
+from bcl_jax.data.arrays import TOKENS
 from bcl_jax.data.labels import Head
-from bcl_jax.data.streams import MAX_TASKS, Stream, by_first_task, classes_recur, normalization
-from bcl_jax.data.tokens import TOKENS
+from bcl_jax.data.streams import MAX_TASKS, Stream, by_first_task, classes_recur
 from bcl_jax.learning.heads import has_heads, head_owners, hold_idle_heads, with_late_counts
 from bcl_jax.learning.learner import Learner, check_learner
 from bcl_jax.learning.optimizers import default_optimizer, is_optimizer, with_late_heads
@@ -29,6 +28,8 @@ from bcl_jax.methods.table import METHODS, Method
 from bcl_jax.models.backbone import check_backbone
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Model, Weights, sized
+from bcl_jax.sources.encoders import encoder_of
+from bcl_jax.sources.streams import normalization
 from bcl_jax.store.learner_file import read_learner
 from bcl_jax.store.snapshots import of_run, restored
 from bcl_jax.store.workdir import Grid, Group

@@ -14,16 +14,18 @@ from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import user_path
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
-from bcl_jax.data.columns import column_names, in_order
-from bcl_jax.data.dataset import Pair, is_pair, stored_inputs
-from bcl_jax.data.inputs import conform, pad_images
-from bcl_jax.data.labels import Label, clean_targets, places, sorted_labels
-from bcl_jax.data.later_tasks import following, later_stream, with_earlier_labels, with_room
-from bcl_jax.data.one_hot import align_labels
-from bcl_jax.data.streams import Past, Stream, first_inputs, is_transformed, task_stream
+from bcl_jax.data.arrays import conform
+from bcl_jax.data.building import with_earlier_labels
+from bcl_jax.data.labels import Label
+from bcl_jax.data.preparation import pad_stream
+from bcl_jax.data.streams import PastTasks, Stream, first_inputs, is_transformed
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.scenario import Layout, outputs_of
 from bcl_jax.models.network import Weights
+from bcl_jax.sources.arrays import clean_targets
+from bcl_jax.sources.dataset import Pair, is_pair
+from bcl_jax.sources.later import continue_stream, later_stream, read_classes, read_inputs
+from bcl_jax.sources.streams import task_stream
 from bcl_jax.store.learner_file import write_learner
 from bcl_jax.store.snapshots import RunSpec, Scores, Snapshot, as_one_run, of_run
 from bcl_jax.training import growth
@@ -79,7 +81,7 @@ class Trained:
     learner: Learner
     state: State
     scores: np.ndarray
-    _past: Past
+    _past: PastTasks
     _seed: int
     _options: TrainingOptions
     _factory: LearnerFactory | None = None
@@ -130,7 +132,7 @@ class Trained:
             )
         scorer, earlier = _EarlierTests(self, earlier_tests), self.scores.copy()
         earlier[-1] = np.where(np.isnan(earlier[-1]), scorer.row(self), earlier[-1])
-        larger, stream = self._grown_for(following(tasks, self._past, self._options.padding))
+        larger, stream = self._grown_for(continue_stream(tasks, self._past, self._options.padding))
         job, spec = larger._job(stream), RunSpec(self._seed, {})
         start = Snapshot(0, 0, as_one_run(larger.state), Scores.blank(1, stream))
         later_run = functools.partial(trained_run, earlier=earlier, programs=larger._programs)
@@ -171,7 +173,7 @@ class Trained:
 
     def _job(self, stream: Stream) -> Job:
         (make_learner, settings, built_in), example = self._traced, self.learner.problem.example
-        padded = with_room(stream, functools.partial(self._programs.padded_size, example))
+        padded = pad_stream(stream, functools.partial(self._programs.padded_size, example))
         job = make_job(
             make_learner, padded, self._options, factory=self._factory, shared_settings=settings
         )
@@ -218,9 +220,7 @@ class Trained:
                 `output_labels`.
         """
         problem = self.learner.problem
-        x = stored_inputs(x, "inputs", self._past.columns, problem.tokens)
-        x = pad_images(x, self._options.padding)
-        x = conform(x, "inputs", problem.example.shape, problem.example.dtype)
+        x = read_inputs(x, self._past, problem.example, problem.tokens, self._options.padding)
         starts = range(0, len(x), EVALUATION_BATCH)
         raw = np.concatenate([self._logits(x[i : i + EVALUATION_BATCH]) for i in starts])
         outputs = raw.copy()
@@ -336,19 +336,12 @@ class Trained:
             The accuracy, that on each class, and the confusion matrix.
         """
         units, classes, labels = self._classes(task)
-        own = slice(None) if task is None else slice(task, task + 1)
-        y = align_labels(y, "labels", self._past.heads[own], self._past.columns[own])
+        y = read_classes(y, self._past, task, labels)
         predicted = classes[self.outputs(x)[:, units].argmax(axis=1)]
         if len(y) != len(predicted):
             raise UserError(f"There are {len(predicted)} inputs, but {len(y)} labels.")
-        # An array that mixes the text of one task with the numbers of another holds all as text.
-        as_text = y.dtype.kind == "U" and len(set(map(type, labels))) > 1
-        known = tuple(map(str, labels)) if as_text else labels
-        if strangers := [label for label in sorted_labels(y) if label not in set(known)]:
-            whose = "learned so far" if task is None else f"of task={task}"
-            raise UserError(f"Label {strangers[0]!r} is not among those {whose}: {labels[:20]}.")
         confusion = np.zeros((len(labels), len(labels)), int)
-        np.add.at(confusion, (places(y, known), predicted), 1)
+        np.add.at(confusion, (y, predicted), 1)
         counts = confusion.sum(axis=1)
         per_class = confusion.diagonal() / np.where(counts, counts, np.nan)
         return Evaluation(float(confusion.trace() / len(y)), labels, per_class, confusion)
@@ -391,9 +384,7 @@ def _score(trained: Trained, task: int, test: Pair | None) -> float:
         if not scenario.regressions[task]:
             return trained.evaluate(x, y, None if scenario.kind == "class" else task).accuracy
         names, predicted = trained._past.columns[task].labels, trained.predict(x, task)
-        targets = in_order(
-            clean_targets(y, "targets"), "targets", column_names(y) if names else (), names
-        )
+        targets = clean_targets(y, "targets", names)
         if targets.size != predicted.size or len(targets) != len(predicted):
             raise UserError(
                 f"There are {predicted.shape} predictions, but {targets.shape} targets."
@@ -431,7 +422,7 @@ def trained_run(
     heads = stream.heads[: stream.heads_after(len(scores))]
     whole = np.pad(scores[:, : len(heads)], ((rows, 0), (columns, 0)), constant_values=np.nan)
     whole[:rows, :columns] = earlier
-    past = Past(
+    past = PastTasks(
         stream.past.heads + heads,
         stream.past.sizes + stream.sizes[: len(scores)],
         stream.past.columns + stream.columns[: len(heads)],

@@ -11,13 +11,12 @@ import optax
 import pandas as pd
 import pytest
 import toys
+from jobs import job_of, trained_batch
 from scipy import sparse
 
 import bcl_jax as bj
 from bcl_jax.methods.table import METHODS
 from bcl_jax.sources.array_files import KERAS_NAMES
-from bcl_jax.training.job import make_job, run_specs
-from bcl_jax.training.loop import run_job
 
 WORDS = np.array(["ant", "bee", "cat", "dög"])
 RNG = np.random.default_rng(0)
@@ -129,8 +128,8 @@ def test_every_method_scores_alike_on_any_form(name):
         problem = toys.problem_for(stream, width=4)
         learner = functools.partial(method.build, problem, optax.sgd(0.2), settings)
         stream = stream.merged() if method.merged else stream
-        job = make_job(learner, stream, {}, epochs=2, batch_size=8, steps=None, compiled=compiled)
-        return next(run_job(job, run_specs([0], {}), [])).scores
+        job = job_of(learner, stream, 2, 8, compiled=compiled)
+        return trained_batch(job, [0]).scores
 
     clean = scores(None)
     assert (clean.test[0, -1] != clean.initial[0]).any()

@@ -12,7 +12,7 @@ import bcl_jax as bj
 from bcl_jax.data import streams
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.sources.array_files import KERAS_NAMES
-from bcl_jax.training import programs
+from bcl_jax.training import held_out
 
 
 def write(folder, tasks, features, dtype=np.float32):
@@ -72,7 +72,7 @@ def fit(stream, workdir=None):
 
 
 def test_the_device_holds_one_task_however_many_there_are(tmp_path, monkeypatch):
-    monkeypatch.setattr(programs, "SMALL_TESTS", 0)
+    monkeypatch.setattr(held_out, "SMALL_TESTS", 0)
     in_memory = write(tmp_path, 12, 53)
     scores, held = fit(bj.split_stream(bj.load_dataset(tmp_path), 12))
     assert held == 100 * 53 * 4
@@ -84,8 +84,8 @@ def test_tests_in_parts_give_the_same_scores_and_confusions(tmp_path, monkeypatc
     # The tasks have unlike sizes, so that batches are padded.
     whole = fit(bj.split_stream(write(tmp_path, 7, 5), 5), tmp_path / "whole")[0]
     stream = bj.split_stream(bj.load_dataset(tmp_path), 5)
-    monkeypatch.setattr(programs, "SMALL_TESTS", 0)
-    assert len(list(programs.Tests.of(stream, "test").parts(stream))) == 2
+    monkeypatch.setattr(held_out, "SMALL_TESTS", 0)
+    assert len(list(held_out.HeldOut.of(stream, "test").parts(stream))) == 2
     np.testing.assert_array_equal(fit(stream, tmp_path / "parts")[0], whole)
     one, other = (next((tmp_path / name / "confusion").iterdir()) for name in ("whole", "parts"))
     assert one.read_bytes() == other.read_bytes()

@@ -11,7 +11,8 @@ import bcl_jax as bj
 from bcl_jax.data.dataset import fingerprint as dataset_fingerprint
 from bcl_jax.data.streams import fingerprint, sampled_task
 from bcl_jax.data.tasks import shuffled
-from bcl_jax.experiment.build import _listed, make_stream
+from bcl_jax.experiment.build import make_stream
+from bcl_jax.experiment.values import list_entries
 from bcl_jax.sources.dataset import as_dataset
 
 
@@ -153,7 +154,7 @@ def test_a_config_takes_an_order_as_python_prints_it(order, spell):
     ],
 )
 def test_bare_lists_and_shell_patterns_keep_their_words(text, words):
-    assert _listed(text) == words
+    assert list_entries(text) == words
 
 
 def test_a_config_sets_the_classes_per_task_of_a_split_alone():
