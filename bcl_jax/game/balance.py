@@ -14,9 +14,8 @@ import optax
 from bcl_jax.common.errors import UserError, check_count, check_positive
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.game.cost import Cost, cost_of_floats, delta_x_gradient, hamiltonian, params_gradient
-from bcl_jax.game.ellipsoid import as_rows, deviations, from_rows
 from bcl_jax.game.perturbation import check_movable, clip_to_bounds, floats, perturb
-from bcl_jax.game.players import player1_step, project
+from bcl_jax.game.players import as_rows, deviations, from_rows, nonzero, player1_step, project
 from bcl_jax.game.saddle import (
     Game,
     Position,
@@ -31,26 +30,22 @@ POWER_ITERATIONS = 8
 
 
 class Plane(NamedTuple):
-    """H around the point, which lies in the middle."""
+    """H around the point, which lies in the middle. See `Balance.plane`."""
 
     player1: np.ndarray
-    """Each example's move along its gradient, before the projection, in radii."""
     player2: np.ndarray
-    """The length of θ's move against its gradient."""
     h: np.ndarray
-    """`h[i, j]` is H after `player2[i]` and `player1[j]`."""
 
 
 class Play(NamedTuple):
-    """Play on the fixed inputs. Each array has an entry for the start, and one after each round."""
+    """Rounds of the game on fixed inputs. See `Balance.pushed`."""
 
     h: np.ndarray
     distance: np.ndarray
-    """That of θ from the point, in lengths of the push."""
 
 
 class Balance(NamedTuple):
-    """What `check_balance` finds. The gains are lower bounds, from a search of limited length.
+    """The result of `check_balance`. The gains are lower bounds, from a search of limited length.
 
     Attributes:
         h: H at the point.
@@ -113,15 +108,11 @@ class _Point:
     @property
     def scale(self) -> jax.Array:
         """‖θ‖, or 1 for weights of 0."""
-        return _nonzero(optax.tree.norm(self.params))
-
-
-def _nonzero(value: jax.Array) -> jax.Array:
-    return jnp.where(value > 0, value, 1)
+        return nonzero(optax.tree.norm(self.params))
 
 
 def _unit(tree: PyTree) -> PyTree:
-    return optax.tree.scale(1 / _nonzero(optax.tree.norm(tree)), tree)
+    return optax.tree.scale(1 / nonzero(optax.tree.norm(tree)), tree)
 
 
 def _gain(
@@ -131,7 +122,7 @@ def _gain(
     length: jax.Array,
     steps: int,
 ) -> jax.Array:
-    """Keeps a move that raises the payoff and lengthens the next, or else tries a shorter one."""
+    """The payoff's rise in a line search, which lengthens good moves and shortens bad ones."""
 
     def attempt(_: int, carry: PyTree) -> PyTree:
         point, best, length = carry
@@ -156,7 +147,9 @@ def _gains(point: _Point, steps: int) -> tuple[jax.Array, jax.Array]:
     )
 
 
-def _reach(point: _Point, move: Callable[[jax.Array], PyTree], rise: chex.Numeric) -> jax.Array:
+def _length_for_rise(
+    point: _Point, move: Callable[[jax.Array], PyTree], rise: chex.Numeric
+) -> jax.Array:
     """The length at which a move of θ has raised H by `rise`·|H|, or else 4‖θ‖."""
     h = point.h(point.params, point.delta_x)
     lengths = point.scale * jnp.geomspace(1e-4, 4, 48, dtype=h.dtype)
@@ -168,7 +161,7 @@ def _plane(point: _Point) -> Plane:
     ascend, descend = point.ascent(point.delta_x), point.descent(point.params)
     marks = jnp.linspace(-1, 1, PLANE_POINTS, dtype=point.scale.dtype)
     # The plane reaches to where player 2 has overshot, so that any valley lies within it.
-    player2 = marks * _reach(point, descend, 0.25)
+    player2 = marks * _length_for_rise(point, descend, 0.25)
 
     def row(length: jax.Array) -> jax.Array:
         params = descend(length)
@@ -194,7 +187,7 @@ def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> tup
     game, keys = point.game, jax.random.split(key, 3)
     noise = _unit(optax.tree.random_like(keys[0], point.params))
     # In many dimensions a random direction is nearly flat, so the push is sized by its effect.
-    length = _reach(point, lambda b: optax.tree.add_scale(point.params, b, noise), push)
+    length = _length_for_rise(point, lambda b: optax.tree.add_scale(point.params, b, noise), push)
     jolt = optax.tree.random_like(keys[1], point.delta_x)
     pushed = (
         optax.tree.add_scale(point.params, length, noise),
@@ -208,7 +201,7 @@ def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> tup
         first = rate(jnp.int32(0)) if callable(rate) else rate
         return lambda step: first / (1 + jnp.asarray(step, curvature.dtype)) ** 0.3
 
-    sgd = optax.sgd(decaying(1 / _nonzero(curvature)))
+    sgd = optax.sgd(decaying(1 / nonzero(curvature)))
     game = dataclasses.replace(game, ascent_rate=decaying(game.ascent_rate))
 
     def pushes(one: PyTree, other: PyTree) -> jax.Array:

@@ -112,23 +112,18 @@ def check_bounds(bounds: Bounds | None) -> None:
             f"bounds must be a pair (low, high) of numbers or arrays, not {bounds!r}. "
             "An infinite limit leaves that side open."
         )
-    shapes = [np.shape(limit) for limit in bounds]
     try:
-        np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise UserError(
-            f"The low and high of bounds must broadcast, but have shapes {shapes[0]} and "
-            f"{shapes[1]}."
-        ) from None
-    low, high = (
-        unknown if isinstance(limit, jax.core.Tracer) else np.asarray(limit, float)
-        for limit, unknown in zip(bounds, (-np.inf, np.inf), strict=True)
-    )
+        np.broadcast_shapes(*map(np.shape, bounds))
+        low, high = (np.asarray(limit, float) for limit in bounds)
+    except jax.errors.TracerArrayConversionError:
+        return
+    except ValueError as error:
+        raise UserError(f"The low and high of bounds must broadcast: {error}") from None
     if not np.all(low <= high):
         raise UserError(f"bounds must have low ≤ high and no NaN, not low={low} and high={high}.")
 
 
-def _against(limit: chex.Numeric, leaf: jax.Array) -> chex.Array:
+def _broadcastable(limit: chex.Numeric, leaf: jax.Array) -> chex.Array:
     """A limit as floats of the leaf's rank. One on the host stays there, to keep its 64 bits."""
     shape = (1,) * (leaf.ndim - np.ndim(limit)) + np.shape(limit)
     if len(shape) > leaf.ndim or any(
@@ -158,7 +153,7 @@ def _round_down(limit: chex.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _headroom(x: jax.Array, high: chex.Array) -> jax.Array:
-    """How far each entry may rise: not at all if it is at `high` or above."""
+    """How far each entry of x may rise, which is 0 at `high` and above."""
     room = jnp.maximum(_round_down(high, x.dtype) - x, 0)
     # The difference may have been rounded up, and x + room would then overshoot. Giving up its
     # last bit is safe however the compiler rounds or reorders, which testing x + room is not.
@@ -175,7 +170,7 @@ def clip_to_bounds(x: PyTree, delta_x: PyTree, bounds: Bounds | None) -> PyTree:
 
     def clip(leaf: jax.Array, delta: jax.Array) -> jax.Array:
         chex.assert_equal_shape([leaf, delta])
-        low, high = (_against(limit, leaf) for limit in bounds)
+        low, high = (_broadcastable(limit, leaf) for limit in bounds)
         return jnp.clip(delta, -_headroom(-leaf, -low), _headroom(leaf, high))
 
     return jax.tree.map(clip, *jax.tree.map(jnp.asarray, (x, delta_x)))

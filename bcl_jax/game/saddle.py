@@ -1,9 +1,8 @@
 """The saddle-point step, in which player 1 moves and then player 2, and its diagnostics."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -22,7 +21,6 @@ from bcl_jax.game.cost import (
     params_gradient,
     repeat,
 )
-from bcl_jax.game.ellipsoid import deviations, ellipsoid_step
 from bcl_jax.game.perturbation import (
     Bounds,
     check_bounds,
@@ -33,13 +31,14 @@ from bcl_jax.game.perturbation import (
     perturb,
     with_zeros,
 )
-from bcl_jax.game.players import RULES, player1_step, player2_step
+from bcl_jax.game.players import RULES, deviations, ellipsoid_step, player1_step, player2_step
 
 _REAL = ("beta", "ascent_rate", "radius", "relative_radius", "lookahead_rate", "bounds")
 _STATIC = ("ascent_steps", "rule", "lookahead_steps", "exact")
 _UNSET: Any = object()  # None is a radius too: that of no limit.
 RELATIVE_RADIUS = 0.2
 LOOKAHEAD_RATE, LOOKAHEAD_LIMIT = 0.001, 0.1
+_NEEDS_RADIUS = "rule and ascent_rate act only in a Euclidean ball. Give a radius too, such as 3.0."
 
 
 @jax.tree_util.register_pytree_node_class
@@ -92,17 +91,19 @@ class Game:
     bounds: Bounds | None = None
 
     def __post_init__(self) -> None:
-        if self.radius is _UNSET:
-            vars(self)["radius"] = None
-            if self.relative_radius is _UNSET or self.relative_radius is None:
-                vars(self)["relative_radius"] = RELATIVE_RADIUS
+        radius, relative = self.radius, self.relative_radius
+        if radius is _UNSET:
+            radius = None
+            if relative is _UNSET or relative is None:
+                relative = RELATIVE_RADIUS
                 if self.rule != Game.rule or self.ascent_rate is not Game.ascent_rate:
-                    _warn_of_unused_rule()
-        elif self.radius is not None or self.relative_radius is _UNSET:
-            # `dataclasses.replace(game, radius=...)` brings the default along, as this very object.
-            if not any(self.relative_radius is own for own in (None, _UNSET, RELATIVE_RADIUS)):
-                raise UserError("Give radius or relative_radius, and set the other to None.")
-            vars(self)["relative_radius"] = None
+                    raise UserError(_NEEDS_RADIUS)
+        # `dataclasses.replace(game, radius=...)` brings the default along, as this very object.
+        elif relative is _UNSET or (radius is not None and relative is RELATIVE_RADIUS):
+            relative = None
+        if radius is not None and relative is not None:
+            raise UserError("Give radius or relative_radius, and set the other to None.")
+        vars(self).update(radius=radius, relative_radius=relative)
         check_settings(self.beta, self.lookahead_steps, settings_of_h(self)["lookahead_rate"])
         check_count("ascent_steps", self.ascent_steps, 0)
         check_range("ascent_rate", self.ascent_rate)
@@ -135,12 +136,11 @@ class Game:
 GAME_FIELDS = tuple(field.name for field in dataclasses.fields(Game))
 
 
-def _warn_of_unused_rule() -> None:
-    warnings.warn("rule and ascent_rate have no effect without a radius.", stacklevel=1)
-
-
 def with_fields(game: Game, **fields: Any) -> Game:
-    """`game` with these fields. A radius takes the other's place. Of both, the relative wins."""
+    """A copy of `game` with these fields, as the keywords of `bcl` and the config keys give them.
+
+    A radius of either kind replaces the game's. If `fields` has both, the relative one counts.
+    """
     for name in fields:
         check_choice("setting", name, GAME_FIELDS)
     if fields.get("relative_radius") is not None:
@@ -150,12 +150,19 @@ def with_fields(game: Game, **fields: Any) -> Game:
     else:
         fields.pop("relative_radius", None)
         if game.relative_radius is not None and fields.keys() & {"rule", "ascent_rate"}:
-            _warn_of_unused_rule()
+            raise UserError(_NEEDS_RADIUS)
     return dataclasses.replace(game, **fields)
 
 
+def settings_of_h(game: Game) -> dict[str, Any]:
+    """The game's keyword arguments for `hamiltonian`."""
+    settings = {name: getattr(game, name) for name in ("beta", "lookahead_steps", "exact")}
+    rate = LOOKAHEAD_RATE if game.lookahead_rate is None else game.lookahead_rate
+    return settings | {"lookahead_rate": rate}
+
+
 class SaddleState(NamedTuple):
-    """What one `saddle_step` hands to the next.
+    """The state that one `saddle_step` hands to the next.
 
     Attributes:
         params: θ, player 2's weights.
@@ -218,38 +225,6 @@ def _without_frozen_gradients(
         return leaf if moving else jax.lax.stop_gradient(leaf)
 
     return lambda params, x: cost(jax.tree.map(hold, moves, params), x)
-
-
-@overload
-def saddle_step(
-    cost: Cost,
-    state: SaddleState,
-    x: PyTree,
-    delta_x: PyTree,
-    *,
-    optimizer: optax.GradientTransformation,
-    game: Game,
-    has_aux: Literal[False] = False,
-    bounds: Bounds | None = None,
-    targets: PyTree = None,
-    mask: jax.Array | None = None,
-) -> tuple[SaddleState, PyTree, SaddleInfo]: ...
-
-
-@overload
-def saddle_step(
-    cost: Callable[[PyTree, PyTree], tuple[jax.Array, PyTree]],
-    state: SaddleState,
-    x: PyTree,
-    delta_x: PyTree,
-    *,
-    optimizer: optax.GradientTransformation,
-    game: Game,
-    has_aux: Literal[True],
-    bounds: Bounds | None = None,
-    targets: PyTree = None,
-    mask: jax.Array | None = None,
-) -> tuple[SaddleState, PyTree, SaddleInfo, PyTree]: ...
 
 
 def saddle_step(
@@ -334,7 +309,7 @@ def saddle_step(
         return clip_to_bounds(inputs, moved, bounds)
 
     clean_pass = jax.value_and_grad(full_cost, (0, 1), has_aux=has_aux)
-    output, (clean_gradient, x_gradient) = clean_pass(params, inputs)
+    output, (clean, x_gradient) = clean_pass(params, inputs)
     clean_cost, aux = output if has_aux else (output, None)
 
     delta, moves = None, game.ascent_steps
@@ -347,20 +322,14 @@ def saddle_step(
         delta_x = with_zeros(x, delta)
 
     # XLA does not reliably merge equal passes of a deep network, so each is made only once.
-    perturbed_cost, perturbed_gradient = (
-        (clean_cost, clean_gradient)
+    perturbed_cost, perturbed = (
+        (clean_cost, clean)
         if delta is None
         else jax.value_and_grad(value)(params, perturb(inputs, delta))
     )
     limit = LOOKAHEAD_LIMIT if game.lookahead_rate is None else None
     gradient = gradient_of_h(
-        value,
-        params,
-        inputs,
-        clean_gradient,
-        perturbed_gradient,
-        **settings_of_h(game),
-        limit=limit,
+        value, params, inputs, clean, perturbed, limit=limit, **settings_of_h(game)
     )
     info = SaddleInfo(clean_cost, perturbed_cost)
     params, opt_state = player2_step(params, gradient, optimizer, state.opt_state)
@@ -369,7 +338,7 @@ def saddle_step(
 
 
 class Position(NamedTuple):
-    """All that one `saddle_step` plays on.
+    """The arguments of one `saddle_step`, for diagnostics and the balance check.
 
     Attributes:
         cost: J, a scalar function `cost(params, x)`.
@@ -388,14 +357,6 @@ class Position(NamedTuple):
     step: chex.Numeric = 0
     targets: PyTree = None
     mask: jax.Array | None = None
-
-
-def settings_of_h(game: Game) -> dict[str, PyTree]:
-    """The keyword arguments of `hamiltonian`."""
-    rate = LOOKAHEAD_RATE if game.lookahead_rate is None else game.lookahead_rate
-    return {k: getattr(game, k) for k in ("beta", "lookahead_steps", "exact")} | {
-        "lookahead_rate": rate
-    }
 
 
 def opening_move(position: Position) -> PyTree:

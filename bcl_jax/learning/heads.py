@@ -5,7 +5,6 @@ parameters, which optax repeats in its moments.
 """
 
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from jax.tree_util import GetAttrKey, KeyPath
 from bcl_jax.common.pytrees import PyTree, depends_on_first
 from bcl_jax.learning.learner import Clock
 from bcl_jax.learning.optimizers import with_extra_args
-from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.problem import Problem, once_per_problem
 from bcl_jax.models.ownership import SHARED, input_owners
 
 Owners = dict[KeyPath, np.ndarray]
@@ -27,18 +26,21 @@ Owners = dict[KeyPath, np.ndarray]
 _COUNT = GetAttrKey("count")
 # Where `optax.MultiSteps` and `optax.apply_every` keep gradients that are yet to be applied.
 _PENDING = GetAttrKey("acc_grads"), GetAttrKey("grad_acc")
-_FOUND: weakref.WeakKeyDictionary[Problem, Owners] = weakref.WeakKeyDictionary()
 
 
 class HoldsIdleHeads(optax.GradientTransformationExtraArgs):
-    """An optimiser that `hold_idle_heads` has seen to already."""
+    """An optimiser that holds idle heads already, and is not wrapped again."""
 
 
 def has_heads(problem: Problem) -> bool:
     return problem.scenario.kind == "task" and problem.scenario.tasks > 1
 
 
-def _find_owners(problem: Problem) -> Owners:
+@once_per_problem
+def head_owners(problem: Problem) -> Owners:
+    """The trainable parameters of which each entry serves one head alone. Nothing compiles."""
+    if not has_heads(problem):
+        return {}
     weights = jax.eval_shape(lambda: problem.complete(problem.init(jax.random.key(0))))
     inputs = jax.eval_shape(problem.blank_inputs)
     jaxpr = jax.make_jaxpr(problem.predict)(weights, inputs).jaxpr
@@ -59,15 +61,8 @@ def _find_owners(problem: Problem) -> Owners:
     return {path: owners for path, owners in heads.items() if path not in frozen}
 
 
-def head_owners(problem: Problem) -> Owners:
-    """The trainable parameters of which each entry serves one head alone. Nothing compiles."""
-    if problem not in _FOUND:
-        _FOUND[problem] = _find_owners(problem) if has_heads(problem) else {}
-    return _FOUND[problem]
-
-
 def _owners_in(tree: PyTree, params: PyTree, owners: Owners) -> Owners:
-    """Those of the leaves of `tree` that stand for a head's parameter, by their path and shape."""
+    """The owners of the leaves of `tree` that have the path and shape of a head's parameter."""
     shapes = {path: jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params)}
     found = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
@@ -102,9 +97,10 @@ def _nonzero_heads(leaf: jax.Array, owners: np.ndarray, heads: int) -> jax.Array
 def hold_idle_heads(
     problem: Problem, optimizer: optax.GradientTransformation
 ) -> optax.GradientTransformation:
-    """In the task scenario, a head whose whole gradient is 0 keeps its weights and its moments.
+    """An optimiser under which a head whose whole gradient is 0 keeps its weights and moments.
 
-    Otherwise weight decay and momentum would move it while other tasks are learned.
+    Otherwise weight decay and momentum would move it while other tasks are learned. Outside the
+    task scenario, and if it holds idle heads already, this is `optimizer` itself.
     """
     if not has_heads(problem) or isinstance(optimizer, HoldsIdleHeads):
         return optimizer
@@ -165,7 +161,7 @@ def with_late_counts(
         optimizer: any optax optimiser. A schedule in it keeps counting all steps, and so does all
             that is inside `optax.MultiSteps`.
         starts: for each head, the task at which it starts.
-        updates_per_batch: gives that of the learner, which is built on this optimiser.
+        updates_per_batch: gives `Learner.updates_per_batch` of the learner that gets the result.
     """
     inner = with_extra_args(optimizer)
     tasks, start_of_head = np.unique(starts, return_inverse=True)

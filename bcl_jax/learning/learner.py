@@ -23,7 +23,7 @@ Info = dict[str, jax.Array]
 
 
 class Clock(NamedTuple):
-    """Where a run stands. All seeds share it, so a `lax.cond` on it stays a branch under `vmap`.
+    """A run's task and step. All seeds share them, so a `lax.cond` stays a branch under `vmap`.
 
     Attributes:
         task: the task being learned, counted from 0.
@@ -73,13 +73,8 @@ def check_same_diagnostics(first: Iterable[str], later: Iterable[str]) -> None:
         )
 
 
-class EndTaskFn(Protocol):
-    def __call__(self, state: State, task: Task, key: jax.Array, /) -> State:
-        """Sees a task's training examples for the last time."""
-
-
 class Epoch(NamedTuple):
-    """What one epoch consists of. The loop shuffles its positions and cuts them into batches.
+    """The examples of one epoch. The loop shuffles their positions and cuts them into batches.
 
     Attributes:
         size: `(sizes) → length`, from the sizes of the tasks so far, the current one last. It runs
@@ -157,7 +152,7 @@ class Learner(NamedTuple):
     init: Callable[[jax.Array], State]
     update: UpdateFn
     weights: Callable[[State], Weights]
-    end_task: EndTaskFn = _keep_state
+    end_task: Callable[[State, Task, jax.Array], State] = _keep_state
     epoch: Epoch = TASK_EPOCH
     updates_per_batch: int = 1
     position: Callable[[State, Batch, Clock, jax.Array], Position] | None = None
@@ -169,7 +164,7 @@ class Learner(NamedTuple):
         return state if self.before_evaluation is None else self.before_evaluation(state, task, key)
 
     def logits(self, state: State, x: jax.Array) -> jax.Array:
-        """What is scored for stored inputs: `predict`, or else the network's logits."""
+        """The logits that are scored for stored inputs: those of `predict`, or the network's."""
         inputs = self.problem.inputs(x)
         if self.predict is None:
             return self.problem.predict(self.weights(state), inputs)

@@ -1,10 +1,13 @@
 """Distillation losses against a frozen teacher's outputs and hidden features."""
 
+import functools
+from collections.abc import Callable
+
 import chex
 import jax
 import jax.numpy as jnp
 
-from bcl_jax.common.errors import UserError
+from bcl_jax.common.errors import UserError, check_positive
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.learning.scenario import masked
 
@@ -48,6 +51,14 @@ def distillation(
     log_q = jax.nn.log_softmax(masked(student / temperature, student_mask))
     losses = -(temperature**2) * jnp.sum(p * log_q, axis=1)
     return losses / student_mask.sum(axis=1, dtype=losses.dtype) if divide_by_classes else losses
+
+
+def distillation_at(temperature: chex.Numeric, divide_by_classes: bool) -> Callable[..., jax.Array]:
+    """`distillation` with a method's settings, which are checked at once."""
+    check_positive("temperature", temperature)
+    return functools.partial(
+        distillation, temperature=temperature, divide_by_classes=divide_by_classes
+    )
 
 
 def logit_distance(student: jax.Array, stored: jax.Array, mask: jax.Array) -> jax.Array:

@@ -99,7 +99,7 @@ class TaskMemory(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        """The most examples that it can hold."""
+        """The most examples that the buffer can hold."""
         return len(self.examples.y)
 
     @property
@@ -109,7 +109,7 @@ class TaskMemory(NamedTuple):
 
     @staticmethod
     def size_after(capacity: int, task_sizes: Sequence[int]) -> int:
-        """What `size` will be once tasks of these sizes have been added."""
+        """The buffer's `size` once tasks of these sizes have been added."""
         if not len(sizes := np.asarray(task_sizes, np.int64)):
             return 0
         # These are the limits of `add`. Each holds on from the task at which it first applied.
@@ -120,17 +120,10 @@ class TaskMemory(NamedTuple):
         return int(np.minimum(sizes, share).sum())
 
     def add(self, task: Task, key: jax.Array) -> "TaskMemory":
-        """Cuts the earlier tasks to their new share, and adds as many examples of `task`.
+        """The buffer once `task` has ended: all tasks so far are cut to their new share.
 
         New examples are drawn without replacement and kept in random order, so that a later cut
         leaves a random subset too.
-
-        Args:
-            task: the task that has just ended.
-            key: draws its examples.
-
-        Returns:
-            The new buffer.
         """
         sizes = self.counts.at[task.index].set(task.size)
         even = self.capacity // (task.index + 1)
@@ -151,15 +144,7 @@ class TaskMemory(NamedTuple):
         )
 
     def sample(self, key: jax.Array, like: Batch) -> Batch:
-        """A replay batch without repeats, by stratified sampling.
-
-        Args:
-            key: draws the examples.
-            like: a batch of the wanted size.
-
-        Returns:
-            As many different examples as `like` has, or all there are, padded with weight 0.
-        """
+        """As many different examples as `like` has, or all there are, padded with weight 0."""
         chex.assert_rank(self.counts, 1)
         positions, weight = stratified_sample(key, self.size, len(like.y))
         # An empty memory has no real example to pad with.
@@ -199,15 +184,9 @@ class Reservoir(NamedTuple):
 
     @classmethod
     def empty(cls, problem: Problem, capacity: int, extras: PyTree = None) -> "Reservoir":
-        """An empty buffer.
+        """An empty buffer with room for `capacity` of the problem's examples.
 
-        Args:
-            problem: gives the shapes and dtypes of an example.
-            capacity: the most examples that it can hold.
-            extras: the shapes and dtypes of the arrays that are stored beside one example.
-
-        Returns:
-            The buffer.
+        `extras` gives the shapes and dtypes of the arrays that are stored beside one example.
         """
         check_count("memory_size", capacity)
         room = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), extras)
@@ -215,7 +194,7 @@ class Reservoir(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        """The most examples that it can hold."""
+        """The most examples that the buffer can hold."""
         return len(self.examples.y)
 
     @property
@@ -226,7 +205,7 @@ class Reservoir(NamedTuple):
     def add(
         self, batch: Batch, key: jax.Array, extras: PyTree = None, *, after: chex.Numeric = 0.0
     ) -> "Reservoir":
-        """Offers the batch's real examples, one after the other.
+        """The buffer once the batch's real examples have been offered, one after the other.
 
         The n-th is appended while there is room, and later replaces entry j ~ U{0..n−1}, if any.
 
@@ -237,19 +216,16 @@ class Reservoir(NamedTuple):
             after: in a step that has sampled from the reservoir, its loss. If that is NaN, nothing
                 is offered. The write then waits for the read, and XLA makes it in place. Otherwise
                 it copies the whole reservoir in each step, even across an `optimization_barrier`.
-
-        Returns:
-            The new buffer.
         """
         real = _offered(batch, after)
         n = self.offered + jnp.cumsum(real, dtype=jnp.int32)
         slot = jnp.where(n <= self.capacity, n - 1, jax.random.randint(key, n.shape, 0, n, n.dtype))
-        return self._written(jnp.where(real, slot, self.capacity), batch, extras, n[-1])
+        return self._write(jnp.where(real, slot, self.capacity), batch, extras, n[-1])
 
-    def _written(
+    def _write(
         self, slot: jax.Array, batch: Batch, extras: PyTree, offered: jax.Array
     ) -> "Reservoir":
-        """Each example goes to its slot, or nowhere if that lies beyond the capacity."""
+        """The buffer with each example in its slot, or dropped if that is beyond the capacity."""
         room, given = (str(jax.tree.structure(tree)) for tree in (self.extras, extras))
         if room != given:
             raise UserError(f"The reservoir has room for the extras {room}, but was given {given}.")
@@ -264,29 +240,15 @@ class Reservoir(NamedTuple):
         return Reservoir(examples, extras, offered)
 
     def take(self, positions: jax.Array, weight: jax.Array, padding: Batch) -> tuple[Batch, PyTree]:
-        """Stored examples by position.
+        """The stored examples at `positions`, as a batch with these weights, and their extras.
 
-        Args:
-            positions: the entries to read.
-            weight: each one's weight in the batch.
-            padding: fills the rows of weight 0, since an empty reservoir has no real example.
-
-        Returns:
-            The batch, and its examples' extras.
+        `padding` fills the rows of weight 0, since an empty reservoir has no real example.
         """
         batch = rows(self.examples, positions).where(weight > 0, padding)
         return batch._replace(weight=weight), rows(self.extras, positions)
 
     def sample(self, key: jax.Array, like: Batch) -> Batch:
-        """A replay batch without repeats, by stratified sampling.
-
-        Args:
-            key: draws the examples.
-            like: a batch of the wanted size.
-
-        Returns:
-            As many different examples as `like` has, or all there are, padded with weight 0.
-        """
+        """As many different examples as `like` has, or all there are, padded with weight 0."""
         return self.sample_with_extras(key, like)[0]
 
     def sample_with_extras(self, key: jax.Array, like: Batch) -> tuple[Batch, PyTree]:
@@ -319,7 +281,7 @@ class BalancedReservoir(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        """The most examples that it can hold."""
+        """The most examples that the buffer can hold."""
         return self.store.capacity
 
     @property
@@ -370,7 +332,7 @@ class BalancedReservoir(NamedTuple):
             (classes, _offered(batch, after), jax.random.split(key, len(classes))),
         )
         return BalancedReservoir(
-            self.store._written(slots, batch, extras, offered.sum()), held, offered
+            self.store._write(slots, batch, extras, offered.sum()), held, offered
         )
 
     def sample(self, key: jax.Array, like: Batch) -> Batch:

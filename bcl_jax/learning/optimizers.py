@@ -247,7 +247,7 @@ def scale_by_task_progress(
 
 
 def default_optimizer(learning_rate: chex.Numeric = 0.001) -> optax.GradientTransformation:
-    """That of a `Recipe`: Adam, rising over the first tenth of each task and then falling to 0.
+    """A `Recipe`'s optimiser: Adam, rising over the first tenth of each task, then falling to 0.
 
     Args:
         learning_rate: the highest rate.

@@ -6,9 +6,10 @@ import functools
 import numbers
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,13 +22,36 @@ from bcl_jax.data.tasks import Batch
 from bcl_jax.data.tokens import TOKENS
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.models.mlp import MLP
-from bcl_jax.models.network import Model, Network, Shifted, Weights, as_network, computing_in
+from bcl_jax.models.network import (
+    Model,
+    Network,
+    Shifted,
+    Weights,
+    arguments_of,
+    computing_in,
+    is_module,
+    linen_network,
+)
 
 EXAMPLES_AXIS = "bcl_jax_examples"
 """The mesh axis of the devices that share one run."""
 LINEAR_RANGE = 6
+T = TypeVar("T")
 Inputs = jax.Array | Shifted
 """Normalised inputs, perhaps with player 1's offset to a hidden layer."""
+
+
+def _as_network(model: Model) -> Network:
+    if isinstance(model, nn.Module):
+        return linen_network(model)
+    if is_module(model) or (callable(model) and "rngs" in arguments_of(model)):
+        # NNX reads JAX's private names, so a new JAX can break its import. Only its users pay.
+        from bcl_jax.models.nnx_modules import nnx_network
+
+        return nnx_network(model)
+    raise UserError(
+        f"The model must be a Flax module, or a function of `rngs` that builds one, not {model!r}."
+    )
 
 
 def _sharded(x: jax.Array) -> jax.Array:
@@ -144,22 +168,20 @@ class Problem:
 
     @functools.cached_property
     def _traced(self) -> dict[object, Any]:
-        """What tracing the network has found out, since each program builds its learner anew."""
+        """The results that `once_per_problem` keeps."""
         return {}
 
     @functools.cached_property
     def _network(self) -> Network:
-        network = as_network(self.model)
-        return (
-            network
-            if self.compute_dtype == "float32"
-            else computing_in(self.compute_dtype, network)
-        )
+        network, dtype = _as_network(self.model), self.compute_dtype
+        return network if dtype == "float32" else computing_in(dtype, network)
 
     def _whole_init(self, key: jax.Array) -> Weights:
         inputs = self.blank_inputs()
         weights = self._network.init(key, inputs)
-        outputs = jax.eval_shape(lambda w: self._network.apply(w, inputs, None)[0], weights)
+        outputs = jax.eval_shape(
+            lambda w: self._network.apply(w, inputs, None, False, None, None)[0], weights
+        )
         if (shape := getattr(outputs, "shape", None)) != (1, self.scenario.outputs):
             given = "no single array" if shape is None else f"shape {shape[1:]}"
             raise UserError(
@@ -185,7 +207,7 @@ class Problem:
         """The parameters that do not train. All runs share them, so no run's seed draws them."""
         if self.trainable is None:
             return {}
-        jax.eval_shape(lambda: self.init(jax.random.key(0)))  # Refuses mistakes before any work.
+        weight_shapes(self)  # Refuses mistakes before any work.
         with jax.ensure_compile_time_eval():  # The first use may lie inside a trace.
             weights = self.initial or self._whole_init(jax.random.key(0, impl="threefry2x32"))
             return jax.tree.map(jnp.asarray, _partition(weights.params, self.trainable)[1])
@@ -199,7 +221,7 @@ class Problem:
 
     @functools.cached_property
     def in_float32(self) -> "Problem":
-        """This problem with `compute_dtype="float32"`, on the same frozen parameters."""
+        """A copy with `compute_dtype="float32"`, on the same frozen parameters."""
         precise = dataclasses.replace(self, compute_dtype="float32")
         vars(precise)["frozen"] = self.frozen
         return precise
@@ -218,14 +240,10 @@ class Problem:
         return x if self.augment is None else self.augment(jax.random.fold_in(key, 2), x)
 
     def inputs(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        """Stored inputs in the normalised units that the network sees and player 1 moves in.
+        """A batch of stored inputs in the units that the network sees and player 1 moves in.
 
-        Args:
-            x: a batch of stored inputs, such as `Batch.x`.
-            key: with one, as in training, they are augmented first.
-
-        Returns:
-            (x − mean) / std in float32, perhaps compressed, or token ids as they are.
+        That is (x − mean) / std in float32, perhaps compressed, or token ids as they are. With a
+        `key`, as in training, they are augmented first.
         """
         chex.assert_shape(x, (None, *self.example.shape))
         x = x if key is None else self.augmented(x, key)
@@ -246,31 +264,16 @@ class Problem:
         return self._apply(weights, inputs, None)[0]
 
     def forward(self, weights: Weights, inputs: Inputs, key: jax.Array) -> tuple[jax.Array, PyTree]:
-        """A forward pass in training mode.
-
-        Args:
-            weights: the network's.
-            inputs: normalised inputs.
-            key: for the network's random layers, such as dropout.
-
-        Returns:
-            The logits, and the batch statistics after the pass.
-        """
+        """Logits and new batch statistics for normalised inputs, in training mode."""
         return self._apply(weights, inputs, key)[:2]
 
     def features(
         self, weights: Weights, inputs: Inputs, key: jax.Array | None = None
     ) -> tuple[jax.Array, PyTree, tuple[jax.Array, ...]]:
-        """The logits, the statistics and the hidden features of one pass.
+        """The logits, the statistics and the hidden features: in training mode if there is a key.
 
-        Args:
-            weights: the network's.
-            inputs: normalised inputs.
-            key: runs the pass in training mode, as `forward` does.
-
-        Returns:
-            What `forward` gives, and each array that the model sows as "features". In the
-                built-in models the last of these is what the output layer reads.
+        The features are the arrays that the model sows as "features". In the built-in models the
+        last of these is what the output layer reads.
         """
         logits, stats, features = self._apply(weights, inputs, key, features=True)
         if not features:
@@ -287,17 +290,17 @@ class Problem:
 
     @functools.cached_property
     def has_features(self) -> bool:
-        """Whether the model sows any, so that `features` can be called."""
+        """Whether the model sows hidden features, so that `features` can be called."""
 
         def sown(key: jax.Array) -> tuple[jax.Array, ...]:
-            return self._network.apply(self._whole_init(key), self.blank_inputs(), None, True)[2]
+            return self._apply(self.init(key), self.blank_inputs(), None, features=True)[2]
 
         return bool(jax.eval_shape(sown, jax.random.key(0)))
 
     def loss(
         self, params: PyTree, stats: PyTree, batch: Batch, task: chex.Numeric, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
-        """L, the mean loss of a batch, in training mode.
+        """L, the mean loss of a batch in training mode, and the batch statistics after the pass.
 
         Args:
             params: the trainable parameters.
@@ -305,9 +308,6 @@ class Problem:
             batch: the examples, as they are stored.
             task: the index of the task being learned.
             key: for augmentation and dropout.
-
-        Returns:
-            L, and the batch statistics after the pass.
         """
         logits, stats = self.forward(Weights(params, stats), self.inputs(batch.x, key), key)
         return self.scenario.loss(logits, batch, task), stats
@@ -315,15 +315,34 @@ class Problem:
     def gradient(
         self, weights: Weights, batch: Batch, task: chex.Numeric, key: jax.Array
     ) -> tuple[tuple[jax.Array, PyTree], PyTree]:
-        """`loss` and its gradient in the parameters.
-
-        Args:
-            weights: the network's.
-            batch: the examples, as they are stored.
-            task: the index of the task being learned.
-            key: for augmentation and dropout.
-
-        Returns:
-            `(L, statistics), ∇L`.
-        """
+        """`loss` and its gradient in the parameters: `(L, statistics), ∇L`."""
         return jax.value_and_grad(self.loss, has_aux=True)(*weights, batch, task, key)
+
+
+def layer_outputs(problem: Problem, weights: Weights, inputs: jax.Array) -> dict[str, jax.Array]:
+    """The first output of each layer that gives floats for each example, in the pass's order."""
+    outputs: dict[str, jax.Array] = {}
+
+    def note(name: str, output: jax.Array) -> jax.Array:
+        if output.shape[:1] == inputs.shape[:1] and jnp.issubdtype(output.dtype, jnp.floating):
+            outputs.setdefault(name, output)
+        return output
+
+    problem._network.apply(problem.complete(weights), inputs, None, False, None, note)
+    return outputs
+
+
+def weight_shapes(problem: Problem) -> Weights:
+    return jax.eval_shape(lambda: problem.init(jax.random.key(0)))
+
+
+def once_per_problem(function: Callable[..., T]) -> Callable[..., T]:
+    """Caches a function that traces the network, since each program builds its learner anew."""
+
+    @functools.wraps(function)
+    def cached(problem: Problem, *arguments: object) -> T:
+        if (key := (function, *arguments)) not in problem._traced:
+            problem._traced[key] = function(problem, *arguments)
+        return problem._traced[key]
+
+    return cached

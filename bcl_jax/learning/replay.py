@@ -1,10 +1,11 @@
-"""The builder of methods that replay something of the past: examples, logits or a teacher."""
+"""Methods that replay something of the past: what they keep, and the builder of their learners."""
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,6 +13,7 @@ import optax
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
+from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import (
     TASK_EPOCH,
     Clock,
@@ -19,11 +21,10 @@ from bcl_jax.learning.learner import (
     Info,
     Learner,
     PhasedUpdate,
-    UpdateFn,
     check_same_diagnostics,
 )
-from bcl_jax.learning.memory import BalancedReservoir, Reservoir, TaskMemory, rows
-from bcl_jax.learning.optimizers import TrainState, start_training
+from bcl_jax.learning.memory import AnyReservoir, BalancedReservoir, Reservoir, TaskMemory, rows
+from bcl_jax.learning.optimizers import TrainState, minimize, start_training
 from bcl_jax.learning.problem import Problem
 from bcl_jax.models.network import Weights
 
@@ -46,7 +47,7 @@ class ReplayStep(Protocol):
 
 
 class MemoryPolicy(NamedTuple):
-    """What a replay method keeps of the past, and when it is renewed.
+    """The memory that a replay method keeps of the past, and when that is renewed.
 
     `reservoir`, `per_task` and `teacher` make the usual ones. Each `state` below has the fields
     `train` and `memory`.
@@ -98,9 +99,6 @@ class MemoryPolicy(NamedTuple):
                 a reservoir's `sample`, `sample_with_extras` and `size`, and the rest in `store`.
             every_epoch: offers the examples again in each epoch, as Mammoth does. Some are then
                 stored twice.
-
-        Returns:
-            The policy.
         """
         check_count("memory_size", memory_size)
         if balanced and problem.scenario.regressions.any():
@@ -130,9 +128,6 @@ class MemoryPolicy(NamedTuple):
             problem: the network and its scenario.
             memory_size: M, its capacity in examples.
             mixed: shuffles max(⌊N/M⌋, 1) copies of it into each epoch of a task's N examples.
-
-        Returns:
-            The policy.
         """
         check_count("memory_size", memory_size, problem.scenario.tasks)
         return cls(
@@ -143,11 +138,7 @@ class MemoryPolicy(NamedTuple):
 
     @classmethod
     def teacher(cls) -> "MemoryPolicy":
-        """A copy of the `Weights` as the last task left them, in the state's field `teacher`.
-
-        Returns:
-            The policy.
-        """
+        """A copy of the `Weights` as the last task left them, in the state's field `teacher`."""
         return cls(
             lambda weights: weights,
             after_task=lambda state, task, key: state.train.weights,
@@ -156,7 +147,7 @@ class MemoryPolicy(NamedTuple):
 
 
 def take_with_stored(task: Task, stored: Batch, count: jax.Array, positions: jax.Array) -> Batch:
-    """From the task's examples, followed by the first `count` stored ones over and over."""
+    """The examples at `positions` in the task, followed by copies of the first `count` stored."""
     places = (positions - task.size) % jnp.maximum(count, 1)
     return task.take(positions).where(positions < task.size, rows(stored, places))
 
@@ -173,9 +164,73 @@ def _mixed_epoch(memory_size: int) -> Epoch:
     return Epoch(size, take)
 
 
-def _checked_step(step: ReplayStep, train: TrainState, memory: Any, *rest: Any) -> Any:
+class Average(NamedTuple):
+    """An exponential moving average of the weights (Tarvainen & Valpola 2017).
+
+    After the n-th batch, with the chance `frequency`:
+
+        average ← m·average + (1 − m)·weights,  m = min(momentum, 1 − 1/(n + 1))
+
+    It starts as a plain mean, so that the random first weights fade quickly. It lags by
+    1/(1 − momentum) batches. Without a momentum that is a tenth of the task, and at most 100, so
+    that the average has learned even a short task by its end.
+    """
+
+    momentum: chex.Numeric | None
+    frequency: chex.Numeric = 1.0
+
+    def moved(
+        self, average: Weights, weights: Weights, n: jax.Array, clock: Clock, key: jax.Array
+    ) -> Weights:
+        lag = jnp.clip(clock.steps / 10, 1, 100)
+        rate = 1 / lag if self.momentum is None else 1 - self.momentum
+        rate = jnp.maximum(rate, 1 / (n + 1).astype(float))
+        rate = jnp.where(jax.random.uniform(key) < self.frequency, rate, 0)
+
+        def move(old: jax.Array, new: jax.Array) -> jax.Array:
+            averaged = jnp.issubdtype(new.dtype, jnp.floating)  # A layer may keep a count.
+            return old + rate.astype(old.dtype) * (new - old) if averaged else new
+
+        return jax.tree.map(move, average, weights)
+
+
+class AveragesMemory(NamedTuple):
+    """A reservoir, the number of batches so far, and moving averages of the weights."""
+
+    store: AnyReservoir
+    batches: jax.Array
+    averages: tuple[Weights, ...]
+
+
+def with_averages(reservoir: MemoryPolicy, *averages: Average) -> MemoryPolicy:
+    """Keeps these averages of the weights beside a reservoir, in an `AveragesMemory`."""
+
+    def init(weights: Weights) -> AveragesMemory:
+        copies = (weights,) * len(averages)
+        return AveragesMemory(reservoir.init(weights), jnp.zeros((), jnp.int32), copies)
+
+    def after_batch(
+        state: ReplayState, batch: Batch, key: jax.Array, loss: Any, extras: PyTree, clock: Clock
+    ) -> AveragesMemory:
+        assert reservoir.after_batch is not None
+        store, batches, held = state.memory
+        key, *keys = jax.random.split(key, 1 + len(averages))
+        moved = tuple(
+            average.moved(old, state.train.weights, batches + 1, clock, own_key)
+            for average, old, own_key in zip(averages, held, keys, strict=True)
+        )
+        store = reservoir.after_batch(state._replace(memory=store), batch, key, loss, extras, clock)
+        return AveragesMemory(store, batches + 1, moved)
+
+    return MemoryPolicy(init, after_batch)
+
+
+def _checked_step(
+    step: ReplayStep, batch: Batch, clock: Clock, memory: Any, train: TrainState, key: jax.Array
+) -> Any:
+    """The step's result, or a `UserError` for the usual mistakes in writing one."""
     try:
-        result = step(train, memory, *rest)
+        result = step(train, memory, batch, clock, key)
     except AttributeError as error:
         if memory is not None or error.obj is not None:
             raise
@@ -266,43 +321,38 @@ def replay_learner(
         weights = (init_weights or problem.init)(key)
         return policy.state(start_training(weights, optimizer), policy.init(weights))
 
-    def on(batch: Batch, clock: Clock) -> Callable[[Any, TrainState, jax.Array], Any]:
-        return lambda memory, train, key: _checked_step(step, train, memory, batch, clock, key)
-
     def update_and_store(
         state: ReplayState, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[ReplayState, Info]:
         assert policy.after_batch is not None
-        (train, memory), once = state, on(batch, clock)
+        (train, memory), once = state, functools.partial(_checked_step, step, batch, clock)
         key, add_key = jax.random.split(key)
         if updates_per_batch == 1:
             train, info, *extras = once(memory, train, key)
         else:
             train, info, *extras = _repeat(once, [(memory, updates_per_batch)], train, key)
-        stored = extras[0] if extras else None
+        arguments = batch, add_key, info["loss"], extras[0] if extras else None
         timed = "clock" in inspect.signature(policy.after_batch).parameters
         after_batch = functools.partial(policy.after_batch, **({"clock": clock} if timed else {}))
-        memory = after_batch(policy.state(train, memory), batch, add_key, info["loss"], stored)
+        return policy.state(train, after_batch(policy.state(train, memory), *arguments)), info
+
+    def update_in(
+        phase: str, state: ReplayState, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[ReplayState, Info]:
+        (train, memory), once = state, functools.partial(_checked_step, step, batch, clock)
+        first = jnp.where(clock.task == 0, updates_per_batch, 0)
+        phases: dict[str, Any] = {
+            "first": [(None, updates_per_batch)],
+            "later": [(memory, updates_per_batch)],
+            # One of two loops runs. A `lax.cond` would copy the weights and their moments.
+            "any_task": [(None, first), (memory, updates_per_batch - first)],
+        }
+        train, info, *_ = _repeat(once, phases[phase], train, key)
         return policy.state(train, memory), info
 
-    def update_in(phase: str) -> UpdateFn:
-        def update(
-            state: ReplayState, batch: Batch, clock: Clock, key: jax.Array
-        ) -> tuple[ReplayState, Info]:
-            train, memory = state
-            first = jnp.where(clock.task == 0, updates_per_batch, 0)
-            phases: dict[str, Any] = {
-                "first": [(None, updates_per_batch)],
-                "later": [(memory, updates_per_batch)],
-                # One of two loops runs. A `lax.cond` would copy the weights and their moments.
-                "any_task": [(None, first), (memory, updates_per_batch - first)],
-            }
-            train, info, *_ = _repeat(on(batch, clock), phases[phase], train, key)
-            return policy.state(train, memory), info
-
-        return update
-
-    phased = PhasedUpdate(update_in("any_task"), update_in("first"), update_in("later"))
+    phased = PhasedUpdate(
+        *(functools.partial(update_in, p) for p in ("any_task", "first", "later"))
+    )
 
     def end_task(state: ReplayState, task: Task, key: jax.Array) -> ReplayState:
         if policy.after_task is None:
@@ -318,3 +368,22 @@ def replay_learner(
         policy.epoch,
         updates_per_batch,
     )
+
+
+def loss_learner(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    loss: Callable[[Weights, Any, Batch, Clock, jax.Array], tuple[Any, ...]],
+    policy: MemoryPolicy,
+    **options: Any,
+) -> Learner:
+    """A `replay_learner`, with its `options`, whose step minimises a loss and holds idle heads.
+
+    `loss(weights, memory, batch, clock, key)` gives what the objective of `minimize` does.
+    """
+    optimizer = hold_idle_heads(problem, optimizer)
+
+    def step(train: TrainState, memory: Any, batch: Batch, clock: Clock, key: jax.Array) -> Any:
+        return minimize(lambda w: loss(w, memory, batch, clock, key), train, optimizer, clock)
+
+    return replay_learner(problem, optimizer, step, policy, **options)

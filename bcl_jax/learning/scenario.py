@@ -1,6 +1,5 @@
 """Scenarios: which outputs of the network a task trains and is tested on."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -47,6 +46,9 @@ class Spare(NamedTuple):
     outputs: int = 0
 
 
+NO_SPARE = Spare()
+
+
 def _layout(kind: str, heads: Sequence[Head], shared_labels: bool, spare_outputs: int) -> Layout:
     sizes = np.array([head.size for head in heads], np.int32)
     units, starts = np.zeros((len(heads), sizes.max()), np.int32), np.zeros_like(sizes)
@@ -86,6 +88,9 @@ class Scenario:
             this for any stream whose labels come back, unless it is permuted or rotated.
         softmax: in the class scenario, whether the training loss has the classes "seen" so far, or
             "all" outputs from the start.
+        spare: the room to grow that `Trained.learn` has made beyond `heads`.
+        traced_layout: a `padded_layout` that a compiled program has as an argument, so that it
+            serves any labels. By default the layout follows from `heads`.
 
     Examples:
         >>> import bcl_jax
@@ -102,7 +107,8 @@ class Scenario:
     heads: tuple[Head, ...]
     shared_labels: bool
     softmax: str
-    _spare: Spare = dataclasses.field(default=Spare(), repr=False)
+    spare: Spare = dataclasses.field(repr=False)
+    traced_layout: Layout | None = dataclasses.field(repr=False, compare=False)
 
     def __init__(
         self,
@@ -111,6 +117,8 @@ class Scenario:
         *,
         shared_labels: bool = False,
         softmax: str = "seen",
+        spare: Spare = NO_SPARE,
+        traced_layout: Layout | None = None,
     ) -> None:
         check_choice("scenario", kind, ("task", "domain", "class"))
         check_choice("softmax", softmax, ("seen", "all"))
@@ -118,8 +126,10 @@ class Scenario:
         check_count("The number of tasks", len(listed), 1, MAX_TASKS)
         for head in listed:
             check_count("A head's size", head.size)
-        vars(self).update(kind=kind, heads=listed, softmax=softmax)
-        vars(self).update(shared_labels=shared_labels and kind == "class")
+        vars(self).update(kind=kind, heads=listed, softmax=softmax, spare=spare)
+        vars(self).update(
+            shared_labels=shared_labels and kind == "class", traced_layout=traced_layout
+        )
         if kind == "class" and self.regressions.any():
             raise UserError('Regression has no classes. Use the scenario "task" or "domain".')
         if kind == "domain" and self.regressions.any() and len(set(listed)) > 1:
@@ -129,18 +139,19 @@ class Scenario:
     def _all_heads(self) -> tuple[Head, ...]:
         size, regression, _ = self.heads[-1]
         return (
-            self.heads
-            + (Head(0 if self.kind == "class" else size, regression),) * self._spare.tasks
+            self.heads + (Head(0 if self.kind == "class" else size, regression),) * self.spare.tasks
         )
 
     @functools.cached_property
     def _layout(self) -> Layout:
-        return _layout(self.kind, self._all_heads, self.shared_labels, self._spare.outputs)
+        if self.traced_layout is not None:
+            return self.traced_layout
+        return _layout(self.kind, self._all_heads, self.shared_labels, self.spare.outputs)
 
     @property
     def tasks(self) -> int:
-        """The number of tasks that it has room for."""
-        return len(self.heads) + self._spare.tasks
+        """The number of tasks that there is room for."""
+        return len(self.heads) + self.spare.tasks
 
     @property
     def sizes(self) -> np.ndarray:
@@ -211,14 +222,9 @@ class Scenario:
         return groups, jnp.where(regression[:, None], batch.y, 0)
 
     def mask(self, origins: jax.Array, task: chex.Numeric) -> jax.Array:
-        """The logits that examples use in training.
+        """The logits that examples use in training: booleans of shape `[examples, outputs]`.
 
-        Args:
-            origins: each example's task, as in `Batch.task`.
-            task: the index of the task being learned.
-
-        Returns:
-            Booleans of shape `[examples, outputs]`.
+        `origins` is each example's task, as in `Batch.task`, and `task` the one being learned.
         """
         chex.assert_rank(origins, 1)
         owners = jnp.broadcast_to(self.owners, (len(origins), self.outputs))
@@ -243,15 +249,9 @@ class Scenario:
         return jnp.mean(errors**2, axis=1, where=columns < sizes)
 
     def losses(self, logits: jax.Array, batch: Batch, task: chex.Numeric) -> jax.Array:
-        """Each example's cross-entropy, or mean squared error.
+        """Each example's cross-entropy or mean squared error, not yet weighted by `batch.weight`.
 
-        Args:
-            logits: the network's outputs, `[examples, outputs]`, not yet masked.
-            batch: the examples' labels and tasks.
-            task: the index of the task being learned.
-
-        Returns:
-            One loss per example, not yet weighted by `batch.weight`.
+        `logits` are all of the network's outputs, and `task` is the one being learned.
         """
         chex.assert_shape(logits, (len(batch.y), self.outputs))
         latest = self.tasks - 1 if self.softmax == "all" else task
@@ -298,27 +298,8 @@ def outputs_of(scenario: Scenario, task: int, head: Head) -> np.ndarray:
     return scenario._layout.units[task, : head.size]
 
 
-def with_spare(scenario: Scenario, spare: Spare) -> Scenario:
-    """A copy with this room to grow."""
-    other = copy.copy(scenario)
-    vars(other).pop("_layout", None)
-    vars(other)["_spare"] = spare
-    return other
-
-
-def spare_of(scenario: Scenario) -> Spare:
-    return scenario._spare
-
-
 def padded_layout(scenario: Scenario) -> Layout:
-    """Its layout, in shapes that depend only on the numbers of tasks and outputs."""
+    """The scenario's layout, in shapes that depend only on the numbers of tasks and outputs."""
     units = scenario._layout.units
     padded = np.pad(units, ((0, 0), (0, scenario.outputs - units.shape[1])))
     return scenario._layout._replace(units=padded)
-
-
-def with_layout(scenario: Scenario, layout: Layout) -> Scenario:
-    """A copy with this layout, which may be traced. One program then serves any labels."""
-    other = copy.copy(scenario)
-    vars(other)["_layout"] = layout
-    return other

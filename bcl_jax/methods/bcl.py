@@ -1,7 +1,8 @@
 """Balanced Continual Learning, as the paper's equations state it.
 
-An update weighs a batch and a draw from the memory (`joined_batch`), sets the game up on them
-(`set_up`), and plays one round of it (`game_learner`).
+The state is a `ReplayState`: the network in training and a replay buffer, which `replay_learner`
+starts and fills. Each `game_step` joins the batch with stored examples (`weighted_batch`), sets up
+the game on their loss (`bcl_position`), and plays one round of it (`saddle_step`).
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import MEMORY_SIZE, AnyReservoir, TaskMemory
 from bcl_jax.learning.optimizers import TrainState, with_clock
-from bcl_jax.learning.perturbing import check_measurable, checked_layer, target
+from bcl_jax.learning.perturbing import checked_layer, player1_inputs
 from bcl_jax.learning.problem import Inputs, Problem
 from bcl_jax.learning.replay import MemoryPolicy, ReplayState, replay_learner
 from bcl_jax.models.network import Weights
@@ -32,10 +33,20 @@ PAST, PRESENT = 0, 1
 """The two periods that γ weighs where there are no task boundaries."""
 
 
-def check_game(
-    tasks: int, gamma: Gamma, discount: chex.Numeric, game: Game, task_free: bool, balanced: bool
-) -> None:
-    """Refuses weights γ and β that do not fit `tasks` tasks, or a stream without boundaries."""
+class Settings(NamedTuple):
+    """The arguments of `bcl` that define the game on a batch."""
+
+    game: Game
+    layer: str | None
+    gamma: Gamma
+    discount: chex.Numeric
+
+
+def checked_settings(
+    problem: Problem, settings: Settings, task_free: bool, balanced: bool
+) -> Settings:
+    """The settings with player 1's layer resolved, or a `UserError` if they do not fit."""
+    (game, layer, gamma, discount), tasks = settings, problem.scenario.tasks
     if balanced and not task_free:
         raise UserError("balanced is for the reservoir of task_free=True. Set balanced=False too.")
     is_rule = isinstance(gamma, str) or callable(gamma)
@@ -43,12 +54,14 @@ def check_game(
         raise UserError(
             "With task_free, beta is one number, and gamma a rule or two weights: past and present."
         )
-    periods = 2 if task_free else tasks
-    jax.eval_shape(lambda: task_weights(gamma, 0, periods, discount=discount))
+    jax.eval_shape(lambda: task_weights(gamma, 0, 2 if task_free else tasks, discount=discount))
     if game.bounds is not None:  # They would be in normalised units, which few would expect.
         raise UserError("A method takes its bounds from the data: give them to Recipe or Problem.")
     if jnp.shape(game.beta) not in ((), (tasks,)):
         raise UserError(f"beta must be one number, or {tasks} numbers, one per task.")
+    if not game.ascent_steps:
+        return settings._replace(layer=None)
+    return settings._replace(layer=checked_layer(problem, layer, game.relative_radius is not None))
 
 
 def _weigh(batch: Batch, shares: jax.Array) -> Batch:
@@ -57,12 +70,22 @@ def _weigh(batch: Batch, shares: jax.Array) -> Batch:
 
 
 def weighted_batch(
-    batch: Batch, memory: TaskMemory | None, gamma: jax.Array, task: jax.Array, key: jax.Array
+    settings: Settings,
+    problem: Problem,
+    memory: TaskMemory | AnyReservoir | None,
+    batch: Batch,
+    task: jax.Array,
+    key: jax.Array,
 ) -> Batch:
     """`batch`, then as many stored examples, weighted so that Σ weight·loss estimates Σ γ_τ ℓ_τ.
 
-    The estimate has no bias. Without a memory the batch stands alone.
+    The estimate has no bias. Without a memory the batch stands alone, and a reservoir stands for
+    the past as a whole.
     """
+    if isinstance(memory, AnyReservoir):
+        gamma = task_weights(settings.gamma, PRESENT, 2, discount=settings.discount)
+        return _weigh(batch, gamma[PRESENT]).join(_weigh(memory.sample(key, batch), gamma[PAST]))
+    gamma = task_weights(settings.gamma, task, problem.scenario.tasks, discount=settings.discount)
     batch = _weigh(batch, gamma[task])
     if memory is None:
         return batch
@@ -73,118 +96,92 @@ def weighted_batch(
     return batch.join(_weigh(replay, gamma[replay.task] / (count[replay.task] / size)))
 
 
-def joined_batch(
-    batch: Batch,
-    memory: TaskMemory | AnyReservoir | None,
-    gamma: Gamma,
-    discount: chex.Numeric,
-    clock: Clock,
-    tasks: int,
-    key: jax.Array,
-) -> Batch:
-    """The `weighted_batch` of this task. A reservoir stands for the past as a whole."""
-    if memory is None or isinstance(memory, TaskMemory):
-        gammas = task_weights(gamma, clock.task, tasks, discount=discount)
-        return weighted_batch(batch, memory, gammas, clock.task, key)
-    gammas = task_weights(gamma, PRESENT, 2, discount=discount)
-    return _weigh(batch, gammas[PRESENT]).join(_weigh(memory.sample(key, batch), gammas[PAST]))
-
-
-def player1_layer(problem: Problem, game: Game, layer: str | None) -> str | None:
-    """The layer that player 1 plays on, or None for the inputs, or if it is switched off."""
-    layer = checked_layer(problem, layer) if game.ascent_steps else None
-    if layer is not None and game.relative_radius is not None:
-        check_measurable(problem, layer)
-    return layer
-
-
-class Setup(NamedTuple):
-    position: Position
-    cost_and_stats: Callable[[PyTree, jax.Array], tuple[jax.Array, PyTree]]
-    """Its cost, with the running statistics that the same pass leaves."""
-
-
-def set_up(
+def position_on(
+    settings: Settings,
     problem: Problem,
     weights: Weights,
-    batch: Batch,
     losses: Callable[[Weights, Inputs], tuple[jax.Array, PyTree]],
-    game: Game,
-    layer: str | None,
+    batch: Batch,
     clock: Clock,
     key: jax.Array,
-    widening: chex.Numeric | None = None,
-) -> Setup:
+) -> Position:
     """The game over J = Σ weight·loss on a `weighted_batch`.
 
-    `losses(weights, inputs)` gives each example's loss, and the new running statistics. `widening`
-    multiplies each example's radius.
+    `losses(weights, inputs)` gives each example's loss, and the new batch statistics. The cost
+    passes those on beside J, for `has_aux`.
     """
-    moved = target(problem, layer, problem.inputs(batch.x, key))
-    if game.relative_radius is not None:
-        moved = moved.at_outputs(weights)
-    for name in ("radius", "relative_radius"):
-        if widening is not None and (radius := getattr(game, name)) is not None:
-            game = with_fields(game, **{name: radius * widening})
+    game, inputs = settings.game, problem.inputs(batch.x, key)
+    measured_at = None if game.relative_radius is None else weights
+    x, to_inputs, bounds = player1_inputs(problem, settings.layer, inputs, measured_at)
 
     @functools.partial(jax.jit, inline=True)  # So that the game's passes share one trace.
-    def cost_and_stats(params: PyTree, x: jax.Array) -> tuple[jax.Array, PyTree]:
-        each, stats = losses(Weights(params, weights.stats), moved.fed(x))
+    def cost(params: PyTree, x: jax.Array) -> Any:
+        each, stats = losses(Weights(params, weights.stats), to_inputs(x))
         return jnp.sum(batch.weight * each), stats
 
-    def cost(params: PyTree, x: jax.Array) -> jax.Array:
-        return cost_and_stats(params, x)[0]
-
     beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
-    own = dataclasses.replace(game, beta=beta, bounds=moved.bounds)
+    game = dataclasses.replace(game, beta=beta, bounds=bounds)
     targets = problem.scenario.targets(batch)
-    position = Position(cost, weights.params, moved.x, own, clock.step, targets, batch.weight > 0)
-    return Setup(position, cost_and_stats)
+    return Position(cost, weights.params, x, game, clock.step, targets, batch.weight > 0)
 
 
-def game_learner(
+def bcl_position(
+    settings: Settings,
+    problem: Problem,
+    weights: Weights,
+    memory: TaskMemory | AnyReservoir | None,
+    batch: Batch,
+    clock: Clock,
+    key: jax.Array,
+) -> Position:
+    """The game of one update of `bcl`: over the scenario's loss on the batch and a replay batch."""
+    memory_key, key = jax.random.split(key)
+    batch = weighted_batch(settings, problem, memory, batch, clock.task, memory_key)
+
+    def losses(weights: Weights, inputs: Inputs) -> tuple[jax.Array, PyTree]:
+        logits, stats = problem.forward(weights, inputs, key)
+        return problem.scenario.losses(logits, batch, clock.task), stats
+
+    return position_on(settings, problem, weights, losses, batch, clock, key)
+
+
+def game_step(
+    position: Callable[..., Position],
     problem: Problem,
     optimizer: optax.GradientTransformation,
-    setup: Callable[[Problem, Weights, Any, Batch, Clock, jax.Array, jax.Array], Setup],
-    policy: MemoryPolicy,
-    updates_per_batch: int,
-) -> Learner:
-    """A method whose update is one `saddle_step` from Δx = 0.
+    train: TrainState,
+    memory: Any,
+    batch: Batch,
+    clock: Clock,
+    key: jax.Array,
+) -> tuple[TrainState, Info]:
+    """One update: a `saddle_step` from Δx = 0, in the game that `position` sets up."""
+    cost, params, x, game, _, targets, mask = position(
+        problem, train.weights, memory, batch, clock, key
+    )
+    # The batch statistics move once per update, on the clean batch.
+    state, _, info, stats = saddle_step(
+        cost,
+        SaddleState(params, train.opt_state, clock.step),
+        x,
+        None,
+        optimizer=with_clock(hold_idle_heads(problem, optimizer), clock),
+        game=game,
+        has_aux=True,
+        targets=targets,
+        mask=mask,
+    )
+    train = TrainState(Weights(state.params, stats), state.opt_state)
+    return train, {"loss": info.clean_cost, "perturbed_loss": info.perturbed_cost}
 
-    `setup(problem, weights, memory, batch, clock, memory_key, key)` sets the game up.
-    """
-    holding = hold_idle_heads(problem, optimizer)
 
-    def step(
-        train: TrainState, memory: Any, batch: Batch, clock: Clock, key: jax.Array
-    ) -> tuple[TrainState, Info]:
-        memory_key, key = jax.random.split(key)
-        (_, params, x, game, _, targets, mask), cost = setup(
-            problem, train.weights, memory, batch, clock, memory_key, key
-        )
-        state = SaddleState(params, train.opt_state, clock.step)
-        # Running statistics move once per update, on the clean batch.
-        played, _, info, stats = saddle_step(
-            cost,
-            state,
-            x,
-            None,
-            optimizer=with_clock(holding, clock),
-            game=game,
-            has_aux=True,
-            targets=targets,
-            mask=mask,
-        )
-        train = TrainState(Weights(played.params, stats), played.opt_state)
-        return train, {"loss": info.clean_cost, "perturbed_loss": info.perturbed_cost}
-
-    def observe(state: ReplayState, batch: Batch, clock: Clock, key: jax.Array) -> Position:
-        # H's terms are small differences, which bfloat16 would round away.
-        precise, keys = problem.in_float32, jax.random.split(key)
-        return setup(precise, state.train.weights, state.memory, batch, clock, *keys).position
-
-    learner = replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
-    return learner._replace(position=observe)
+def observe(
+    position: Callable[..., Position], problem: Problem, state: ReplayState, *arguments: Any
+) -> Position:
+    """`Learner.position`: the game that `game_step` would play, with a cost that gives J alone."""
+    # H's terms are small differences, which bfloat16 would round away.
+    found: Any = position(problem.in_float32, state.train.weights, state.memory, *arguments)
+    return found._replace(cost=lambda params, x: found.cost(params, x)[0])
 
 
 def bcl(
@@ -217,7 +214,7 @@ def bcl(
 
     Args:
         problem: the network and its scenario, as from `Recipe.problem`.
-        optimizer: player 2's. The paper's is `optax.adam(0.001)`.
+        optimizer: player 2's optimiser. The paper's is `optax.adam(0.001)`.
         memory_size: the replay buffer's capacity in examples, shared equally by the earlier tasks.
         gamma: the weights γ, as in `task_weights`: "equal", "half", "discount", or your own.
         discount: the factor of the rule "discount", from 0 to 1.
@@ -239,38 +236,22 @@ def bcl(
         UserError: if player 1's moves could not change the network's outputs.
 
     Examples:
-        >>> import functools, bcl_jax, jax
-        >>> method = functools.partial(bcl_jax.bcl, memory_size=200, relative_radius=0.3)
-        >>> recipe = bcl_jax.Recipe(method=method)
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> state.memory.examples.x.shape, state.memory.counts.shape
-        ((200, 28, 28), (5,))
+        After the digits 0 to 4 and then 5 to 9, it knows all ten:
+
+        >>> import functools, bcl_jax
+        >>> data = bcl_jax.load_dataset("mnist_sample")
+        >>> method = functools.partial(bcl_jax.bcl, memory_size=500, relative_radius=0.3)
+        >>> recipe = bcl_jax.Recipe(bcl_jax.MLP(10, width=32), method=method, steps=200)
+        >>> recipe.fit(bcl_jax.split_stream(data, tasks=2)).evaluate(*data.test).accuracy > 0.8
+        True
     """
-    scenario, game = problem.scenario, with_fields(game, **fields)
-    check_game(scenario.tasks, gamma, discount, game, task_free, balanced)
-    layer = player1_layer(problem, game, layer)
-
-    def setup(
-        problem: Problem,
-        weights: Weights,
-        memory: TaskMemory | AnyReservoir | None,
-        batch: Batch,
-        clock: Clock,
-        memory_key: jax.Array,
-        key: jax.Array,
-    ) -> Setup:
-        batch = joined_batch(batch, memory, gamma, discount, clock, scenario.tasks, memory_key)
-
-        def losses(weights: Weights, inputs: Inputs) -> tuple[jax.Array, PyTree]:
-            logits, stats = problem.forward(weights, inputs, key)
-            return scenario.losses(logits, batch, clock.task), stats
-
-        return set_up(problem, weights, batch, losses, game, layer, clock, key)
-
+    settings = Settings(with_fields(game, **fields), layer, gamma, discount)
+    settings = checked_settings(problem, settings, task_free, balanced)
     if task_free:
         policy = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
     else:
         policy = MemoryPolicy.per_task(problem, memory_size)
-    return game_learner(problem, optimizer, setup, policy, updates_per_batch)
+    position = functools.partial(bcl_position, settings)
+    step = functools.partial(game_step, position, problem, optimizer)
+    learner = replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
+    return learner._replace(position=functools.partial(observe, position, problem))

@@ -1,5 +1,10 @@
-"""The paper's game beside a teacher: the network as the last task left it, or its average."""
+"""The paper's game beside a teacher: the network as the last task left it, or its average.
 
+The state and the update are those of `bcl`. The memory also holds the teacher (`TeacherMemory`),
+and the game has another loss and a radius for each example (`plus_position`).
+"""
+
+import functools
 from typing import Any, NamedTuple
 
 import chex
@@ -11,15 +16,28 @@ from bcl_jax.common.errors import check_count, check_positive, check_range, is_z
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.game.cost import Gamma
-from bcl_jax.game.saddle import RELATIVE_RADIUS, Game, with_fields
-from bcl_jax.learning.averages import Average, AveragesMemory, with_averages
+from bcl_jax.game.saddle import RELATIVE_RADIUS, Game, Position, with_fields
 from bcl_jax.learning.learner import Clock, Learner
 from bcl_jax.learning.losses import distillation, feature_distillation, logit_distance
 from bcl_jax.learning.memory import MEMORY_SIZE, TaskMemory, rows
 from bcl_jax.learning.problem import Inputs, Problem
-from bcl_jax.learning.replay import MemoryPolicy, ReplayState
+from bcl_jax.learning.replay import (
+    Average,
+    AveragesMemory,
+    MemoryPolicy,
+    ReplayState,
+    replay_learner,
+    with_averages,
+)
 from bcl_jax.learning.scenario import Scenario
-from bcl_jax.methods.bcl import Setup, check_game, game_learner, joined_batch, player1_layer, set_up
+from bcl_jax.methods.bcl import (
+    Settings,
+    checked_settings,
+    game_step,
+    observe,
+    position_on,
+    weighted_batch,
+)
 from bcl_jax.models.network import Weights
 
 PLUS_GAME = Game(relative_radius=RELATIVE_RADIUS, rule="unit", ascent_rate=100.0, lookahead_steps=0)
@@ -27,7 +45,7 @@ PLUS_GAME = Game(relative_radius=RELATIVE_RADIUS, rule="unit", ascent_rate=100.0
 
 
 class TeacherMemory(NamedTuple):
-    """What is kept of the finished tasks."""
+    """The memory of the finished tasks."""
 
     store: TaskMemory
     sizes: jax.Array
@@ -35,14 +53,9 @@ class TeacherMemory(NamedTuple):
     teacher: Weights
     """The weights as the last task ended."""
 
-    def thinning(self, batch: Batch, task: jax.Array) -> jax.Array:
-        """ρ: how many examples of its task each one stands for. That is 1 for the current task."""
-        sizes, counts = (jnp.maximum(n, 1).astype(float) for n in (self.sizes, self.store.counts))
-        return jnp.where(batch.task < task, (sizes / counts)[batch.task], 1)
-
 
 def teacher_policy(problem: Problem, memory_size: int) -> MemoryPolicy:
-    """Keeps a `TeacherMemory`."""
+    """The policy that starts a `TeacherMemory`, and renews it as each task ends."""
     check_count("memory_size", memory_size, problem.scenario.tasks)
 
     def empty(weights: Weights) -> TeacherMemory:
@@ -57,18 +70,28 @@ def teacher_policy(problem: Problem, memory_size: int) -> MemoryPolicy:
     return MemoryPolicy(empty, after_task=remember)
 
 
-def _thinning(
+class PlusSettings(NamedTuple):
+    """The arguments of `bcl_plus` that shape its loss and radii. `features` is None if unused."""
+
+    growth: chex.Numeric
+    teaching: chex.Numeric
+    temperature: chex.Numeric
+    smoothing: chex.Numeric
+    features: chex.Numeric | None
+
+
+def thinning(
     memory: TeacherMemory | AveragesMemory | None, batch: Batch, task: jax.Array
 ) -> jax.Array:
-    """ρ for each example of a `joined_batch`."""
+    """ρ: how many examples each of a `weighted_batch` stands for. That is 1 for a new one."""
     if memory is None:
         return jnp.ones(len(batch.y))
     if isinstance(memory, TeacherMemory):
-        return memory.thinning(batch, task)
-    offered, size = (
-        jnp.maximum(n, 1).astype(float) for n in (memory.store.offered, memory.store.size)
-    )
-    return jnp.repeat(jnp.array([1.0, offered / size]), len(batch.y) // 2)
+        seen, kept = (jnp.maximum(n, 1).astype(float) for n in (memory.sizes, memory.store.counts))
+        return jnp.where(batch.task < task, (seen / kept)[batch.task], 1)
+    store = memory.store
+    seen, kept = (jnp.maximum(n, 1).astype(float) for n in (store.offered, store.size))
+    return jnp.repeat(jnp.array([1.0, seen / kept]), len(batch.y) // 2)
 
 
 def smoothed_losses(
@@ -97,6 +120,54 @@ def teacher_losses(
         logits, targets, mask, known, temperature=temperature, divide_by_classes=False
     )
     return scenario.either(batch, losses, lambda: logit_distance(logits, targets, mask))
+
+
+def plus_position(
+    settings: Settings,
+    plus: PlusSettings,
+    problem: Problem,
+    weights: Weights,
+    memory: TeacherMemory | AveragesMemory | None,
+    batch: Batch,
+    clock: Clock,
+    key: jax.Array,
+) -> Position:
+    """The game of one update of `bcl_plus`, whose docstring has the equations."""
+    scenario, task, stored = problem.scenario, clock.task, slice(len(batch.y), None)
+    memory_key, key = jax.random.split(key)
+    batch = weighted_batch(settings, problem, memory and memory.store, batch, task, memory_key)
+    rho = thinning(memory, batch, task)
+
+    def losses(weights: Weights, inputs: Inputs) -> tuple[jax.Array, PyTree]:
+        if memory is None:
+            logits, stats = problem.forward(weights, inputs, key)
+            return smoothed_losses(scenario, logits, batch, task, plus.smoothing), stats
+        if isinstance(memory, TeacherMemory):
+            teacher, known_task = memory.teacher, task - 1
+        else:
+            teacher, known_task = memory.averages[0], task
+        if plus.features is None:
+            logits, stats = problem.forward(weights, inputs, key)
+            targets = problem.predict(teacher, inputs[stored])
+        else:
+            logits, stats, hidden = problem.features(weights, inputs, key)
+            targets, _, taught = problem.features(teacher, inputs[stored])
+        replay, trust = rows(batch, stored), rho[stored] ** -plus.teaching
+        labelled = smoothed_losses(scenario, logits, batch, task, plus.smoothing)
+        distilled = teacher_losses(
+            scenario, logits[stored], targets, replay, task, known_task, plus.temperature
+        )
+        replayed = trust * labelled[stored] + (1 - trust) * distilled
+        if plus.features is not None:
+            own = tuple(h[stored] for h in hidden)
+            replayed += plus.features * feature_distillation(own, taught, weight=replay.weight)
+        return labelled.at[stored].set(replayed), stats
+
+    for name in ("radius", "relative_radius"):
+        if (radius := getattr(settings.game, name)) is not None:
+            game = with_fields(settings.game, **{name: radius * rho**plus.growth})
+            settings = settings._replace(game=game)
+    return position_on(settings, problem, weights, losses, batch, clock, key)
 
 
 def bcl_plus(
@@ -165,65 +236,30 @@ def bcl_plus(
     Examples:
         >>> import bcl_jax
         >>> data = bcl_jax.load_dataset("mnist_sample")
-        >>> recipe = bcl_jax.Recipe(bcl_jax.MLP(10, width=32), method=bcl_jax.bcl_plus)
+        >>> recipe = bcl_jax.Recipe(bcl_jax.MLP(10, width=32), method=bcl_jax.bcl_plus, steps=200)
         >>> recipe.fit(bcl_jax.split_stream(data, tasks=2)).evaluate(*data.test).accuracy > 0.8
         True
     """
-    scenario, game = problem.scenario, with_fields(game, **fields)
-    check_game(scenario.tasks, gamma, discount, game, task_free, balanced)
-    layer = player1_layer(problem, game, layer)
-    check_range("momentum", momentum, 0, 1)
-    if task_free:
-        reservoir = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
-        policy = with_averages(reservoir, Average(momentum))
-    else:
-        policy = teacher_policy(problem, memory_size)
+    settings = Settings(with_fields(game, **fields), layer, gamma, discount)
+    settings = checked_settings(problem, settings, task_free, balanced)
     check_range("growth", growth, 0, 1)
     check_range("teaching", teaching)
     check_positive("temperature", temperature)
     check_range("smoothing", smoothing, 0, 1)
     check_range("features", features)
-    matches_features = not is_zero(features) and problem.has_features
-
-    def setup(
-        problem: Problem,
-        weights: Weights,
-        memory: TeacherMemory | AveragesMemory | None,
-        batch: Batch,
-        clock: Clock,
-        memory_key: jax.Array,
-        key: jax.Array,
-    ) -> Setup:
-        stored, store = slice(len(batch.y), None), memory and memory.store
-        batch = joined_batch(batch, store, gamma, discount, clock, scenario.tasks, memory_key)
-        known_task = clock.task if task_free else clock.task - 1
-        thinning = _thinning(memory, batch, clock.task)
-
-        def losses(weights: Weights, inputs: Inputs) -> tuple[jax.Array, PyTree]:
-            if memory is None:
-                logits, stats = problem.forward(weights, inputs, key)
-                return smoothed_losses(scenario, logits, batch, clock.task, smoothing), stats
-            teacher = memory.teacher if isinstance(memory, TeacherMemory) else memory.averages[0]
-            if matches_features:
-                logits, stats, hidden = problem.features(weights, inputs, key)
-                targets, _, taught = problem.features(teacher, inputs[stored])
-            else:
-                logits, stats = problem.forward(weights, inputs, key)
-                targets = problem.predict(teacher, inputs[stored])
-            replay, trust = rows(batch, stored), thinning[stored] ** -teaching
-            labelled = smoothed_losses(scenario, logits, batch, clock.task, smoothing)
-            distilled = teacher_losses(
-                scenario, logits[stored], targets, replay, clock.task, known_task, temperature
-            )
-            replayed = trust * labelled[stored] + (1 - trust) * distilled
-            if matches_features:
-                own = tuple(h[stored] for h in hidden)
-                replayed += features * feature_distillation(own, taught, weight=replay.weight)
-            return labelled.at[stored].set(replayed), stats
-
-        return set_up(problem, weights, batch, losses, game, layer, clock, key, thinning**growth)
-
-    learner = game_learner(problem, optimizer, setup, policy, updates_per_batch)
-    return (
-        learner._replace(weights=lambda state: state.memory.averages[0]) if task_free else learner
+    check_range("momentum", momentum, 0, 1)
+    has_features = not is_zero(features) and problem.has_features
+    plus = PlusSettings(
+        growth, teaching, temperature, smoothing, features if has_features else None
     )
+    if task_free:
+        reservoir = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
+        policy = with_averages(reservoir, Average(momentum))
+    else:
+        policy = teacher_policy(problem, memory_size)
+    position = functools.partial(plus_position, settings, plus)
+    step = functools.partial(game_step, position, problem, optimizer)
+    learner = replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
+    if task_free:
+        learner = learner._replace(weights=lambda state: state.memory.averages[0])
+    return learner._replace(position=functools.partial(observe, position, problem))

@@ -21,7 +21,7 @@ from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import MEMORY_SIZE, TaskMemory, rows
 from bcl_jax.learning.optimizers import TrainState, descend
-from bcl_jax.learning.perturbing import checked_layer, target
+from bcl_jax.learning.perturbing import checked_layer, player1_inputs
 from bcl_jax.learning.problem import Inputs, Problem
 from bcl_jax.learning.replay import MemoryPolicy, replay_learner
 from bcl_jax.methods.finetune import finetune_step
@@ -97,29 +97,20 @@ def bcl_released(
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
-
-    Examples:
-        >>> import functools, bcl_jax, optax
-        >>> method = functools.partial(bcl_jax.bcl_released, memory_size=200)
-        >>> recipe = bcl_jax.Recipe(method=method, optimizer=optax.sgd(0.001))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> learner.updates_per_batch
-        10
     """
     check_range("epsilon", epsilon)
     layer = checked_layer(problem, layer)
 
     def memory_gradient(cost: Cost, params: PyTree, inputs: jax.Array) -> PyTree:
-        moved = target(problem, layer, inputs)
+        x, to_inputs, bounds = player1_inputs(problem, layer, inputs)
 
         def cost_at(params: PyTree, x: jax.Array) -> jax.Array:
-            return cost(params, moved.fed(x))
+            return cost(params, to_inputs(x))
 
-        clean, ascent = jax.grad(cost_at, (0, 1))(params, moved.x)
+        clean, ascent = jax.grad(cost_at, (0, 1))(params, x)
         delta_x = player1_step(None, ascent, rate=epsilon, radius=None, rule="sign")
-        delta_x = clip_to_bounds(moved.x, delta_x, moved.bounds)
-        return optax.tree.sub(jax.grad(cost_at)(params, moved.x + delta_x), clean)
+        delta_x = clip_to_bounds(x, delta_x, bounds)
+        return optax.tree.sub(jax.grad(cost_at)(params, x + delta_x), clean)
 
     return _released(problem, optimizer, memory_gradient, memory_size, updates_per_batch)
 
@@ -145,15 +136,6 @@ def dpmcl(
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
-
-    Examples:
-        >>> import functools, bcl_jax, optax
-        >>> method = functools.partial(bcl_jax.dpmcl, memory_size=200)
-        >>> recipe = bcl_jax.Recipe(method=method, optimizer=optax.sgd(0.001))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> learner.updates_per_batch
-        3
     """
     return _released(
         problem,

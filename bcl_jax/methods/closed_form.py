@@ -34,7 +34,7 @@ _matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 class Moments(NamedTuple):
-    """All that the heads need of the examples so far.
+    """The counts, means and scatter of the examples so far, from which a head is solved.
 
     Centred sums lose far less to rounding than Σhhᵀ does, whose entries the means dominate.
     """
@@ -70,7 +70,7 @@ class LinearHead(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """What `ranpac` keeps beside the moments."""
+    """The random projection of `ranpac`, and its choice of λ."""
 
     matrix: jax.Array
     """W: `[features, width]`."""
@@ -82,7 +82,7 @@ class Projection(NamedTuple):
 
 class ClosedFormState(NamedTuple):
     weights: Weights
-    """The model's, which never change."""
+    """The model's weights, which never change."""
     moments: Moments
     head: LinearHead
     projection: Projection | None = None

@@ -1,6 +1,7 @@
-"""Experience replay from a reservoir, and its refinements DER++, ER-ACE and MER."""
+"""Experience replay from a reservoir, and its refinements DER++, ER-ACE, CLS-ER and MER."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import chex
 import jax
@@ -10,7 +11,6 @@ import optax
 from bcl_jax.common.errors import check_count, check_range
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
-from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.losses import logit_distance
 from bcl_jax.learning.memory import (
@@ -18,44 +18,39 @@ from bcl_jax.learning.memory import (
     AnyReservoir,
     BalancedReservoir,
     Reservoir,
+    of_size,
     stratified_sample,
 )
-from bcl_jax.learning.optimizers import TrainState, minimize
+from bcl_jax.learning.optimizers import TrainState
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.replay import MemoryPolicy, ReplayState, replay_learner
+from bcl_jax.learning.replay import (
+    Average,
+    AveragesMemory,
+    MemoryPolicy,
+    ReplayState,
+    loss_learner,
+    replay_learner,
+    with_averages,
+)
 from bcl_jax.learning.scenario import masked
 from bcl_jax.methods.finetune import finetune_step
 from bcl_jax.models.network import Weights
 
-_Step = tuple[TrainState, Info]
 
-
-def _step_on_batches(
-    problem: Problem,
-    optimizer: optax.GradientTransformation,
-    loss: Callable[..., jax.Array],
-    train: TrainState,
-    batches: Sequence[Batch],
-    clock: Clock,
-    key: jax.Array,
-    separate_passes: bool,
-) -> tuple[TrainState, Info, Sequence[jax.Array]]:
-    """Descends `loss(logits of each batch)`. Also gives those logits."""
+def _forward_each(
+    problem: Problem, weights: Weights, batches: Sequence[Batch], key: jax.Array, separate: bool
+) -> tuple[Sequence[jax.Array], PyTree]:
+    """Each batch's logits and the new statistics, from one joint pass or from `separate` ones."""
     inputs = problem.inputs(jnp.concatenate([batch.x for batch in batches]), key)
-
-    def objective(weights: Weights) -> tuple[jax.Array, PyTree, Sequence[jax.Array]]:
-        if separate_passes:
-            parts, stats = [], weights.stats
-            for index, own in enumerate(jnp.split(inputs, len(batches))):
-                own_key = jax.random.fold_in(key, index)
-                logits, stats = problem.forward(Weights(weights.params, stats), own, own_key)
-                parts.append(logits)
-        else:
-            logits, stats = problem.forward(weights, inputs, key)
-            parts = jnp.split(logits, len(batches))
-        return loss(*parts), stats, parts
-
-    return minimize(objective, train, optimizer, clock)
+    if not separate:
+        logits, stats = problem.forward(weights, inputs, key)
+        return jnp.split(logits, len(batches)), stats
+    parts, stats = [], weights.stats
+    for index, own in enumerate(jnp.split(inputs, len(batches))):
+        own_key = jax.random.fold_in(key, index)
+        logits, stats = problem.forward(Weights(weights.params, stats), own, own_key)
+        parts.append(logits)
+    return parts, stats
 
 
 def er(
@@ -85,27 +80,25 @@ def er(
         The learner. Its state holds a `TrainState` as `train`, and a `Reservoir` as `memory`.
 
     Examples:
-        >>> import functools, bcl_jax, jax
-        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.er, memory_size=200))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> state.memory.examples.x.shape
-        (200, 28, 28)
-    """
-    optimizer = hold_idle_heads(problem, optimizer)
+        After the digits 0 to 4 and then 5 to 9, it knows all ten:
 
-    def step(
-        train: TrainState, memory: AnyReservoir, batch: Batch, clock: Clock, key: jax.Array
-    ) -> _Step:
+        >>> import bcl_jax
+        >>> data = bcl_jax.load_dataset("mnist_sample")
+        >>> recipe = bcl_jax.Recipe(bcl_jax.MLP(10, width=32), method=bcl_jax.er, steps=200)
+        >>> recipe.fit(bcl_jax.split_stream(data, tasks=2)).evaluate(*data.test).accuracy > 0.8
+        True
+    """
+
+    def loss(
+        weights: Weights, memory: AnyReservoir, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
         memory_key, key = jax.random.split(key)
-        replay = memory.sample(memory_key, batch)
-        return finetune_step(problem, optimizer, train, batch.join(replay), clock, key)
+        return problem.loss(*weights, batch.join(memory.sample(memory_key, batch)), clock.task, key)
 
     policy = MemoryPolicy.reservoir(
         problem, memory_size, balanced=balanced, every_epoch=every_epoch
     )
-    return replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
+    return loss_learner(problem, optimizer, loss, policy, updates_per_batch=updates_per_batch)
 
 
 def _store(memory: AnyReservoir) -> Reservoir:
@@ -151,51 +144,29 @@ def derpp(
 
     Returns:
         The learner. Its state's `memory` is a `Reservoir` with the logits as its `extras`.
-
-    Examples:
-        >>> import functools, bcl_jax, jax
-        >>> method = functools.partial(bcl_jax.derpp, memory_size=200, alpha=0.1)
-        >>> recipe = bcl_jax.Recipe(method=method)
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> state.memory.extras.shape  # Ten logits beside each example.
-        (200, 10)
     """
     check_range("alpha", alpha)
     check_range("beta", beta)
-    optimizer = hold_idle_heads(problem, optimizer)
     scenario = problem.scenario
 
-    def step(
-        train: TrainState, memory: AnyReservoir, batch: Batch, clock: Clock, key: jax.Array
-    ) -> tuple[TrainState, Info, PyTree]:
+    def loss(
+        weights: Weights, memory: AnyReservoir, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[jax.Array, PyTree, PyTree]:
         dark_key, replay_key, key = jax.random.split(key, 3)
         places, weight = stratified_sample(dark_key, memory.size, len(batch.y))
         dark, stored = _store(memory).take(places, weight, batch)
         stale = (dark.task == clock.task) & (weight > 0) & (clock.epoch > 0) & (not every_epoch)
         replay = memory.sample(replay_key, batch)
-
-        def loss(z: jax.Array, dark_z: jax.Array, replay_z: jax.Array) -> jax.Array:
-            distance = logit_distance(dark_z, stored, scenario.mask(dark.task, scenario.tasks - 1))
-            return (
-                scenario.loss(z, batch, clock.task)
-                + alpha * dark.mean(distance * ~stale)
-                + beta * scenario.loss(replay_z, replay, clock.task)
-            )
-
-        train, info, (z, dark_z, _) = _step_on_batches(
-            problem, optimizer, loss, train, (batch, dark, replay), clock, key, separate_passes
+        (z, dark_z, replay_z), stats = _forward_each(
+            problem, weights, (batch, dark, replay), key, separate_passes
         )
-        return train, info, (z, jnp.where(stale, places, memory_size), dark_z)
+        distance = logit_distance(dark_z, stored, scenario.mask(dark.task, scenario.tasks - 1))
+        total = scenario.loss(z, batch, clock.task) + alpha * dark.mean(distance * ~stale)
+        total += beta * scenario.loss(replay_z, replay, clock.task)
+        return total, stats, (z, jnp.where(stale, places, memory_size), dark_z)
 
     def renew_and_offer(
-        state: ReplayState,
-        batch: Batch,
-        key: jax.Array,
-        loss: jax.Array,
-        extras: PyTree,
-        clock: Clock,
+        state: ReplayState, batch: Batch, key: jax.Array, loss: Any, extras: PyTree, clock: Clock
     ) -> AnyReservoir:
         assert reservoir.after_batch is not None
         z, places, dark_z = extras
@@ -210,7 +181,7 @@ def derpp(
         problem, memory_size, extras=logits, balanced=balanced, every_epoch=every_epoch
     )
     policy = reservoir._replace(after_batch=renew_and_offer)
-    return replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
+    return loss_learner(problem, optimizer, loss, policy, updates_per_batch=updates_per_batch)
 
 
 def er_ace(
@@ -253,41 +224,107 @@ def er_ace(
 
     Raises:
         UserError: if a task is a regression.
-
-    Examples:
-        >>> import functools, bcl_jax, jax
-        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.er_ace, memory_size=200))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> jax.eval_shape(learner.init, jax.random.key(0)).memory.capacity
-        200
     """
     scenario = problem.scenario
     scenario.need_classes("er_ace")
-    optimizer = hold_idle_heads(problem, optimizer)
 
-    def step(
-        train: TrainState, memory: AnyReservoir, batch: Batch, clock: Clock, key: jax.Array
-    ) -> _Step:
+    def loss(
+        weights: Weights, memory: AnyReservoir, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
         memory_key, key = jax.random.split(key)
         replay = memory.sample(memory_key, batch)
         plain = (clock.task == 0) & (not task_free)
         replay = replay._replace(weight=jnp.where(plain, 0, replay.weight))
         present = jnp.zeros(scenario.outputs, bool).at[scenario.units(batch)].max(batch.weight > 0)
-        allowed = present[None] | plain
-
-        def loss(z: jax.Array, replay_z: jax.Array) -> jax.Array:
-            current = scenario.loss(masked(z, allowed), batch, clock.task)
-            return current + scenario.loss(replay_z, replay, clock.task)
-
-        return _step_on_batches(
-            problem, optimizer, loss, train, (batch, replay), clock, key, separate_passes
-        )[:2]
+        batches = batch, replay
+        (z, replay_z), stats = _forward_each(problem, weights, batches, key, separate_passes)
+        current = scenario.loss(masked(z, present[None] | plain), batch, clock.task)
+        return current + scenario.loss(replay_z, replay, clock.task), stats
 
     policy = MemoryPolicy.reservoir(
         problem, memory_size, balanced=balanced, every_epoch=every_epoch
     )
-    return replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
+    return loss_learner(problem, optimizer, loss, policy, updates_per_batch=updates_per_batch)
+
+
+def clser(
+    problem: Problem,
+    optimizer: optax.GradientTransformation,
+    *,
+    memory_size: int = MEMORY_SIZE,
+    consistency: chex.Numeric = 0.1,
+    plastic_momentum: chex.Numeric | None = None,
+    plastic_frequency: chex.Numeric = 1.0,
+    stable_momentum: chex.Numeric | None = None,
+    stable_frequency: chex.Numeric = 0.9,
+    replay_size: int | None = None,
+    balanced: bool = False,
+    updates_per_batch: int = 1,
+    every_epoch: bool = False,
+) -> Learner:
+    """Complementary learning systems, CLS-ER (Arani et al. 2022, arXiv:2201.12604).
+
+        loss = L(b ∪ m) + λ·MSE(z(m), z_teacher(m))
+
+    b is the batch, m a replay batch, and z the logits. Two moving averages of the weights teach, a
+    plastic and a stable one: each example gets the one that is surer of its label. The stable one
+    is the network that is tested.
+
+    The authors' teachers keep batch statistics of their own, whereas these average the network's.
+
+    Args:
+        problem: the network and its scenario, as from `Recipe.problem`.
+        optimizer: any optax optimiser.
+        memory_size: the replay buffer's capacity in examples.
+        consistency: λ. The authors take 2 for Split-MNIST, and about 0.1 for CIFAR.
+        plastic_momentum: the share of the plastic average that it keeps at each move. By default
+            it lags by a tenth of each task, and at most 100 batches. The authors take 0.99.
+        plastic_frequency: the chance that it moves after a batch.
+        stable_momentum: the share of the stable average that it keeps, with that default too.
+        stable_frequency: the chance that it moves after a batch.
+        replay_size: the examples in m. By default, as many as in b.
+        balanced: gives each class an equal share of the buffer, as in `MemoryPolicy.reservoir`.
+        updates_per_batch: the updates on each batch, each with a fresh replay batch.
+        every_epoch: offers the buffer each example in every epoch, as in `MemoryPolicy.reservoir`.
+
+    Returns:
+        The learner. Its state's `memory` holds the replay buffer `store`, and the plastic and the
+            stable `Weights` as `averages`.
+
+    Raises:
+        UserError: if a task is a regression.
+    """
+    scenario = problem.scenario
+    scenario.need_classes("clser")
+    check_range("consistency", consistency)
+    check_range("plastic_momentum", plastic_momentum, 0, 1)
+    check_range("plastic_frequency", plastic_frequency, 0, 1)
+    check_range("stable_momentum", stable_momentum, 0, 1)
+    check_range("stable_frequency", stable_frequency, 0, 1)
+    check_count("replay_size", 1 if replay_size is None else replay_size, 1, 2**15)
+
+    def loss(
+        weights: Weights, memory: AveragesMemory, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
+        memory_key, key = jax.random.split(key)
+        replay = memory.store.sample(memory_key, of_size(batch, replay_size or len(batch.y)))
+        joined, stored = batch.join(replay), slice(len(batch.y), None)
+        inputs = problem.inputs(joined.x, key)
+        plastic, stable = (problem.predict(own, inputs[stored]) for own in memory.averages)
+        errors = [scenario.losses(logits, replay, clock.task) for logits in (plastic, stable)]
+        targets = jnp.where((errors[1] < errors[0])[:, None], stable, plastic)
+        mask = scenario.mask(replay.task, scenario.tasks - 1)
+        logits, stats = problem.forward(weights, inputs, key)
+        distance = replay.mean(logit_distance(logits[stored], targets, mask))
+        return scenario.loss(logits, joined, clock.task) + consistency * distance, stats
+
+    policy = with_averages(
+        MemoryPolicy.reservoir(problem, memory_size, balanced=balanced, every_epoch=every_epoch),
+        Average(plastic_momentum, plastic_frequency),
+        Average(stable_momentum, stable_frequency),
+    )
+    learner = loss_learner(problem, optimizer, loss, policy, updates_per_batch=updates_per_batch)
+    return learner._replace(weights=lambda state: state.memory.averages[1])
 
 
 def _reptile(before: TrainState, after: TrainState, rate: chex.Numeric) -> TrainState:
@@ -329,25 +366,15 @@ def mer(
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `Reservoir` as `memory`.
-
-    Examples:
-        >>> import functools, bcl_jax, optax
-        >>> method = functools.partial(bcl_jax.mer, memory_size=200, rounds=3, replay_steps=4)
-        >>> recipe = bcl_jax.Recipe(method=method, optimizer=optax.sgd(0.03))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> learner.updates_per_batch  # s·(k + 1)
-        15
     """
     check_count("rounds", rounds, 1, 10_000)
     check_count("replay_steps", replay_steps, 0, 10_000)
     check_range("within_rate", within_rate, 0, 1)
     check_range("across_rate", across_rate, 0, 1)
-    optimizer = hold_idle_heads(problem, optimizer)
 
     def step(
         train: TrainState, memory: Reservoir, batch: Batch, clock: Clock, key: jax.Array
-    ) -> _Step:
+    ) -> tuple[TrainState, Info]:
         count = len(batch.y)
 
         def inner_step(

@@ -1,7 +1,7 @@
 """GEM and A-GEM, which project the gradient so that it does not raise the loss on the memory."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -204,26 +204,12 @@ def gem(
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
-
-    Examples:
-        >>> import functools, bcl_jax, jax, optax
-        >>> method = functools.partial(bcl_jax.gem, memory_size=200)
-        >>> recipe = bcl_jax.Recipe(method=method, optimizer=optax.sgd(0.01))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> jax.eval_shape(learner.init, jax.random.key(0)).memory.capacity
-        200
     """
     check_range("margin", margin)
     check_range("ridge", ridge)
 
     def constrain(
-        g: PyTree,
-        weights: Weights,
-        memory: TaskMemory,
-        batch: Batch,
-        task: jax.Array,
-        key: jax.Array,
+        g: PyTree, weights: Weights, memory: TaskMemory, batch: Batch, task: Any, key: jax.Array
     ) -> PyTree:
         references = _slot_gradients(problem, weights, memory, task, key)
         return gem_projection(g, references, margin=margin, ridge=ridge)
@@ -245,24 +231,10 @@ def agem(
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`.
-
-    Examples:
-        >>> import functools, bcl_jax, jax, optax
-        >>> method = functools.partial(bcl_jax.agem, memory_size=200)
-        >>> recipe = bcl_jax.Recipe(method=method, optimizer=optax.sgd(0.01))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> jax.eval_shape(learner.init, jax.random.key(0)).memory.capacity
-        200
     """
 
     def constrain(
-        g: PyTree,
-        weights: Weights,
-        memory: TaskMemory,
-        batch: Batch,
-        task: jax.Array,
-        key: jax.Array,
+        g: PyTree, weights: Weights, memory: TaskMemory, batch: Batch, task: Any, key: jax.Array
     ) -> PyTree:
         memory_key, key = jax.random.split(key)
         _, r = problem.gradient(weights, memory.sample(memory_key, batch), task, key)

@@ -5,7 +5,6 @@ as many images from the frozen VAE, which the frozen classifier labels. In the t
 earlier heads share those images round-robin.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -15,16 +14,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.common.errors import UserError, check_count, check_positive
+from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.inputs import WHITE
 from bcl_jax.data.tasks import Batch
-from bcl_jax.learning.heads import hold_idle_heads
-from bcl_jax.learning.learner import Clock, Info, Learner
-from bcl_jax.learning.losses import blend, distillation
-from bcl_jax.learning.optimizers import TrainState, minimize
+from bcl_jax.learning.learner import Clock, Learner
+from bcl_jax.learning.losses import blend, distillation_at
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.replay import MemoryPolicy, replay_learner
+from bcl_jax.learning.replay import MemoryPolicy, loss_learner
 from bcl_jax.learning.scenario import cross_entropy, masked
 from bcl_jax.models.mlp import MLP, tap_dense_layers
 from bcl_jax.models.network import Weights
@@ -79,17 +76,11 @@ def _generator(weights: Weights) -> PyTree:
     return {"params": weights.params[GENERATOR]}
 
 
-def _hard(
+def _hard_labels(
     student: jax.Array, teacher: jax.Array, mask: jax.Array, teacher_mask: jax.Array
 ) -> jax.Array:
+    """The cross-entropy against the teacher's most likely class."""
     return cross_entropy(masked(student, mask), masked(teacher, teacher_mask).argmax(axis=1))
-
-
-def _soft(temperature: chex.Numeric, divide_by_classes: bool) -> _ReplayLoss:
-    check_positive("temperature", temperature)
-    return functools.partial(
-        distillation, temperature=temperature, divide_by_classes=divide_by_classes
-    )
 
 
 def _generative(
@@ -105,7 +96,6 @@ def _generative(
     problem.scenario.need_classes("Generative replay")
     if problem.example.dtype != jnp.uint8:
         raise UserError(f"Generative replay needs uint8 images, not {problem.example.dtype}.")
-    optimizer = hold_idle_heads(problem, optimizer)
     scenario, shape = problem.scenario, problem.example.shape
     vae = VAE(math.prod(shape), width, latents, encoder_depth=0 if shared_encoder else 2)
 
@@ -128,12 +118,12 @@ def _generative(
         return weights._replace(params={**weights.params, GENERATOR: generator})
 
     def loss(
-        weights: Weights, teacher: Weights | None, batch: Batch, task: jax.Array, key: jax.Array
+        weights: Weights, teacher: Weights | None, batch: Batch, clock: Clock, key: jax.Array
     ) -> tuple[jax.Array, PyTree]:
-        dream_key, latent_key, key = jax.random.split(key, 3)
+        task, (sample_key, latent_key, key) = clock.task, jax.random.split(key, 3)
         x, count = problem.augmented(batch.x, key).astype(jnp.float32), len(batch.y)
         if teacher is not None:
-            images = jnp.asarray(vae.apply(_generator(teacher), dream_key, count, method="sample"))
+            images = jnp.asarray(vae.apply(_generator(teacher), sample_key, count, method="sample"))
             x = jnp.concatenate([x, WHITE * images.reshape(x.shape)])
         logits, stats, arguments = classify(_classifier(weights), x, key)
         vae_losses = jnp.asarray(vae.apply(_generator(weights), *arguments, latent_key))
@@ -145,12 +135,7 @@ def _generative(
         replay = replay_loss(logits[count:], targets, *masks) + vae_losses[count:]
         return blend(task, current, replay.mean()), stats
 
-    def step(
-        train: TrainState, teacher: Weights | None, batch: Batch, clock: Clock, key: jax.Array
-    ) -> tuple[TrainState, Info]:
-        return minimize(lambda w: loss(w, teacher, batch, clock.task, key), train, optimizer, clock)
-
-    learner = replay_learner(problem, optimizer, step, MemoryPolicy.teacher(), init_weights=init)
+    learner = loss_learner(problem, optimizer, loss, MemoryPolicy.teacher(), init_weights=init)
     return learner._replace(weights=lambda state: _classifier(learner.weights(state)))
 
 
@@ -182,17 +167,10 @@ def dgr(
 
     Raises:
         UserError: if a task is a regression, or the inputs are not uint8 images.
-
-    Examples:
-        >>> import functools, bcl_jax, jax
-        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.dgr, latents=20))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> state.teacher.params["replay_generator"]["decoder"]["hidden_0"]["kernel"].shape
-        (400, 20)
     """
-    return _generative(problem, optimizer, _hard, generator_width, latents, shared_encoder=False)
+    return _generative(
+        problem, optimizer, _hard_labels, generator_width, latents, shared_encoder=False
+    )
 
 
 def dgr_distill(
@@ -222,17 +200,8 @@ def dgr_distill(
 
     Raises:
         UserError: if a task is a regression, or the inputs are not uint8 images.
-
-    Examples:
-        >>> import functools, bcl_jax, jax
-        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.dgr_distill, temperature=4.0))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> sorted(state.teacher.params["replay_generator"]["encoder"])
-        ['head', 'hidden_0', 'hidden_1']
     """
-    soft = _soft(temperature, divide_by_classes)
+    soft = distillation_at(temperature, divide_by_classes)
     return _generative(problem, optimizer, soft, generator_width, latents, shared_encoder=False)
 
 
@@ -264,15 +233,6 @@ def rtf(
 
     Raises:
         UserError: if a task is a regression, or the inputs are not uint8 images.
-
-    Examples:
-        >>> import functools, bcl_jax, jax
-        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.rtf, latents=20))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> sorted(state.teacher.params["replay_generator"]["encoder"])  # No hidden layers.
-        ['head']
     """
-    soft = _soft(temperature, divide_by_classes)
+    soft = distillation_at(temperature, divide_by_classes)
     return _generative(problem, optimizer, soft, generator_width, latents, shared_encoder=True)

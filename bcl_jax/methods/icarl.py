@@ -11,13 +11,16 @@ import optax
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
-from bcl_jax.learning.heads import hold_idle_heads
-from bcl_jax.learning.learner import Clock, Epoch, Info, Learner
+from bcl_jax.learning.learner import Clock, Epoch, Learner
 from bcl_jax.learning.losses import unit_rows
 from bcl_jax.learning.memory import MEMORY_SIZE, empty_batch, rows
-from bcl_jax.learning.optimizers import TrainState, minimize
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.replay import MemoryPolicy, ReplayState, replay_learner, take_with_stored
+from bcl_jax.learning.replay import (
+    MemoryPolicy,
+    ReplayState,
+    loss_learner,
+    take_with_stored,
+)
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.models.network import Weights
 
@@ -28,12 +31,12 @@ _FARTHEST = 5.0
 
 
 class Exemplars(NamedTuple):
-    """What is kept of the finished tasks."""
+    """iCaRL's memory of the finished tasks."""
 
     examples: Batch
-    """Followed by unused room, of weight 0."""
+    """The exemplars, followed by unused room of weight 0."""
     ranks: jax.Array
-    """Each one's place in the order of its class."""
+    """Each exemplar's place in the order of its class."""
     means: jax.Array
     """`[outputs, features]`: each class's mean, of length 1, or 0 if it has no exemplar."""
     teacher: Weights
@@ -168,21 +171,12 @@ def icarl(
 
     Raises:
         UserError: if a task is a regression, or the model exposes no features.
-
-    Examples:
-        >>> import functools, bcl_jax, jax
-        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.icarl, memory_size=200))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> jax.eval_shape(learner.init, jax.random.key(0)).memory.means.shape
-        (10, 400)
     """
     scenario = problem.scenario
     scenario.need_classes("icarl")
     check_count("memory_size", memory_size, scenario.outputs)
     if not problem.has_features:
         raise UserError("icarl needs hidden features. docs/models.md says how a model sows them.")
-    optimizer = hold_idle_heads(problem, optimizer)
 
     def empty(weights: Weights) -> Exemplars:
         examples = empty_batch(problem, memory_size)
@@ -190,18 +184,14 @@ def icarl(
         means = jnp.zeros((scenario.outputs, one.shape[1]), one.dtype)
         return Exemplars(examples, jnp.zeros(memory_size, jnp.int32), means, weights)
 
-    def step(
-        train: TrainState, memory: Exemplars | None, batch: Batch, clock: Clock, key: jax.Array
-    ) -> tuple[TrainState, Info]:
+    def loss(
+        weights: Weights, memory: Exemplars | None, batch: Batch, clock: Clock, key: jax.Array
+    ) -> tuple[jax.Array, PyTree]:
         inputs = problem.inputs(batch.x, key)
-
-        def objective(weights: Weights) -> tuple[jax.Array, PyTree]:
-            logits, stats = problem.forward(weights, inputs, key)
-            # In the first task no class is known, and so nothing is taught.
-            taught = logits if memory is None else problem.predict(memory.teacher, inputs)
-            return batch.mean(_losses(scenario, logits, taught, batch, clock.task)), stats
-
-        return minimize(objective, train, optimizer, clock)
+        logits, stats = problem.forward(weights, inputs, key)
+        # In the first task no class is known, and so nothing is taught.
+        taught = logits if memory is None else problem.predict(memory.teacher, inputs)
+        return batch.mean(_losses(scenario, logits, taught, batch, clock.task)), stats
 
     def predict(state: ReplayState, inputs: jax.Array) -> jax.Array:
         means = state.memory.means
@@ -213,4 +203,4 @@ def icarl(
         after_task=lambda state, task, key: _after_task(problem, state, task),
         epoch=_epoch(memory_size),
     )
-    return replay_learner(problem, optimizer, step, policy)._replace(predict=predict)
+    return loss_learner(problem, optimizer, loss, policy)._replace(predict=predict)

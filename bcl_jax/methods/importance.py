@@ -55,7 +55,7 @@ def _squares(losses: _Losses, params: PyTree, batch: Batch, keys: jax.Array) -> 
 
 
 def _mlp_squares(losses: _Losses, params: PyTree, batch: Batch, keys: jax.Array) -> PyTree:
-    """The same in one pass: an example's gradient is δ·aᵀ, so the squares sum to (δ²)ᵀ·a²."""
+    """`_squares` of an MLP in one pass: an example's gradient is δ·aᵀ, so they sum to (δ²)ᵀ·a²."""
 
     def total(offsets: PyTree) -> tuple[jax.Array, PyTree]:
         with tap_dense_layers(offsets) as inputs:

@@ -62,7 +62,7 @@ class Penalty(NamedTuple):
 
 
 class PenaltyState(NamedTuple):
-    """What `penalized` keeps around the state of an optimiser.
+    """The state that `penalized` wraps around that of an optimiser.
 
     Attributes:
         penalty: the penalty in force.
@@ -149,10 +149,6 @@ def penalized(
         ...     base = bcl_jax.finetune
         ...     return bcl_jax.penalized(problem, optimizer, base, renew, strength=strength)
         >>> recipe = bcl_jax.Recipe(method=by_magnitude)
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> jax.eval_shape(learner.init, jax.random.key(0)).opt_state._fields
-        ('penalty', 'path', 'inner')
     """
     check_range("strength", strength)
     if not callable(base):
@@ -234,15 +230,6 @@ def l2(
 
     Returns:
         The learner of `base`, with a `PenaltyState` around its optimiser's state.
-
-    Examples:
-        >>> import functools, bcl_jax, jax
-        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.l2, strength=0.1))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> state.opt_state.penalty.anchor["head"]["kernel"].shape
-        (10, 400)
     """
     ones = _accumulate(lambda weights, task, key: optax.tree.ones_like(weights.params), decay=0.0)
     return penalized(problem, optimizer, base, ones, strength=strength)
@@ -269,7 +256,7 @@ def ewc(
     Args:
         problem: the network and its scenario, as from `Recipe.problem`.
         optimizer: any optax optimiser.
-        base: the method whose loss gets the penalty, as in `penalized`.
+        base: the method whose loss gets the penalty, as in `penalized`: `er` adds replay.
         strength: λ.
         fisher_form: "per_example" or "batch", the `form` of `fisher`.
         fisher_labels: "argmax", "true" or "sampled", the `labels` of `fisher`.
@@ -277,18 +264,6 @@ def ewc(
 
     Returns:
         The learner of `base`, with a `PenaltyState` around its optimiser's state.
-
-    Examples:
-        EWC on top of experience replay:
-
-        >>> import functools, bcl_jax, jax
-        >>> replay = functools.partial(bcl_jax.er, memory_size=200)
-        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.ewc, base=replay, strength=10))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> state.memory.capacity, state.train.opt_state.penalty.importance["head"]["bias"].shape
-        (200, (10,))
     """
     estimate = _fisher(problem, fisher_form, fisher_labels, importance_batch)
 
@@ -328,15 +303,6 @@ def online_ewc(
 
     Returns:
         The learner of `base`, with a `PenaltyState` around its optimiser's state.
-
-    Examples:
-        >>> import functools, bcl_jax, jax
-        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.online_ewc, decay=0.9))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> state.opt_state.penalty.importance["head"]["kernel"].shape  # One Ω for all five tasks.
-        (10, 400)
     """
     check_range("decay", decay, 0, 1)
     consolidate = _accumulate(_fisher(problem, fisher_form, fisher_labels, importance_batch), decay)
@@ -369,15 +335,6 @@ def si(
 
     Returns:
         The learner of `base`, with a `PenaltyState` around its optimiser's state.
-
-    Examples:
-        >>> import functools, bcl_jax, jax
-        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.si, strength=10.0))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> state.opt_state.path["head"]["kernel"].shape  # w
-        (10, 400)
     """
     check_positive("damping", damping)
 
@@ -414,15 +371,6 @@ def mas(
 
     Returns:
         The learner of `base`, with a `PenaltyState` around its optimiser's state.
-
-    Examples:
-        >>> import functools, bcl_jax, jax
-        >>> recipe = bcl_jax.Recipe(method=functools.partial(bcl_jax.mas, strength=10.0))
-        >>> stream = bcl_jax.split_stream(bcl_jax.load_dataset("mnist_sample"), tasks=5)
-        >>> learner = recipe.method(recipe.problem(stream), recipe.optimizer)
-        >>> state = jax.eval_shape(learner.init, jax.random.key(0))
-        >>> state.opt_state.penalty.importance["head"]["kernel"].shape
-        (10, 400)
     """
     check_count("importance_batch", importance_batch)
     estimate = functools.partial(importance.mas_importance, problem, batch_size=importance_batch)

@@ -1,5 +1,6 @@
-"""Methods by name."""
+"""Methods by name, and how a config's or a grid's settings reach them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -14,51 +15,51 @@ from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.bcl_plus import bcl_plus
 from bcl_jax.methods.bcl_released import bcl_released, dpmcl
 from bcl_jax.methods.closed_form import ncm, ranpac, slda
-from bcl_jax.methods.clser import clser
-from bcl_jax.methods.experience_replay import derpp, er, er_ace, mer
-from bcl_jax.methods.finetune import finetune, naive_rehearsal
-from bcl_jax.methods.gdumb import gdumb
+from bcl_jax.methods.experience_replay import clser, derpp, er, er_ace, mer
+from bcl_jax.methods.finetune import finetune, gdumb, naive_rehearsal
 from bcl_jax.methods.gem import agem, gem
 from bcl_jax.methods.generative import dgr, dgr_distill, rtf
 from bcl_jax.methods.icarl import icarl
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
-from bcl_jax.methods.settings import Setting, game_settings, settings_of
+from bcl_jax.methods.settings import Setting, setting, settings_of
+from bcl_jax.models.network import arguments_of
 
 
-def _with_whole_game(factory: Callable[..., Learner]) -> Callable[..., Learner]:
-    """`factory` with the fields that a partial gives by keyword inside its `game`."""
-    call = functools.partial(factory)
-    own = settings_of(call, skip=2)
-    fields = {k: v for k, v in call.keywords.items() if k in GAME_FIELDS and k not in own}
-    if not fields or "game" not in own:
-        return factory
-    others = {k: v for k, v in call.keywords.items() if k not in fields}
-    others["game"] = with_fields(own["game"].default, **fields)
-    return functools.partial(call.func, *call.args, **others)
+def _split_off_game(factory: Callable[..., Learner]) -> tuple[Callable[..., Learner], Game | None]:
+    """The factory, and its default `game` if it has one, which takes over a partial's fields."""
+    call, arguments = functools.partial(factory), arguments_of(factory)
+    if "game" not in arguments or not isinstance(game := arguments["game"].default, Game):
+        return call, None
+    given = [name for name in GAME_FIELDS if name in call.keywords and name not in arguments]
+    fields = {name: call.keywords.pop(name) for name in given}
+    return call, with_fields(game, **fields)
 
 
 class Method(NamedTuple):
     """A named method.
 
-    Its settings are `settings_of` the factory, so that their defaults stand in one place. A `Game`
-    counts field by field.
+    Its settings are the factory's arguments, so that their defaults stand in one place. If it has
+    an argument `game`, the fields of that `Game` are settings too.
     """
 
     factory: Callable[..., Learner]
     summary: str = ""
     optimizer: str = "adam"
-    """The optimiser that it is run with unless a config names another."""
+    """The optimiser that the method gets unless a config names another."""
     merged: bool = False
-    """Whether it is run on `Stream.merged`."""
+    """Whether the method is run on `Stream.merged`."""
     gradients: bool = True
-    """Whether it trains the model."""
+    """Whether the method trains the model."""
 
     def typed_settings(self) -> dict[str, Setting]:
         """Each setting's default and type."""
-        settings: dict[str, Setting] = {}
-        for name, own in settings_of(_with_whole_game(self.factory), skip=2).items():
-            settings |= game_settings(own.default) if own.kind is Game else {name: own}
+        factory, game = _split_off_game(self.factory)
+        settings = settings_of(factory, skip=2)
+        for field in dataclasses.fields(game) if game else ():
+            own = setting(getattr(game, field.name), field.type)
+            if own and field.name != "bounds":  # Those belong to the data, and so to the `Problem`.
+                settings.setdefault(field.name, own)
         return settings
 
     def settings(self) -> dict[str, Any]:
@@ -68,18 +69,19 @@ class Method(NamedTuple):
     def build(
         self, problem: Problem, optimizer: optax.GradientTransformation, settings: Mapping[str, Any]
     ) -> Learner:
-        """The learner, with `settings` in place of the defaults."""
-        defaults = self.settings()
+        """The learner, with `settings` in place of the defaults.
+
+        A key such as "memory_size" is a keyword of the factory. One such as "radius" is a field of
+        the `Game`, which `with_fields` sets, and the factory gets that as `game`.
+        """
+        known = self.settings()
         for name in settings:
-            check_choice("setting", name, defaults)
-        factory, arguments = _with_whole_game(self.factory), {}
-        for name, (default, *_) in settings_of(factory, skip=2).items():
-            if isinstance(default, Game):
-                fields = {k: settings[k] for k in game_settings(default) if k in settings}
-                arguments[name] = with_fields(default, **fields)
-            else:
-                arguments[name] = settings.get(name, default)
-        return factory(problem, optimizer, **arguments)
+            check_choice("setting", name, known)
+        (factory, game), keywords = _split_off_game(self.factory), dict(settings)
+        if game is not None:
+            names = settings.keys() - arguments_of(factory).keys()
+            keywords["game"] = with_fields(game, **{name: keywords.pop(name) for name in names})
+        return factory(problem, optimizer, **keywords)
 
 
 METHODS = {

@@ -25,7 +25,7 @@ class _Bridge(NamedTuple):
     weights: Arrays
     """The parameters and buffers. Programs close over those that are frozen, so runs share them."""
     parameters: tuple[str, ...]
-    """Their names in the order of the pass, without the pooler's, which nothing reads."""
+    """The parameters' names in the order of the pass, without the unused pooler's."""
     layers: dict[str, str]
     """The path of the embeddings and of each block."""
     dense: dict[str, tuple[int, int]]
@@ -53,7 +53,7 @@ def _layers(model: Pretrained) -> dict[str, str]:
 
 
 @jax.custom_vjp
-def _widened(narrow: jax.Array, up: jax.Array) -> jax.Array:
+def _up_projection(narrow: jax.Array, up: jax.Array) -> jax.Array:
     """`narrow @ up`. JAX's own gradient would transpose the wide cotangent, not `narrow`.
 
     On a CPU that takes as long as the rest of the step.
@@ -61,12 +61,14 @@ def _widened(narrow: jax.Array, up: jax.Array) -> jax.Array:
     return narrow @ up
 
 
-def _widened_gradients(inputs: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, ...]:
+def _up_projection_gradients(
+    inputs: tuple[jax.Array, jax.Array], g: jax.Array
+) -> tuple[jax.Array, ...]:
     narrow, up = inputs
     return g @ up.T, narrow.reshape(-1, len(up)).T @ g.reshape(-1, up.shape[1])
 
 
-_widened.defvjp(lambda narrow, up: (narrow @ up, (narrow, up)), _widened_gradients)
+_up_projection.defvjp(lambda narrow, up: (narrow @ up, (narrow, up)), _up_projection_gradients)
 
 
 def _forward(
@@ -79,7 +81,7 @@ def _forward(
 
     def adapt(path: str, module: Any, arguments: Any, output: Any) -> Any:
         x, (down, up) = bridge.t2j_iso(arguments[0]), adapters[path]
-        return output + bridge.j2t_iso(_widened(x @ down, up))
+        return output + bridge.j2t_iso(_up_projection(x @ down, up))
 
     def shift(name: str, module: Any, arguments: Any, output: Any) -> Any:
         first, *rest = output if isinstance(output, tuple) else [output]
@@ -126,7 +128,7 @@ def _bridge(model: Pretrained) -> _Bridge:
 
 
 class _Tap(nn.Module):
-    """Stands for a layer of the transformer, so that player 1 can name it."""
+    """A stand-in for a layer of the transformer, so that player 1 can name that layer."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return x

@@ -1,15 +1,11 @@
 """Networks for images `[N, height, width]` or `[N, height, width, channels]`."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any
-
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.data.inputs import check_images
+from bcl_jax.models.cpu_convolutions import convolve_by_patches
 from bcl_jax.models.mlp import Linear
 from bcl_jax.models.network import FEATURES
 
@@ -22,35 +18,6 @@ def _images(x: jax.Array) -> jax.Array:
     return x if x.ndim == 4 else x[..., None]
 
 
-def _as_matmul(
-    x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Sequence[tuple[int, int]]
-) -> jax.Array:
-    """A convolution as one matmul with the image's patches."""
-    x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
-    rows, columns, _, features = kernel.shape
-    height, width = x.shape[1] - rows + 1, x.shape[2] - columns + 1
-    shifts = [
-        x[:, i : i + height : strides[0], j : j + width : strides[1]]
-        for i in range(rows)
-        for j in range(columns)
-    ]
-    patches = jnp.concatenate(shifts, axis=-1)
-    flat = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, features)
-    return flat.reshape(*patches.shape[:-1], features)
-
-
-def _convolve(
-    x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **rest: Any
-) -> jax.Array:
-    # On a CPU a matmul beats XLA's convolution, most of all with few channels or under vmap.
-    return jax.lax.platform_dependent(
-        x,
-        kernel,
-        cpu=functools.partial(_as_matmul, strides=strides, padding=padding),
-        default=lambda x, kernel: jax.lax.conv_general_dilated(x, kernel, strides, padding, **rest),
-    )
-
-
 def _conv(features: int, size: int = 3, stride: int = 1, bias: bool = False) -> nn.Conv:
     return nn.Conv(
         features,
@@ -59,12 +26,12 @@ def _conv(features: int, size: int = 3, stride: int = 1, bias: bool = False) -> 
         size // 2,  # "SAME" would pad only one side at stride 2.
         use_bias=bias,
         kernel_init=_PYTORCH_INIT,
-        conv_general_dilated=_convolve,
+        conv_general_dilated=convolve_by_patches,
     )
 
 
 def _xla_conv(features: int, stride: int = 1) -> nn.Conv:
-    """For 3×3 windows on 20 channels or more, whose patches outgrow a CPU's cache."""
+    """XLA's own 3×3 convolution, for 20 channels or more, whose patches outgrow a CPU's cache."""
     return nn.Conv(features, (3, 3), stride, 1, use_bias=False, kernel_init=_PYTORCH_INIT)
 
 

@@ -1,8 +1,8 @@
-"""The fully connected network of the MNIST benchmarks, and a hook into dense layers."""
+"""The fully connected network of the MNIST benchmarks, and its dense layer."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import chex
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from bcl_jax.common.errors import check_count
-from bcl_jax.models.network import FEATURES
+from bcl_jax.models.network import FEATURES, after_layers
 
 
 class Linear(nn.Module):
@@ -86,13 +86,11 @@ def tap_dense_layers(
     """
     inputs: dict[str, jax.Array] = {}
 
-    def tap(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        output = call(*args, **kwargs)
-        if context.method_name != "__call__" or not isinstance(context.module, Linear | nn.Dense):
+    def collect(layer: nn.Module, arguments: Sequence[Any], output: Any) -> Any:
+        if not isinstance(layer, Linear | nn.Dense):
             return output
-        path = "/".join(context.module.path)
-        inputs[path] = args[0]
+        inputs[path := "/".join(layer.path)] = arguments[0]
         return output if offsets is None else output + offsets[path]
 
-    with nn.intercept_methods(tap):
+    with after_layers(collect):
         yield inputs

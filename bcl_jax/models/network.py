@@ -1,4 +1,4 @@
-"""Any Flax module as two pure functions over its weights."""
+"""A Flax module as two pure functions over its weights. `nnx_modules` adapts NNX's modules."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -78,7 +78,7 @@ class Shifted:
         return len(self.inputs)
 
     def tap(self) -> Tap:
-        """For one pass. A layer that runs twice is shifted the first time."""
+        """A `Tap` that adds the offset in one pass. A layer that runs twice is shifted once."""
         pending = {self.layer: self.offset}
 
         def add(layer: str, output: jax.Array) -> jax.Array:
@@ -89,53 +89,42 @@ class Shifted:
         return add
 
 
-def tapped(tap: Tap, path: Sequence[object], output: Any) -> Any:
-    return tap("/".join(map(str, path)), output) if isinstance(output, jax.Array) else output
-
-
-class Apply(Protocol):
-    def __call__(
-        self,
-        weights: Weights,
-        inputs: jax.Array,
-        key: jax.Array | None,
-        features: bool = False,
-        frozen: PyTree = None,
-        tap: Tap | None = None,
-    ) -> tuple[jax.Array, PyTree, tuple[jax.Array, ...]]:
-        """The outputs, the statistics and, if asked for, the hidden features.
-
-        Without a key it runs in inference mode. `frozen` is the part of `weights.params` that does
-        not train. The `frozen_layers` keep their batch statistics, and normalise by them.
-        """
+def tapped(tap: Tap | None, path: Sequence[object], output: Any) -> Any:
+    """The output of the layer at `path`, passed through `tap` if it is a submodule's array."""
+    if tap and path and isinstance(output, jax.Array):
+        return tap("/".join(map(str, path)), output)
+    return output
 
 
 class Network(NamedTuple):
+    """A model as two pure functions.
+
+    Attributes:
+        init: `(key, inputs) → weights`.
+        apply: `(weights, inputs, key, features, frozen, tap) → (outputs, statistics, features)`.
+            With None as the key it runs in inference mode. The hidden features are given only if
+            `features` holds. `frozen` is the part of `weights.params` that does not train: the
+            `frozen_layers` keep their batch statistics, and normalise by them.
+    """
+
     init: Callable[[jax.Array, jax.Array], Weights]
-    """`(key, inputs) → weights`"""
-    apply: Apply
+    apply: Callable[
+        [Weights, jax.Array, jax.Array | None, bool, PyTree, Tap | None],
+        tuple[jax.Array, PyTree, tuple[jax.Array, ...]],
+    ]
 
 
 def computing_in(dtype: str, network: Network) -> Network:
-    """Rounds parameters and inputs to `dtype` for each pass. All that it returns keeps its type."""
+    """A network that rounds parameters and inputs to `dtype`. Its results keep their types."""
 
     def cast(tree: PyTree, to: str) -> PyTree:
         return jax.tree.map(
             lambda a: a.astype(to) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree
         )
 
-    def apply(
-        weights: Weights,
-        inputs: jax.Array,
-        key: jax.Array | None,
-        features: bool = False,
-        frozen: PyTree = None,
-        tap: Tap | None = None,
-    ) -> Any:
+    def apply(weights: Weights, inputs: jax.Array, *rest: Any) -> Any:
         params, inputs = cast((weights.params, inputs), dtype)
-        outputs, stats, hidden = network.apply(
-            Weights(params, weights.stats), inputs, key, features, frozen, tap
-        )
+        outputs, stats, hidden = network.apply(Weights(params, weights.stats), inputs, *rest)
         outputs, hidden = cast((outputs, hidden), "float32")
         return outputs, optax.tree.cast_like(stats, weights.stats), hidden
 
@@ -163,7 +152,7 @@ Model = Callable[..., Any]
 
 
 def sown_features(intermediates: Mapping[Any, Any]) -> tuple[jax.Array, ...]:
-    """Those of submodules, by name, and then the top module's in the order of sowing."""
+    """The sown features: the submodules' by name, then the top module's in the order of sowing."""
     sown = {path: value for path, value in flatten_dict(intermediates).items() if FEATURES in path}
     paths = sorted(sown, key=lambda path: (path[0] == FEATURES, str(path[: path.index(FEATURES)])))
     return tuple(jax.tree.leaves([sown[path] for path in paths]))
@@ -188,7 +177,7 @@ def frozen_layers(stats: PyTree, params: PyTree, frozen: PyTree) -> set[tuple[An
 
 
 def keep_statistics(layers: set[tuple[Any, ...]], before: PyTree, after: PyTree) -> PyTree:
-    """`after`, with what these layers hold themselves as it was `before`."""
+    """The statistics `after` a pass, with those of `layers` as they were `before`."""
 
     def choose(path: tuple[Any, ...], old: jax.Array, new: jax.Array) -> jax.Array:
         return old if tuple(getattr(key, "key", key) for key in path[:-1]) in layers else new
@@ -197,7 +186,7 @@ def keep_statistics(layers: set[tuple[Any, ...]], before: PyTree, after: PyTree)
 
 
 def _running_averages(layers: set[tuple[Any, ...]]) -> contextlib.AbstractContextManager[None]:
-    """Inside this block the Linen batch norms among `layers` are in inference mode."""
+    """A block in which the Linen batch norms among `layers` are in inference mode."""
 
     def switch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer, mode = context.module, "use_running_average"
@@ -215,16 +204,21 @@ def _running_averages(layers: set[tuple[Any, ...]]) -> contextlib.AbstractContex
     return nn.intercept_methods(switch) if layers else contextlib.nullcontext()
 
 
-def _tapping(tap: Tap | None) -> contextlib.AbstractContextManager[None]:
-    def after(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def after_layers(
+    hook: Callable[[nn.Module, Sequence[Any], Any], Any],
+) -> contextlib.AbstractContextManager[None]:
+    """A block in which each Linen module returns `hook(layer, arguments, output)`."""
+
+    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         output, layer = call(*args, **kwargs), context.module
-        is_layer = context.method_name == "__call__" and layer.scope and layer.path
-        return tapped(tap, layer.path, output) if tap and is_layer else output
+        is_layer = context.method_name == "__call__" and layer.scope
+        return hook(layer, args, output) if is_layer else output
 
-    return nn.intercept_methods(after) if tap else contextlib.nullcontext()
+    return nn.intercept_methods(intercept)
 
 
-def _linen(module: nn.Module) -> Network:
+def linen_network(module: nn.Module) -> Network:
+    """The `Network` of a Linen module."""
     fields = {field.name for field in dataclasses.fields(module)}
     # Flax refuses a mode that is given both as a field and as an argument.
     in_call = {
@@ -240,19 +234,15 @@ def _linen(module: nn.Module) -> Network:
         return Weights.from_variables(bound("init", False)(key, inputs))
 
     def apply(
-        weights: Weights,
-        inputs: jax.Array,
-        key: jax.Array | None,
-        features: bool = False,
-        frozen: PyTree = None,
-        tap: Tap | None = None,
+        weights: Weights, inputs: Any, key: Any, features: bool, frozen: PyTree, tap: Tap | None
     ) -> Any:
         variables, train = {"params": weights.params, **weights.stats}, key is not None
         # Flax draws from "params" for any stream that is not named.
         rngs = {} if key is None else {"dropout": key, "params": jax.random.fold_in(key, 1)}
         mutable = [*(weights.stats if train else ()), *(["intermediates"] if features else ())]
         layers = frozen_layers(weights.stats.get(_BATCH_STATS, {}), weights.params, frozen)
-        with _running_averages(layers), _tapping(tap):
+        tapping = after_layers(lambda layer, _, output: tapped(tap, layer.path, output))
+        with _running_averages(layers), tapping if tap else contextlib.nullcontext():
             outputs, changed = bound("apply", train)(variables, inputs, rngs=rngs, mutable=mutable)
         stats = {name: changed[name] for name in weights.stats} if train else weights.stats
         stats = keep_statistics({(_BATCH_STATS, *path) for path in layers}, weights.stats, stats)
@@ -266,21 +256,8 @@ def is_module(value: object) -> bool:
     return isinstance(value, nn.Module) or (nnx is not None and isinstance(value, nnx.Module))
 
 
-def as_network(model: Model) -> Network:
-    if isinstance(model, nn.Module):
-        return _linen(model)
-    if is_module(model) or (callable(model) and "rngs" in arguments_of(model)):
-        # NNX reads JAX's private names, so a new JAX can break its import. Only its users pay.
-        from bcl_jax.models.nnx_modules import nnx_network
-
-        return nnx_network(model)
-    raise UserError(
-        f"The model must be a Flax module, or a function of `rngs` that builds one, not {model!r}."
-    )
-
-
 def sized(model: Any, outputs: int, **settings: Any) -> Model:
-    """A model as it is, or the one that a class or function makes for this many outputs."""
+    """The model that a class or function makes for this many outputs. A module is kept."""
     if is_module(model) or not callable(model) or list(arguments_of(model)) == ["rngs"]:
         return model
     arguments = arguments_of(model)

@@ -23,7 +23,7 @@ from bcl_jax.models.network import (
 
 
 class _BatchNorm(nnx.BatchNorm):
-    """Gives its input's type, as Linen's does. Otherwise all later layers would leave bfloat16."""
+    """A batch norm that keeps bfloat16, as Linen's does, so that later layers compute in it."""
 
     def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
         y = super().__call__(x, *args, **kwargs)
@@ -31,7 +31,7 @@ class _BatchNorm(nnx.BatchNorm):
 
 
 class _FrozenBatchNorm(_BatchNorm):
-    """Stays in inference mode, whatever its caller asks for."""
+    """A batch norm that stays in inference mode, whatever its caller asks for."""
 
     def __call__(self, x: jax.Array, use_running_average: Any = None, **kwargs: Any) -> jax.Array:
         return super().__call__(x, True, **kwargs)
@@ -81,12 +81,7 @@ def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
     batch_stats = nnx.to_pure_dict(nnx.filter_state(like, nnx.BatchStat))
 
     def apply(
-        weights: Weights,
-        inputs: jax.Array,
-        key: jax.Array | None,
-        features: bool = False,
-        frozen: PyTree = None,
-        tap: Tap | None = None,
+        weights: Weights, inputs: Any, key: Any, features: bool, frozen: PyTree, tap: Tap | None
     ) -> Any:
         train, rngs = key is not None, nnx.Rngs(0 if key is None else key)
 
@@ -116,7 +111,7 @@ def _network(build: Callable[[jax.Array], nnx.Module]) -> Network:
 
 
 def nnx_network(model: Callable[..., Any]) -> Network:
-    """From a module, or from a function of `rngs` that builds one."""
+    """The `Network` of an NNX module, or of a function of `rngs` that builds one."""
     if isinstance(model, nnx.Module):
         parts = nnx.split(nnx.clone(model))
         return _network(lambda key: nnx.merge(*parts, copy=True))

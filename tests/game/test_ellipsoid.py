@@ -20,10 +20,15 @@ G = rng.normal(size=(12, 4))
 ONE_HOT, ONES = np.eye(3)[CLASSES], np.ones((12, 1))
 
 
+@jax.jit
+def linear_move(x, g, game, targets, mask):
+    cost = lambda _, x: optax.tree.vdot(g, x)  # noqa: E731
+    return opening_move(Position(cost, 0.0, x, game, targets=targets, mask=mask))
+
+
 def move(x=X, g=G, targets=None, mask=None, **fields):
     """Player 1's Δx under a linear cost, whose gradient is g."""
-    cost = lambda _, x: optax.tree.vdot(g, x)  # noqa: E731
-    return opening_move(Position(cost, 0.0, x, bj.Game(**fields), targets=targets, mask=mask))
+    return jax.device_get(linear_move(x, g, bj.Game(**fields), targets, mask))
 
 
 def covariance(x, design):
@@ -54,7 +59,7 @@ def worst_point(sigma, g=G, radius=0.2):
 )
 def test_the_default_move_is_the_ellipsoids_worst_point(targets, design):
     expected = worst_point(covariance(X, design))
-    np.testing.assert_allclose(jax.jit(move)(targets=targets), expected, rtol=1e-5)
+    np.testing.assert_allclose(move(targets=targets), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("targets", [None, CLASSES, VALUES])
@@ -100,8 +105,8 @@ def test_further_steps_stay_in_the_ellipsoid_and_raise_the_cost():
         return jnp.sum(jnp.square(x - X + 0.1 * G))
 
     moves = [
-        opening_move(Position(cost, 0.0, X, bj.Game(ascent_steps=steps), targets=CLASSES))
-        for steps in (1, 2, 8)
+        jax.jit(lambda game: opening_move(Position(cost, 0.0, X, game, targets=CLASSES)))(game)
+        for game in (bj.Game(ascent_steps=steps) for steps in (1, 2, 8))
     ]
     inverse = np.linalg.inv(covariance(X, ONE_HOT))
     assert max(np.einsum("ni,ij,nj->n", d, inverse, d).max() for d in moves) <= 0.2**2 + 1e-12
@@ -127,8 +132,9 @@ def test_a_radius_that_is_given_is_euclidean():
     assert [(game.radius, game.relative_radius) for game in games] == radii
     lengths = np.linalg.norm(move(radius=2.0, rule="unit", ascent_rate=9.0), axis=1)
     np.testing.assert_allclose(lengths, 2)
-    with pytest.warns(UserWarning, match="no effect without a radius"):
-        bj.Game(rule="sign")
+    for make in bj.Game, functools.partial(with_fields, bj.PLUS_GAME):
+        with pytest.raises(bj.UserError, match="Give a radius too"):
+            make(rule="sign")
     with pytest.raises(bj.UserError, match="set the other to None"):
         dataclasses.replace(games[1], relative_radius=0.2)
 
