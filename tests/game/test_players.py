@@ -31,7 +31,7 @@ def test_zero_gradient_gives_a_zero_step_and_finite_derivatives(rule):
         return bj.player1_step(None, gradient, rate=rate, radius=1.0, rule=rule)
 
     np.testing.assert_array_equal(jax.jit(step)(0 * G, 0.1), 0)
-    derivatives = jax.grad(lambda *args: step(*args).sum(), (0, 1))(0 * G, 0.1)
+    derivatives = jax.jit(jax.grad(lambda *args: step(*args).sum(), (0, 1)))(0 * G, 0.1)
     assert all(np.isfinite(d).all() for d in derivatives)
 
 

@@ -167,8 +167,9 @@ def test_a_default_step_takes_three_passes_one_input_gradient_and_two_products_w
     def step(state, x):
         return bj.saddle_step(network, state, x, None, optimizer=optax.sgd(0.1), game=bj.Game())
 
-    state, x = bj.saddle_init(jnp.ones((512, 512)), optax.sgd(0.1)), jnp.ones((512, 512))
-    products = jax.jit(step).lower(state, x).compile().cost_analysis()["flops"] / (2 * 512**3)
+    x = jax.ShapeDtypeStruct((256, 256), float)
+    state = bj.saddle_init(x, optax.sgd(0.1))
+    products = jax.jit(step).lower(state, x).compile().cost_analysis()["flops"] / (2 * 256**3)
     assert round(products) == 3 + 3 + 1 + 2
 
 

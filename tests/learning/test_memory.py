@@ -13,6 +13,8 @@ import bcl_jax as bj
 from bcl_jax.learning.memory import stratified_sample
 from bcl_jax.training.job import make_schedule
 
+ADD, TAKE, SAMPLE = map(jax.jit, (bj.TaskMemory.add, bj.Task.take, bj.TaskMemory.sample))
+
 
 def stored(memory):
     examples = toys.host(memory.examples)
@@ -32,20 +34,20 @@ def test_tasks_share_the_capacity_without_duplicates_or_empty_slots(sizes, count
     stream = toys.tagged(sizes)
     memory, before = bj.TaskMemory.empty(toys.problem_for(stream), 100), set()
     for t, task in enumerate(stream):
-        memory = jax.jit(bj.TaskMemory.add)(memory, task, jax.random.key(t))
+        memory = ADD(memory, task, jax.random.key(t))
         tags, tasks = stored(memory)
         assert np.bincount(tasks).tolist() == counts[t]
         assert len(set(tags)) == len(tags) == bj.TaskMemory.size_after(100, sizes[: t + 1])
         np.testing.assert_array_equal(np.repeat(np.arange(3), sizes)[tags], tasks)
         assert set(tags[tasks < t]) <= before
         before = set(tags)
-        sample = toys.host(memory.sample(jax.random.key(t), task.take(np.arange(32))))
+        sample = toys.host(SAMPLE(memory, jax.random.key(t), TAKE(task, np.arange(32))))
         assert set(sample.x[:, 0]) <= before
         assert len(set(sample.x[sample.weight > 0, 0])) == sample.weight.sum() == min(32, len(tags))
 
 
 SIX = toys.tagged([200] * 6)
-SIX_PROBLEM, SIX_TASKS, ADD = toys.problem_for(SIX), list(SIX), jax.jit(bj.TaskMemory.add)
+SIX_PROBLEM, SIX_TASKS = toys.problem_for(SIX), list(SIX)
 
 
 def counts_after(capacity, sizes):
@@ -100,8 +102,13 @@ def test_a_mixed_epoch_holds_the_task_once_and_copies_of_the_memory():
         stream,
         bj.naive_rehearsal(toys.problem_for(stream), optax.sgd(0.1), memory_size=4),
     )
-    state = learner.end_task(learner.init(jax.random.key(0)), first, jax.random.key(0))
-    batch = toys.host(learner.epoch.take(state, second, jnp.arange(learner.epoch.size([3, 10]))))
+
+    @jax.jit
+    def epoch(key):
+        state = learner.end_task(learner.init(key), first, key)
+        return learner.epoch.take(state, second, jnp.arange(learner.epoch.size([3, 10])))
+
+    batch = toys.host(epoch(jax.random.key(0)))
     assert sorted(batch.x[:, 0]) == [0, 0, 1, 1, 2, 2, *range(3, 13)]
     assert batch.weight.all()
 

@@ -30,15 +30,15 @@ class Stack(nnx.Module):
 def first_move(recipe, stream, **settings):
     """The weights, a batch with one row of padding, and player 1's Δx on it."""
     learner = recipe.method(recipe.problem(stream), recipe.optimizer, **settings)
-    batch = next(iter(stream)).take(np.arange(6))._replace(weight=np.float32([1, 1, 1, 1, 1, 0]))
 
     @jax.jit
-    def move():
+    def move(task):
+        batch = task.take(np.arange(6))._replace(weight=np.float32([1, 1, 1, 1, 1, 0]))
         state = learner.init(KEY)
         delta = opening_move(learner.position(state, batch, toys.clock(0), KEY))
         return learner.weights(state).params, batch, learner.problem.inputs(batch.x), delta[:5]
 
-    return toys.host(move())
+    return toys.host(move(next(iter(stream))))
 
 
 def covariance(rows, y):
@@ -95,7 +95,14 @@ def test_ids_pass_through_the_memory_a_checkpoint_and_a_later_task(tmp_path):
         later.predict([[3] * 7])
 
 
-@pytest.mark.parametrize("name", [n for n in METHODS if n not in ("dgr", "dgr_distill", "rtf")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=() if n in ("bcl_plus", "ewc", "slda") else pytest.mark.integration)
+        for n in METHODS
+        if n not in ("dgr", "dgr_distill", "rtf")
+    ],
+)
 def test_every_method_that_draws_no_pixels_takes_ids(name):
     settings = {"from_model": True} if "from_model" in METHODS[name].settings() else {}
     problem = bj.Recipe(toys.BagOfWords).problem(TOKENS)
@@ -171,7 +178,8 @@ def test_a_game_in_which_player_1_cannot_move_is_refused(method):
     with pytest.raises(bj.UserError, match="Did you mean words"):
         method(problem, optax.sgd(1), layer="word")
     bj.check_learner(method(problem, optax.sgd(1), layer="words"), floats)
-    bj.check_learner(bj.bcl(problem, optax.sgd(1), game=bj.Game(ascent_steps=0)), floats)
+    if method is not bj.bcl_released:
+        bj.check_learner(method(problem, optax.sgd(1), ascent_steps=0), floats)
 
 
 def test_the_mlp_refuses_ids():

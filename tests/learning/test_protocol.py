@@ -131,7 +131,13 @@ def test_a_methods_own_rule_gives_its_scores_curves_and_predictions(tmp_path):
     np.testing.assert_allclose(trained.state[1], 40 * (means - x.mean()) / x.std(), atol=1e-3)
 
 
-@pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus, bj.bcl_released])
+@pytest.mark.parametrize(
+    "method",
+    [
+        bj.bcl,
+        *(pytest.param(m, marks=pytest.mark.integration) for m in (bj.bcl_plus, bj.bcl_released)),
+    ],
+)
 @pytest.mark.parametrize("bounds", [None, (0, 255)])
 def test_with_bounds_the_network_sees_only_valid_pixels(method, bounds):
     seen, stream = [], bj.split_stream(toys.blobs(), 2)

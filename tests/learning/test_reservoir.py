@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ STREAM = toys.tagged([20])
 PROBLEM, (TASK,) = toys.problem_for(STREAM), STREAM
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def fill(key, capacity, batches):
     memory = bj.Reservoir.empty(PROBLEM, capacity, jax.ShapeDtypeStruct((), jnp.float32))
     for index in range(batches):
@@ -36,9 +39,9 @@ def test_every_example_is_equally_likely_to_be_kept_with_its_extras():
 
 
 def test_an_empty_slot_is_never_replayed():
-    like = TASK.take(jnp.arange(10, 20))
+    like, sample = TASK.take(jnp.arange(10, 20)), jax.jit(bj.Reservoir.sample)
     for batches in (0, 1):
-        batch = toys.host(fill(jax.random.key(0), 30, batches).sample(jax.random.key(1), like))
+        batch = toys.host(sample(fill(jax.random.key(0), 30, batches), jax.random.key(1), like))
         assert sorted(batch.x[batch.weight > 0, 0]) == list(range(8 * batches))
         assert (batch.x[batch.weight == 0] >= 10).all()
 

@@ -77,9 +77,10 @@ def test_released(method, task, monkeypatch):
 def test_released_draws_evenly_from_the_memory_and_the_real_examples():
     stream = toys.tagged([3, 4])
     first, second = stream
-    memory = bj.TaskMemory.empty(toys.problem_for(stream), 10).add(first, jax.random.key(0))
+    empty = bj.TaskMemory.empty(toys.problem_for(stream), 10)
+    memory = jax.jit(bj.TaskMemory.add)(empty, first, jax.random.key(0))
     batch = second.take(jnp.arange(4))._replace(weight=jnp.array([1.0, 0.0, 1.0, 0.0]))
-    drawn = jax.vmap(_draw, (None, None, 0))(
+    drawn = jax.jit(jax.vmap(_draw, (None, None, 0)))(
         memory, batch, jax.random.split(jax.random.key(0), 2000)
     )
     shares = np.bincount(np.ravel(drawn.x).astype(int), minlength=7) / 8000

@@ -1,7 +1,8 @@
-"""What every registered method must do."""
+"""What every registered method must do. The costly checks have a few methods in the first tier."""
 
 import dataclasses
 import functools
+import signal
 
 import chex
 import jax
@@ -13,15 +14,9 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.methods.table import METHODS
-from bcl_jax.store.checkpoints import Series
 from bcl_jax.training import growth
 from bcl_jax.training.compiling import trace
-from bcl_jax.training.devices import Devices
-from bcl_jax.training.job import make_job, run_specs
-from bcl_jax.training.loop import run_job
-from bcl_jax.training.preparation import first_call, later_calls
 
-pytestmark = pytest.mark.parametrize("name", METHODS)
 STREAM = bj.split_stream(toys.blobs(), 3)
 SMALL = {
     "memory_size": 30,
@@ -37,6 +32,12 @@ SMALL = {
     "stable_momentum": 0.9,  # The tasks are shorter than the default's horizon of 100 batches.
 }
 KEY = jax.random.key(0)
+
+
+def every_method(*first_tier):
+    second_tier = [name for name in METHODS if name not in first_tier]
+    marked = [pytest.param(name, marks=pytest.mark.integration) for name in second_tier]
+    return pytest.mark.parametrize("name", [*first_tier, *marked])
 
 
 def build(name, problem, rate=0.02, **settings):
@@ -61,45 +62,47 @@ INTERFERING = interfering()
 NARROW = toys.problem_for(INTERFERING, "task", width=8)
 
 
-def job_of(name, stream, epochs, strength, **fields):
-    """The strength is traced, so that two such jobs can share their programs."""
-    grid = {"strength": [strength]} if "strength" in METHODS[name].settings() else {}
-    make_learner = functools.partial(build, name, NARROW)
-    job = make_job(make_learner, stream, grid, epochs=epochs, batch_size=32, steps=None, **fields)
-    return job, run_specs(range(6), grid)
+def train(name, stream, epochs, strength, **options):
+    settings = {"strength": strength} if "strength" in METHODS[name].settings() else {}
+    learner = build(name, NARROW, **settings)
+    return bj.train(learner, stream, seeds=range(6), epochs=epochs, batch_size=32, **options)
 
 
-def retention(name, **fields):
+@functools.cache
+def retention(name):
     """The final accuracy on the first task, over seeds."""
-    cohort = next(run_job(*job_of(name, INTERFERING, 60, 10.0, **fields), []))
-    return cohort.scores.test[:, -1, 0].mean()
+    return train(name, INTERFERING, 60, 10.0).scores[:, -1, 0].mean()
 
 
-fine_tunings_retention = functools.cache(lambda: retention("adam"))
+@every_method("si")
+def test_it_learns_and_resumes_exactly(name, tmp_path):
+    unbroken = train(name, STREAM, 12, 0.001)
+    assert unbroken.scores.diagonal(0, 1, 2).min() >= 0.95
+    assert unbroken.initial_scores.mean() < 0.75
+
+    def stop(progress):
+        if progress.task == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(bj.Stopped):
+        train(name, STREAM, 12, 0.001, workdir=tmp_path, callbacks=toys.hearing(stop))
+    heard = []
+    resumed = train(name, STREAM, 12, 0.001, workdir=tmp_path, callbacks=toys.hearing(heard.append))
+    assert heard[0].task >= 1
+    chex.assert_trees_all_equal((resumed.state, resumed.scores), (unbroken.state, unbroken.scores))
 
 
-def test_it_learns_resumes_exactly_and_remembers_if_it_claims_to(name, tmp_path):
-    job, specs = job_of(name, STREAM, 12, 0.001)
-    series = Series.of(tmp_path, specs)
-
-    class SaveOnce(bj.Callback):
-        def on_progress(self, event):
-            if event.task == 1 and not series.positions():
-                series.save(event._cohort.snapshot()())
-
-    unbroken = next(run_job(job, specs, [SaveOnce()]))
-    assert unbroken.scores.test.diagonal(0, 1, 2).min() >= 0.95
-    assert unbroken.scores.initial.mean() < 0.75
-
-    assert series.positions()[0] < (2, 0)
-    resumed = next(run_job(job, specs, [], start=series.load()))
-    np.testing.assert_equal(resumed.snapshot()()[:4], unbroken.snapshot()()[:4])
-
-    if METHODS[name].factory is not bj.finetune:
-        assert retention(name, compiled=job.compiled) > fine_tunings_retention() + 0.05
+@every_method("si")
+def test_it_remembers_if_it_claims_to(name):
+    if METHODS[name].factory is bj.finetune:
+        pytest.skip("It does nothing against forgetting.")
+    assert retention(name) > retention("adam") + 0.05
 
 
-@pytest.mark.parametrize("kind", ["task", "domain", "class"])
+@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(
+    "kind", ["task", *(pytest.param(k, marks=pytest.mark.integration) for k in ("domain", "class"))]
+)
 def test_its_state_keeps_its_shapes_and_types_with_traced_settings(name, kind):
     problem = toys.problem_for(
         STREAM, kind, toys.Normalised(bj.Scenario(kind, STREAM.heads).outputs)
@@ -122,6 +125,7 @@ def test_its_state_keeps_its_shapes_and_types_with_traced_settings(name, kind):
     )
 
 
+@every_method("bcl_plus", "derpp")
 def test_padding_does_not_count(name):
     if name in toys.WITHOUT_GRADIENTS:
         pytest.skip("It takes no batches. test_closed_form.py has tasks that are padded.")
@@ -145,37 +149,44 @@ def test_padding_does_not_count(name):
     assert (weights_after([0, 1, 2, 3]) != weights_after([0, 1, 9, 3])).any()
 
 
+@every_method("bcl_plus", "ewc", "derpp", "rtf")
 def test_its_state_keeps_its_types_when_the_network_computes_in_bfloat16(name):
     problem = dataclasses.replace(toys.problem_for(STREAM), compute_dtype="bfloat16")
     bj.check_learner(build(name, problem), STREAM)
 
 
+def one_task(learner, key, task):
+    state = learner.init(key)
+    state, _ = learner.update(state, task.take(jnp.arange(8)), toys.clock(1), key)
+    return learner.ready(learner.end_task(state, task, key), task.index, key)
+
+
+@every_method("bcl", "gem", "slda")
 def test_its_programs_lower_for_cuda_and_tpu(name):
-    devices = Devices(job_of(name, STREAM, 1, 0.001)[0], 2)
-    calls = later_calls(devices, devices.trace(first_call(devices)).program.out_info[0], 8)
-    for call in {call.program: call for call in calls.values()}.values():
-        lowered = devices.trace(call).program.lower(lowering_platforms=("cuda", "tpu"))
-        assert "callback" not in lowered.as_text()  # It would make each step wait for the host.
+    learner, task = build(name, NARROW), next(iter(STREAM))
+
+    def program(key, task):
+        return learner.logits(one_task(learner, key, task), task.inputs)
+
+    traced = jax.jit(jax.vmap(program, (0, None))).trace(jax.random.split(KEY), task)
+    text = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
+    assert "callback" not in text  # It would make each step wait for the host.
 
 
+@every_method("bcl_plus", "ewc")
 def test_frozen_weights_are_neither_in_its_state_nor_constants_of_its_programs(name):
     """The frozen layer is the only array with 17·12 entries."""
     problem = dataclasses.replace(toys.problem_for(STREAM, width=17), trainable="head")
     settings = {"from_model": True} if name in toys.WITHOUT_GRADIENTS else {}
     learner, task = build(name, problem, **settings), next(iter(STREAM))
-
-    def program(key, task):
-        state = learner.init(key)
-        state, _ = learner.update(state, task.take(jnp.arange(8)), toys.clock(1), key)
-        return learner.ready(learner.end_task(state, task, key), task.index, key)
-
-    traced, weights = trace(program, (KEY, task), "cpu")
+    traced, weights = trace(functools.partial(one_task, learner), (KEY, task), "cpu")
     assert (17, 12) in [leaf.shape for leaf in weights.values()]
     assert (17, 12) not in [leaf.shape for leaf in jax.tree.leaves(traced.out_info)]
     constants = [line for line in traced.lower().as_text().splitlines() if "constant dense" in line]
     assert not any('"0x' in line and "17x12" in line for line in constants)
 
 
+@every_method("bcl_plus", "icarl")
 def test_it_grows_and_then_takes_the_layout_of_its_labels_as_an_argument(name):
     factory = growth.Factory(toys.SmallMLP, functools.partial(build, name))
     small, (_, _, third) = factory.learner(toys.problem_for(STREAM.first(2))), STREAM

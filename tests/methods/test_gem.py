@@ -130,5 +130,5 @@ def test_agem_projects_only_a_conflicting_gradient():
     np.testing.assert_allclose(
         TOY.theta(learner, TOY.update(learner, state, 1)), theta - step, atol=1e-6
     )
-    agreeing, _ = learner.update(state, TOY.batch(0), toys.clock(1), jax.random.key(0))
+    agreeing, _ = jax.jit(learner.update)(state, TOY.batch(0), toys.clock(1), jax.random.key(0))
     np.testing.assert_allclose(TOY.theta(learner, agreeing), theta - r, atol=1e-6)

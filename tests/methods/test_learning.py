@@ -28,7 +28,12 @@ def test_without_replay_only_the_last_task_is_known():
     assert scores[-1, :-1].max() < 0.1
 
 
-@pytest.mark.parametrize("method", [bj.bcl, bj.naive_rehearsal, bj.dpmcl, bj.bcl_released])
+OTHERS = bj.naive_rehearsal, bj.dpmcl, bj.bcl_released
+
+
+@pytest.mark.parametrize(
+    "method", [bj.bcl, *(pytest.param(m, marks=pytest.mark.integration) for m in OTHERS)]
+)
 def test_replay_keeps_the_earlier_tasks(method):
     assert learn(method, memory_size=1000)[2].scores[0, -1, :-1].mean() > 0.75
 
@@ -37,9 +42,11 @@ def test_player_1_lowers_the_loss_under_perturbation():
     def perturbed_loss(problem, stream, outcome):
         weights = jax.tree.map(lambda leaf: leaf[0], outcome.state.train.weights)
         batch = functools.reduce(
-            bj.Batch.join, [task.take(jnp.arange(400)) for task in stream.test_tasks()]
+            bj.Batch.join,
+            [jax.jit(bj.Task.take)(task, jnp.arange(400)) for task in stream.test_tasks()],
         )
 
+        @jax.jit
         def loss(x):
             return problem.scenario.losses(problem.predict(weights, x), batch, 4).mean()
 
@@ -54,6 +61,6 @@ def test_player_1_lowers_the_loss_under_perturbation():
 
 def test_one_class_per_task_stays_finite_and_learns():
     # The first task has one output, so its loss and all its gradients are exactly 0.
-    outcome = learn(bj.bcl, tasks=10, memory_size=1000, epochs=None)[2]
+    outcome = learn(bj.bcl, tasks=10, memory_size=1000, epochs=8)[2]
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(outcome.state))
     assert outcome.scores[0, -1].mean() > 0.75

@@ -91,7 +91,7 @@ def test_ewc_with_replay_adds_both_gradients():
     )
     state = TOY.update(learner, TOY.after(learner, 0), 0)
     anchor = TOY.theta(learner, state)
-    state = learner.end_task(state, TOY.tasks[0], jax.random.key(0))
+    state = jax.jit(learner.end_task)(state, TOY.tasks[0], jax.random.key(0))
     state = state._replace(train=state.train._replace(weights=TOY.problem.init(jax.random.key(5))))
     theta = TOY.theta(learner, state)
     gradient = TOY.gradient(theta, TOY.x[:8], TOY.y[:8], 1) + 2 * STRENGTH * fisher(anchor, 0) * (

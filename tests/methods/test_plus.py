@@ -22,6 +22,16 @@ def moved(learner, state):
     return state._replace(train=state.train._replace(weights=weights))
 
 
+def cost_at(learner, state, batch, shift=0.0):
+    """The x of the second task's game on this batch, and J at x + shift."""
+
+    def evaluate(state, batch):
+        cost, params, x, *_ = learner.position(state, batch, toys.clock(1), jax.random.key(0))
+        return x, cost(params, x + shift)
+
+    return toys.host(jax.jit(evaluate)(state, batch))
+
+
 def errors(theta, teacher, x, y, task, trust):
     """The gradient of each example's loss in its logits."""
     now, known = (np.arange(6) < 2 * t + 2 for t in (task, max(task - 1, 0)))
@@ -60,11 +70,9 @@ def test_the_feature_term_holds_each_hidden_layer_on_the_stored_examples():
     problem = dataclasses.replace(TOY.problem, model=bj.MLP(6, width=5, depth=2))
     plain, holding = (bj.bcl_plus(problem, SGD, memory_size=3, features=f) for f in (0.0, 7.0))
     state = moved(plain, TOY.after(plain, 1))
-    without, (cost, params, x, *_) = (
-        learner.position(state, TOY.batch(1), toys.clock(1), jax.random.key(0))
-        for learner in (plain, holding)
-    )
-    x = np.asarray(x) + 0.1  # Both networks see the inputs as player 1 has moved them.
+    # Both networks see the inputs as player 1 has moved them.
+    (x, without), (_, cost) = (cost_at(one, state, TOY.batch(1), 0.1) for one in (plain, holding))
+    x, params = x + 0.1, state.train.weights.params
     expected, student, teacher = 0, x[4:7], x[4:7]  # The last row pads the three stored ones.
     for name in "hidden_0", "hidden_1":
         student, teacher = (
@@ -73,9 +81,7 @@ def test_the_feature_term_holds_each_hidden_layer_on_the_stored_examples():
         )
         expected += ((student - teacher) ** 2).sum() / (teacher**2).sum()
     gamma = 1 / 2
-    assert cost(params, x) - without.cost(params, x) == pytest.approx(
-        7 * gamma * expected, rel=1e-5
-    )
+    assert cost - without == pytest.approx(7 * gamma * expected, rel=1e-5)
 
 
 def test_a_model_without_features_learns_without_that_term():
@@ -106,7 +112,7 @@ def test_with_its_ingredients_off_it_is_bcl():
 def test_the_teacher_is_the_network_as_the_last_task_left_it():
     learner = bj.bcl_plus(TOY.problem, SGD, memory_size=3)
     learned = TOY.update(learner, TOY.after(learner, 0), 0)
-    ended = learner.end_task(learned, TOY.tasks[0], jax.random.key(0))
+    ended = jax.jit(learner.end_task)(learned, TOY.tasks[0], jax.random.key(0))
     later = TOY.update(learner, ended, 1)
     np.testing.assert_array_equal(
         TOY.matrix(later.memory.teacher.params), TOY.theta(learner, learned)
@@ -123,16 +129,14 @@ def test_a_regression_is_taught_by_squared_distance_and_not_smoothed():
     game = bj.Game(ascent_steps=0, lookahead_steps=0)
     learner = bj.bcl_plus(problem, SGD, memory_size=2, teaching=1.0, smoothing=0.5, game=game)
     first, second = stream
-    state = learner.end_task(learner.init(jax.random.key(0)), first, jax.random.key(0))
+    state = jax.jit(lambda key: learner.end_task(learner.init(key), first, key))(jax.random.key(0))
     state = state._replace(memory=state.memory._replace(sizes=jnp.array([8, 0])))
     teacher = TOY.theta(learner, state).sum()
     state = moved(learner, state)
     output = TOY.theta(learner, state).sum()
-    cost, params, inputs, *_ = learner.position(
-        state, second.take(jnp.arange(2)), toys.clock(1), jax.random.key(0)
-    )
+    _, cost = cost_at(learner, state, second.take(jnp.arange(2)))
     old = (output - 2) ** 2 / 4 + (output - teacher) ** 2 * 3 / 4
-    assert cost(params, inputs) == pytest.approx((old + (output + 1) ** 2) / 2, rel=1e-5)
+    assert cost == pytest.approx((old + (output + 1) ** 2) / 2, rel=1e-5)
 
 
 def test_the_balance_check_takes_a_radius_for_each_example():

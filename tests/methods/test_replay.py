@@ -10,7 +10,7 @@ import toys
 import bcl_jax as bj
 from bcl_jax.store.snapshots import of_run
 
-TOY, SGD = toys.Linear(), optax.sgd(1.0)
+TOY, SGD, ADD = toys.Linear(), optax.sgd(1.0), jax.jit(bj.Reservoir.add)
 
 
 def er(theta, first):
@@ -46,9 +46,9 @@ def test_an_update_on_each_of_two_tasks(method, gradient):
 def test_er_ace_is_plain_training_on_the_first_task():
     thetas = []
     for learner in (bj.er_ace(TOY.problem, SGD), bj.finetune(TOY.problem, SGD)):
-        state = TOY.after(learner, 0)
+        state, update = TOY.after(learner, 0), jax.jit(learner.update)
         for rows in ([2, 3], [0, 1]):  # One class at a time, with the other in the memory.
-            state, _ = learner.update(
+            state, _ = update(
                 state, TOY.tasks[0].take(jnp.array(rows)), toys.clock(0), jax.random.key(0)
             )
         thetas.append(TOY.theta(learner, state))
@@ -69,7 +69,7 @@ def test_mer(stored, replays, count):
     state = TOY.after(learner, 0)
     if stored:  # Copies of one example, so that it does not matter which are drawn.
         copies = TOY.tasks[0].take(jnp.zeros(stored * count, int))
-        state = state._replace(memory=state.memory.add(copies, jax.random.key(0)))
+        state = state._replace(memory=ADD(state.memory, copies, jax.random.key(0)))
     start = theta = TOY.theta(learner, state)
     for _ in range(2):
         before = theta
@@ -92,7 +92,7 @@ def test_a_step_writes_to_the_reservoir_without_copying_it(method):
         return jax.lax.scan(lambda s, b: learner.update(s, b, toys.clock(1), key), state, batches)
 
     state = jax.eval_shape(learner.init, key)
-    batches = jax.vmap(TOY.tasks[0].take)(jnp.arange(24).reshape(3, 8))
+    batches = jax.eval_shape(jax.vmap(TOY.tasks[0].take), np.arange(24).reshape(3, 8))
     program = jax.jit(steps, donate_argnums=0).lower(state, batches).compile()
     assert program.memory_analysis().temp_size_in_bytes < capacity
 
@@ -100,7 +100,7 @@ def test_a_step_writes_to_the_reservoir_without_copying_it(method):
 def test_a_diverged_step_stores_nothing():
     batch, key = TOY.tasks[0].take(jnp.arange(4)), jax.random.key(0)
     empty = bj.Reservoir.empty(TOY.problem, 20)
-    assert [empty.add(batch, key, after=loss).size for loss in (1.5, jnp.nan)] == [4, 0]
+    assert [ADD(empty, batch, key, after=loss).size for loss in (1.5, jnp.nan)] == [4, 0]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_diverged_step_stores_nothing():
 def test_er_ace_leaves_a_class_that_the_batch_lacks_alone(kind, task, task_free):
     stream, key = bj.split_stream(toys.blobs(), 2), jax.random.key(0)
     learner = bj.er_ace(toys.problem_for(stream, kind, depth=0), SGD, task_free=task_free)
-    state, batch = learner.init(key), toys.everything(list(stream)[task])
+    state, batch = jax.jit(learner.init)(key), toys.everything(list(stream)[task])
     batch = batch._replace(weight=np.float32(batch.y != 1))
     after, _ = jax.jit(learner.update)(state, batch, toys.clock(task), key)
     old, new = (learner.weights(s).params["head"]["bias"] for s in (state, after))
@@ -185,7 +185,7 @@ def test_clser_learns_from_the_surer_average_and_tests_the_stable_one():
     surer = np.argmax([toys.softmax(z, np.arange(6) < 4)[np.arange(4), y] for z in logits], axis=0)
     assert set(surer) == {0, 1}
     pull = TOY.backward(2 * (TOY.logits(theta, x) - logits[surer, np.arange(4)]) / (4 * 6), x)
-    found = jax.vmap(thetas, (None, 0))(state, jnp.array([0.0, 2.0]))
+    found = jax.jit(jax.vmap(thetas, (None, 0)))(state, jnp.array([0.0, 2.0]))
     for run, consistency in enumerate([0, 2]):
         new = theta - TOY.gradient(theta, TOY.x[:8], TOY.y[:8], 1) - consistency * pull
         expected = new, 0.2 * plastic + 0.8 * new, 0.6 * stable + 0.4 * new
@@ -202,7 +202,7 @@ def test_gdumb_trains_the_initial_weights_on_the_memory_alone():
         ready = learner.ready(state, jnp.int32(1), jax.random.key(0))
         return [learner.weights(own).params for own in (first, state, ready)]
 
-    found = jax.vmap(tested)(jnp.array([0.1, 0.5]))
+    found = jax.jit(jax.vmap(tested))(jnp.array([0.1, 0.5]))
     for run, rate in enumerate([0.1, 0.5]):
         theta, streamed, retrained = map(TOY.matrix, of_run(found, run))
         np.testing.assert_array_equal(streamed, theta)

@@ -81,8 +81,14 @@ def test_lwf(kind):
     assert_descends(loss, expected, student, step)
 
 
-@pytest.mark.parametrize("kind", ["task", "domain", "class"])
-@pytest.mark.parametrize("method", [bj.dgr, bj.dgr_distill, bj.rtf])
+@pytest.mark.parametrize(
+    ("method", "kind"),
+    [
+        pytest.param(method, kind, marks=() if row == column else pytest.mark.integration)
+        for row, method in enumerate([bj.dgr, bj.dgr_distill, bj.rtf])
+        for column, kind in enumerate(["task", "domain", "class"])
+    ],
+)
 def test_generative_replay(method, kind, monkeypatch):
     monkeypatch.setattr(
         jax.random, "normal", lambda key, shape, dtype: jnp.full(shape, NOISE, dtype)

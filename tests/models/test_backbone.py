@@ -7,9 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-import torch
 import toys
-import transformers
 
 import bcl_jax as bj
 from bcl_jax.data.dataset import stored_inputs
@@ -18,6 +16,7 @@ from bcl_jax.models.backbone import _bridge
 from bcl_jax.models.network import Shifted
 from bcl_jax.training.compiling import trace
 
+pytestmark = pytest.mark.integration
 TEXTS, LABELS = toys.texts()
 IMAGES = np.random.default_rng(0).integers(0, 256, (len(TEXTS), 24, 30, 3), np.uint8)
 KEY = jax.random.key(0)
@@ -42,6 +41,9 @@ def test_its_features_are_the_references(model, kind, size):
 
 
 def test_its_gradients_under_vmap_are_pytorchs_in_the_weights_and_the_embeddings(model):
+    import torch
+    import transformers
+
     recipe, stream, x = set_up(model("bert"))
     problem, x = recipe.problem(stream), x[:3]
 
