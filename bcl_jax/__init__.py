@@ -44,10 +44,8 @@ from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.bcl_plus import PLUS_GAME, bcl_plus
 from bcl_jax.methods.bcl_released import bcl_released, dpmcl
 from bcl_jax.methods.closed_form import ncm, ranpac, slda
-from bcl_jax.methods.clser import clser
-from bcl_jax.methods.experience_replay import derpp, er, er_ace, mer
-from bcl_jax.methods.finetune import finetune, naive_rehearsal
-from bcl_jax.methods.gdumb import gdumb
+from bcl_jax.methods.experience_replay import clser, derpp, er, er_ace, mer
+from bcl_jax.methods.finetune import finetune, gdumb, naive_rehearsal
 from bcl_jax.methods.gem import agem, gem, gem_projection
 from bcl_jax.methods.generative import dgr, dgr_distill, rtf
 from bcl_jax.methods.icarl import icarl

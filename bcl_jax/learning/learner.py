@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.pytrees import difference
-from bcl_jax.data.streams import Stream, fitted
+from bcl_jax.data.preparation import conform_stream
+from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.game.saddle import Position
 from bcl_jax.learning.problem import Problem
@@ -199,7 +200,7 @@ def check_learner(learner: Learner, stream: Stream, *, batch_size: int = 7) -> N
         raise UserError(f"A method must return a Learner, not a {type(learner).__name__}.")
     problem = learner.problem
     problem.scenario.check(stream.past.heads + stream.heads)
-    stream = fitted(stream, problem.scenario.heads, problem.example)
+    stream = conform_stream(stream, problem.scenario.heads, problem.example)
 
     def trace(task: Task, key: jax.Array, step: jax.Array) -> None:
         state = learner.init(key)

@@ -18,8 +18,8 @@ from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError, check_choice, check_positive, unknown
 from bcl_jax.common.pytrees import PyTree, difference
+from bcl_jax.data.arrays import TOKENS
 from bcl_jax.data.tasks import Batch
-from bcl_jax.data.tokens import TOKENS
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import (

@@ -16,7 +16,7 @@ import optax
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import PyTree
-from bcl_jax.data.inputs import WHITE
+from bcl_jax.data.arrays import WHITE
 from bcl_jax.data.tasks import Batch
 from bcl_jax.learning.learner import Clock, Learner
 from bcl_jax.learning.losses import blend, distillation_at

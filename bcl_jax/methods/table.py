@@ -5,12 +5,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import optax
-
 from bcl_jax.common.errors import check_choice
 from bcl_jax.game.saddle import GAME_FIELDS, Game, with_fields
 from bcl_jax.learning.learner import Learner
-from bcl_jax.learning.problem import Problem
 from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.bcl_plus import bcl_plus
 from bcl_jax.methods.bcl_released import bcl_released, dpmcl
@@ -66,10 +63,8 @@ class Method(NamedTuple):
         """Each setting's default."""
         return {name: setting.default for name, setting in self.typed_settings().items()}
 
-    def build(
-        self, problem: Problem, optimizer: optax.GradientTransformation, settings: Mapping[str, Any]
-    ) -> Learner:
-        """The learner, with `settings` in place of the defaults.
+    def bind(self, settings: Mapping[str, Any]) -> Callable[..., Learner]:
+        """`(problem, optimizer) → Learner`, with `settings` in place of the defaults.
 
         A key such as "memory_size" is a keyword of the factory. One such as "radius" is a field of
         the `Game`, which `with_fields` sets, and the factory gets that as `game`.
@@ -81,7 +76,7 @@ class Method(NamedTuple):
         if game is not None:
             names = settings.keys() - arguments_of(factory).keys()
             keywords["game"] = with_fields(game, **{name: keywords.pop(name) for name in names})
-        return factory(problem, optimizer, **keywords)
+        return functools.partial(factory, **keywords)
 
 
 METHODS = {

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.data.encoders import Encoder, model_of
-from bcl_jax.data.pretrained import Pretrained, check_installed
-from bcl_jax.data.tokens import PADDING, TOKENS
+from bcl_jax.data.arrays import PADDING, TOKENS
 from bcl_jax.models.mlp import Linear
 from bcl_jax.models.network import FEATURES
+from bcl_jax.sources.encoders import Encoder, model_of
+from bcl_jax.sources.pretrained import Pretrained, check_installed
 
 Arrays = Mapping[str, jax.Array]
 

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.data.inputs import check_images
+from bcl_jax.data.arrays import check_images
 from bcl_jax.models.cpu_convolutions import convolve_by_patches
 from bcl_jax.models.mlp import Linear
 from bcl_jax.models.network import FEATURES

@@ -16,7 +16,7 @@ from bcl_jax.data.labels import Head
 from bcl_jax.data.scaling import TargetScale
 from bcl_jax.data.streams import PastTasks
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.learning.scenario import Scenario, Spare, spare_of, with_spare
+from bcl_jax.learning.scenario import Scenario, Spare
 from bcl_jax.sources.encoders import Encoder, as_encoder, encoder_of
 from bcl_jax.store import migrate
 from bcl_jax.store.snapshots import as_one_run
@@ -59,7 +59,7 @@ def write_learner(
         "scenario": problem.scenario.kind,
         "heads": problem.scenario.heads,
         "shared_labels": problem.scenario.shared_labels,
-        "spare": spare_of(problem.scenario),
+        "spare": problem.scenario.spare,
         "shape": problem.example.shape,
         "dtype": problem.example.dtype.name,
         "padding": padding,
@@ -124,9 +124,9 @@ def read_learner(path: Path, softmax: str, encoder: str | None = None) -> SavedL
     fields = migrate.learner(fields)
     about = json.loads(fields["about"])
     heads, shared = _heads(about["heads"]), about["shared_labels"]
-    scenario = Scenario(about["scenario"], heads, shared_labels=shared, softmax=softmax)
+    kind, spare = about["scenario"], Spare(*about["spare"])
     return SavedLearner(
-        scenario=with_spare(scenario, Spare(*about["spare"])),
+        scenario=Scenario(kind, heads, shared_labels=shared, softmax=softmax, spare=spare),
         example=jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"])),
         normalization=(fields["mean"], fields["std"], about["compress"]),
         leaves=fields["leaves"],

@@ -18,15 +18,7 @@ from bcl_jax.data.labels import Head, labels_recur
 from bcl_jax.data.streams import MAX_TASKS, Stream, classes_recur, is_transformed
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.scenario import (
-    Layout,
-    Scenario,
-    Spare,
-    padded_layout,
-    spare_of,
-    with_layout,
-    with_spare,
-)
+from bcl_jax.learning.scenario import Layout, Scenario, Spare, padded_layout
 from bcl_jax.models.network import Model
 from bcl_jax.store.snapshots import named_leaves, with_leaves
 from bcl_jax.training.compiling import compile_hoisted
@@ -101,7 +93,7 @@ def extended_scenario(scenario: Scenario, stream: Stream) -> Scenario:
 
 def _filled_to(scenario: Scenario, tasks: int, outputs: int) -> Scenario:
     outputs = max(outputs - scenario.outputs, 0) if scenario.kind == "class" else 0
-    return with_spare(scenario, Spare(max(tasks - scenario.tasks, 0), outputs))
+    return dataclasses.replace(scenario, spare=Spare(max(tasks - scenario.tasks, 0), outputs))
 
 
 def _compiled_shapes(scenario: Scenario) -> Any:
@@ -143,13 +135,14 @@ class TracedLearner(NamedTuple):
 
 def traced_learner(factory: LearnerFactory | None, learner: Learner) -> TracedLearner:
     problem, scenario = learner.problem, learner.problem.scenario
-    if factory is None or scenario.kind == "task" or not any(spare_of(scenario)):
+    if factory is None or scenario.kind == "task" or not any(scenario.spare):
         return TracedLearner(lambda: learner, {}, None if scenario.kind == "task" else scenario)
 
     def make_learner(layout: Layout | None = None) -> Learner:
         if layout is None:
             return learner
-        return factory.learner(on_scenario(problem, with_layout(scenario, layout)))
+        traced = dataclasses.replace(scenario, traced_layout=layout)
+        return factory.learner(on_scenario(problem, traced))
 
     return TracedLearner(make_learner, {"layout": padded_layout(scenario)}, None)
 

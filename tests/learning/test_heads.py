@@ -15,7 +15,7 @@ from flax import nnx
 
 import bcl_jax as bj
 from bcl_jax.common.seeds import seed_key
-from bcl_jax.experiment.registry import configured_learner, make_optimizer
+from bcl_jax.experiment.build import make_recipe
 from bcl_jax.learning.heads import head_owners, hold_idle_heads
 from bcl_jax.methods.table import METHODS
 
@@ -125,7 +125,7 @@ def test_an_idle_head_keeps_its_moments_and_a_dead_hidden_unit_still_decays():
 def test_every_method_looks_for_idle_heads(name, monkeypatch):
     calls = []
     monkeypatch.setattr("bcl_jax.learning.heads.head_owners", lambda p: calls.append(p) or {})
-    learner = METHODS[name].build(problem_of(toys.SmallMLP(6)), optax.sgd(0.1), {})
+    learner = METHODS[name].factory(problem_of(toys.SmallMLP(6)), optax.sgd(0.1))
 
     def program(batch, key):
         state, _ = learner.update(learner.init(key), batch, toys.clock(0), key)
@@ -173,18 +173,17 @@ def test_an_accumulated_gradient_is_applied_although_the_last_batch_is_of_anothe
     chex.assert_trees_all_close(end.weights.params, expected, atol=1e-6)
 
 
-def sections(model, optimizer, head_start):
-    config = bj.load_config("smnist_itl:er").to_dict()
-    config["optimizer"] |= {"name": optimizer, "head_start": head_start}
-    train = {"epochs": 1, "batch_size": 80, "steps": 3}
-    return config | {"model": {"name": model}, "method": {}, "train": train}
+def configured_learner(problem, optimizer, head_start):
+    settings = {"optimizer.name": optimizer, "optimizer.head_start": head_start}
+    settings |= {"optimizer.schedule": "constant", "optimizer.warmup": 0}
+    return make_recipe(bj.make_config("bcl_jax:finetune", settings))._learner(problem)
 
 
 @pytest.mark.parametrize("head_start", ["own_task", "second_task", "first_task"])
-@pytest.mark.parametrize("names", [("mlp", "adam"), ("own.py:Net", "optax:adam")])
-def test_head_start_sets_the_step_count_for_any_model_and_optimiser(names, head_start):
-    problem = problem_of(bj.MLP(6, depth=0) if names[0] == "mlp" else Separate())
-    learner = configured_learner(METHODS["adam"], problem, sections(*names, head_start))
+@pytest.mark.parametrize("optimizer", ["adam", "optax:adam"])
+def test_head_start_sets_the_step_count_for_any_model_and_optimiser(optimizer, head_start):
+    problem = problem_of(bj.MLP(6, depth=0) if optimizer == "adam" else Separate())
+    learner = configured_learner(problem, optimizer, head_start)
     update, state = jax.jit(learner.update), jax.jit(learner.init)(KEY)
     for task, step in list(np.ndindex(3, 3))[:7]:
         clock = toys.clock(task, step, 3)._replace(starts=np.int32([0, 3, 6]))
@@ -196,8 +195,7 @@ def test_head_start_sets_the_step_count_for_any_model_and_optimiser(names, head_
 
 
 def test_head_start_leaves_the_layout_of_a_users_optimiser_as_it_is():
-    settings, problem = sections("mlp", "optax:adam", "own_task"), problem_of(None)
-    state = jax.eval_shape(configured_learner(METHODS["adam"], problem, settings).init, KEY)
+    state = jax.eval_shape(configured_learner(problem_of(None), "optax:adam", "own_task").init, KEY)
     plain = optax.chain(optax.adam(0.1), optax.identity())
     chex.assert_trees_all_equal_shapes(
         state.opt_state, jax.eval_shape(plain.init, state.weights.params)
@@ -215,8 +213,7 @@ def test_a_count_inside_multi_steps_is_shared_by_all_heads():
 
 def test_a_frozen_output_layer_needs_no_late_start():
     problem = dataclasses.replace(problem_of(None), trainable="hidden_0")
-    optimizer = make_optimizer(sections("", "adam", "own_task")["optimizer"], problem, "mlp", None)
-    bj.check_learner(bj.finetune(problem, optimizer), STREAM)
+    bj.check_learner(configured_learner(problem, "adam", "own_task"), STREAM)
 
 
 def test_late_heads_refuse_a_layer_that_does_not_exist():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import bcl_jax as bj
 from bcl_jax.learning.memory import stratified_sample
-from bcl_jax.training.job import make_schedule
+from bcl_jax.training.job import TrainingOptions, count_steps
 
 ADD, TAKE, SAMPLE = map(jax.jit, (bj.TaskMemory.add, bj.Task.take, bj.TaskMemory.sample))
 
@@ -128,7 +128,7 @@ SPLIT_MNIST = [12665, 12089, 11263, 12183, 11791]
 def test_steps_per_epoch_equal_the_reference_codes(sizes, memory_size, steps):
     stream = toys.tagged(sizes)
     learner = bj.naive_rehearsal(toys.problem_for(stream), optax.sgd(0.1), memory_size=memory_size)
-    assert make_schedule(learner, stream, epochs=1, batch_size=128).task_steps == steps
+    assert count_steps(learner, stream, TrainingOptions(1, 128)).task_steps == steps
 
 
 @settings(max_examples=8)  # Each list of sizes compiles anew.

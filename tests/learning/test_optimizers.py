@@ -9,7 +9,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.experiment.registry import make_optimizer
+from bcl_jax.experiment.build import make_recipe
 from bcl_jax.learning.optimizers import with_weight_decay
 
 
@@ -18,7 +18,7 @@ def configured(spec, tasks=2, **settings):
     config.optimizer.update(settings)
     scenario = bj.Scenario(config.scenario, [1] * tasks)
     problem = bj.Problem(bj.MLP(tasks, depth=0), scenario, jax.ShapeDtypeStruct((1,), "float32"))
-    return make_optimizer(config.optimizer, problem, "mlp", None)
+    return make_recipe(config)._optimizer(problem, {}, None)
 
 
 def test_a_new_heads_first_adam_step_is_the_learning_rate():

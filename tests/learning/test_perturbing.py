@@ -106,7 +106,7 @@ def test_ids_pass_through_the_memory_a_checkpoint_and_a_later_task(tmp_path):
 def test_every_method_that_draws_no_pixels_takes_ids(name):
     settings = {"from_model": True} if "from_model" in METHODS[name].settings() else {}
     problem = bj.Recipe(toys.BagOfWords).problem(TOKENS)
-    bj.check_learner(METHODS[name].build(problem, optax.sgd(0.1), settings), TOKENS)
+    bj.check_learner(METHODS[name].bind(settings)(problem, optax.sgd(0.1)), TOKENS)
 
 
 @pytest.mark.parametrize("model", [toys.SmallMLP, Stack])

@@ -42,7 +42,7 @@ def every_method(*first_tier):
 
 def build(name, problem, rate=0.02, **settings):
     small = {key: value for key, value in SMALL.items() if key in METHODS[name].settings()}
-    return METHODS[name].build(problem, optax.adam(rate), small | settings)
+    return METHODS[name].bind(small | settings)(problem, optax.adam(rate))
 
 
 def interfering():
@@ -188,16 +188,16 @@ def test_frozen_weights_are_neither_in_its_state_nor_constants_of_its_programs(n
 
 @every_method("bcl_plus", "icarl")
 def test_it_grows_and_then_takes_the_layout_of_its_labels_as_an_argument(name):
-    factory = growth.Factory(toys.SmallMLP, functools.partial(build, name))
+    factory = growth.LearnerFactory(toys.SmallMLP, functools.partial(build, name))
     small, (_, _, third) = factory.learner(toys.problem_for(STREAM.first(2))), STREAM
     state, x = jax.jit(small.init)(KEY), toys.blobs().test.x
     needed = bj.Scenario("class", STREAM.heads)
-    learner, grown = growth.grown(factory, small, state, needed, STREAM.heads[:2], KEY, x)
+    learner, grown = growth.grow(factory, small, state, needed, STREAM.heads[:2], KEY, x)
     before, after = (
         own.params["head"]["kernel"] for own in (small.weights(state), learner.weights(grown))
     )
     np.testing.assert_array_equal(after[:4], before)
-    make_learner, settings, _ = growth.template(factory, learner)
+    make_learner, settings, _ = growth.traced_learner(factory, learner)
 
     def program(settings, state):
         own = make_learner(**settings)

@@ -28,7 +28,7 @@ def own(problem, optimizer, *, size: int = 3, game=bj.PLUS_GAME, **fields):
 )
 def test_a_radius_reaches_the_game_in_place_of_a_partials(keywords, settings, expected):
     factory = functools.partial(own, **keywords)
-    assert Method(factory).build(None, None, settings) == expected
+    assert Method(factory).bind(settings)(None, None) == expected
     assert factory.keywords == keywords
 
 

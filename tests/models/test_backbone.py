@@ -10,10 +10,10 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.data.dataset import stored_inputs
-from bcl_jax.data.encoders import model_of
 from bcl_jax.models.backbone import _bridge
 from bcl_jax.models.network import Shifted
+from bcl_jax.sources.dataset import stored_inputs
+from bcl_jax.sources.encoders import model_of
 from bcl_jax.training.compiling import trace
 
 pytestmark = pytest.mark.integration
