@@ -63,6 +63,7 @@ def test_the_floors_of_two_layers():
     assert bounds.plus_floors([4, 3, 2], 10) == (4 * by_matmul, 4 * (11 * first + 12 * second))
 
 
+@pytest.mark.integration
 def test_the_gpus_part_on_any_device(tmp_path):
     sweeps = [("sine:sgd,quick", 2), ("no_such_config", 1)]
     assert on_gpu.main(["naive_rehearsal"], tmp_path / "out.json", sweeps) == 1

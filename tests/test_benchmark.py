@@ -16,6 +16,7 @@ def test_operations_are_counted_layer_by_layer(width, outputs):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.integration
 def test_the_pytorch_baseline_takes_our_steps(method):
     from benchmarks.speed import agreement
 

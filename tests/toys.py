@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import bcl_jax as bj
 from bcl_jax.store.checkpoints import find_checkpoint_folders
@@ -255,3 +256,9 @@ def write_model(folder, kind, seed=0):
     config = transformers.AutoConfig.for_model(kind, **sizes)
     transformers.AutoModel.from_config(config).save_pretrained(folder)
     return str(folder)
+
+
+def first_tier(kept, *others):
+    """Parameters of a costly test, of which only `kept` is tried by default."""
+    whole = (own if isinstance(own, tuple) else (own,) for own in others)
+    return [kept, *(pytest.param(*own, marks=pytest.mark.integration) for own in whole)]

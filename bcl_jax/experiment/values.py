@@ -1,6 +1,7 @@
 """The value of a config key: read from text, and checked against the key's type."""
 
 import ast
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -28,14 +29,19 @@ def split_list(text: str) -> list[str]:
 
 
 def list_entries(text: str | None) -> list[str]:
-    """The entries of a list. Spaces serve if it has no commas, since a sweep is cut at those.
+    """The entries of a list, bare or as Python prints it. Without commas, spaces separate them.
 
-    >>> [list_entries(text) for text in ("3,1", "[3 1]", "('a b', 'c')", "block_[12]*")]
-    [['3', '1'], ['3', '1'], ['a b', 'c'], ['block_[12]*']]
+    >>> [list_entries(text) for text in ("3,1", "[3 1]", "('a, b', 'c')", "block_[12]*")]
+    [['3', '1'], ['3', '1'], ['a, b', 'c'], ['block_[12]*']]
     """
-    text = re.sub(r"^[(\[]([^][()]*)[)\]]$", r"\1", (text or "").strip())
-    parts = text.split("," if "," in text else None)
-    return [part.strip(" '\"") for part in parts if part.strip()]
+    text = (text or "").strip()
+    with contextlib.suppress(ValueError, SyntaxError):
+        if text.startswith(("(", "[")) and isinstance(
+            value := ast.literal_eval(text), list | tuple
+        ):
+            return list(map(str, value))
+    text = re.sub(r"^[(\[]([^][()]*)[)\]]$", r"\1", text)
+    return [part.strip() for part in text.split("," if "," in text else None) if part.strip()]
 
 
 def _literal(text: str) -> Any:

@@ -196,7 +196,7 @@ class Callback:
         >>> class Report(bcl_jax.Callback):
         ...     def on_task_end(self, event):
         ...         print(event.task, event.scores.shape)
-        >>> recipe = bcl_jax.Recipe(method=bcl_jax.finetune, scenario="task")
+        >>> recipe = bcl_jax.Recipe(method=bcl_jax.finetune, scenario="task", epochs=5)
         >>> trained = recipe.fit(bcl_jax.sine_tasks(2, examples=64), callbacks=[Report()])
         0 (1, 2)
         1 (1, 2)

@@ -274,7 +274,9 @@ class Recipe:
 
         Examples:
             >>> import bcl_jax, optax
-            >>> recipe = bcl_jax.Recipe(method=bcl_jax.l2, scenario="task", optimizer=optax.adam)
+            >>> recipe = bcl_jax.Recipe(
+            ...     method=bcl_jax.l2, scenario="task", optimizer=optax.adam, epochs=5
+            ... )
             >>> grid = {"optimizer.learning_rate": [0.001, 0.01], "method.strength": [0.1, 1.0]}
             >>> outcome = recipe.sweep(bcl_jax.sine_tasks(2, examples=64), seeds=[0, 1], grid=grid)
             >>> outcome.scores.shape, outcome.trained(5).predict([0.5], task=0).shape

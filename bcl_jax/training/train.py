@@ -177,8 +177,8 @@ def train(
         >>> stream = bcl_jax.task_stream(bcl_jax.sine_tasks(2, examples=64))
         >>> problem = bcl_jax.Recipe(scenario="task").problem(stream)
         >>> learner = lambda rate: bcl_jax.finetune(problem, optax.sgd(rate))
-        >>> outcome = bcl_jax.train(learner, stream, seeds=range(3), grid={"rate": [0.001, 0.01]})
-        >>> outcome.scores.shape
+        >>> grid = {"rate": [0.001, 0.01]}
+        >>> bcl_jax.train(learner, stream, seeds=range(3), grid=grid, epochs=5).scores.shape
         (6, 2, 2)
 
     Args:

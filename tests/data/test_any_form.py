@@ -126,7 +126,7 @@ def test_every_method_scores_alike_on_any_form(name):
         stream = stream_in(form, dtype)
         # The forms share the clean run's programs. The test above compares their moments.
         problem = toys.problem_for(stream, width=4)
-        learner = functools.partial(method.build, problem, optax.sgd(0.2), settings)
+        learner = functools.partial(method.bind(settings), problem, optax.sgd(0.2))
         stream = stream.merged() if method.merged else stream
         job = job_of(learner, stream, 2, 8, compiled=compiled)
         return trained_batch(job, [0]).scores

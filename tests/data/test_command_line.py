@@ -37,6 +37,7 @@ def dry_run(tmp_path, capsys):
         ("SPARSE", [], "2 × 10; 3 × 9"),
     ],
 )
+@pytest.mark.integration
 def test_what_is_taken(dry_run, data, settings, outputs):
     code, text = dry_run(data, *settings)
     assert code == 0

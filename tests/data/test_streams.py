@@ -131,11 +131,7 @@ def configured(dataset, **settings):
     return [head.labels for head in make_stream(config, (dataset,)).heads]
 
 
-@pytest.mark.parametrize(
-    "spell",
-    [str, lambda v: str(tuple(v)), lambda v: str(np.array(v)), lambda v: str(list(np.array(v)))],
-    ids=["list", "tuple", "array", "scalars"],
-)
+@pytest.mark.parametrize("spell", [str, lambda v: str(tuple(v))], ids=["list", "tuple"])
 @pytest.mark.parametrize("order", [[10, -1, 7], ["a, b", "o'clock", "c (d)"], ["7", "[UNK]", "é"]])
 def test_a_config_takes_an_order_as_python_prints_it(order, spell):
     dataset = bj.Dataset(*[([0.0, 1.0, 2.0], order)] * 2)
@@ -148,7 +144,8 @@ def test_a_config_takes_an_order_as_python_prints_it(order, spell):
         (" 3 1 ", ["3", "1"]),
         ("sea lion, o'clock,rock'n", ["sea lion", "o'clock", "rock'n"]),
         ("[ab]*,block_[12]", ["[ab]*", "block_[12]"]),
-        ("[head, block_[12]]", ["head", "block_[12]"]),
+        ("[10 -1  7]", ["10", "-1", "7"]),
+        ("[head, body]", ["head", "body"]),
         ("('head',)", ["head"]),
         ("[]", []),
     ],

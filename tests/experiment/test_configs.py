@@ -14,7 +14,7 @@ from bcl_jax.methods.table import METHODS
 CONFIGS = sorted(Path(__file__).parents[2].glob("configs/*_i?l.py"))
 
 
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", toys.first_tier(*reversed(CONFIGS)), ids=lambda path: path.stem)
 def test_every_config_plans_every_method(path, tmp_path):
     dataset = bj.load_dataset("mnist", toys.write_idx(tmp_path))
     kind = {"itl": "task", "idl": "domain", "icl": "class"}[path.stem[-3:]]

@@ -82,6 +82,7 @@ def test_the_figures_of_a_run_and_of_its_report(workdir, tmp_path):
         assert kinds == main | more
 
 
+@pytest.mark.integration
 def test_the_balance_command(workdir, tmp_path, capsys):
     command = ["balance", str(workdir), "--seed=1", "--steps=5", f"--out={tmp_path}"]
     assert cli.main(command) == 2

@@ -17,12 +17,15 @@ from bcl_jax.cli.flags import apply_flags
 EXAMPLES = Path(toys.__file__).parents[1] / "examples"
 
 
-@pytest.mark.parametrize(("name", "least"), [("loop", 0.97), ("method", 0.75), ("data", 0.9)])
+@pytest.mark.parametrize(
+    ("name", "least"), toys.first_tier(("loop", 0.97), ("method", 0.75), ("data", 0.9))
+)
 def test_an_example_learns(name, least, capsys):
     runpy.run_path(str(EXAMPLES / f"own_{name}.py"), run_name="__main__")
     assert float(capsys.readouterr().out.removeprefix("Accuracy: ")) > least
 
 
+@pytest.mark.integration
 def test_own_data_model_and_method_sweep_resume_from_moved_code_and_load(tmp_path):
     def config(folder):
         config = bj.load_config(f"{folder}/own_data.py:{folder}/own_method.py:averaged_replay")
@@ -85,6 +88,7 @@ def test_an_npz_with_a_class_order_a_larger_first_task_and_a_convnet(run, tmp_pa
     assert [right[~last].mean(), right[last].mean()] == trained.scores[-1].tolist()
 
 
+@pytest.mark.integration
 def test_the_sine_config_is_scored_and_selected_by_its_error(run, tmp_path):
     flags = "--config.data.dir=", "--config.stream.tasks=2", "--config.validation.fraction=0.1"
     code, output = run(*flags, "--sweep=optimizer.learning_rate=1e-6,0.01", config="sine:quick")

@@ -145,6 +145,7 @@ def test_the_resume_command_finishes_format_1_and_then_has_nothing_to_do(saved, 
     assert capsys.readouterr().out.count("Average accuracy") == 2
 
 
+@pytest.mark.integration
 def test_resume_follows_the_last_command_though_its_config_file_is_gone(tmp_path):
     class Stop(bj.Callback):
         def on_task_end(self, event):

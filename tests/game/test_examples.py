@@ -18,6 +18,7 @@ def test_an_example_has_under_40_lines(name):
     assert len((EXAMPLES / f"game_{name}.py").read_bytes().splitlines()) < 40
 
 
+@pytest.mark.integration
 def test_nnx_learns_and_its_state_advances_once_per_step(capsys):
     accuracy, names = run("nnx", capsys)
     _, norm, _, dropout, _ = names["model"].layers

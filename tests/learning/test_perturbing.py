@@ -77,6 +77,7 @@ def test_what_is_no_ids_is_refused(x, message):
         bj.Dataset((x, [0, 1]), (np.ones((1, 2), int), [0]), tokens=True)
 
 
+@pytest.mark.integration
 def test_ids_pass_through_the_memory_a_checkpoint_and_a_later_task(tmp_path):
     method = functools.partial(bj.bcl, memory_size=20, relative_radius=0.1)
     recipe = bj.Recipe(toys.BagOfWords, method=method, optimizer=optax.adam(0.03), epochs=40)

@@ -38,6 +38,7 @@ def test_replay_keeps_the_earlier_tasks(method):
     assert learn(method, memory_size=1000)[2].scores[0, -1, :-1].mean() > 0.75
 
 
+@pytest.mark.integration
 def test_player_1_lowers_the_loss_under_perturbation():
     def perturbed_loss(problem, stream, outcome):
         weights = jax.tree.map(lambda leaf: leaf[0], outcome.state.train.weights)
@@ -59,6 +60,7 @@ def test_player_1_lowers_the_loss_under_perturbation():
     assert played < 0.8 * unplayed
 
 
+@pytest.mark.integration
 def test_one_class_per_task_stays_finite_and_learns():
     # The first task has one output, so its loss and all its gradients are exactly 0.
     outcome = learn(bj.bcl, tasks=10, memory_size=1000, epochs=8)[2]

@@ -139,6 +139,7 @@ def test_a_regression_is_taught_by_squared_distance_and_not_smoothed():
     assert cost == pytest.approx((old + (output + 1) ** 2) / 2, rel=1e-5)
 
 
+@pytest.mark.integration
 def test_the_balance_check_takes_a_radius_for_each_example():
     learner = bj.bcl_plus(TOY.problem, SGD, memory_size=3, game=GAME, **SETTINGS)
     state = TOY.after(learner, 2)

@@ -118,6 +118,7 @@ def test_er_ace_leaves_a_class_that_the_batch_lacks_alone(kind, task, task_free)
 
 
 @pytest.mark.parametrize(("method", "passes"), [(bj.derpp, 3), (bj.er_ace, 2)])
+@pytest.mark.integration
 def test_separate_passes_each_move_the_batch_statistics(method, passes):
     problem, key = toys.problem_for(TOY.stream, model=toys.Normalised(6)), jax.random.key(0)
     batch_mean = problem.inputs(TOY.batch(0).x).mean(axis=0)

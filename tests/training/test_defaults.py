@@ -28,7 +28,7 @@ def readings(classes=(0, 1), size=200, seed=0):
     return np.column_stack([signal, rng.normal(1e5, 1e3, size), np.full(size, 3.3)]), y
 
 
-@pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus, bj.ncm, bj.slda])
+@pytest.mark.parametrize("method", [bj.ncm, *toys.first_tier(bj.slda, bj.bcl, bj.bcl_plus)])
 def test_small_tasks_with_columns_in_their_own_units_are_learned(method):
     trained = bj.Recipe(method=method).fit([readings(size=60)])
     assert trained.evaluate(*readings(seed=1)).accuracy > 0.97
@@ -44,6 +44,7 @@ def test_a_few_wild_values_do_not_flatten_their_column():
 
 
 @pytest.mark.parametrize("per_channel", [None, True])
+@pytest.mark.integration
 def test_a_column_that_starts_to_vary_does_not_drown_the_others(per_channel):
     def task(classes, spread, seed=0):
         x, y = readings(classes, seed=seed)
@@ -53,7 +54,7 @@ def test_a_column_that_starts_to_vary_does_not_drown_the_others(per_channel):
     assert trained.learn([task((2, 3), 1)]).evaluate(*task((2, 3), 1, seed=1)).accuracy > 0.95
 
 
-@pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus, bj.slda])
+@pytest.mark.parametrize("method", toys.first_tier(bj.slda, bj.bcl, bj.bcl_plus))
 def test_later_classes_far_outside_the_first_task_stay_apart(method):
     # In the first species' units, the petals of the others are 19 and 28 deviations longer.
     x, y = load_iris(return_X_y=True)
@@ -62,6 +63,7 @@ def test_later_classes_far_outside_the_first_task_stay_apart(method):
     assert trained.evaluate(x_test, y_test).accuracy > 0.9
 
 
+@pytest.mark.integration
 def test_a_regression_follows_a_drift_of_many_deviations():
     rng, periods = np.random.default_rng(0), []
     for start, end in (0, 0.05), (0.05, 0.5), (0.5, 1):
@@ -72,7 +74,7 @@ def test_a_regression_follows_a_drift_of_many_deviations():
     assert errors.mean() < 0.03 * np.var([period.test.y for period in periods])
 
 
-@pytest.mark.parametrize("unit", [1e-4, 1e4])
+@pytest.mark.parametrize("unit", toys.first_tier(0.0001, 10000.0))
 def test_a_column_that_the_first_task_cannot_scale_is_named_if_its_units_are_far_from_1(unit):
     recipe, (x, y) = bj.Recipe(method=bj.ncm), readings((2, 3))
     x[:, 2] += y
@@ -90,7 +92,7 @@ def test_a_pair_without_its_list_is_told_so(table):
         bj.Recipe().fit((table(x), y))
 
 
-@pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus])
+@pytest.mark.parametrize("method", toys.first_tier(bj.bcl, bj.bcl_plus))
 def test_player_1_leaves_a_label_that_lies_where_the_data_hardly_varies(method):
     def task(seed):
         rng, y = np.random.default_rng(seed), np.arange(300) % 2
@@ -130,7 +132,8 @@ def prices(offset, slope):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "method"), [("task", bj.bcl), ("task", bj.derpp), ("domain", bj.bcl_plus)]
+    ("scenario", "method"),
+    toys.first_tier(("task", bj.derpp), ("task", bj.bcl), ("domain", bj.bcl_plus)),
 )
 def test_targets_of_any_size_are_predicted_and_scored_in_their_units(scenario, method, tmp_path):
     tasks = [prices(3e5, 1e5), prices(-2, 1) if scenario == "task" else prices(3e5, 1e5)]
@@ -143,6 +146,7 @@ def test_targets_of_any_size_are_predicted_and_scored_in_their_units(scenario, m
         assert trained.scores[-1, task] == pytest.approx(errors.mean(), rel=0.01)
 
 
+@pytest.mark.integration
 def test_whole_valued_targets_are_not_taken_for_classes():
     x = np.arange(100.0)
     with pytest.raises(bj.UserError, match="regression=True"):
@@ -166,6 +170,7 @@ def test_the_default_rate_rises_and_falls_within_each_task():
 
 
 @pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus])
+@pytest.mark.integration
 def test_a_field_of_the_game_is_a_keyword_that_is_swept_and_recorded(method, tmp_path):
     off = functools.partial(method, ascent_steps=0, memory_size=8)
     recipe = functools.partial(bj.Recipe, MODEL, steps=3)
@@ -179,7 +184,9 @@ def test_a_field_of_the_game_is_a_keyword_that_is_swept_and_recorded(method, tmp
         recipe(method=functools.partial(method, ascend_steps=0)).fit([readings()])
 
 
-@pytest.mark.parametrize("make", [lambda data: [data], lambda data: bj.split_stream(data, 2)])
+@pytest.mark.parametrize(
+    "make", toys.first_tier(lambda data: [data], lambda data: bj.split_stream(data, 2))
+)
 def test_data_without_tests_is_learned_whole_and_has_no_score(make, tmp_path):
     frame = pd.DataFrame({"size": np.arange(30.0), "label": np.arange(30) % 2})
     frame.to_csv(tmp_path / "rows.csv", index=False)
@@ -195,7 +202,7 @@ def test_data_without_tests_is_learned_whole_and_has_no_score(make, tmp_path):
     assert len(bj.Dataset(frame, test_fraction=0.2).test.y) == 6
 
 
-@pytest.mark.parametrize("later", [False, True])
+@pytest.mark.parametrize("later", toys.first_tier(False, True))
 def test_a_recipe_and_a_config_count_each_heads_steps_alike(later):
     settings = {"scenario": "task", "stream.tasks": 3, "train.epochs": 4, "model.width": 32}
     job = config_job(bj.make_config("naive_rehearsal", settings), (toys.blobs(),))
@@ -206,7 +213,9 @@ def test_a_recipe_and_a_config_count_each_heads_steps_alike(later):
     chex.assert_trees_all_close(trained.weights, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["er", "derpp", "er_ace", "mer", "clser", "gdumb", "bcl_plus"])
+@pytest.mark.parametrize(
+    "name", toys.first_tier("er", "derpp", "er_ace", "mer", "clser", "gdumb", "bcl_plus")
+)
 def test_a_reservoir_stores_an_example_once(name):
     own = {"task_free": True, "retrain_steps": 1}
     settings = {key: value for key, value in own.items() if key in METHODS[name].settings()}
@@ -234,6 +243,7 @@ def test_sldas_shrinkage_follows_the_scale_of_the_data():
 
 
 @pytest.mark.parametrize("method", [bj.clser, functools.partial(bj.bcl_plus, task_free=True)])
+@pytest.mark.integration
 def test_an_averaged_teacher_has_learned_a_short_task_by_its_end(method):
     recipe = bj.Recipe(MODEL, method=method, optimizer=optax.adam(0.02), steps=200)
     trained, short = recipe.fit([readings()], reserve=[2]), readings((2, 3))
@@ -241,7 +251,7 @@ def test_an_averaged_teacher_has_learned_a_short_task_by_its_end(method):
     assert trained.learn([short]).evaluate(*short).accuracy > 0.9
 
 
-@pytest.mark.parametrize("layer", ["hidden_0", "head"])
+@pytest.mark.parametrize("layer", toys.first_tier("hidden_0", "head"))
 def test_weights_that_the_optimiser_freezes_stay_still_in_the_look_ahead(layer):
     names = ["hidden_0", "head"]
     frozen = optax.chain(optax.sgd(0.1), optax.freeze({name: name == layer for name in names}))

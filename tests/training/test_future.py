@@ -40,7 +40,7 @@ def task(number, size=24, seed=0, scale=1.0):
 
 def recipe_of(name, **fields):
     settings = {key: value for key, value in SMALL.items() if key in METHODS[name].settings()}
-    method = functools.partial(METHODS[name].build, settings=settings)
+    method = METHODS[name].bind(settings)
     return bj.Recipe(toys.SmallMLP, method=method, optimizer=optax.adam(0.02), **fields)
 
 
@@ -50,7 +50,9 @@ class TwoTasks(bj.Callback):
             event.stop_training()
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if not METHODS[name].merged])
+@pytest.mark.parametrize(
+    "name", toys.first_tier("er", *(n for n in METHODS if n != "er" and not METHODS[n].merged))
+)
 def test_a_tasks_weights_and_scores_do_not_depend_on_later_examples(name):
     recipe, compiled = recipe_of(name), {}
 
@@ -77,6 +79,7 @@ def test_a_tasks_weights_and_scores_do_not_depend_on_later_examples(name):
 
 
 @pytest.mark.parametrize("name", ["bcl", "ewc"])
+@pytest.mark.integration
 def test_tasks_score_alike_whether_larger_ones_follow_or_only_their_room(name):
     recipe, tasks = recipe_of(name, batch_size=8), [task(0), task(1), task(2, 60, scale=20)]
     whole, alone = recipe.fit(tasks, callbacks=[TwoTasks()]), recipe.fit(tasks[:2], reserve=[2])
@@ -88,10 +91,10 @@ def test_tasks_score_alike_whether_larger_ones_follow_or_only_their_room(name):
 
 @pytest.mark.parametrize(
     ("scoring", "expected"),
-    [
+    toys.first_tier(
         ("seen", [[0.5, 0.5, 0.5], [0.0, 0.5, 0.5], [0.0, 0.0, 0.5]]),
         ("all", [[0.0, 0.0, 0.5]] * 3),
-    ],
+    ),
 )
 def test_a_network_that_prefers_later_outputs_shows_which_compete(scoring, expected, tmp_path):
     tasks = [task(0), task(1), task(2)]

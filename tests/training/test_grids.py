@@ -25,6 +25,7 @@ def replay(rate):
     return bj.er(PROBLEM, optax.sgd(rate), memory_size=30)
 
 
+@pytest.mark.integration
 def test_a_grid_in_chunks_of_three_equals_the_solo_runs():
     reports = []
     grid = {"rate": [1e30, 0.1]}
@@ -74,6 +75,7 @@ def test_batches_cover_the_runs_in_the_fewest_parts_that_fit(runs, capacity, dev
 @pytest.mark.parametrize(
     ("cores", "width", "in_turn"), [(2, 600, True), (2, 60, False), (64, 600, False)]
 )
+@pytest.mark.integration
 def test_large_networks_take_turns_on_few_cores(monkeypatch, cores, width, in_turn):
     monkeypatch.setattr(footprint.os, "cpu_count", lambda: cores)
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")

@@ -80,6 +80,7 @@ class Own(nnx.Module):
         return self.head(nnx.relu(self.body(x)))
 
 
+@pytest.mark.integration
 def test_a_users_class_grows_and_its_frozen_weights_stay():
     first = dataclasses.replace(RECIPE, model=Own, trainable="head").fit([task(0, 1)])
     later = first.learn([pair(2)])
@@ -88,6 +89,7 @@ def test_a_users_class_grows_and_its_frozen_weights_stay():
 
 
 @pytest.mark.parametrize("scenario", ["task", "domain"])
+@pytest.mark.integration
 def test_the_other_scenarios_grow_too(scenario):
     first = dataclasses.replace(RECIPE, scenario=scenario).fit([task(0, 1)])
     later = first.learn([task(1, 2, 3)], earlier_tests=[held_out(0, 1)])

@@ -27,7 +27,9 @@ def stream(tasks):
     return bj.permuted_stream(toys.blobs(), tasks)
 
 
-@pytest.mark.parametrize("method", [bj.bcl, functools.partial(bj.bcl_plus, updates_per_batch=1)])
+@pytest.mark.parametrize(
+    "method", toys.first_tier(bj.bcl, functools.partial(bj.bcl_plus, updates_per_batch=1))
+)
 def test_a_step_is_one_loop_without_a_branch_or_a_copy_of_the_state(method):
     learner = method(toys.problem_for(stream(2)), optax.adam(0.01), memory_size=100_000)
     job = job_of(learner, stream(2), 1, 8)
@@ -64,6 +66,7 @@ def waits(tasks, monkeypatch, workdir, every=100):
     return count
 
 
+@pytest.mark.integration
 def test_blocking_transfers_grow_with_the_tasks_and_not_with_curves(monkeypatch, tmp_path):
     few, many = (waits(tasks, monkeypatch, tmp_path / str(tasks)) for tasks in (2, 12))
     assert many - few == 2 * 10  # One for a task's only chunk, and one for its scores.

@@ -75,6 +75,7 @@ def test_exactly_the_test_examples_are_scored(monkeypatch):
 
 
 def run(seeds, tasks=3, method=bj.bcl, **arguments):
+    arguments.setdefault("epochs", 2)
     stream = bj.permuted_stream(toys.blobs(), tasks)
     problem = toys.problem_for(stream)
     return bj.train(

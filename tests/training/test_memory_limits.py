@@ -73,6 +73,7 @@ def job():
     return job_of(learner, STREAM, 1, 4096)
 
 
+@pytest.mark.integration
 def test_batches_follow_the_compilers_figures_unless_told(job, monkeypatch):
     one = memory.measure_footprint(Devices(job, jax.device_count()))
     assert one.scratch > 4096 * 64 * 4 > 100 * one.state

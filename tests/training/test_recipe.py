@@ -38,6 +38,7 @@ def test_predictions_are_in_the_users_labels(labels):
         trained.predict(x / 255)
 
 
+@pytest.mark.integration
 def test_a_task_taught_in_a_new_process_equals_one_that_was_there_all_along(tmp_path):
     *known, later = tasks(range(6))
     first = RECIPE.fit(known, reserve=[2], seed=3)
@@ -58,6 +59,7 @@ names["RECIPE"].load("a").learn(list(names["tasks"](range(6)))[2:]).save("b")
     np.testing.assert_array_equal(taught.scores[2], [np.nan, np.nan, 1])
 
 
+@pytest.mark.integration
 def test_a_regression_can_follow_classes_that_were_learned_without_it():
     first, x = next(tasks(range(6))), toys.blobs().train.x
     values = bj.Dataset(*[(x, x[:, 0] / 250)] * 2, regression=True)
@@ -148,6 +150,7 @@ def test_an_evaluation_worked_by_hand():
         trained.evaluate(x, ["cat"])
 
 
+@pytest.mark.integration
 def test_a_point_of_a_recipes_sweep_equals_its_own_fit():
     method = functools.partial(bj.bcl, memory_size=30, game=bj.Game(lookahead_steps=0))
     recipe = dataclasses.replace(RECIPE, method=method, optimizer=optax.sgd, epochs=1)

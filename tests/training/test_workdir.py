@@ -157,6 +157,7 @@ def test_a_report_pools_seeds_and_tells_optimisers_apart(fitted, tmp_path, monke
     ]
 
 
+@pytest.mark.integration
 def test_train_adds_seeds_and_values_in_order_and_is_reported(tmp_path):
     stream = bj.split_stream(toys.blobs().with_validation(0.2), 2)
     problem, workdir = RECIPE.problem(stream), tmp_path / "plain"
