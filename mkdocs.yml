@@ -10,34 +10,22 @@ theme:
   navigation_depth: 3
 
 nav:
-  - Using it:
-      - own_problem.md
-      - defaults.md
+  - Learn from your data:
+      - training.md
       - data.md
-      - models.md
       - pretrained.md
-      - callbacks.md
-      - configs.md
-      - sweeps.md
-      - clusters.md
-      - checkpoints.md
-      - results.md
-      - reports.md
-  - Methods:
+      - models.md
+      - defaults.md
       - methods.md
-      - choosing.md
-      - bcl_plus.md
-      - search.md
-      - online.md
+  - Run experiments:
+      - configs.md
+      - results.md
+      - checkpoints.md
+      - hardware.md
+  - Study and change it:
       - game.md
-      - balance.md
-  - Background:
-      - supplement.md
-      - reproduction.md
-      - performance.md
-      - accelerators.md
+      - accuracy.md
       - architecture.md
-  - Reference:
       - reference.md
 
 validation:

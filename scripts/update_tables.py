@@ -1,6 +1,7 @@
 """python -m scripts.update_tables
 
-Rewrites each table between `<!-- name -->` and `<!-- end -->` in docs/ from the recorded runs.
+Rewrites each table between `<!-- name -->` and `<!-- end -->` from the recorded runs, in docs/ and
+in the README files of benchmarks/.
 """
 
 import json
@@ -13,6 +14,7 @@ from benchmarks.defaults.scores import table
 from benchmarks.plus.__main__ import STUDIES
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("benchmarks/*/README.md"))]
 
 
 def recorded_tables() -> dict[str, str]:
@@ -38,5 +40,5 @@ def with_tables(text: str, tables: dict[str, str]) -> str:
 
 if __name__ == "__main__":
     tables = recorded_tables()
-    for page in ROOT.glob("docs/*.md"):
+    for page in PAGES:
         page.write_text(with_tables(page.read_text("utf-8"), tables), "utf-8")

@@ -1,4 +1,4 @@
-"""The five streams, from a folder with the public files that docs/defaults.md names."""
+"""The five streams, from a folder with the public files that README.md names."""
 
 from collections.abc import Callable
 from pathlib import Path

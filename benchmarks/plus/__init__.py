@@ -1,1 +1,1 @@
-"""The figures in docs/choosing.md and docs/bcl_plus.md."""
+"""The studies in docs/accuracy.md. README.md records their trials."""

@@ -18,20 +18,18 @@ class Target(NamedTuple):
     buffer_size: int
     seeds: int
     published: str
-    aim: float
-    """This project's own goal, which is independent of the results."""
 
 
 TARGETS = (
-    Target("pmnist_icl:bcl_plus", 16_000, 3, "97.40, BCL's log", 98.2),
-    Target("pmnist_icl:bcl_plus", 4000, 1, "", 97.8),
-    Target("pmnist_idl:bcl_plus", 16_000, 3, "97.52, BCL's log", 98.2),
-    Target("pmnist_icl:bcl", 16_000, 1, "97.40, BCL's log", 97.4),
-    Target("smnist_icl:bcl_plus", 16_000, 5, "97.33, BCL's log", 98.4),
-    Target("smnist_icl:bcl_plus,memory_4400", 4400, 5, "97.8, GDumb", 98.0),
-    Target("smnist_icl:bcl_plus,memory_500", 500, 5, "92.05, CLS-ER", 95.5),
-    Target("smnist_idl:bcl_plus", 16_000, 5, "98.71, BCL's paper", 99.0),
-    Target("smnist_itl:bcl_plus", 16_000, 5, "99.66, RtF", 99.7),
+    Target("pmnist_icl:bcl_plus", 16_000, 3, "97.40, BCL's log"),
+    Target("pmnist_icl:bcl_plus", 4000, 1, ""),
+    Target("pmnist_idl:bcl_plus", 16_000, 3, "97.52, BCL's log"),
+    Target("pmnist_icl:bcl", 16_000, 1, "97.40, BCL's log"),
+    Target("smnist_icl:bcl_plus", 16_000, 5, "97.33, BCL's log"),
+    Target("smnist_icl:bcl_plus,memory_4400", 4400, 5, "97.8, GDumb"),
+    Target("smnist_icl:bcl_plus,memory_500", 500, 5, "92.05, CLS-ER"),
+    Target("smnist_idl:bcl_plus", 16_000, 5, "98.71, BCL's paper"),
+    Target("smnist_itl:bcl_plus", 16_000, 5, "99.66, RtF"),
 )
 
 
@@ -54,16 +52,13 @@ def plan(workdir: Path) -> Iterator[tuple[Path, ConfigDict]]:
 
 def tables(workdir: Path) -> dict[str, str]:
     header = ["Config", "M", "Seeds", "Accuracy", "Without player 1", "Player 1 adds"]
-    rows = [[*header, "Published", "Aim", "Updates", "Seconds"]]
+    rows = [[*header, "Published", "Updates", "Seconds"]]
     for target in TARGETS:
         found = [cells.finished(*cell) for cell in _cells(workdir, target)]
         scores = [cells.format_accuracy(results) for results in found]
         scores += [cells.format_difference(*found)] if len(found) == 2 else ["", ""]
-        aim, updates = str(target.aim), ""
-        if shipped := found[0]:
-            aim += "" if cells.accuracies(shipped).mean() >= target.aim else ", missed"
-            updates = f"{shipped['runs'][0]['updates']:,}"
+        updates = f"{found[0]['runs'][0]['updates']:,}" if found[0] else ""
         seconds = " / ".join(f"{cells.seconds(results):.0f}" for results in found if results)
         cell = [target.config, f"{target.buffer_size:,}", str(target.seeds)]
-        rows.append([*cell, *scores, target.published, aim, updates, seconds])
+        rows.append([*cell, *scores, target.published, updates, seconds])
     return {"targets": markdown_grid(rows)}
