@@ -75,7 +75,8 @@ def test_an_accuracy_has_the_sample_standard_deviation():
 
 def test_a_difference_is_paired_by_seed():
     expected = paired(RECORDED / "fair-bcl_plus-500", RECORDED / "fair-bcl_plus_no_game-500")
-    rows = fair.tables(RECORDED)["game"].splitlines()
+    # test_docs.py holds this page's tables to those that the studies print.
+    rows = (ROOT / "docs/accuracy.md").read_text(encoding="utf-8").splitlines()
     (row,) = [row for row in rows if "(bcl_plus, no game)" in row]
     assert row.split("|")[3].strip() == f"+{expected}"
 
@@ -179,7 +180,7 @@ def test_a_mistyped_folder_is_refused(tmp_path, capsys):
 
 
 def test_a_folder_is_filled_once(tmp_path, monkeypatch):
-    config = cells.configured("sine:bcl_plus", {"train.epochs": 1, "first_seed": 200, "seeds": 2})
+    config = cells.configured("sine:adam", {"train.epochs": 1, "first_seed": 200, "seeds": 2})
     cells.complete(tmp_path, config)
     assert [run["seed"] for run in cells.finished(tmp_path, config)["runs"]] == [200, 201]
     monkeypatch.setattr(bj, "run_experiment", lambda *args, **kwargs: pytest.fail("It ran again."))

@@ -49,7 +49,7 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_readmes_first_example_learns(monkeypatch):
     """The second tier runs it at full size."""
-    small = functools.partial(bj.Recipe, functools.partial(bj.MLP, width=32), epochs=10)
+    small = functools.partial(bj.Recipe, functools.partial(bj.MLP, width=32), epochs=4)
     monkeypatch.setattr(bj, "Recipe", small)
     names = run(blocks(README)[:1])
     assert names["trained"].evaluate(*names["data"].test).accuracy > 0.7
