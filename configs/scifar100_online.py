@@ -2,8 +2,9 @@
 
 python launch/main.py --config configs/scifar100_online.py:er --config.data.dir=FOLDER
 
-This is protocol A of docs/online.md, that of Soutif-Cormerais et al. 2023 (arXiv:2308.10328), whose
-replay reaches 28.15%. The option protocol_b is that of Avalanche's baselines.
+This is protocol A of benchmarks/reproduction/README.md, that of Soutif-Cormerais et al. 2023
+(arXiv:2308.10328), whose replay reaches 28.15%. The option protocol_b is that of Avalanche's
+baselines.
 """
 
 from bcl_jax.configs._published import PROTOCOL, as_published
@@ -39,7 +40,7 @@ METHODS: dict[str, dict[str, object]] = {
     "adam": {"optimizer.name": "adam", "optimizer.learning_rate": 0.001},
     "adagrad": {"optimizer.name": "adagrad", "optimizer.learning_rate": 0.01},
     "gdumb": {"optimizer.schedule": "linear"},
-    # These three are the best trials on validation data in docs/online.md.
+    # These three are the best trials on validation data in benchmarks/plus/README.md.
     "bcl_plus": {"optimizer.learning_rate": 0.06, "method.radius": 0.1, "method.teaching": 0.1},
     "derpp": {"optimizer.learning_rate": 0.02, "method.alpha": 0.3},
     "er_ace": {"optimizer.learning_rate": 0.02},

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from benchmarks.accelerator import bounds, hlo, on_gpu
 

@@ -7,7 +7,7 @@ import pytest
 import scipy.stats
 
 import bcl_jax as bj
-from bcl_jax.experiment.config import checked, flatten
+from bcl_jax.experiment.config import checked, config_values
 from benchmarks.plus import cells, fair, online, pretrained, search, targets
 from benchmarks.plus.__main__ import main
 
@@ -134,9 +134,9 @@ def test_bcl_plus_has_one_recipe_and_a_fifth_of_the_released_codes_updates():
 def trials_of(config):
     """Each trial with this benchmark, method, network and buffer, and its validation accuracy."""
     same = "name", "method.name", "model.width", "method.memory_size"
-    shipped = flatten(config)
+    shipped = config_values(config)
     for results in recorded("search-*"):
-        start = flatten(checked(results["config"]))
+        start = config_values(checked(results["config"]))
         if all(start[key] == shipped[key] for key in same):
             ((key, values),) = start["sweep"].items()
             for value in values:
@@ -149,7 +149,9 @@ def trials_of(config):
 )
 def test_a_shipped_config_is_a_trial_within_noise_of_the_best_on_validation_data(spec):
     config = bj.load_config(spec)
-    recipe = {k: v for k, v in flatten(config).items() if k.startswith(("method.", "optimizer."))}
+    recipe = {
+        k: v for k, v in config_values(config).items() if k.startswith(("method.", "optimizer."))
+    }
     trials = list(trials_of(config))
     (own,) = [score for settings, score in trials if recipe.items() <= settings.items()]
     assert own > max(score for _, score in trials) - 0.05

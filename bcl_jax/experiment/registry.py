@@ -1,5 +1,6 @@
 """What a config can name: built-in parts, and own code as "path.py:name" or "module:name"."""
 
+import ast
 import contextlib
 import functools
 import hashlib
@@ -68,13 +69,30 @@ def _names_in(path: Path, content: bytes) -> Mapping[str, Any]:
     return run_file(path)
 
 
-def file_hashes(configs: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    """A hash of each file of code that some configs name, by its name. The data has its own."""
+def _with_neighbours(path: Path) -> list[Path]:
+    """A Python file, and the files beside it that it imports, directly or through each other."""
+    files = [path]
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [getattr(node, "module", None) or alias.name for alias in node.names]
+                beside = {path.with_name(f"{name.rpartition('.')[2]}.py") for name in names}
+                files += sorted(own for own in beside - set(files) if own.is_file())
+    return files
+
+
+def code_hashes(configs: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """A hash of each of the user's files and modules that some configs name. Data has its own."""
     others = "name", "origin", "data.source"
     values = {str(own[key]) for own in configs for key in own if key not in others}
-    places = [value.rpartition(":")[0] for value in values if is_reference(value)]
-    paths = [Path(place).expanduser() for place in places if place.endswith(".py")]
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest()[:12] for path in paths}
+    hashes = {}
+    for place in sorted(value.rpartition(":")[0] for value in values if is_reference(value)):
+        file = place if place.endswith(".py") else getattr(sys.modules.get(place), "__file__", None)
+        installed = file != place and re.search(r"-packages|^bcl_jax\b", f"{place} {file}")
+        if file and not installed:
+            code = b"".join(map(Path.read_bytes, _with_neighbours(Path(file).expanduser())))
+            hashes[Path(place).name] = hashlib.sha256(code).hexdigest()[:12]
+    return hashes
 
 
 def resolve(reference: str) -> Any:

@@ -16,7 +16,7 @@ from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.experiment.build import Data, config_job, load_data, seed_groups
 from bcl_jax.experiment.config import checked, config_values, default_config
-from bcl_jax.experiment.registry import file_hashes
+from bcl_jax.experiment.registry import code_hashes
 from bcl_jax.experiment.sweep import method_configs, sweep_groups, sweep_values
 from bcl_jax.report.plotting import load_in_background
 from bcl_jax.report.writing import write_main_figures
@@ -180,7 +180,7 @@ def _empty_results(experiment: Experiment) -> Results:
     return {
         **empty_results(config.to_dict(), metrics, fingerprint(*data)),
         "method_configs": {name: own.to_dict() for name, own in by_method.items()},
-        "code_sha256": file_hashes(config_values(own) for own, _ in groups),
+        "code_sha256": code_hashes(config_values(own) for own, _ in groups),
     }
 
 

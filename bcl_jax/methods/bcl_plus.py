@@ -190,7 +190,7 @@ def bcl_plus(
     game: Game = PLUS_GAME,
     **fields: Any,
 ) -> Learner:
-    """`bcl` with a teacher, a radius for each example, and other defaults. See docs/bcl_plus.md.
+    """`bcl` with a teacher, a radius for each example, and other defaults. See docs/methods.md.
 
     A stored example stands for ρ = (its task's size)/(the number stored) examples, and a new one
     for ρ = 1. The sparser the replay buffer, the further player 1 may move it, and the less its

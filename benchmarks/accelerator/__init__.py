@@ -1,1 +1,1 @@
-"""Training on an accelerator, or its bounds from compiling for one: docs/accelerators.md."""
+"""Training on an accelerator, or its bounds from compiling for one. See README.md."""

@@ -43,5 +43,5 @@ def devices() -> list[Any]:
     except NotImplementedError:
         raise UserError(
             "There is no GPU, and compiling for one needs JAX's CUDA plugin. "
-            "docs/accelerators.md says how to install it."
+            "benchmarks/accelerator/README.md says how to install it."
         ) from None

@@ -8,7 +8,7 @@ import numpy as np
 
 import bcl_jax
 from bcl_jax.report.markup import markdown_grid
-from bcl_jax.report.rounding import mean_text
+from bcl_jax.report.measures import mean_text
 from benchmarks.defaults.streams import CASES, Case
 
 TEST_SEEDS, VALIDATION_SEEDS = (2000, 2001, 2002), (100,)

@@ -9,9 +9,8 @@ from numpy.typing import ArrayLike
 
 import bcl_jax
 from bcl_jax.experiment.config import Settings, update
-from bcl_jax.experiment.identity import final_results
-from bcl_jax.report.error_bars import Errors, mean_and_error
-from bcl_jax.report.rounding import rounded
+from bcl_jax.experiment.run import final_results
+from bcl_jax.report.measures import Errors, mean_and_error, rounded
 from bcl_jax.store.results import Choice, Results, RunRecord
 
 NOT_RUN = "not run"

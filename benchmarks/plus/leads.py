@@ -1,6 +1,7 @@
 """`bcl_plus` with further ideas as options, for the search alone. Player 1 plays in a ball."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import chex
@@ -12,12 +13,13 @@ import bcl_jax
 from bcl_jax.common.errors import check_choice, is_zero
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.learning.memory import rows
-from bcl_jax.methods.bcl import Setup, game_learner, set_up, weighted_batch
+from bcl_jax.methods.bcl import Settings, game_step, observe, position_on, weighted_batch
 from bcl_jax.methods.bcl_plus import (
     TeacherMemory,
     smoothed_losses,
     teacher_losses,
     teacher_policy,
+    thinning,
 )
 
 BALL = dataclasses.replace(bcl_jax.PLUS_GAME, radius=2.0, lookahead_rate=0.001)
@@ -93,19 +95,21 @@ def leads(
     if not is_zero(averaging):
         optimizer = optax.chain(optimizer, _averaged(averaging))
 
-    def setup(
+    settings = Settings(game, None, gamma, discount=0.9)
+
+    def position(
         problem: bcl_jax.Problem,
         weights: bcl_jax.Weights,
         memory: TeacherMemory | None,
         batch: bcl_jax.Batch,
         clock: bcl_jax.Clock,
-        memory_key: jax.Array,
         key: jax.Array,
-    ) -> Setup:
+    ) -> bcl_jax.Position:
         stored = slice(len(batch.y), None)
-        gammas = bcl_jax.task_weights(gamma, clock.task, scenario.tasks)
-        batch = weighted_batch(batch, memory and memory.store, gammas, clock.task, memory_key)
-        thinning = memory.thinning(batch, clock.task) if memory else jnp.ones(len(batch.y))
+        memory_key, key = jax.random.split(key)
+        store = memory and memory.store
+        batch = weighted_batch(settings, problem, store, batch, clock.task, memory_key)
+        rho = thinning(memory, batch, clock.task)
         replay, early = rows(batch, stored), 1 - 2 * clock.step / clock.steps
 
         def mismatch(hidden: jax.Array, taught: jax.Array) -> jax.Array:
@@ -122,7 +126,7 @@ def leads(
             distilled = teacher_losses(
                 scenario, logits[stored], targets, replay, clock.task, clock.task - 1, temperature
             )
-            trust = thinning[stored] ** -teaching
+            trust = rho[stored] ** -teaching
             replayed = trust * labelled[stored] + (1 - trust) * distilled
             if not is_zero(features):
                 first, last = map(mismatch, hidden, taught)
@@ -130,13 +134,17 @@ def leads(
                 replayed += now * (first_layer * first + last_layer * last)
             return labelled.at[stored].set(replayed), stats
 
-        radius = jnp.asarray(game.radius) * thinning**growth * (1 + shrink * early)
+        radius = jnp.asarray(game.radius) * rho**growth * (1 + shrink * early)
         if by_spacing:
             radius *= _spacing(problem.inputs(batch.x), batch.task)
         if moves != "all":
             radius *= (batch.task < clock.task) == (moves == "stored")
-        own = dataclasses.replace(game, radius=radius)
-        return set_up(problem, weights, batch, losses, own, None, clock, key)
+        own = settings._replace(game=dataclasses.replace(game, radius=radius))
+        return position_on(own, problem, weights, losses, batch, clock, key)
 
+    step = functools.partial(game_step, position, problem, optimizer)
     policy = teacher_policy(problem, memory_size)
-    return game_learner(problem, optimizer, setup, policy, updates_per_batch)
+    learner = bcl_jax.replay_learner(
+        problem, optimizer, step, policy, updates_per_batch=updates_per_batch
+    )
+    return learner._replace(position=functools.partial(observe, position, problem))

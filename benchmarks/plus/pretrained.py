@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bcl_jax.experiment.config import Settings
 from bcl_jax.report.markup import markdown_grid
-from bcl_jax.report.rounding import rounded
+from bcl_jax.report.measures import rounded
 from bcl_jax.store.results import Results
 from benchmarks.plus import cells
 from benchmarks.plus.sweeps import ASCENT, RATE, TEACHING, TRIAL

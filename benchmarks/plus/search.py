@@ -9,7 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bcl_jax.report.markup import markdown_grid
-from bcl_jax.report.rounding import rounded
+from bcl_jax.report.measures import rounded
 from bcl_jax.store.keys import METHOD
 from bcl_jax.store.results import Results
 from benchmarks.plus import cells, sweeps

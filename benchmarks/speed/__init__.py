@@ -1,1 +1,1 @@
-"""Speed against a PyTorch baseline and the machine's matmul throughput: docs/performance.md."""
+"""Speed against a PyTorch baseline and the machine's matmul throughput. See README.md."""

@@ -13,6 +13,7 @@ import toys
 import bcl_jax as bj
 from bcl_jax import cli
 from bcl_jax.cli.flags import apply_flags
+from bcl_jax.experiment.registry import code_hashes, resolve
 
 EXAMPLES = Path(toys.__file__).parents[1] / "examples"
 
@@ -68,8 +69,18 @@ def test_a_named_file_imports_its_neighbours_and_an_edit_is_refused(run, tmp_pat
     assert len(bj.read_results(tmp_path / "run")["runs"]) == 1
     assert run(flag, "--config.same_code", "--config.first_seed=1")[0] == run(flag)[0] == 0
     # What was said of one edit does not hold for the next.
-    (tmp_path / "own.py").write_text(code + "FACTOR = 2")
+    (tmp_path / "own_rates.py").write_text("FACTOR = 2")
     assert cli.main(["resume", str(tmp_path / "run")]) == 2
+
+
+def test_a_users_module_is_hashed_and_a_library_is_not(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    config = {"a": "own_schedules:flat", "b": "optax:adamw", "c": "bcl_jax:finetune"}
+    (tmp_path / "own_schedules.py").write_text("flat = lambda progress: 1.0")
+    assert all(map(callable, map(resolve, config.values())))
+    before = code_hashes([config])
+    (tmp_path / "own_schedules.py").write_text("flat = lambda progress: 0.5")
+    assert list(before) == ["own_schedules"] and code_hashes([config]) != before
 
 
 def test_an_npz_with_a_class_order_a_larger_first_task_and_a_convnet(run, tmp_path):

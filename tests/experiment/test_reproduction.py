@@ -107,4 +107,4 @@ def test_the_docs_show_the_recorded_runs(benchmark, capsys):
     cli.main(["reproduce", benchmark, "--no-train", f"--workdir={ROOT}/benchmarks/reproduction"])
     table = capsys.readouterr().out
     assert "| ok " in table
-    assert table in (ROOT / "docs/reproduction.md").read_text(encoding="utf-8")
+    assert table in (ROOT / "benchmarks/reproduction/README.md").read_text(encoding="utf-8")
