@@ -102,6 +102,7 @@ def test_every_config_key_is_described():
     assert [key for key in keys if f"`{key}`" not in text and not key.startswith("method.")] == []
 
 
+@pytest.mark.integration
 def test_the_tables_are_those_of_the_recorded_runs():
     tables, text = recorded_tables(), "".join(map(read, PAGES))
     assert [name for name in tables if text.count(f"<!-- {name} -->") != 1] == []

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.extend.core.primitives import conv_general_dilated_p
 
 
@@ -125,7 +125,7 @@ def with_fast_convolutions(traced: Any) -> Any:
         equations = [new for old in traced.eqns for new in _equations(old)]
         same = list(map(id, equations)) == list(map(id, traced.eqns))
         return traced if same else traced.replace(eqns=equations)
-    if isinstance(traced, ClosedJaxpr):
+    if hasattr(traced, "consts"):  # jax 0.10 wraps a jaxpr and its constants in another type.
         jaxpr = with_fast_convolutions(traced.jaxpr)
         return traced if jaxpr is traced.jaxpr else traced.replace(jaxpr=jaxpr)
     if type(traced) is tuple:  # The branches of a `cond`.

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.models.cpu_convolutions import with_fast_convolutions
@@ -59,7 +58,7 @@ def trace(
 
     def program(weights: dict[int, jax.Array], *arguments: PyTree) -> Any:
         constants = [weights.get(index, constant) for index, constant in enumerate(closed.consts)]
-        leaves = jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))(*jax.tree.leaves(arguments))
+        leaves = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
     jitted = jax.jit(program, donate_argnums=1 if donate else (), out_shardings=out_sharding)

@@ -71,6 +71,7 @@ def config_of(data):
     return bj.make_config("naive_rehearsal", settings)
 
 
+@pytest.mark.integration
 def test_inputs_are_aligned(trained):
     assert trained.scores[-1, -1] == 1
     for x in (X, backwards(X), X.to_numpy()):

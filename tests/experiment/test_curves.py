@@ -74,6 +74,7 @@ def test_the_curves_of_bcl(workdir):
     np.testing.assert_allclose(ends, run["scores"], atol=1e-6)
 
 
+@pytest.mark.integration
 def test_the_figures_of_a_run_and_of_its_report(workdir, tmp_path):
     bj.write_report(workdir, tmp_path)
     for folder, more in (workdir, set()), (tmp_path, {"forgetting", "switches"}):

@@ -103,6 +103,7 @@ def test_seeds_of_another_revision_get_their_own_row(tmp_path):
 
 
 @pytest.mark.parametrize("benchmark", reproduction.BENCHMARKS)
+@pytest.mark.integration
 def test_the_docs_show_the_recorded_runs(benchmark, capsys):
     cli.main(["reproduce", benchmark, "--no-train", f"--workdir={ROOT}/benchmarks/reproduction"])
     table = capsys.readouterr().out

@@ -133,6 +133,7 @@ def test_steps_per_epoch_equal_the_reference_codes(sizes, memory_size, steps):
 
 @settings(max_examples=8)  # Each list of sizes compiles anew.
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=4), st.integers(4, 40), st.integers(0, 99))
+@pytest.mark.integration
 def test_both_memories_hold_distinct_examples_of_their_own_tasks(sizes, capacity, seed):
     stream = toys.tagged(sizes)
     problem, tasks = toys.problem_for(stream), list(stream)

@@ -92,7 +92,8 @@ def test_a_pair_without_its_list_is_told_so(table):
         bj.Recipe().fit((table(x), y))
 
 
-@pytest.mark.parametrize("method", toys.first_tier(bj.bcl, bj.bcl_plus))
+@pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus])
+@pytest.mark.integration
 def test_player_1_leaves_a_label_that_lies_where_the_data_hardly_varies(method):
     def task(seed):
         rng, y = np.random.default_rng(seed), np.arange(300) % 2
@@ -264,6 +265,7 @@ def test_weights_that_the_optimiser_freezes_stay_still_in_the_look_ahead(layer):
     chex.assert_trees_all_close(*(trained.weights for trained in fitted), atol=1e-6)
 
 
+@pytest.mark.integration
 def test_a_run_does_not_resume_without_its_early_stopping(tmp_path):
     class EarlyStopping(bj.Callback):
         def on_epoch_end(self, event):

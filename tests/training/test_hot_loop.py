@@ -41,6 +41,7 @@ def test_a_step_is_one_loop_without_a_branch_or_a_copy_of_the_state(method):
         assert sizes.temp_size_in_bytes < 0.05 * sizes.alias_size_in_bytes
 
 
+@pytest.mark.integration
 def test_a_method_that_wraps_a_phased_update_learns_the_same():
     def wrapped(problem, optimizer):
         learner = REPLAY(problem, optimizer)

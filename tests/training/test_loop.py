@@ -123,6 +123,7 @@ def test_results_do_not_depend_on_how_steps_are_chunked(monkeypatch):
     assert reports[1][-1][:4] == (1, 2, 24, 24)
 
 
+@pytest.mark.integration
 def test_ten_tasks_compile_no_more_programs_than_three():
     with toys.compilations() as three:
         run([0], 3, bj.naive_rehearsal)

@@ -107,7 +107,7 @@ def test_another_precision_is_refused(fitted):
         RECIPE.fit(STREAM, workdir=fitted[0])
 
 
-@pytest.mark.parametrize("sample", ["format_2", "format_3"])
+@pytest.mark.parametrize("sample", toys.first_tier("format_3", "format_2"))
 def test_a_saved_workdir_goes_on_as_if_never_stopped(sample, tmp_path, caplog):
     x = np.arange(16) / 8
     tasks = [bj.Dataset(*[(x, slope * x)] * 2, regression=True) for slope in (1, -1)]
