@@ -76,7 +76,7 @@ def paragraph(text: str) -> Text:
 def _terminal_blocks(table: Table, width: int) -> Iterator[rich.table.Table]:
     """Blocks of the columns that fit side by side, since rich would break or cut numbers to fit."""
     widths = [
-        max(map(cell_len, [*heading.split(), *cells]))
+        max(map(cell_len, [*textwrap.wrap(heading, 10, break_long_words=False), *cells]))
         for heading, *cells in zip(table.header, *table.rows, strict=True)
     ]
     room = width - min(sum(own + 2 for own in widths[: table.names]), width * 3 // 4)
