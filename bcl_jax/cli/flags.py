@@ -49,14 +49,15 @@ def apply_flags(config: ConfigDict, flags: Sequence[str], sweeps: Sequence[str] 
 
 
 def _set(config: ConfigDict, key: str, value: Any) -> None:
-    # Swept methods inherit the changes to a config. What makes no change there can still hold for
-    # them all as a sweep of one value, which also replaces a sweep of this key in the config file.
-    unseen = (
+    """Sets a key, for every swept method too, and in place of the config file's sweep of it."""
+    # Swept methods inherit only the values that differ from the config file's. A value that does
+    # not differ reaches them as a sweep of one value.
+    no_change = (
         METHOD in config.sweep
         and role(key).sweep
         and config_values(config).get(key, value) == value
     )
-    if unseen or key in config.sweep:
+    if no_change or key in config.sweep:
         config.sweep[key] = [value]
     else:
         update(config, {key: value})

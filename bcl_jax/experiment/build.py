@@ -176,10 +176,8 @@ def make_recipe(config: ConfigDict) -> Recipe:
             f"{optimizer.name}. Choose the method after the config's colon. "
             "Fine-tuning with any optimiser is the method bcl_jax:finetune."
         )
-    model, sizes = (
-        look_up("model", config.model.name, MODELS),
-        _section(config.model, "name", "weights"),
-    )
+    model = look_up("model", config.model.name, MODELS)
+    sizes = _section(config.model, "name", "weights")
     if config.model.name == "backbone":
         sizes["encoder"] = _encoder(config)
     return Recipe(

@@ -25,9 +25,8 @@ from bcl_jax.experiment.registry import (
 from bcl_jax.experiment.values import typed
 from bcl_jax.methods.settings import Setting, setting
 from bcl_jax.methods.table import METHODS
-from bcl_jax.store.keys import KEYS, METHOD, MODEL
+from bcl_jax.store.keys import KEYS, METHOD, MODEL, RADII, with_one_radius
 
-RADIUS, RELATIVE_RADIUS = "method.radius", "method.relative_radius"
 Settings = Mapping[str, Any]
 """Values by dotted key, such as `{"train.epochs": 4}`."""
 
@@ -140,15 +139,13 @@ def key_type(config: ConfigDict, key: str, methods: Sequence[str] = ()) -> Setti
 def update(config: ConfigDict, settings: Settings) -> None:
     """Sets dotted keys in place. Unknown keys and values of the wrong type are refused.
 
-    Another model comes with its own keys, at their defaults. A radius unsets the relative one.
+    Another model comes with its own keys, at their defaults. A radius unsets the other kind.
     """
     if isinstance(name := settings.get(MODEL), str) and name != config.model.name:
         with config.unlocked():
             config.model = default_config(model=name).model
     types = key_types(config.method.name, config.model.name)
-    if settings.get(RADIUS) is not None and RELATIVE_RADIUS in types:
-        settings = {RELATIVE_RADIUS: None, **settings}
-    for key, value in settings.items():
+    for key, value in with_one_radius(settings, types).items():
         value = typed(key, types.get(key) or key_type(config, key), value)
         section, _, name = key.rpartition(".")
         (config[section] if section else config)[name] = value
@@ -162,6 +159,9 @@ def checked(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     stale = {
         f"model.{k}" for name in MODELS for k in model_settings(name) if k not in complete.model
     }
+    # Assigning to `config.method.radius` leaves the default relative one, as this very object.
+    if given.get(RADII[0]) is complete.method.get("relative_radius"):
+        stale.add(RADII[0])
     update(complete, {key: value for key, value in given.items() if key not in stale})
     return complete
 
@@ -220,11 +220,8 @@ def for_method(config: ConfigDict, method: str) -> ConfigDict:
         loaded, other = default_config(config.method.name), default_config(method)
     else:
         name, variant = _split(config.origin)
-        options = sorted(_words(variant) - {config.method.name})
-        loaded, other = (
-            load_config(config.origin),
-            load_config(f"{name}:{','.join([method, *options])}"),
-        )
+        options = ",".join([method, *sorted(_words(variant) - {config.method.name})])
+        loaded, other = load_config(config.origin), load_config(f"{name}:{options}")
     if other.method.name != method:
         raise UserError(
             f"To sweep the method, get_config of {config.origin} must heed its variant."

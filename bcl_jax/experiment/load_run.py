@@ -17,13 +17,12 @@ from bcl_jax.data.tasks import shuffled
 from bcl_jax.experiment.build import config_job, load_data
 from bcl_jax.experiment.config import checked, update
 from bcl_jax.experiment.run import read_config_results
-from bcl_jax.experiment.sweep import is_traced
+from bcl_jax.experiment.sweep import is_traced, swept_key
 from bcl_jax.game.balance import Balance, check_balance
 from bcl_jax.learning.learner import Clock
 from bcl_jax.report.names import settings_text
 from bcl_jax.store.identity import CHECKPOINTS
-from bcl_jax.store.keys import METHOD
-from bcl_jax.store.results import Results, RunRecord
+from bcl_jax.store.results import Results, RunRecord, config_of
 from bcl_jax.store.snapshots import RunSpec, restored
 from bcl_jax.store.workdir import Group
 from bcl_jax.training.trained import Trained, trained_run
@@ -37,7 +36,7 @@ def _equal(stored: object, given: object) -> bool:
 
 
 def _find(results: Results, seed: int | None, settings: Mapping[str, Any]) -> RunRecord:
-    settings = {METHOD if key == "method" else key: value for key, value in settings.items()}
+    settings = {swept_key(key): value for key, value in settings.items()}
     found = [
         run
         for run in results["runs"]
@@ -102,10 +101,8 @@ def _reopen(
     workdir = user_path(workdir, "the workdir")
     results = read_config_results(workdir, "Make the same call again to get its learners.")
     run = _find(results, seed, overrides)
-    stored = results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
-    update(
-        config := checked(stored), run["overrides"] | ({"data.dir": data_dir} if data_dir else {})
-    )
+    config = checked(config_of(results, run))
+    update(config, run["overrides"] | ({"data.dir": data_dir} if data_dir else {}))
     traced = {key: value for key, value in run["overrides"].items() if is_traced(key, value)}
     fixed = {key: value for key, value in run["overrides"].items() if key not in traced}
     spec, end = RunSpec(run["seed"], traced), (len(run["scores"]), 0)
@@ -118,10 +115,8 @@ def _reopen(
     if fingerprint(*data) != results["data_sha256"]:
         raise UserError(f"{config.data.source} is no longer the data that this run learned.")
     job = config_job(config, data, spec.seed)
-    states, scores = (
-        restored(job.learner.init, saved.load().leaves),
-        np.array(run["scores"], float),
-    )
+    states = restored(job.learner.init, saved.load().leaves)
+    scores = np.array(run["scores"], float)
     return trained_run(job, spec, states, saved.specs.index(spec), scores), job.stream, spec.seed
 
 

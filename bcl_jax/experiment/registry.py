@@ -34,6 +34,8 @@ from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import is_module, mode_arguments
 
 _REFERENCE = re.compile(r"(.+\.py|[\w.]+):([A-Za-z_]\w*)")
+_NEIGHBOURS: set[str] = set()
+"""The modules that the last `run_file` imported from beside its file."""
 
 
 def is_reference(text: object) -> bool:
@@ -56,42 +58,48 @@ def blaming(path: Path) -> Iterator[None]:
 
 def run_file(path: Path) -> Mapping[str, Any]:
     """The names that a file defines. Like a script, it can import the files beside it."""
-    before = list(sys.path)
+    while _NEIGHBOURS:  # An earlier file's may have been edited since, or be namesakes of these.
+        sys.modules.pop(_NEIGHBOURS.pop(), None)
+    before, loaded = list(sys.path), set(sys.modules)
     sys.path.append(str(path.resolve().parent))
     try:
         return runpy.run_path(str(path))
     finally:
         sys.path[:] = before
+        _NEIGHBOURS.update(
+            name for name in sys.modules.keys() - loaded if path.with_name(f"{name}.py").is_file()
+        )
 
 
 @functools.lru_cache(maxsize=32)  # By content, so that a notebook sees an edit.
-def _names_in(path: Path, content: bytes) -> Mapping[str, Any]:
+def _names_in(path: Path, code: bytes) -> Mapping[str, Any]:
     return run_file(path)
 
 
-def _with_neighbours(path: Path) -> list[Path]:
+def _code(path: Path) -> bytes:
     """A Python file, and the files beside it that it imports, directly or through each other."""
     files = [path]
     for file in files:
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [getattr(node, "module", None) or alias.name for alias in node.names]
+                names = [getattr(node, "module", None) or "", *(own.name for own in node.names)]
                 beside = {path.with_name(f"{name.rpartition('.')[2]}.py") for name in names}
                 files += sorted(own for own in beside - set(files) if own.is_file())
-    return files
+    return b"".join(map(Path.read_bytes, files))
 
 
 def code_hashes(configs: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     """A hash of each of the user's files and modules that some configs name. Data has its own."""
     others = "name", "origin", "data.source"
     values = {str(own[key]) for own in configs for key in own if key not in others}
-    hashes = {}
+    hashes: dict[str, str] = {}
     for place in sorted(value.rpartition(":")[0] for value in values if is_reference(value)):
         file = place if place.endswith(".py") else getattr(sys.modules.get(place), "__file__", None)
         installed = file != place and re.search(r"-packages|^bcl_jax\b", f"{place} {file}")
         if file and not installed:
-            code = b"".join(map(Path.read_bytes, _with_neighbours(Path(file).expanduser())))
-            hashes[Path(place).name] = hashlib.sha256(code).hexdigest()[:12]
+            name, sha256 = Path(place).name, hashlib.sha256(_code(Path(file).expanduser()))
+            if hashes.setdefault(name, sha256.hexdigest()[:12]) != sha256.hexdigest()[:12]:
+                raise UserError(f"Results know a file by its name, and two are {name}. Rename one.")
     return hashes
 
 
@@ -102,7 +110,7 @@ def resolve(reference: str) -> Any:
     with blaming(path):
         if not place.endswith(".py"):
             return pkgutil.resolve_name(reference)
-        names = _names_in(path, path.read_bytes())
+        names = _names_in(path, _code(path))
     check_choice(f"name in {path}", name, [key for key in names if not key.startswith("__")])
     return names[name]
 

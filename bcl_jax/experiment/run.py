@@ -18,6 +18,7 @@ from bcl_jax.experiment.build import Data, config_job, load_data, seed_groups
 from bcl_jax.experiment.config import checked, config_values, default_config
 from bcl_jax.experiment.registry import code_hashes
 from bcl_jax.experiment.sweep import method_configs, sweep_groups, sweep_values
+from bcl_jax.game.saddle import NEEDS_RADIUS, Game
 from bcl_jax.report.plotting import load_in_background
 from bcl_jax.report.writing import write_main_figures
 from bcl_jax.store.identity import check_settings, config_identity, stored_results
@@ -184,9 +185,20 @@ def _empty_results(experiment: Experiment) -> Results:
     }
 
 
+def _check_ascent(config: ConfigDict, group: Group) -> None:
+    """Refuses settings of player 1's step that its relative radius would leave without effect."""
+    for name in ("rule", "ascent_rate") if config.method.get("relative_radius") is not None else ():
+        values = group.grid.get(f"method.{name}", [config.method.get(name, getattr(Game, name))])
+        if set(values) != {getattr(Game, name)}:
+            raise UserError(NEEDS_RADIUS)
+
+
 def fill_workdir(experiment: Experiment, path: Path, callbacks: Sequence[Callback]) -> Results:
     """`run_experiment`, once the config has been checked."""
     config, by_method, _, groups, usual = experiment
+    if not on_leader(lambda: stored_results(path)):  # A workdir goes on with the settings it has.
+        for own, group in groups:
+            _check_ascent(own, group)
     draws = config.figures and is_leader()
     usual = [own for own in usual if not any(isinstance(c, type(own)) for c in callbacks)]
     callbacks = [*callbacks, *usual, *([_LoadPlotting()] if draws else [])]

@@ -8,9 +8,9 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.experiment.config import RADIUS, checked, config_values, for_method, key_type, update
+from bcl_jax.experiment.config import checked, config_values, for_method, key_type, update
 from bcl_jax.experiment.values import typed
-from bcl_jax.store.keys import METHOD, role
+from bcl_jax.store.keys import METHOD, RADII, role
 from bcl_jax.store.selection import combinations
 from bcl_jax.store.workdir import Group, Stage
 from bcl_jax.training.job import MAX_RUNS
@@ -33,6 +33,8 @@ def sweep_values(config: ConfigDict) -> dict[str, list[Any]]:
         if not iterable or not (values := list(values)):
             raise UserError(f"The sweep of {name} must list at least one value, not be {values!r}.")
         listed[swept_key(name)] = [v.item() if isinstance(v, np.generic) else v for v in values]
+    if all(len(listed.get(key, ())) > 1 for key in RADII):
+        raise UserError(f"A run has one radius, so sweep either {' or '.join(RADII)}.")
     runs = config.seeds * math.prod(map(len, listed.values()))
     check_count("The number of runs", runs, 1, MAX_RUNS)
     for key, values in listed.items():
@@ -81,10 +83,8 @@ def sweep_groups(
         for choice in combinations(choices):
             grid = {key: value for key, value in choice.items() if isinstance(value, list)}
             fixed = {key: value for key, value in choice.items() if key not in grid}
-            # A swept radius unsets the relative one, as a fixed one does.
-            update(
-                own := checked(base), fixed | ({RADIUS: grid[RADIUS][0]} if RADIUS in grid else {})
-            )
+            radii = {key: grid[key][0] for key in RADII if key in grid}  # To unset the other kind.
+            update(own := checked(base), fixed | radii)
             own.runs_at_once = config.runs_at_once  # A resumed method's config has an earlier one.
             method = {METHOD: base.method.name} if methods else {}
             groups.append((own, Group(grid, method | fixed, stage)))

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import math
 import os
 import re
 from pathlib import Path
@@ -35,7 +36,7 @@ def list_entries(text: str | None) -> list[str]:
     [['3', '1'], ['3', '1'], ['a, b', 'c'], ['block_[12]*']]
     """
     text = (text or "").strip()
-    with contextlib.suppress(ValueError, SyntaxError):
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
         if text.startswith(("(", "[")) and isinstance(
             value := ast.literal_eval(text), list | tuple
         ):
@@ -48,7 +49,7 @@ def _literal(text: str) -> Any:
     """The Python literal that `text` spells, or else the text itself."""
     try:
         return _CONSTANTS[text.lower()] if text.lower() in _CONSTANTS else ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         entries = list_entries(text)  # Such as (relu,tanh), whose words have no quotes.
         return text if entries == text.split() else tuple(map(_literal, entries))
 
@@ -60,8 +61,6 @@ def parse(key: str, setting: Setting, text: str) -> Any:
     value = _literal(text)
     if setting.kind is bool and text in ("0", "1"):
         value = bool(value)
-    elif setting.kind is float and text.lower() in ("inf", "nan"):
-        value = float(text)
     elif setting.kind is tuple and not isinstance(value, tuple | list | None):
         value = (value,)
     return typed(key, setting, value)
@@ -82,4 +81,6 @@ def typed(key: str, setting: Setting, value: Any) -> Any:
         isinstance(value, bool) and kind in (int, float)
     ):
         raise UserError(f"{key} takes {_KINDS[kind]}, not {value!r}.")
+    if isinstance(value, float) and not math.isfinite(value):  # JSON could not record it.
+        raise UserError(f"{key} must be a finite number, not {value}.")
     return float(value) if kind is float else value

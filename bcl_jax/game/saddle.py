@@ -38,7 +38,7 @@ _STATIC = ("ascent_steps", "rule", "lookahead_steps", "exact")
 _UNSET: Any = object()  # None is a radius too: that of no limit.
 RELATIVE_RADIUS = 0.2
 LOOKAHEAD_RATE, LOOKAHEAD_LIMIT = 0.001, 0.1
-_NEEDS_RADIUS = "rule and ascent_rate act only in a Euclidean ball. Give a radius too, such as 3.0."
+NEEDS_RADIUS = "rule and ascent_rate act only in a Euclidean ball. Give a radius too, such as 3.0."
 
 
 @jax.tree_util.register_pytree_node_class
@@ -97,7 +97,7 @@ class Game:
             if relative is _UNSET or relative is None:
                 relative = RELATIVE_RADIUS
                 if self.rule != Game.rule or self.ascent_rate is not Game.ascent_rate:
-                    raise UserError(_NEEDS_RADIUS)
+                    raise UserError(NEEDS_RADIUS)
         # `dataclasses.replace(game, radius=...)` brings the default along, as this very object.
         elif relative is _UNSET or (radius is not None and relative is RELATIVE_RADIUS):
             relative = None
@@ -143,14 +143,15 @@ def with_fields(game: Game, **fields: Any) -> Game:
     """
     for name in fields:
         check_choice("setting", name, GAME_FIELDS)
+    relative = fields.get("relative_radius", game.relative_radius)
+    if relative is not None and "radius" not in fields and fields.keys() & {"rule", "ascent_rate"}:
+        raise UserError(NEEDS_RADIUS)
     if fields.get("relative_radius") is not None:
         fields["radius"] = None
     elif "radius" in fields:
         fields["relative_radius"] = None
     else:
         fields.pop("relative_radius", None)
-        if game.relative_radius is not None and fields.keys() & {"rule", "ascent_rate"}:
-            raise UserError(_NEEDS_RADIUS)
     return dataclasses.replace(game, **fields)
 
 

@@ -33,7 +33,7 @@ PAST, PRESENT = 0, 1
 """The two periods that γ weighs where there are no task boundaries."""
 
 
-class Settings(NamedTuple):
+class GameSettings(NamedTuple):
     """The arguments of `bcl` that define the game on a batch."""
 
     game: Game
@@ -43,8 +43,8 @@ class Settings(NamedTuple):
 
 
 def checked_settings(
-    problem: Problem, settings: Settings, task_free: bool, balanced: bool
-) -> Settings:
+    problem: Problem, settings: GameSettings, task_free: bool, balanced: bool
+) -> GameSettings:
     """The settings with player 1's layer resolved, or a `UserError` if they do not fit."""
     (game, layer, gamma, discount), tasks = settings, problem.scenario.tasks
     if balanced and not task_free:
@@ -70,7 +70,7 @@ def _weigh(batch: Batch, shares: jax.Array) -> Batch:
 
 
 def weighted_batch(
-    settings: Settings,
+    settings: GameSettings,
     problem: Problem,
     memory: TaskMemory | AnyReservoir | None,
     batch: Batch,
@@ -97,7 +97,7 @@ def weighted_batch(
 
 
 def position_on(
-    settings: Settings,
+    settings: GameSettings,
     problem: Problem,
     weights: Weights,
     losses: Callable[[Weights, Inputs], tuple[jax.Array, PyTree]],
@@ -126,7 +126,7 @@ def position_on(
 
 
 def bcl_position(
-    settings: Settings,
+    settings: GameSettings,
     problem: Problem,
     weights: Weights,
     memory: TaskMemory | AnyReservoir | None,
@@ -175,7 +175,7 @@ def game_step(
     return train, {"loss": info.clean_cost, "perturbed_loss": info.perturbed_cost}
 
 
-def observe(
+def observed_position(
     position: Callable[..., Position], problem: Problem, state: ReplayState, *arguments: Any
 ) -> Position:
     """`Learner.position`: the game that `game_step` would play, with a cost that gives J alone."""
@@ -245,7 +245,7 @@ def bcl(
         >>> recipe.fit(bcl_jax.split_stream(data, tasks=2)).evaluate(*data.test).accuracy > 0.8
         True
     """
-    settings = Settings(with_fields(game, **fields), layer, gamma, discount)
+    settings = GameSettings(with_fields(game, **fields), layer, gamma, discount)
     settings = checked_settings(problem, settings, task_free, balanced)
     if task_free:
         policy = MemoryPolicy.reservoir(problem, memory_size, balanced=balanced)
@@ -254,4 +254,4 @@ def bcl(
     position = functools.partial(bcl_position, settings)
     step = functools.partial(game_step, position, problem, optimizer)
     learner = replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
-    return learner._replace(position=functools.partial(observe, position, problem))
+    return learner._replace(position=functools.partial(observed_position, position, problem))

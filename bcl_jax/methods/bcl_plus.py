@@ -31,10 +31,10 @@ from bcl_jax.learning.replay import (
 )
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import (
-    Settings,
+    GameSettings,
     checked_settings,
     game_step,
-    observe,
+    observed_position,
     position_on,
     weighted_batch,
 )
@@ -123,7 +123,7 @@ def teacher_losses(
 
 
 def plus_position(
-    settings: Settings,
+    settings: GameSettings,
     plus: PlusSettings,
     problem: Problem,
     weights: Weights,
@@ -240,7 +240,7 @@ def bcl_plus(
         >>> recipe.fit(bcl_jax.split_stream(data, tasks=2)).evaluate(*data.test).accuracy > 0.8
         True
     """
-    settings = Settings(with_fields(game, **fields), layer, gamma, discount)
+    settings = GameSettings(with_fields(game, **fields), layer, gamma, discount)
     settings = checked_settings(problem, settings, task_free, balanced)
     check_range("growth", growth, 0, 1)
     check_range("teaching", teaching)
@@ -262,4 +262,4 @@ def bcl_plus(
     learner = replay_learner(problem, optimizer, step, policy, updates_per_batch=updates_per_batch)
     if task_free:
         learner = learner._replace(weights=lambda state: state.memory.averages[0])
-    return learner._replace(position=functools.partial(observe, position, problem))
+    return learner._replace(position=functools.partial(observed_position, position, problem))

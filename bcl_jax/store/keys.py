@@ -6,7 +6,7 @@ its values apart. The keys of a method or a model are the arguments of its funct
 
 import enum
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from bcl_jax.data.dataset import TEST_FRACTION
 from bcl_jax.learning.optimizers import WARMUP
 
 METHOD, MODEL = "method.name", "model.name"
+RADII = "method.relative_radius", "method.radius"
 
 
 class Role(enum.Enum):
@@ -123,6 +124,17 @@ def role(key: str) -> Role:
     if key in KEYS:
         return KEYS[key].role
     return _SECTIONS.get(key.partition(".")[0], Role.PROVENANCE)
+
+
+def with_one_radius(changes: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    """Changes to a config with these keys, in which a radius unsets the other kind.
+
+    If they give both, the relative one counts, as in `with_fields`.
+    """
+    for given, other in RADII, RADII[::-1]:
+        if changes.get(given) is not None and other in keys:
+            return {**changes, other: None}
+    return dict(changes)
 
 
 def identity(values: Mapping[str, Any], code: Mapping[str, str] = {}) -> dict[str, Any]:

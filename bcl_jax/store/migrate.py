@@ -72,6 +72,8 @@ def _fill_config(config: dict[str, Any], regression: bool) -> None:
     for key in absent.keys() - flatten_dict(config, sep=".").keys():
         section, _, name = key.rpartition(".")
         (config[section] if section else config)[name] = absent[key]
+    if config["method"].get("relative_radius") is not None:
+        config["method"]["radius"] = None  # It had no effect.
     if data["normalize_by"] == "protocol":
         first = config["stream"]["kind"] == "given" and not from_python
         data["normalize_by"] = "first_task" if first else "all_tasks"

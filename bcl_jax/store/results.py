@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 from bcl_jax.common.errors import StorageError, UserError
 from bcl_jax.common.files import children, read_bytes, user_path, write_json
 from bcl_jax.store import migrate
-from bcl_jax.store.keys import METHOD, identity
+from bcl_jax.store.keys import METHOD, identity, with_one_radius
 
 T = TypeVar("T")
 FORMAT = 2
@@ -168,9 +168,15 @@ def _check_fields(record: dict[str, Any], kind: Any) -> None:
             raise TypeError(f"its field {name!r} holds a {type(record[name]).__name__}")
 
 
+def config_of(results: Results, run: RunRecord) -> dict[str, Any]:
+    """The stored config of a run's method, before the run's overrides."""
+    return results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
+
+
 def run_identity(results: Results, run: RunRecord) -> dict[str, Any]:
     """All that made a run's scores, but for its seed. A report pools runs that agree in it."""
-    config = results["method_configs"].get(run["overrides"].get(METHOD, ""), results["config"])
-    values = {key: value for key, value in flatten(config).items() if key != "sweep"}
-    values |= run["overrides"] | {"scoring": run["scoring"], "revision": run["revision"]}
+    values = flatten(config_of(results, run))
+    del values["sweep"]
+    values |= with_one_radius(run["overrides"], values)
+    values |= {"scoring": run["scoring"], "revision": run["revision"]}
     return identity(values, results["code_sha256"]) | {"data.sha256": results["data_sha256"][:12]}

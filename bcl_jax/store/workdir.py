@@ -68,10 +68,8 @@ class Group(NamedTuple):
 
     def checkpoints(self, workdir: Path, results: Results) -> list[CheckpointFolder]:
         """The folders with a checkpoint of some of these runs, the furthest along first."""
-        found, sweep = (
-            find_checkpoint_folders(self.checkpoint_root(workdir)),
-            results["config"]["sweep"],
-        )
+        found = find_checkpoint_folders(self.checkpoint_root(workdir))
+        sweep = results["config"]["sweep"]
         for overrides in migrate.earlier_groups(sweep, self.overrides, self.grid):
             settings = {key: float(overrides[key]) for key in self.grid if key in overrides}
             for saved in find_checkpoint_folders(

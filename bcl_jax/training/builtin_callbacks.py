@@ -1,4 +1,4 @@
-"""The callbacks that ship with the library. They use only what a user's callback may."""
+"""The callbacks that ship with the library. Their hooks use only the public `Event`."""
 
 import datetime
 import io

@@ -67,7 +67,7 @@ class Event:
         job, scores = batch.job, batch.scores
         self._open: RunBatch | None = batch
         self._trained_run, self._past = trained_run, len(job.stream.past.heads)
-        self._callback = self._hook = ""
+        self._callback, self._hook = Callback(), ""
         self.task, self.step, self.progress = self._past + progress.task, step, progress
         self.seeds = tuple(spec.seed for spec in batch.specs)
         self.settings = tuple({**job.group.overrides, **spec.settings} for spec in batch.specs)
@@ -86,15 +86,15 @@ class Event:
 
     def _paused(self, steers: bool = False) -> RunBatch:
         """The runs, for a method that needs their state. Runs that a callback `steers` need it."""
-        if not self._batch.settled and self._hook != "on_end":
+        if self._hook in ("on_progress", "on_epoch_end") and not self._callback.needs_state:
             raise UserError("The devices are training on. Set the callback's needs_state to True.")
         if steers:
-            self._batch.steering.add(self._callback)
+            self._batch.steering.add(type(self._callback).__name__)
         return self._batch
 
     @functools.cached_property
     def _state(self) -> State:
-        return self._paused().state()
+        return self._batch.state()
 
     def trained(self, run: int = 0) -> Any:
         """One run as it stands, which can predict, be evaluated and be saved.
@@ -105,7 +105,7 @@ class Event:
         Returns:
             A `Trained`, which counts the current task as learned.
         """
-        batch = self._batch
+        batch = self._paused()
         check_count("run", run, 0, len(self.seeds) - 1)
         scores = batch.scores.test[run, : self.progress.task + 1]
         return self._trained_run(batch.job, batch.specs[run], self._state, run, scores)
@@ -148,7 +148,7 @@ class Event:
                 f"record needs one value of {name} for each of the {len(self.seeds)} runs in "
                 f"event.seeds, not {len(numbers)}."
             )
-        batch.steering.add(self._callback)
+        batch.steering.add(type(self._callback).__name__)
         blank = np.full(batch.scores.test.shape[:2], np.nan)
         batch.recorded.setdefault(name, blank)[:, self.progress.task] = numbers
 
@@ -162,10 +162,13 @@ class Event:
         Returns:
             Rows `(task, step, total_step, metric, tested_task, value)`, as in curves.csv.
         """
+        check_count("run", run, 0, len(self.seeds) - 1)
         return self._batch.curve_rows(run, after)
 
     def save_checkpoint(self) -> None:
         """Has the workdir save these runs, once the steps that are under way have ended."""
+        if self.workdir is None or self._hook == "on_end":
+            raise UserError("save_checkpoint needs a workdir, and a hook before on_end.")
         self._batch.checkpoint_due = True
 
     def stop_task(self) -> None:
@@ -212,7 +215,7 @@ class Callback:
         """An epoch has ended. `on_progress` follows."""
 
     def on_progress(self, event: Event) -> None:
-        """A chunk of steps has ended. Chunks are cut by the clock, about two seconds apart."""
+        """A chunk of steps has ended. A chunk takes about two seconds, or ends with its epoch."""
 
     def on_task_end(self, event: Event) -> None:
         """A task has ended, and `event.scores` holds the new test scores."""
@@ -225,7 +228,7 @@ def notify(callbacks: Sequence[Callback], hook: str, event: Event) -> None:
     """Calls a hook of each callback, also after one of them has failed, and closes the event."""
 
     def call(callback: Callback) -> None:
-        event._callback, event._hook = type(callback).__name__, hook
+        event._callback, event._hook = callback, hook
         getattr(callback, hook)(event)
 
     try:

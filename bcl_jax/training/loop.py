@@ -38,7 +38,8 @@ def run_sweep(
 
     Args:
         jobs: each job with its runs.
-        trained_run: makes the `Trained` that a callback may ask for, which itself runs this loop.
+        trained_run: makes the `Trained` of `Event.trained`. It is passed in, since `Trained.learn`
+            imports this loop.
         callbacks: hear of training as it goes.
         workdir: gets the results. Runs go on from its checkpoints.
         start: where runs without a checkpoint begin, if not at the method's first state.
@@ -57,10 +58,8 @@ def run_sweep(
         for members, snapshot in _batches(job, specs, workdir, examples):
             if snapshot and snapshot.task < len(job.stream):
                 _check_steering(snapshot.steering, callbacks)
-            batch, left = (
-                RunBatch(job, members, snapshot or start, every, examples),
-                left - len(members),
-            )
+            batch = RunBatch(job, members, snapshot or start, every, examples)
+            left -= len(members)
             if not (batch.finished and finished >= set(members)):
                 _train(batch, callbacks, workdir, trained_run, done, total)
                 if workdir and batch.finished:

@@ -165,6 +165,8 @@ class Recipe:
         """
         if not isinstance(reserve, Sequence) or isinstance(reserve, Head):
             raise UserError("reserve must list the later tasks' numbers of classes, as in [2, 2].")
+        if self.augment is not None and not callable(self.augment):
+            raise UserError(f"augment must be a function (key, x) → x, not {self.augment!r}.")
         stream = as_stream(tasks)
         scenario = Scenario(
             self.scenario,

@@ -428,11 +428,8 @@ def trained_run(
         stream.past.columns + stream.columns[: len(heads)],
         stream.past.target_scales + stream.target_scales[: len(heads)],
     )
-    learner, factory = (
-        job.make_learner(**spec.settings) if spec.settings else job.learner,
-        job.factory,
-    )
-    if factory:
+    learner = job.make_learner(**spec.settings) if spec.settings else job.learner
+    if factory := job.factory:
         factory = factory._replace(learner=functools.partial(factory.learner, **spec.settings))
     state, programs = of_run(states, run), programs or ProgramCache()
     return Trained(learner, state, whole, past, spec.seed, job.options, factory, programs)

@@ -13,7 +13,13 @@ import bcl_jax
 from bcl_jax.common.errors import check_choice, is_zero
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.learning.memory import rows
-from bcl_jax.methods.bcl import Settings, game_step, observe, position_on, weighted_batch
+from bcl_jax.methods.bcl import (
+    GameSettings,
+    game_step,
+    observed_position,
+    position_on,
+    weighted_batch,
+)
 from bcl_jax.methods.bcl_plus import (
     TeacherMemory,
     smoothed_losses,
@@ -95,7 +101,7 @@ def leads(
     if not is_zero(averaging):
         optimizer = optax.chain(optimizer, _averaged(averaging))
 
-    settings = Settings(game, None, gamma, discount=0.9)
+    settings = GameSettings(game, None, gamma, discount=0.9)
 
     def position(
         problem: bcl_jax.Problem,
@@ -147,4 +153,4 @@ def leads(
     learner = bcl_jax.replay_learner(
         problem, optimizer, step, policy, updates_per_batch=updates_per_batch
     )
-    return learner._replace(position=functools.partial(observe, position, problem))
+    return learner._replace(position=functools.partial(observed_position, position, problem))

@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 
 import bcl_jax as bj
+from bcl_jax.cli.flags import apply_flags
+from bcl_jax.experiment.build import make_recipe
 from bcl_jax.experiment.config import checked, config_values, update
 from bcl_jax.experiment.run import default_workdir
-from bcl_jax.experiment.sweep import sweep_values
+from bcl_jax.experiment.sweep import sweep_groups, sweep_values
 from bcl_jax.store.identity import check_settings
 from bcl_jax.store.keys import KEYS, Role
 from bcl_jax.store.results import empty_results, run_identity
@@ -26,8 +28,8 @@ def other_value(key):
     return not value if isinstance(value, bool) else value + 1
 
 
-def identity_in_a_report(config):
-    run = {"overrides": {}, "scoring": config["scoring"], "revision": 3}
+def identity_in_a_report(config, overrides=None):
+    run = {"overrides": overrides or {}, "scoring": config["scoring"], "revision": 3}
     return run_identity(empty_results(config, [], ""), run)
 
 
@@ -73,3 +75,34 @@ def test_softmax_is_swept_and_each_value_has_its_row(run, tmp_path):
     assert run("--sweep=softmax=seen,all", "--config.stream.tasks=2")[0] == 0
     results = bj.read_results(tmp_path / "run")
     assert [run_identity(results, own)["softmax"] for own in results["runs"]] == ["seen", "all"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "key"), [(None, "radius"), ("sine", "radius"), ("smnist_icl", "relative_radius")]
+)
+def test_a_radius_is_played_and_recorded_alike_however_it_is_given(spec, key):
+    def config():
+        return bj.load_config(spec) if spec else checked(CONFIG)
+
+    flagged, swept, assigned = config(), config(), config()
+    apply_flags(flagged, [f"--config.method.{key}=0.2"])
+    swept.sweep, assigned.method[key] = {f"method.{key}": [0.2]}, 0.2
+    ((own, _),) = sweep_groups(swept, {})
+    # Beside a relative radius that a config has chosen, an assigned radius gives way.
+    for given in (flagged, own) if spec == "sine" else (flagged, own, checked(assigned)):
+        game = make_recipe(given).method.keywords["game"]
+        assert {k: v for k, v in vars(game).items() if "radius" in k and v} == {key: 0.2}
+        assert given.method == flagged.method
+    overrides = {f"method.{key}": 0.2}
+    assert identity_in_a_report(swept.to_dict(), overrides) == identity_in_a_report(
+        flagged.to_dict()
+    )
+
+
+@pytest.mark.parametrize(
+    "settings", [{"method.rule": "sign"}, {"sweep": {"method.ascent_rate": [0.1, 5.0]}}]
+)
+def test_a_config_refuses_a_step_that_its_game_would_ignore(settings, tmp_path, no_compiling):
+    config = bj.make_config("", settings | {"data.source": "mnist_sample"})
+    with pytest.raises(bj.UserError, match="Give a radius too"):
+        bj.run_experiment(config, tmp_path)

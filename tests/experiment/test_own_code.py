@@ -73,6 +73,27 @@ def test_a_named_file_imports_its_neighbours_and_an_edit_is_refused(run, tmp_pat
     assert cli.main(["resume", str(tmp_path / "run")]) == 2
 
 
+def test_each_file_gets_its_own_neighbours_as_they_are_now(tmp_path):
+    def write(folder, value):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "own_helper.py").write_text(f"VALUE = {value}")
+        (tmp_path / folder / "own.py").write_text("from own_helper import VALUE")
+        return f"{tmp_path / folder}/own.py:VALUE"
+
+    assert [resolve(write(*given)) for given in (("a", 1), ("b", 2), ("b", 30))] == [1, 2, 30]
+    with pytest.raises(bj.UserError, match=r"two are own\.py"):
+        code_hashes([{"a": write("a", 1), "b": write("b", 2)}])
+
+
+def test_a_neighbour_that_is_imported_from_its_package_is_hashed(tmp_path):
+    (tmp_path / "own.py").write_text("from package import helper")
+    hashes = []
+    for text in "a = 1", "a = 2":
+        (tmp_path / "helper.py").write_text(text)
+        hashes.append(code_hashes([{"method.name": f"{tmp_path}/own.py:method"}]))
+    assert hashes[0] != hashes[1]
+
+
 def test_a_users_module_is_hashed_and_a_library_is_not(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     config = {"a": "own_schedules:flat", "b": "optax:adamw", "c": "bcl_jax:finetune"}

@@ -140,9 +140,18 @@ def test_a_users_callback_reads_the_curves_and_asks_for_checkpoints(tmp_path):
 
 
 def test_a_callback_that_lets_training_go_on_cannot_read_the_state():
-    reader = Hooks(on_epoch_end=lambda event: event.weights(), needs_state=False)
-    with pytest.raises(bj.UserError, match="needs_state"):
-        RECIPE.fit(STREAM, callbacks=[reader])
+    def on_epoch_end(event):
+        steps.append(event.step)
+        with pytest.raises(bj.UserError, match="needs_state"):
+            event.weights()
+        with pytest.raises(bj.UserError, match="run must be"):
+            event.curve(9)
+        with pytest.raises(bj.UserError, match="needs a workdir"):
+            event.save_checkpoint()
+
+    steps = []
+    RECIPE.fit(STREAM, callbacks=[Hooks(on_epoch_end=on_epoch_end, needs_state=False)])
+    assert steps == [2, 4, 6, 8] * 3
 
 
 def test_the_built_in_callbacks_use_nothing_private_of_an_event():
