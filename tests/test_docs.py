@@ -82,6 +82,7 @@ def test_the_readme_and_the_site_list_every_page_in_one_order():
 @pytest.mark.parametrize(
     ("page", "name"), [("architecture", "my_method"), ("methods", "ewc_with_replay")]
 )
+@pytest.mark.integration
 def test_the_docs_own_methods_remember(page, name):
     factory = run(blocks(ROOT / f"docs/{page}.md"))[name]
     stream = bj.split_stream(toys.blobs(), 3)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import toys
 
 import bcl_jax as bj
 from bcl_jax import cli
@@ -20,7 +21,7 @@ SAMPLES = Path(__file__).with_name("f89be74")
 PREDICTIONS = json.loads((SAMPLES / "predictions.json").read_bytes())
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", toys.first_tier(*RECIPES))
 def test_a_saved_learner_predicts_as_it_did_and_goes_on(name, tmp_path):
     recipe, regression = RECIPES[name], name == "regression"
     trained = recipe.load(SAMPLES / f"{name}.bcl")
@@ -45,7 +46,7 @@ class FirstStep(bj.Callback):
         self.steps.append(event.progress.step)
 
 
-@pytest.mark.parametrize("name", ["seeds", "sweep"])
+@pytest.mark.parametrize("name", toys.first_tier("sweep", "seeds"))
 def test_a_workdir_gives_its_learner_and_resumes_under_the_settings_that_it_had(name, tmp_path):
     workdir, first = shutil.copytree(SAMPLES / name, tmp_path / name), FirstStep()
     (before,) = bj.read_results(workdir)["runs"]

@@ -109,6 +109,7 @@ def test_each_task_may_have_its_own_dummies(first):
 
 
 @pytest.mark.parametrize("scenario", ["task", "domain"])
+@pytest.mark.integration
 def test_each_task_is_evaluated_by_its_own_dummies_outside_the_class_scenario(scenario):
     trained = dataclasses.replace(RECIPE, scenario=scenario).fit(SEPARATE)
     for task, (x, y, *_) in enumerate(SEPARATE):

@@ -80,6 +80,7 @@ def test_the_device_holds_one_task_however_many_there_are(tmp_path, monkeypatch)
     np.testing.assert_equal(fit(bj.split_stream(in_memory, 12)), (scores, held))
 
 
+@pytest.mark.integration
 def test_tests_in_parts_give_the_same_scores_and_confusions(tmp_path, monkeypatch):
     # The tasks have unlike sizes, so that batches are padded.
     whole = fit(bj.split_stream(write(tmp_path, 7, 5), 5), tmp_path / "whole")[0]

@@ -214,6 +214,7 @@ def test_own_keys_take_the_annotated_type(typed, first_line):
         sections("method.a=none")
 
 
+@pytest.mark.integration
 def test_none_and_tuples_are_swept_selected_resumed_and_loaded(run, typed, tmp_path):
     flags = (
         f"model.name={typed}:Net stream.tasks=1 validation.fraction=0.25 validation.first_tasks=1"

@@ -144,6 +144,7 @@ def test_each_benchmark_has_its_own_winner():
     assert [choice["edges"] for choice in select(runs, {"stream.tasks": [2, 5]})] == [[], []]
 
 
+@pytest.mark.integration
 def test_scrambled_test_labels_choose_the_same_winner_on_the_first_task(tmp_path):
     sample, outcomes = toys.sample(), []
     config = bj.load_config("smnist_itl:sgd")

@@ -139,6 +139,7 @@ def test_on_token_ids_its_default_move_is_a_fifth_of_the_embeddings_deviation():
 
 @pytest.mark.parametrize("method", [bj.bcl, bj.bcl_plus])
 @pytest.mark.parametrize("regression", [False, True])
+@pytest.mark.integration
 def test_on_the_inputs_it_moves_as_examples_with_the_same_target_differ(method, regression):
     x, y = np.random.default_rng(0).normal(size=(6, 3)), np.array([0, 1, 1, 0, 1, 0])
     y = y + x[:, 0] if regression else y

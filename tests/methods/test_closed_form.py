@@ -70,6 +70,7 @@ def test_ranpac_is_ridge_regression_where_plain_float32_is_not():
     assert np.abs(queries @ plain - expected).max() > 1e-3
 
 
+@pytest.mark.integration
 def test_ranpac_fits_all_examples_at_the_ridge_that_it_chose():
     trained = fit(RANPAC)
     head = ridge_regression(hidden(trained, X), HOT, float(trained.state.projection.ridge))

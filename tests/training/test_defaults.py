@@ -74,7 +74,8 @@ def test_a_regression_follows_a_drift_of_many_deviations():
     assert errors.mean() < 0.03 * np.var([period.test.y for period in periods])
 
 
-@pytest.mark.parametrize("unit", toys.first_tier(0.0001, 10000.0))
+@pytest.mark.parametrize("unit", [0.0001, 10000.0])
+@pytest.mark.integration
 def test_a_column_that_the_first_task_cannot_scale_is_named_if_its_units_are_far_from_1(unit):
     recipe, (x, y) = bj.Recipe(method=bj.ncm), readings((2, 3))
     x[:, 2] += y
@@ -134,8 +135,9 @@ def prices(offset, slope):
 
 @pytest.mark.parametrize(
     ("scenario", "method"),
-    toys.first_tier(("task", bj.derpp), ("task", bj.bcl), ("domain", bj.bcl_plus)),
+    [("task", bj.derpp), ("task", bj.bcl), ("domain", bj.bcl_plus)],
 )
+@pytest.mark.integration
 def test_targets_of_any_size_are_predicted_and_scored_in_their_units(scenario, method, tmp_path):
     tasks = [prices(3e5, 1e5), prices(-2, 1) if scenario == "task" else prices(3e5, 1e5)]
     recipe = bj.Recipe(MODEL, scenario=scenario, method=method)
@@ -203,7 +205,8 @@ def test_data_without_tests_is_learned_whole_and_has_no_score(make, tmp_path):
     assert len(bj.Dataset(frame, test_fraction=0.2).test.y) == 6
 
 
-@pytest.mark.parametrize("later", toys.first_tier(False, True))
+@pytest.mark.parametrize("later", [False, True])
+@pytest.mark.integration
 def test_a_recipe_and_a_config_count_each_heads_steps_alike(later):
     settings = {"scenario": "task", "stream.tasks": 3, "train.epochs": 4, "model.width": 32}
     job = config_job(bj.make_config("naive_rehearsal", settings), (toys.blobs(),))
@@ -252,7 +255,8 @@ def test_an_averaged_teacher_has_learned_a_short_task_by_its_end(method):
     assert trained.learn([short]).evaluate(*short).accuracy > 0.9
 
 
-@pytest.mark.parametrize("layer", toys.first_tier("hidden_0", "head"))
+@pytest.mark.parametrize("layer", ["hidden_0", "head"])
+@pytest.mark.integration
 def test_weights_that_the_optimiser_freezes_stay_still_in_the_look_ahead(layer):
     names = ["hidden_0", "head"]
     frozen = optax.chain(optax.sgd(0.1), optax.freeze({name: name == layer for name in names}))

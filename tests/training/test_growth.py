@@ -50,6 +50,7 @@ def test_new_and_known_labels_compile_nothing_after_the_first_call(grown):
     assert (later.labels(), grown.labels()) == (tuple("abcdefg"), tuple("abcd"))
 
 
+@pytest.mark.integration
 def test_it_grows_again_once_its_room_is_used(grown):
     later = grown.learn([pair(*range(4, 20))])
     assert later.labels() == tuple(NAMES)
@@ -108,6 +109,7 @@ class Entangled(nn.Module):
     ("model", "message"),
     [(bj.MLP(2, depth=0), "Give the Recipe its class"), (Entangled, "those that it has change")],
 )
+@pytest.mark.integration
 def test_a_model_that_cannot_grow_says_why(model, message):
     first = dataclasses.replace(RECIPE, model=model, epochs=1).fit([task(0, 1)])
     with pytest.raises(bj.UserError, match=message):

@@ -27,9 +27,8 @@ def stream(tasks):
     return bj.permuted_stream(toys.blobs(), tasks)
 
 
-@pytest.mark.parametrize(
-    "method", toys.first_tier(bj.bcl, functools.partial(bj.bcl_plus, updates_per_batch=1))
-)
+@pytest.mark.parametrize("method", [bj.bcl, functools.partial(bj.bcl_plus, updates_per_batch=1)])
+@pytest.mark.integration
 def test_a_step_is_one_loop_without_a_branch_or_a_copy_of_the_state(method):
     learner = method(toys.problem_for(stream(2)), optax.adam(0.01), memory_size=100_000)
     job = job_of(learner, stream(2), 1, 8)
@@ -91,6 +90,7 @@ def test_the_next_chunk_is_queued_unless_a_callback_may_read_the_state(hook, mon
     assert [bool(calls) for calls in left] == [False, *[hook == "on_task_end"] * 3, False]
 
 
+@pytest.mark.integration
 def test_training_goes_on_while_a_checkpoint_is_written(monkeypatch, tmp_path):
     trained, saved, save = threading.Event(), [], CheckpointFolder.save
 

@@ -53,6 +53,7 @@ def fitted(tmp_path_factory):
     return workdir, RECIPE.fit(STREAM, workdir=workdir, callbacks=[Watcher()])
 
 
+@pytest.mark.integration
 def test_a_fit_that_fails_and_is_stopped_goes_on_to_the_same_end(fitted, tmp_path):
     (whole, unbroken), watchers = fitted, [Watcher("error"), Watcher("signal"), Watcher()]
     for watcher, error in zip(watchers, (RuntimeError, bj.Stopped), strict=False):
@@ -190,6 +191,7 @@ def test_the_hash_sees_weights_inside_a_jit_and_not_the_type_of_a_count():
     assert digest(1, 16) == digest(1, np.int64(16)) != digest(2, 16)
 
 
+@pytest.mark.integration
 def test_a_users_function_is_not_reported_as_its_built_in_namesake(tmp_path):
     def ewc(problem, optimizer):
         return bj.finetune(problem, optimizer)
