@@ -97,8 +97,8 @@ def code_hashes(configs: Iterable[Mapping[str, Any]]) -> dict[str, str]:
         file = place if place.endswith(".py") else getattr(sys.modules.get(place), "__file__", None)
         installed = file != place and re.search(r"-packages|^bcl_jax\b", f"{place} {file}")
         if file and not installed:
-            name, sha256 = Path(place).name, hashlib.sha256(_code(Path(file).expanduser()))
-            if hashes.setdefault(name, sha256.hexdigest()[:12]) != sha256.hexdigest()[:12]:
+            sha256 = hashlib.sha256(_code(Path(file).expanduser())).hexdigest()[:12]
+            if hashes.setdefault(name := Path(place).name, sha256) != sha256:
                 raise UserError(f"Results know a file by its name, and two are {name}. Rename one.")
     return hashes
 

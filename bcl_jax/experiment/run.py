@@ -117,7 +117,8 @@ def final_results(workdir: Path, config: ConfigDict) -> Results | None:
     """
     if results := stored_results(workdir):
         config.scoring = results["config"]["scoring"]
-    return config_results(workdir, config)
+        check_settings(workdir, results["config"], checked(config).to_dict(), _defaults(config))
+    return results
 
 
 def read_config_results(workdir: Path, remedy: str) -> Results:
