@@ -1,39 +1,48 @@
 """Files of bare arrays: MNIST's IDX, and NumPy's .npz and .npy under Keras's names."""
 
+import contextlib
 import gzip
 import math
+import re
 import struct
+import tarfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.data.dataset import Split
 from bcl_jax.sources.arrays import MAX_BYTES
+from bcl_jax.sources.folders import data_files, in_split_order, named_split
 
 MAX_INFLATION = 1032
 """The most that deflate, in a gzip or zip file, can expand its input."""
 KERAS_NAMES = ("x_train", "y_train", "x_test", "y_test")
 IDX_FILES = (
-    "train-images-idx3-ubyte",
-    "train-labels-idx1-ubyte",
-    "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte",
+    *("train-images-idx3-ubyte", "train-labels-idx1-ubyte"),
+    *("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"),
 )
-# What zipfile and NumPy raise for damaged bytes.
+# What the readers of archives and NumPy raise for damaged bytes.
 _FAULTS = (
     *(OSError, EOFError, ValueError, RuntimeError, SyntaxError, TypeError),
-    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+    *(zipfile.BadZipFile, tarfile.TarError, zlib.error, struct.error, tokenize.TokenError),
 )
 
 
-def damage_error(path: Path, cause: object) -> UserError:
-    return UserError(f"Cannot read {path}: {cause}. Replace it with a fresh copy.")
+@contextlib.contextmanager
+def damage_errors(path: Path) -> Iterator[None]:
+    """Reports a reader's error as damage to the file."""
+    try:
+        yield
+    except UserError:
+        raise
+    except _FAULTS as error:
+        cause = "it is truncated" if isinstance(error, EOFError | struct.error) else error
+        raise UserError(f"Cannot read {path}: {cause}. Replace it with a fresh copy.") from None
 
 
 def check_header_size(source: object, claimed: int, most: float = MAX_BYTES) -> None:
@@ -47,28 +56,18 @@ def check_header_size(source: object, claimed: int, most: float = MAX_BYTES) -> 
 
 def _read_idx(path: Path, rank: int) -> np.ndarray:
     """Reads an array of unsigned bytes with `rank` axes."""
-    try:
-        with path.open("rb") as raw:
-            # Browsers unpack downloads and keep the name, so the suffix cannot be trusted.
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            magic, *shape = struct.unpack(f">{rank + 1}I", file.read(4 * (rank + 1)))
-            if magic != 0x800 + rank:
-                raise damage_error(
-                    path, f"it is not an IDX file of {'images' if rank > 1 else 'labels'}"
-                )
-            size = math.prod(shape)
-            check_header_size(
-                path, size, path.stat().st_size * (1 if file is raw else MAX_INFLATION)
-            )
-            # Asking for one byte more reaches the end, where gzip checks its CRC.
-            content = file.read(size + 1)
-    except (EOFError, struct.error):
-        raise damage_error(path, "it is truncated") from None
-    except (OSError, zlib.error) as error:
-        raise damage_error(path, error) from None
-    if len(content) != size:
-        fault = "truncated" if len(content) < size else "too long"
-        raise damage_error(path, f"it is {fault} for the {size:,} bytes that its header claims")
+    with damage_errors(path), path.open("rb") as raw:
+        # Browsers unpack downloads and keep the name, so the suffix cannot be trusted.
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        magic, *shape = struct.unpack(f">{rank + 1}I", file.read(4 * (rank + 1)))
+        if magic != 0x800 + rank:
+            raise ValueError(f"it is not an IDX file of {'images' if rank > 1 else 'labels'}")
+        size = math.prod(shape)
+        check_header_size(path, size, path.stat().st_size * (1 if file is raw else MAX_INFLATION))
+        # Asking for one byte more reaches the end, where gzip checks its CRC.
+        if len(content := file.read(size + 1)) != size:
+            fault = "truncated" if len(content) < size else "too long"
+            raise ValueError(f"it is {fault} for the {size:,} bytes that its header claims")
     return np.frombuffer(content, np.uint8).reshape(shape)
 
 
@@ -99,54 +98,50 @@ def find_idx_files(folder: Path, subfolder: str) -> list[Path]:
     return [path for path in found if path]
 
 
-def _check_header(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
-    with archive.open(member) as file:
-        short = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read(file)
-    name = member.filename.removesuffix(".npy")
-    if dtype.hasobject:
+def _read_splits(source: Path, names: list[str], read: Callable[[str], np.ndarray]) -> list[Split]:
+    """The training, test and validation splits, from arrays with names such as x_val.npy."""
+    found: dict[str, list[str]] = {}
+    for name in sorted(names, key=str.lower):
+        if re.fullmatch(r"[xy]_\w+\.npy", name.lower()) and (split := named_split(name)):
+            found.setdefault(split, []).append(name)
+    if not found or any([name[0].lower() for name in own] != ["x", "y"] for own in found.values()):
         raise UserError(
-            f"{name} in {path} holds Python objects, and data files are never unpickled. "
-            "Save it with .astype(str) or .astype(float), or a sparse matrix with .toarray()."
+            f"{source} needs x_train and y_train, and at most one such pair each for test and val. "
+            f"It holds {[name.removesuffix('.npy') for name in names[:20]]}."
         )
-    most = path.stat().st_size * (MAX_INFLATION if member.compress_type else 1)
-    claimed = math.prod(shape) * max(dtype.itemsize, 1)
-    check_header_size(f"{name} in {path}", claimed, min(member.file_size, most))
+    return [Split(*map(read, pair)) for pair in in_split_order(source, found, names).values()]
 
 
 def read_npz(path: Path) -> list[Split]:
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            held = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-            members = {name.lower(): member for name, member in sorted(held.items())}
-            if missing := [name for name in KERAS_NAMES if name not in members]:
-                raise UserError(f"{path} lacks {', '.join(missing)}. It holds {list(held)[:20]}.")
-            for name in KERAS_NAMES:
-                _check_header(path, archive, members[name])
-            arrays = [np.lib.format.read_array(archive.open(members[n])) for n in KERAS_NAMES]
-    except UserError:
-        raise
-    except _FAULTS as error:
-        raise damage_error(path, error) from None
-    return [Split(*arrays[:2]), Split(*arrays[2:])]
+
+    def read(name: str) -> np.ndarray:
+        member, what, npy = archive.getinfo(name), f"{name[:-4]} in {path}", np.lib.format
+        with archive.open(member) as file:
+            short = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
+        if dtype.hasobject:
+            raise UserError(
+                f"{what} holds Python objects, and data files are never unpickled. "
+                "Save it with .astype(str) or .astype(float), or a sparse matrix with .toarray()."
+            )
+        most = path.stat().st_size * (MAX_INFLATION if member.compress_type else 1)
+        claimed = math.prod(shape) * max(dtype.itemsize, 1)
+        check_header_size(what, claimed, min(member.file_size, most))
+        return npy.read_array(archive.open(member))
+
+    with damage_errors(path), zipfile.ZipFile(path) as archive:
+        return _read_splits(path, archive.namelist(), read)
 
 
-def _map_npy(path: Path) -> np.ndarray:
-    try:
-        return np.lib.format.open_memmap(path, "r")
-    except _FAULTS as error:
-        raise UserError(f"Cannot map {path}: {getattr(error, 'strerror', error)}.") from None
+def map_npy_files(folder: Path) -> list[Split]:
+    """The splits, memory-mapped. The list is empty without an x_train.npy."""
 
+    def read(name: str) -> np.ndarray:
+        with damage_errors(folder / name):
+            return np.lib.format.open_memmap(folder / name, "r")
 
-def map_npy_files(folder: Path) -> list[Any]:
-    """The training and test pairs, memory-mapped. The list is empty without an x_train.npy."""
-    x, y, x_test, y_test = (folder / f"{name}.npy" for name in KERAS_NAMES)
-    if not x.exists():
-        return []
-    return [
-        (_map_npy(x), _map_npy(y)),
-        (_map_npy(x_test), _map_npy(y_test)) if x_test.exists() else None,
-    ]
+    names = data_files(folder)
+    return _read_splits(folder, names, read) if "x_train.npy" in map(str.lower, names) else []

@@ -3,8 +3,6 @@
 import io
 import pickle
 import tarfile
-import zlib
-from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -12,10 +10,9 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.data.dataset import Split
-from bcl_jax.data.labels import label_indices
-from bcl_jax.sources.array_files import MAX_INFLATION, check_header_size, damage_error
-from bcl_jax.sources.dataset import Dataset
+from bcl_jax.sources.array_files import MAX_INFLATION, check_header_size, damage_errors
 from bcl_jax.sources.folders import list_images
+from bcl_jax.sources.images import decode_all
 
 PIXELS = 3 * 32 * 32
 
@@ -26,40 +23,27 @@ class CifarFiles(NamedTuple):
     A binary record is `label_bytes` labels, the finest last, then a red, a green and a blue plane.
     """
 
-    archive: str
-    folder: str
+    classes: int
+    label_bytes: int
     train: tuple[str, ...]
     test: tuple[str, ...]
-    label_bytes: int
-    classes: int
+    folder: str
     python_folder: str
+
+    @property
+    def archive(self) -> str:
+        return f"cifar-{self.classes}-binary.tar.gz"
 
 
 _BATCHES = tuple(f"data_batch_{number}.bin" for number in range(1, 6))
 VERSIONS = {
     "cifar10": CifarFiles(
-        "cifar-10-binary.tar.gz",
-        "cifar-10-batches-bin",
-        _BATCHES,
-        ("test_batch.bin",),
-        label_bytes=1,
-        classes=10,
-        python_folder="cifar-10-batches-py",
+        10, 1, _BATCHES, ("test_batch.bin",), "cifar-10-batches-bin", "cifar-10-batches-py"
     ),
     "cifar100": CifarFiles(
-        "cifar-100-binary.tar.gz",
-        "cifar-100-binary",
-        ("train.bin",),
-        ("test.bin",),
-        label_bytes=2,
-        classes=100,
-        python_folder="cifar-100-python",
+        100, 2, ("train.bin",), ("test.bin",), "cifar-100-binary", "cifar-100-python"
     ),
 }
-
-
-def _python_name(name: str) -> str:
-    return name.removesuffix(".bin")
 
 
 def find_files(folder: Path, version: CifarFiles) -> Path | None:
@@ -67,13 +51,11 @@ def find_files(folder: Path, version: CifarFiles) -> Path | None:
     python, test = version.python_folder, version.test[0]
     # The last is where Keras 3 unpacks it.
     for place in ("", version.folder, python, f"{python}-target/{python}"):
-        if any((folder / place / name).is_file() for name in (test, _python_name(test))):
+        if any((folder / place / name).is_file() for name in (test, test.removesuffix(".bin"))):
             return folder / place
     archives = version.archive, version.archive.replace("binary", "python"), f"{python}.tar.gz"
-    for name in (*archives, *(name.removesuffix(".gz") for name in archives), ""):
-        if (folder / name).is_file():
-            return folder / name
-    return None
+    names = *archives, *(name.removesuffix(".gz") for name in archives), ""
+    return next(filter(Path.is_file, (folder / name for name in names)), None)
 
 
 def _read_members(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
@@ -109,15 +91,8 @@ class _RecordedCall:
 
 
 class _Unpickler(pickle.Unpickler):
-    _CONSTRUCTORS = (
-        "numpy.core.multiarray._reconstruct",
-        "numpy._core.multiarray._reconstruct",
-        "numpy.ndarray",
-        "numpy.dtype",
-    )
-
     def find_class(self, module: str, name: str) -> type:
-        if f"{module}.{name}" not in self._CONSTRUCTORS:
+        if module.partition(".")[0] != "numpy" or name not in ("_reconstruct", "ndarray", "dtype"):
             raise pickle.UnpicklingError(f"it names {f'{module}.{name}'!r}, and not only arrays")
         # A new class each time, since a pickle can change one.
         return type(name, (_RecordedCall,), {})
@@ -134,42 +109,34 @@ def _unpickle(content: bytes) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(raw, np.uint8).reshape(shape), np.frombuffer(bytes(labels), np.uint8)
 
 
-def _read_batch(
-    path: Path, contents: Mapping[str, bytes], name: str, version: CifarFiles
-) -> tuple[np.ndarray, np.ndarray]:
+def _read_batch(contents: dict[str, bytes], name: str, label_bytes: int) -> tuple[Any, Any]:
     """The pixels `[N, PIXELS]` and the labels in one file of either form."""
     if name in contents:
-        width = version.label_bytes + PIXELS
+        width = label_bytes + PIXELS
         if not contents[name] or len(contents[name]) % width:
-            raise damage_error(path, f"{name} is truncated, or has no records of {width} bytes")
+            raise ValueError(f"{name} is truncated, or has no records of {width} bytes")
         records = np.frombuffer(contents[name], np.uint8).reshape(-1, width)
-        return records[:, version.label_bytes :], records[:, version.label_bytes - 1]
-    if _python_name(name) not in contents:
-        raise damage_error(path, f"it lacks {name}, or {_python_name(name)} in the Python form")
+        return records[:, label_bytes:], records[:, label_bytes - 1]
+    if (pickled := name.removesuffix(".bin")) not in contents:
+        raise ValueError(f"it lacks {name}, or {pickled} in the Python form")
     try:
-        return _unpickle(contents[_python_name(name)])
+        return _unpickle(contents[pickled])
     except Exception as error:  # A damaged pickle can raise nearly any.
-        raise damage_error(path / _python_name(name), str(error) or type(error).__name__) from None
-
-
-def _read_split(
-    path: Path, contents: Mapping[str, bytes], names: tuple[str, ...], version: CifarFiles
-) -> Split:
-    files = [_read_batch(path, contents, name, version) for name in names]
-    pixels, labels = map(np.concatenate, zip(*files, strict=True))
-    if (last := labels.max(initial=0)) >= version.classes:
-        raise damage_error(path, f"it has the label {last}, but only {version.classes} classes")
-    return Split(np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)), labels)
+        raise ValueError(f"in {pickled}, {str(error) or type(error).__name__}") from None
 
 
 def read_files(path: Path, version: CifarFiles) -> list[Split]:
     """Reads images `[N, 32, 32, 3]` from an archive, without unpacking it, or from a folder."""
-    names = version.train + version.test
-    try:
-        contents = _read_members(path, (*names, *map(_python_name, names)))
-    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        raise damage_error(path, error) from None
-    return [_read_split(path, contents, own, version) for own in (version.train, version.test)]
+    names, splits = version.train + version.test, []
+    with damage_errors(path):
+        contents = _read_members(path, (*names, *(name.removesuffix(".bin") for name in names)))
+        for own in version.train, version.test:
+            batches = [_read_batch(contents, name, version.label_bytes) for name in own]
+            pixels, labels = map(np.concatenate, zip(*batches, strict=True))
+            if (last := labels.max(initial=0)) >= version.classes:
+                raise ValueError(f"it has the label {last}, but only {version.classes} classes")
+            splits.append(Split(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1).copy(), labels))
+    return splits
 
 
 def read_folder(folder: Path, version: CifarFiles) -> list[Split]:
@@ -181,11 +148,13 @@ def read_folder(folder: Path, version: CifarFiles) -> list[Split]:
             f"{folder} holds neither {version.archive} nor its files, nor {version.python_folder}, "
             "nor folders train and test of images."
         )
-    dataset = Dataset(*list_images(folder))
-    size, _, labels = dataset.head
-    if (size, dataset.train.x.shape[1:]) != (version.classes, (32, 32, 3)):
+    paths, names = zip(*list_images(folder).values(), strict=True)
+    x = decode_all([path for own in paths for path in own], None)[0]
+    classes, y = np.unique(np.concatenate(names), return_inverse=True)
+    if (len(classes), x.shape[1:]) != (version.classes, (32, 32, 3)):
         raise UserError(
-            f"{folder} is not CIFAR-{version.classes}: it has {size} classes of images of shape "
-            f"{dataset.train.x.shape[1:]}. To learn from it, give it as data.source."
+            f"{folder} is not CIFAR-{version.classes}: it has {len(classes)} classes of images of "
+            f"shape {x.shape[1:]}. To learn from it, give it as data.source."
         )
-    return [Split(x, label_indices(y, labels)) for x, y in (dataset.train, dataset.test)]
+    ends = np.cumsum(list(map(len, paths)))[:-1]
+    return list(map(Split, np.split(x, ends), np.split(y, ends)))

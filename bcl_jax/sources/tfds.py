@@ -100,7 +100,7 @@ def _check_supervised(name: str, info: Any) -> None:
     check_header_size(name, entries * np.dtype(inputs.np_dtype).itemsize)
 
 
-def _prepare(name: str, builder: Any) -> None:
+def _prepare(name: str, builder: Any) -> Any:
     import requests
     import tensorflow_datasets as tfds
 
@@ -115,6 +115,7 @@ def _prepare(name: str, builder: Any) -> None:
     _start_tensorflow(f"{start}, and preparing it")
     urls = builder.url_infos or {}
     at_hand = by_hand or any(_find_cached(cache, builder.name, *entry) for entry in urls.items())
+    wrong_checksum = tfds.core.download.download_manager.NonMatchingChecksumError
     try:
         if urls and not at_hand:  # Without a network, TFDS would retry for minutes.
             requests.head(next(iter(urls)), headers=_HEADERS, timeout=TIMEOUT)
@@ -122,46 +123,33 @@ def _prepare(name: str, builder: Any) -> None:
         with lock_if_possible(cache / builder.name / ".lock", blocking=True):
             # Parquet is read on every platform, and ArrayRecord only on Linux.
             tfds.builder(name, data_dir=root).download_and_prepare(file_format="parquet")
-    except (
-        OSError,
-        ImportError,
-        tfds.download.DownloadError,
-        tfds.core.download.download_manager.NonMatchingChecksumError,
-    ) as error:
+        return tfds.builder(name, data_dir=root)  # Another process may have done the work.
+    except (OSError, ImportError, tfds.download.DownloadError, wrong_checksum) as error:
         raise UserError(
             f"{start}, and preparing it failed: {error}\nRun `bcl-jax prepare {name}` where there "
             "is a network, or give a TFDS folder that has it with --config.data.dir=FOLDER."
         ) from None
 
 
-def _builder(name: str, directory: str | os.PathLike[str] | None) -> Any:
-    """TFDS's builder of the data set, or None if it has none."""
+def read_prepared(name: str, directory: str | os.PathLike[str] | None) -> list[Split]:
+    """The training, test and validation splits, prepared if need be. [] for an unknown name."""
     import tensorflow_datasets as tfds  # Takes a second, which local files need not wait for.
 
     root = directory or os.environ.get("TFDS_DATA_DIR")
     try:
-        return tfds.builder(name, data_dir=Path(root).expanduser() if root else None)
+        builder = tfds.builder(name, data_dir=Path(root).expanduser() if root else None)
     except tfds.core.registered.DatasetNotFoundError:
-        return None
+        return []
     except (ValueError, ImportError) as error:
         hint = f", {_EXTRA}." if "'tensorflow'" in str(error) else ""
         raise UserError(f"TFDS cannot open {name}: {error}{hint}") from None
-
-
-def read_prepared(name: str, directory: str | os.PathLike[str] | None) -> list[Split]:
-    """The training and test splits, prepared if need be, or [] if TFDS lacks the name."""
-    import tensorflow_datasets as tfds
-
-    if (builder := _builder(name, directory)) is None:
-        return []
     if not builder.is_prepared():
         _check_supervised(name, builder.info)
-        _prepare(name, builder)
-        builder = _builder(name, directory)  # Another process may have done the work.
+        builder = _prepare(name, builder)
     info, formats = builder.info, tfds.core.FileFormat
     _check_supervised(name, info)
-    held_out = next((split for split in ("test", "validation") if split in info.splits), None)
-    if held_out is None or "train" not in info.splits:
+    splits = [split for split in ("train", "test", "validation") if split in info.splits]
+    if len(splits) < 2 or "train" not in splits:
         raise UserError(f"{name} needs a train and a test split, but has {list(info.splits)}.")
     if info.file_format == formats.ARRAY_RECORD and find_spec("array_record") is None:
         raise UserError(
@@ -179,4 +167,4 @@ def read_prepared(name: str, directory: str | os.PathLike[str] | None) -> list[S
         inputs, labels = zip(*((example[x], example[y]) for example in examples), strict=True)
         return Split(np.stack(inputs), np.stack(labels))
 
-    return [read("train"), read(held_out)]
+    return list(map(read, splits))

@@ -16,7 +16,7 @@ import pytest
 import toys
 
 import bcl_jax as bj
-from bcl_jax.data.dataset import fingerprint
+from bcl_jax.data.dataset import SPLIT_NAMES, fingerprint
 from bcl_jax.sources import cifar
 from bcl_jax.sources.array_files import KERAS_NAMES
 
@@ -139,13 +139,40 @@ def test_a_header_that_claims_too_much_allocates_nothing(tmp_path, kind, size, m
     ("content", "message"),
     [
         (TOY | {"y_train": TOY["y_train"].astype(object)}, "y_train in .* never unpickled"),
-        ({"images": TOY["x_train"]}, r"lacks x_train, y_train, x_test, y_test. It holds \['images"),
+        ({"images": TOY["x_train"]}, r"needs x_train and y_train.* It holds \['images"),
+        (TOY | {"x_val": TOY["x_test"]}, "one such pair each"),
+        (TOY | {"x_test_2": TOY["x_test"], "y_test_2": TOY["y_test"]}, "one such pair each"),
+        (TOY | {"val_images": TOY["x_test"]}, "val_images.npy, which is named as validation"),
     ],
 )
 def test_an_npz_that_cannot_serve(tmp_path, content, message):
     np.savez(tmp_path / "a.npz", **content)
     with pytest.raises(bj.UserError, match=message):
         bj.load_dataset(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("form", ["npz", "npy"])
+@pytest.mark.parametrize("splits", [["train"], ["train", "val"], ["train", "test", "dev"]])
+def test_every_pair_of_arrays_is_read_as_its_split(tmp_path, form, splits):
+    named = {}
+    for number, split in enumerate(splits):
+        named |= {f"X_{split}": np.full((2, 3), number), f"y_{split}": np.arange(2)}
+    np.savez(tmp_path / "all.npz", **named)
+    for name, array in named.items():
+        np.save(tmp_path / name, array)
+    data = bj.load_dataset(tmp_path / "all.npz" if form == "npz" else tmp_path)
+    firsts = {name: x[0][0] for name, (x, _) in data.splits.items()}
+    assert firsts == dict(zip(SPLIT_NAMES, range(len(splits)), strict=False))
+
+
+@pytest.mark.parametrize("other", ["x_test.npy", "y_test.npy", "test.csv", "val/x.npy"])
+def test_npy_files_beside_a_split_that_cannot_be_read_are_refused(tmp_path, other):
+    for name in "x_train", "y_train":
+        np.save(tmp_path / name, TOY[name])
+    (tmp_path / other).parent.mkdir(exist_ok=True)
+    (tmp_path / other).touch()
+    with pytest.raises(bj.UserError, match=other.removesuffix(".npy")):
+        bj.load_dataset(tmp_path)
 
 
 @pytest.mark.parametrize("file_format", ["parquet", "array_record"])
@@ -171,7 +198,8 @@ def test_a_prepared_tfds_data_set_needs_no_tensorflow(tmp_path, file_format, mon
                 )
 
             def _split_generators(self, downloads):
-                return {split: self._generate_examples(split) for split in ("train", "test")}
+                parts = {"train": "train", "test": "test", "validation": "train"}
+                return {split: self._generate_examples(part) for split, part in parts.items()}
 
             def _generate_examples(self, split):
                 for i, (x, y) in enumerate(zip(TOY[f"x_{split}"], TOY[f"y_{split}"], strict=True)):
@@ -180,6 +208,7 @@ def test_a_prepared_tfds_data_set_needs_no_tensorflow(tmp_path, file_format, mon
     ToyDigits(data_dir=tmp_path, file_format=file_format).download_and_prepare()
     dataset = bj.load_dataset("toy_digits", tmp_path)
     np.testing.assert_equal(tuple(dataset.test), (TOY["x_test"][..., None], TOY["y_test"]))
+    np.testing.assert_equal(dataset.validation.y, TOY["y_train"])
 
     monkeypatch.setattr("bcl_jax.sources.tfds.find_spec", lambda name: None)
     if file_format == "parquet":

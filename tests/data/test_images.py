@@ -2,14 +2,18 @@
 
 import os
 import pickle
+import struct
 import tarfile
+import tracemalloc
 import unicodedata
+import zlib
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import bcl_jax as bj
+from bcl_jax.data.dataset import ReadSettings
 from bcl_jax.sources import cifar, images
 
 RED, BLUE, WHITE = (200, 0, 0), (0, 0, 200), (255, 255, 255)
@@ -54,11 +58,10 @@ def test_a_class_may_be_called_train_and_links_are_followed_once(tmp_path):
     assert sorted(data.train.y) == ["cat"] * 6 + ["train"] * 5
 
 
-def test_images_without_a_label_and_classes_without_images_are_named(tmp_path, caplog):
+def test_a_class_without_images_is_named(tmp_path, caplog):
     (pets(tmp_path / "train") / "emu").mkdir()
-    write(tmp_path / "test" / "1.png")
     assert bj.load_dataset(tmp_path, test_fraction=0.2).test.y.tolist() == ["cat", "dog"]
-    assert "images in test are passed over" in caplog.text and "no images in emu" in caplog.text
+    assert "no images in emu" in caplog.text
 
 
 def test_without_splits_a_seeded_share_of_each_class_is_held_out(tmp_path):
@@ -87,6 +90,84 @@ def test_without_splits_a_seeded_share_of_each_class_is_held_out(tmp_path):
 def test_any_format_and_mode_gives_what_a_viewer_shows(tmp_path, name, mode, colour, expected):
     image = images.decode(str(write(tmp_path / name, colour, (30, 20), mode)), 4)
     np.testing.assert_allclose(image, np.broadcast_to(expected, (4, 4, 3)), atol=3)
+
+
+@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize(("suffix", "dtype"), [("png", "<u2"), ("tif", "<u2"), ("tif", ">u2")])
+def test_all_levels_of_16_bit_grey_images_stay_apart(tmp_path, suffix, dtype, size):
+    levels = np.array([0, 300, 301, 450, 65535])
+    paths = [tmp_path / f"{level}.{suffix}" for level in levels]
+    for path, level in zip(paths, levels, strict=True):
+        Image.fromarray(np.full((8, 8), level, dtype)).save(path)
+    x, settings = images.decode_all(paths, size)
+    assert (x.shape, x.dtype) == ((5, size or 8, size or 8), np.float32)
+    np.testing.assert_allclose(x[:, 2, 2], levels / 65535, rtol=1e-6)
+    np.testing.assert_array_equal(images.decode_all(paths[1:3], size)[0], x[1:3])
+    later = images.decode_like([write(tmp_path / "8.png", (0, 51, 102)), paths[3]], settings)
+    np.testing.assert_allclose(later[:, 2, 2], [0.2, 450 / 65535], rtol=1e-6)
+
+
+def write_16_bit_colour(path, levels):
+    """Pillow writes no such file."""
+    pixels = np.broadcast_to(np.array(levels, ">u2"), (8, 8, 3))
+    if path.suffix == ".ppm":
+        return path.write_bytes(b"P6 8 8 65535\n" + pixels.tobytes())
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels))
+    chunks = b"IHDR" + struct.pack(">2I5B", 8, 8, 16, 2, 0, 0, 0), b"IDAT" + rows, b"IEND"
+    framed = ((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
+    return path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.ppm"])
+def test_16_bit_colours_are_refused_where_their_levels_would_merge(tmp_path, name):
+    write_16_bit_colour(path := tmp_path / name, np.multiply(RED, 257))
+    np.testing.assert_array_equal(images.decode_all([path], None)[0][0, 0, 0], RED)
+    write_16_bit_colour(path, [300, 450, 1023])
+    with pytest.raises(bj.UserError, match="levels would merge"):
+        images.open_rgb(path)
+
+
+@pytest.mark.parametrize("levels", [[300, 300], [0, 4095], [30000, 30200]])
+def test_16_bit_grey_is_refused_where_8_bits_are_needed_and_would_merge_it(levels):
+    image = Image.fromarray(np.array([levels], np.uint16))
+    for read in images.open_rgb, lambda image: images.decode_like([image], ReadSettings()):
+        with pytest.raises(bj.UserError, match="levels would merge"):
+            read(image)
+
+
+@pytest.mark.parametrize("suffix", ["tif", "gif", "png", "webp"])
+def test_a_stack_of_frames_is_refused(tmp_path, suffix):
+    frames = {"save_all": True, "append_images": [Image.new("RGB", (8, 8), BLUE)]}
+    write(pets(tmp_path) / "dog" / f"stack.{suffix}", **frames)
+    with pytest.raises(bj.UserError, match=rf"stack\.{suffix}: it is a stack"):
+        bj.load_dataset(tmp_path)
+
+
+def test_a_photo_with_a_preview_is_its_first_frame(tmp_path):
+    frames = {"save_all": True, "append_images": [Image.new("RGB", (8, 8), BLUE)]}
+    path = write(tmp_path / "a.jpg", format="MPO", **frames)
+    np.testing.assert_allclose(images.decode(path, None)[0, 0], RED, atol=3)
+
+
+def test_later_images_get_the_colours_of_the_first(tmp_path):
+    grey, colour = write(tmp_path / "a.png", 90, mode="L"), write(tmp_path / "b.png", (0, 30, 61))
+    for first, expected in ([grey], [90, 30]), ([grey] * 40 + [colour], [[90] * 3, [0, 30, 61]]):
+        later = images.decode_like([grey, colour], images.decode_all(first, None)[1])
+        assert later[:, 0, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(("mode", "colour"), [("L", 90), ("RGB", RED)])
+def test_a_folder_takes_little_more_memory_than_its_images(tmp_path, mode, colour):
+    first = write(tmp_path / "cat" / "0.bmp", colour, (128, 128), mode)
+    (tmp_path / "dog").mkdir()
+    for number in range(1, 200):
+        (tmp_path / ["cat", "dog"][number % 2] / f"{number}.bmp").hardlink_to(first)
+    for _ in "decoded", "cached":
+        tracemalloc.start()
+        x = bj.load_dataset(tmp_path).train.x
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 2 * x.nbytes
 
 
 def test_a_photo_is_turned_upright_and_cut_to_its_central_square(tmp_path):
@@ -137,7 +218,7 @@ def test_images_are_decoded_once_until_the_folder_changes(tmp_path, monkeypatch)
         (["a.png"], "no images in a folder per class"),
         (["photos/cat/a.png", "photos/dog/a.png"], "only the class 'photos'"),
         (["train/cat.1.png", "test1/1.png"], "train has no images in a folder per class"),
-        (["test/cat/a.png", "other/cat/a.png"], "no folder train beside it"),
+        (["test/cat/a.png", "test/dog/a.png"], "no data for training"),
     ],
 )
 def test_a_folder_of_another_layout_says_what_it_lacks(tmp_path, files, message):
