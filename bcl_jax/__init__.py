@@ -58,9 +58,8 @@ from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Weights
 from bcl_jax.report.balance import write_balance
 from bcl_jax.report.writing import write_report
-from bcl_jax.sources.dataset import Dataset
+from bcl_jax.sources.dataset import Dataset, load_dataset
 from bcl_jax.sources.encoders import Encoder
-from bcl_jax.sources.loading import load_dataset
 from bcl_jax.sources.streams import (
     permuted_stream,
     rotated_stream,

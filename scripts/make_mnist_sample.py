@@ -10,7 +10,8 @@ import sys
 import numpy as np
 
 from bcl_jax.sources.array_files import IDX_FILES
-from bcl_jax.sources.loading import SAMPLE_FOLDER, load_dataset
+from bcl_jax.sources.dataset import load_dataset
+from bcl_jax.sources.loading import SAMPLE_FOLDER
 
 PER_DIGIT = (600, 200)
 

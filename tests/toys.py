@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 import bcl_jax as bj
+from bcl_jax.data.streams import PastTasks
+from bcl_jax.sources.later import read_inputs
 from bcl_jax.store.checkpoints import find_checkpoint_folders
 
 
@@ -262,3 +264,9 @@ def first_tier(kept, *others):
     """Parameters of a costly test, of which only `kept` is tried by default."""
     whole = (own if isinstance(own, tuple) else (own,) for own in others)
     return [kept, *(pytest.param(*own, marks=pytest.mark.integration) for own in whole)]
+
+
+def read_like(data, x):
+    """`x` as `predict` reads it after learning `data`, with nothing trained or compiled."""
+    past = PastTasks((data.head,), (len(data.train.y),), (data.columns,))
+    return read_inputs(x, past, jax.ShapeDtypeStruct(data.train.x.shape[1:], data.train.x.dtype), 0)

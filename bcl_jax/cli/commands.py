@@ -42,7 +42,8 @@ from bcl_jax.report.comparisons import Arrangement
 from bcl_jax.report.measures import COLUMNS, ERRORS
 from bcl_jax.report.summary import summary, title
 from bcl_jax.report.writing import make_report
-from bcl_jax.sources.loading import PUBLISHED, load_dataset
+from bcl_jax.sources.dataset import load_dataset
+from bcl_jax.sources.loading import PUBLISHED
 from bcl_jax.store.results import FILENAME
 from bcl_jax.training.builtin_callbacks import ProgressBar
 

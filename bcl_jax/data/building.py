@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,20 +14,23 @@ from jax.tree_util import Partial
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.arrays import conform_all, join_rows, pad_images, take_rows
-from bcl_jax.data.dataset import (
-    ArrayDataset,
-    Split,
-    align_columns,
-    first_names,
-    is_reordering,
-    listing,
-    stratified_mask,
-    with_stand_in_test,
+from bcl_jax.data.columns import align_columns, first_names, is_numbered, is_reordering, listing
+from bcl_jax.data.dataset import ArrayDataset, Split, with_stand_in_test
+from bcl_jax.data.hold_out import position_ranks, stratified_mask
+from bcl_jax.data.labels import (
+    Head,
+    Label,
+    label_indices,
+    labels_recur,
+    match_labels,
+    name_of,
+    normalize_text,
 )
-from bcl_jax.data.labels import Head, Label, label_indices, labels_recur
 from bcl_jax.data.streams import PastTasks, Stream, StreamSplit, TaskRows, map_inputs
 from bcl_jax.data.tasks import Transform
 from bcl_jax.data.transforms import no_transform
+
+_log = logging.getLogger(__name__)
 
 
 def class_counts(classes: int, tasks: int, first: int | None, each: int | None) -> list[int]:
@@ -110,7 +114,8 @@ def _blurred(
         classes[rows], task_of[rows] = edges[task] + targets, task
     counts = np.bincount(classes)
     # Dealt in turn, class after class, so that every task gets as many of each.
-    moved = np.flatnonzero(stratified_mask(classes, np.round(share * counts[counts > 0])))
+    quotas = np.round(share * counts[counts > 0])
+    moved = np.flatnonzero(stratified_mask(classes, quotas, position_ranks(len(classes))))
     moved = moved[np.argsort(classes[moved], kind="stable")]
     task_of[moved] = (task_of[moved] + 1 + np.arange(len(moved)) % (tasks - 1)) % tasks
     heads, task_rows = [], []
@@ -170,7 +175,7 @@ def join_datasets(given: Sequence[ArrayDataset]) -> Stream:
     heads = tuple(dataset.head for dataset in datasets)
     columns = tuple(dataset.columns._replace(inputs=features) for dataset in datasets)
     stream = Stream(heads, no_transform, splits, columns=columns, _untested=_untested(given))
-    return _with_aligned_targets(stream)
+    return _with_known_labels(_with_aligned_targets(stream))
 
 
 def _map_targets(stream: Stream, function: Callable[[int, np.ndarray], np.ndarray]) -> Stream:
@@ -197,12 +202,42 @@ def _with_aligned_targets(stream: Stream) -> Stream:
     return dataclasses.replace(_map_targets(stream, aligned), columns=tuple(columns))
 
 
+def _with_known_labels(stream: Stream) -> Stream:
+    """Gives each label the type and spelling that it had in the first task with it."""
+    known, heads = {label: None for head in stream.past.heads for label in head.labels}, []
+    for head in stream.heads:
+        matched = match_labels(head.labels, known)
+        counts = collections.Counter(matched)  # What a task tells apart stays apart.
+        labels = [m if counts[m] == 1 else own for own, m in zip(head.labels, matched, strict=True)]
+        for own, label in zip(head.labels, labels, strict=True):
+            if normalize_text(own) != normalize_text(label):
+                _log.warning("Warning: reading the label %r as the known class %r.", own, label)
+        heads.append(head._replace(labels=tuple(labels)))
+        known |= dict.fromkeys(labels)
+    return dataclasses.replace(stream, heads=tuple(heads))
+
+
+def _with_column_numbers(stream: Stream) -> Stream:
+    """`stream` with numbered labels, where its past numbers one-hot columns of those names."""
+    earlier = zip(stream.past.heads, stream.past.columns, strict=True)
+    named = [c.labels for head, c in earlier if not head.regression and not is_numbered(c.labels)]
+    heads, columns = list(stream.heads), list(stream.columns)
+    for task, head in enumerate(stream.heads):
+        own = list(map(name_of, head.labels))
+        known = next((names for names in reversed(named) if set(names) & set(own)), ())
+        if known and not columns[task].labels:
+            named.append(names := tuple(dict.fromkeys((*known, *own))))
+            heads[task] = head._replace(labels=tuple(map(names.index, own)))
+            columns[task] = columns[task]._replace(labels=names)
+    return dataclasses.replace(stream, heads=tuple(heads), columns=tuple(columns))
+
+
 def _shifted(transform: Transform, start: jax.Array, x: jax.Array, task: jax.Array) -> jax.Array:
     return transform(x, task - start)
 
 
 def append_to_past(stream: Stream, past: PastTasks, padding: int) -> Stream:
-    """`stream` numbered on from `past`, with its order of columns and its padding of images."""
+    """`stream` numbered on from `past`, with its columns, its labels and its padding of images."""
     names = first_names(own.inputs for own in stream.columns)
     wanted = first_names(own.inputs for own in past.columns) or names
     columns = tuple(own._replace(inputs=wanted) for own in stream.columns)
@@ -214,7 +249,9 @@ def append_to_past(stream: Stream, past: PastTasks, padding: int) -> Stream:
         return Partial(_shifted, stream.transform(seed), np.int32(len(past.heads)))
 
     later = dataclasses.replace(stream, transform=transform, past=past, columns=columns)
-    return _with_aligned_targets(map_inputs(later, aligned))
+    return _with_known_labels(
+        _with_aligned_targets(map_inputs(_with_column_numbers(later), aligned))
+    )
 
 
 def with_earlier_labels(stream: Stream) -> Stream:

@@ -1,6 +1,8 @@
 """The classes or regression targets of a task, and labels that come back in later tasks."""
 
+import collections
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -8,7 +10,7 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError
 
-Label = int | str
+Label = int | float | str
 RECURRING_REMEDY = (
     "this scenario gives each task outputs of its own. Make it with shared_labels=True, or by "
     "Recipe.problem, so that one label is one output."
@@ -41,6 +43,49 @@ class Head(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.size} {'values to predict' if self.regression else 'classes'}"
+
+
+def name_of(column: object) -> str:
+    """A column or label as text. `get_dummies` calls class 2 "2.0" if the labels were floats."""
+    whole = isinstance(column, float | np.floating) and column.is_integer()
+    return str(int(column) if whole else column)  # type: ignore[call-overload]
+
+
+def normalize_text(text: object) -> str:
+    """A label or name without stray spaces, and with one spelling of letters such as é."""
+    return " ".join(unicodedata.normalize("NFC", name_of(text)).split())
+
+
+def fold_case(label: object) -> str:
+    """A label in lower case, unless it has one or two letters, as the classes a and A have."""
+    return text if len(text := normalize_text(label)) <= 2 else text.casefold()
+
+
+def label_key(label: object) -> str:
+    """What all spellings of a label or category share, whatever type a file gave it.
+
+    >>> [label_key(label) for label in (7, 7.0, "007", "7,0", " Old  Hen", True, "TRUE")]
+    ['7', '7', '7', '7', 'old hen', '1', '1']
+    """
+    text = fold_case(label)
+    if number := re.fullmatch(r"(-?)(\d+)(?:[.,](\d+))?", text):
+        sign, whole, decimals = number.groups("")
+        return f"{sign}{whole.lstrip('0') or 0}.{decimals}".rstrip("0").rstrip(".")
+    return {"true": "1", "false": "0"}.get(text, text)
+
+
+def match_labels(labels: Sequence[Label], known: Iterable[Label]) -> list[Label]:
+    """Each label as the known one that it is, that reads the same, or that alone has its key."""
+    known = dict.fromkeys(known)
+    if all(label in known for label in labels):
+        return list(labels)
+    by_text = {normalize_text(label): label for label in known}
+    keys = collections.Counter(map(label_key, known))
+    by_key = {key: label for label in known if keys[key := label_key(label)] == 1}
+    return [
+        own if own in known else by_text.get(normalize_text(own), by_key.get(label_key(own), own))
+        for own in labels
+    ]
 
 
 def sorted_labels(y: np.ndarray) -> tuple[Label, ...]:

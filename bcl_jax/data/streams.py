@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.common.pytrees import tree_bytes
 from bcl_jax.data.arrays import is_mapped, padded_rows, row_chunks, take_rows
-from bcl_jax.data.dataset import Columns
+from bcl_jax.data.columns import Columns
 from bcl_jax.data.labels import Head, labels_recur, target_columns
 from bcl_jax.data.scaling import TargetScale, moments
 from bcl_jax.data.tasks import Task, Transform

@@ -9,6 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
+from bcl_jax.data.hold_out import DRAWS, check_fraction
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.transforms import crop_and_flip, random_crop
 from bcl_jax.experiment.registry import (
@@ -22,11 +23,12 @@ from bcl_jax.experiment.registry import (
 )
 from bcl_jax.experiment.values import list_entries
 from bcl_jax.models.network import sized
-from bcl_jax.sources.dataset import Dataset, as_dataset, is_untested
+from bcl_jax.sources.dataset import Dataset, as_dataset, load_dataset, refuse_test_fraction
 from bcl_jax.sources.encoders import Encoder
-from bcl_jax.sources.loading import load_dataset, refuse_directory, with_options
+from bcl_jax.sources.later import read_tasks
+from bcl_jax.sources.loading import is_pair, is_path, refuse_directory, standard_name
+from bcl_jax.sources.pairs import ALL, is_tabular
 from bcl_jax.sources.streams import (
-    as_tasks,
     permuted_stream,
     rotated_stream,
     split_stream,
@@ -54,14 +56,36 @@ def _encoder(config: ConfigDict) -> Encoder | None:
     return Encoder(data.encoder, features=not trains, **sizes)
 
 
+def _draw(config: ConfigDict) -> str:
+    """How examples are held out. The standard data sets never grow, and protocols rest on them."""
+    usual = "position" if standard_name(config.data.source) else "content"
+    return config.data.hold_out or usual
+
+
 def load_data(config: ConfigDict) -> Data:
     """The config's data. An experiment is run for its scores, so it always has a test split."""
+    check_fraction("test", fraction := config.data.test_fraction)
+    check_choice("data.hold_out", draw := _draw(config), DRAWS)
+    data = _read_data(config)
+    refuse_test_fraction(config.data.source, all("test" in d.splits for d in data), fraction)
+    return tuple(dataset.with_test(fraction, draw) for dataset in data)
+
+
+def _check_options(dataset: Dataset, options: dict[str, Any]) -> None:
+    """Refuses options that would have no effect on data that is read already."""
+    uses = {"label": "a table", "inputs": "a table", "regression": "data that is not read yet"}
+    if options["encoder"] is None or dataset.columns.encoder:
+        uses |= {"image_size": "a folder of images", "encoder": "data that is not encoded yet"}
+    for key, use in uses.items():
+        if options[key] not in (None, list(ALL)):
+            raise UserError(f"data.{key} is for {use}, but the source is a Dataset.")
+
+
+def _read_data(config: ConfigDict) -> Data:
     source, given = config.data.source, config.stream.kind == "given"
-    options = {key: config.data[key] for key in ("image_size", "test_fraction", "label")}
+    options = {key: config.data[key] for key in ("image_size", "label", "regression")}
     options |= {"inputs": list_entries(config.data.inputs) or None, "encoder": _encoder(config)}
     if not is_reference(source):
-        if given:
-            raise UserError("A given stream needs a data.source of tasks, as path.py:name.")
         return (load_dataset(source, config.data.dir, **options),)
     refuse_directory(source, config.data.dir)
     data = resolve(source)
@@ -70,8 +94,8 @@ def load_data(config: ConfigDict) -> Data:
         data = data(tasks=config.stream.tasks) if counted else data()
     try:
         if isinstance(data, Dataset) and not given:
-            return (with_options(data, "a Dataset", options),)
-        return as_tasks(data, **options) if given else (as_dataset(data, **options),)
+            _check_options(data, options)
+        return read_tasks(data, **options) if given else (as_dataset(data, **options),)
     except UserError as error:
         if not given and _starts_with_task(data):
             raise UserError(f"{source} is a list of tasks, so set stream.kind=given.") from None
@@ -79,7 +103,7 @@ def load_data(config: ConfigDict) -> Data:
 
 
 def _starts_with_task(data: Any) -> bool:
-    if is_untested(data):
+    if is_tabular(data) or is_pair(data) or is_path(data):
         return False
     try:
         as_dataset(next(iter(data)))
@@ -139,10 +163,10 @@ def _padding(config: Any, data: Data) -> int:
 
 @functools.lru_cache(maxsize=1)  # The groups of a sweep mostly share their stream.
 def _cached_stream(
-    data: Data, settings: tuple[tuple[str, Any], ...], validation: float, seed: int
+    data: Data, settings: tuple[tuple[str, Any], ...], validation: float, draw: str, seed: int
 ) -> Stream:
     config = types.SimpleNamespace(**dict(settings))
-    held_out = (d.with_validation(validation) if validation else d for d in data)
+    held_out = (d.with_validation(validation, draw) if validation else d for d in data)
     return _stream(tuple(d.padded(_padding(config, data)) for d in held_out), config, seed)
 
 
@@ -150,7 +174,7 @@ def make_stream(config: ConfigDict, data: Data, seed: int = 0) -> Stream:
     """The config's stream, as the runs with this seed see it."""
     settings = (("padding", config.data.padding), *config.stream.items())
     own_seed = seed if _own_orders(config) else 0
-    return _cached_stream(data, settings, config.validation.fraction, own_seed)
+    return _cached_stream(data, settings, config.validation.fraction, _draw(config), own_seed)
 
 
 def _bounds(text: str) -> tuple[float, float] | None:

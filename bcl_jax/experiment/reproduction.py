@@ -24,7 +24,7 @@ from bcl_jax.methods.table import METHODS
 from bcl_jax.report.markup import Table, markdown_table
 from bcl_jax.report.measures import mean_text, rounded
 from bcl_jax.report.names import MNIST_SHA256, count, qualified, revision_name
-from bcl_jax.sources.loading import load_dataset
+from bcl_jax.sources.dataset import load_dataset
 from bcl_jax.store.results import RunRecord, grouped
 from bcl_jax.training.callbacks import Callback
 

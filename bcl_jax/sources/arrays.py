@@ -10,16 +10,11 @@ from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.data.arrays import PADDING, TOKENS, is_mapped, join_rows, row_chunks
-from bcl_jax.data.dataset import Columns, Names, align_columns, first_names
+from bcl_jax.data.columns import Columns, Names, align_columns, first_names
+from bcl_jax.data.labels import name_of
 
 MAX_BYTES = 2**33
 """The limit on an array that is read from a file or expanded from a sparse matrix."""
-
-
-def name_of(column: object) -> str:
-    """A column or label as text. `get_dummies` calls class 2 "2.0" if the labels were floats."""
-    whole = isinstance(column, float | np.floating) and column.is_integer()
-    return str(int(column) if whole else column)  # type: ignore[call-overload]
 
 
 def column_names(table: Any) -> Names:
@@ -41,19 +36,6 @@ def as_dense(values: Any, what: str) -> Any:
             f"{size:,} bytes, where the limit is {MAX_BYTES:,}. Use fewer features, or float32."
         )
     return values.toarray()
-
-
-def _check_cells(table: np.ndarray, what: str, names: Sequence[str]) -> None:
-    """Names the first cell of a data frame that is no number."""
-    for name, column in zip(names, table.T, strict=False):
-        for row, value in enumerate(column):
-            try:
-                float(value)
-            except (ValueError, TypeError):
-                raise UserError(
-                    f"Row {row} of the {what} holds {value!r} in column {name!r}, which is no "
-                    "number. Fill in what is missing, and encode text, as pd.get_dummies does."
-                ) from None
 
 
 def _check_finite(x: np.ndarray, what: str) -> np.ndarray:
@@ -83,8 +65,6 @@ def as_numbers(values: ArrayLike, what: str, keep: Sequence[type] = ()) -> np.nd
         with np.errstate(over="ignore"):  # What overflows is refused below.
             array = array if array.dtype in keep else array.astype(np.float32, copy=False)
     except (ValueError, TypeError) as error:
-        if (names := column_names(values)) and array.dtype == object:
-            _check_cells(array, what, names)
         hint = " For texts, name an encoder." * ("string to float" in str(error))
         raise UserError(
             f"The {what} must be real numbers, in one shape for all: {error}.{hint}"

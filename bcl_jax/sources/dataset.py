@@ -1,46 +1,29 @@
-"""`Dataset`, which turns examples in any accepted form into checked arrays."""
+"""`Dataset` and `load_dataset`, which turn examples in any accepted form into checked arrays."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.data.arrays import conform_all
-from bcl_jax.data.dataset import (
-    SPLIT_NAMES,
-    ArrayDataset,
-    Columns,
-    Names,
-    Split,
-    check_fraction,
-    first_names,
-    is_numbered,
-    source_of,
+from bcl_jax.data.columns import Columns, ReadSettings
+from bcl_jax.data.dataset import SPLIT_NAMES, ArrayDataset
+from bcl_jax.data.hold_out import TEST_FRACTION, check_fraction
+from bcl_jax.data.labels import Label, name_of
+from bcl_jax.sources.encoders import Encoder, as_encoder
+from bcl_jax.sources.images import are_pictures
+from bcl_jax.sources.loading import (
+    Splits,
+    is_path,
+    one_split,
+    read_source,
+    refuse_directory,
+    splits_of,
 )
-from bcl_jax.data.labels import Head, Label, sorted_labels
-from bcl_jax.sources.array_files import KERAS_NAMES
-from bcl_jax.sources.arrays import (
-    clean_inputs,
-    clean_targets,
-    clean_tokens,
-    column_names,
-    target_names,
-)
-from bcl_jax.sources.encoders import (
-    Encoder,
-    as_encoder,
-    encode_cached,
-    encoder_of,
-    gives_tokens,
-    is_encoded,
-    mark_encoded,
-)
-from bcl_jax.sources.folders import named_split
-from bcl_jax.sources.images import are_pictures, decode_all, decode_like
-from bcl_jax.sources.labels import align_labels, clean_labels, one_hot_columns
-from bcl_jax.sources.tables import as_pairs, is_table, table_inputs
+from bcl_jax.sources.pairs import ALL, Reading, is_tabular
+from bcl_jax.sources.reading import read_splits
 
 Pair = tuple[ArrayLike, ArrayLike]
 
@@ -49,15 +32,17 @@ class Dataset(ArrayDataset):
     """Training, test and perhaps validation examples. docs/data.md lists the forms they may take.
 
     Args:
-        train: the training inputs and their labels: a pair `(x, y)`, a data frame, or a data set of
-            Hugging Face or PyTorch.
+        train: the training inputs and their labels: a pair `(x, y)`, a table, a file or a
+            folder. If it is given alone, it may hold the other splits too.
         test: the test examples, if there are any.
         validation: the validation examples, if there are any.
         labels: the classes in order. By default those of `train`, sorted. The classes of one-hot
             labels are a frame's column names, or an array's column numbers.
-        regression: whether the labels are real values to predict.
+        regression: whether the labels are real values to predict. By default they are if they
+            have fractions and more than ten values.
         label: a table's column of labels, by default "label".
-        inputs: its columns of inputs. By default its one column of texts or images, or else all.
+        inputs: its columns of inputs. By default its one column of texts or images, or else all
+            but row numbers.
         encoder: an `Encoder`, or its source, that turns texts or images into features.
         image_size: the side that images are scaled and cropped to, if they are given as files.
         tokens: whether the inputs are token ids, which reach the model as they are. Those that an
@@ -85,7 +70,7 @@ class Dataset(ArrayDataset):
         validation: Any = None,
         *,
         labels: Sequence[Label] | None = None,
-        regression: bool = False,
+        regression: bool | None = None,
         label: str | None = None,
         inputs: str | Sequence[str] | None = None,
         encoder: Encoder | str | None = None,
@@ -97,148 +82,99 @@ class Dataset(ArrayDataset):
             raise UserError("An encoder takes texts, and tokens=True takes ids. Give only one.")
         if test_fraction is not None:
             check_fraction("test", test_fraction)
-        named = zip(SPLIT_NAMES, (train, test, validation), strict=True)
-        given = {name: split for name, split in named if split is not None or name == "training"}
-        kinds = {"encoded": encoder is not None, "tokens": tokens, "regression": regression}
-        pairs, source = as_pairs(given, label, inputs, **kinds)
-        if any(not isinstance(pair, Sequence) or len(pair) != 2 for pair in pairs.values()):
-            raise UserError("Give pairs, as in Dataset((x_train, y_train), (x_test, y_test)).")
-        # The labels come first, since encoding may take an hour.
-        ys = {name: y for name, (_, y) in pairs.items()}
-        head, names, targets = _read_targets(ys) if regression else _read_classes(ys, labels)
-        xs = {f"{name} inputs": x for name, (x, _) in pairs.items()}
-        columns = Columns((), names, as_encoder(encoder, image_size), source)
-        stored, columns, raw_digest = _read_inputs(xs, columns, tokens, image_size)
-        splits = dict(zip(pairs, map(Split, stored, targets), strict=True))
-        for name, (x, y) in splits.items():
-            if len(x) != len(y) or y.shape[1:] != targets[0].shape[1:]:
-                raise UserError(
-                    f"The {name} data needs one label for each example, shaped like the training "
-                    f"labels, but its inputs have shape {x.shape} and its labels {y.shape}."
-                )
-        super().__init__(splits, head, columns, raw_digest)
-        if test_fraction is not None:
-            self.splits = self.with_test(test_fraction).splits
+        if test is None and validation is None:
+            splits = splits_of(train, label is not None)
+        else:
+            given = zip(SPLIT_NAMES, (train, test, validation), strict=True)
+            splits = {n: one_split(s, label is not None) for n, s in given if s is not None}
+        names = (
+            (inputs,)
+            if isinstance(inputs, str)
+            else tuple(map(name_of, () if inputs is None else inputs))
+        )
+        if (label is not None or names not in ((), ALL)) and not _takes_columns(splits, label):
+            raise UserError("data.label and data.inputs name a table's columns, but this is none.")
+        label = None if label is None else name_of(label)
+        source = ReadSettings(label, names, None if encoder else image_size)
+        columns = Columns(encoder=as_encoder(encoder, image_size), source=source)
+        data = read_splits(splits, Reading(columns, tokens, regression), labels)
+        vars(self).update(vars(data if test_fraction is None else data.with_test(test_fraction)))
 
 
-def _read_targets(ys: Mapping[str, ArrayLike]) -> tuple[Head, Names, list[np.ndarray]]:
-    """A regression's head, the names of its targets, and each split's targets in that order."""
-    names = first_names(map(target_names, ys.values()))
-    targets = [clean_targets(y, f"{split} labels", names) for split, y in ys.items()]
-    return Head(targets[0].shape[1], regression=True), names, targets
-
-
-def _read_classes(
-    ys: Mapping[str, ArrayLike], listed: Sequence[Label] | None
-) -> tuple[Head, Names, list[np.ndarray]]:
-    """A classification's head, its one-hot columns if it has any, and each split's labels."""
-    train = ys["training"]
-    found = clean_labels(train, "training labels")
-    if listed is None:
-        classes = sorted_labels(found)
-        many = len(classes) > max(len(found) / 3, 50)
-        if many and np.asarray(train).dtype.kind == "f" and np.size(train) == len(found):
-            raise UserError(
-                f"The {len(found):,} training labels are floats with {len(classes):,} values. To "
-                "predict a number, give Dataset(..., regression=True). If they are classes, give "
-                "integers."
-            )
-    else:
-        classes = tuple(clean_labels(list(listed), "list of labels").tolist())
-        if len(set(classes)) < len(classes):
-            raise UserError("`labels` must name each class once.")
-    head, columns = Head(len(classes), labels=classes), Columns(labels=one_hot_columns(train))
-    labels = [align_labels(y, f"{split} labels", [head], [columns]) for split, y in ys.items()]
-    for split, y in zip(ys, labels, strict=True):
-        if strangers := set(y.tolist()) - set(classes):
-            where = "the training data" if listed is None else "`labels`"
-            raise UserError(f"Label {min(strangers)!r} is in the {split} data but not in {where}.")
-    return head, columns.labels, labels
-
-
-def _read_inputs(
-    xs: Mapping[str, Any], columns: Columns, tokens: bool, image_size: int | None
-) -> tuple[list[np.ndarray], Columns, str]:
-    """The splits' stored inputs, `columns` with how they were read, and the `raw_digest`."""
-    encoder = columns.encoder
-    if not encoder and all(map(are_pictures, xs.values())):
-        images = decode_all([picture for x in xs.values() for picture in x], image_size)
-        source = columns.source._replace(image_size=image_size, grey=images.ndim == 3)
-        ends = np.cumsum(list(map(len, xs.values())))
-        return np.split(images, ends[:-1]), columns._replace(source=source), ""
-    if not encoder and image_size is not None:
-        raise UserError("data.image_size is for the files of images, but the inputs are none.")
-    if not encoder and not tokens:
-        columns = columns._replace(inputs=first_names(map(column_names, xs.values())))
-    inputs, raw_digest = {}, ""
-    for what, x in xs.items():
-        if encoder and not is_encoded(encoder, x):
-            x, key = encode_cached(encoder, x, what)
-            raw_digest += key
-        inputs[what] = stored_inputs(x, what, [columns], tokens)
-    return [mark_encoded(x) if encoder else x for x in conform_all(inputs)], columns, raw_digest
-
-
-def stored_inputs(x: Any, what: str, columns: Sequence[Columns], tokens: bool) -> np.ndarray:
-    """Inputs in the form in which the tasks with these `columns` store theirs."""
-    encoder, source = encoder_of(columns), source_of(columns)
-    if is_table(x) and (encoder or (source.inputs and not any(own.inputs for own in columns))):
-        x = table_inputs(x, source, encoder is not None, tokens and not encoder)
-    if encoder and not is_encoded(encoder, x):
-        return encoder(x)
-    if are_pictures(x):
-        return decode_like(x, source.image_size, source.grey)
-    if tokens or gives_tokens(encoder):
-        return clean_tokens(x, what)
-    return clean_inputs(x, what, columns)
-
-
-def splits_of(data: Any) -> Sequence[Any]:
-    """The training, test and validation splits in any usual container, as far as it has them."""
-    if isinstance(data, Mapping) and all(name in data for name in KERAS_NAMES):
-        data = [data[name] for name in KERAS_NAMES]
-    if isinstance(data, Mapping) and "train" in data:  # Such as Hugging Face's DatasetDict.
-        named = {named_split(str(name)): split for name, split in data.items()}
-        return data["train"], *(named[name] for name in SPLIT_NAMES[1:] if name in named)
-    if is_untested(data):
-        return (data,)
-    if isinstance(data, Sequence) and len(data) == 4:
-        return tuple(data[:2]), tuple(data[2:])
-    if isinstance(data, Sequence) and len(data) == 2 and not isinstance(data[1], Dataset):
-        return data
-    raise UserError(
-        f"Give training and test examples: a Dataset, ({', '.join(KERAS_NAMES)}), a dict with "
-        "those keys, or ((x_train, y_train), (x_test, y_test)). (x, y) or a table is learned whole."
+def _takes_columns(splits: Splits, label: str | None) -> bool:
+    """Whether there is a table. A config's `data.label` may also stay beside a folder of images."""
+    pairs = [split for split in splits.values() if isinstance(split, Sequence) and len(split) == 2]
+    return any(map(is_tabular, splits.values())) or any(
+        is_tabular(x) if label is None else are_pictures(x) for x, _ in pairs
     )
 
 
-def as_dataset(data: Any, **options: Any) -> Dataset:
-    """A `Dataset` with these arguments, from its splits in any usual container.
+def load_dataset(
+    source: Any,
+    directory: str | os.PathLike[str] | None = None,
+    *,
+    image_size: int | None = None,
+    test_fraction: float | None = None,
+    label: str | None = None,
+    inputs: str | Sequence[str] | None = None,
+    encoder: Encoder | str | None = None,
+    regression: bool | None = None,
+) -> Dataset:
+    """Loads a table, a folder, an .npz file, the bundled "mnist_sample", or a TFDS data set.
 
-    One that is a `Dataset` already takes only `test_fraction` and, unless it has one, an encoder.
+    "mnist", "fashion_mnist", "kmnist", "cifar10" and "cifar100" need no TensorFlow. Their original
+    files are read from `directory` if it is given, else from `$BCL_JAX_DATA_DIR/<source>` if that
+    exists, else from the cache of tensorflow-datasets, into which they are downloaded on first use.
+
+    Args:
+        source: the data set's name, the path of a file or a folder, or whatever `Dataset` takes.
+        directory: the folder with the original files of those five. For any other TFDS name, TFDS's
+            folder of prepared data sets.
+        image_size: scales each image file to this many pixels on its shorter side, and keeps the
+            central square. Images of mixed sizes need it, or an encoder, whose size it then sets.
+        test_fraction: as in `Dataset`.
+        label: as in `Dataset`.
+        inputs: as in `Dataset`.
+        encoder: as in `Dataset`.
+        regression: as in `Dataset`.
+
+    Returns:
+        The data set, on the host.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.load_dataset("mnist_sample").train.x.shape
+        (6000, 28, 28)
     """
-    if not isinstance(data, Dataset):
-        return Dataset(*splits_of(data), **options)
-    if (fraction := options.get("test_fraction")) is not None:
-        data = data.with_test(fraction)
-    if options.get("encoder") is None or data.columns.encoder:
-        return data
-    _, regression, labels = data.head
-    splits = map(data.splits.get, SPLIT_NAMES)
-    return Dataset(*splits, labels=labels, regression=regression, **options)
+    options: dict[str, Any] = {"label": label, "inputs": inputs, "encoder": encoder}
+    options |= {"image_size": image_size, "regression": regression, "test_fraction": test_fraction}
+    if not is_path(source):
+        refuse_directory("in memory", directory)
+        return Dataset(source, **options)
+    splits = read_source(source := os.fspath(source), directory, label is not None)
+    refuse_test_fraction(source, "test" in splits, test_fraction)
+    try:
+        dataset = Dataset(*map(splits.get, SPLIT_NAMES), **options)
+    except UserError as error:
+        raise UserError(f"{source}{f' in {directory}' if directory else ''}: {error}") from None
+    if dataset.head.size == 1 and are_pictures(splits["training"][0]) and Path(source).is_dir():
+        raise UserError(
+            f"{source} has only the class {dataset.head.labels[0]!r}. Name the folder that holds "
+            "train, or else one folder per class."
+        )
+    return dataset
 
 
-def is_pair(data: Any) -> bool:
-    """Whether `data` is `(x, y)`, and not two such pairs."""
-    if not isinstance(data, Sequence) or len(data) != 2:
-        return False
-    x, y = data
-    if is_table(x) and is_table(y) and set(names := column_names(x)) == set(column_names(y)):
-        return bool(names) and is_numbered(names)
-    nested = isinstance(y, tuple) and len(y) in (2, 4) and not np.isscalar(y[0])
-    return not (nested or isinstance(y, Dataset | Mapping))
+def refuse_test_fraction(source: str, has_test: bool, fraction: float | None) -> None:
+    if has_test and fraction not in (None, TEST_FRACTION):
+        raise UserError(f"data.test_fraction is set, but {source} has a test split.")
 
 
-def is_untested(data: Any) -> bool:
-    """Whether `data` is a training split alone."""
-    return is_table(data) or is_pair(data)
+def as_dataset(data: Any, **options: Any) -> Any:
+    """`Dataset(data, **options)`. One that is read already takes only an encoder."""
+    if not isinstance(data, ArrayDataset):
+        return Dataset(data, **options)
+    if options.get("encoder") is not None and not data.columns.encoder:
+        options |= {"labels": data.head.labels, "regression": data.head.regression}
+        return Dataset(*map(data.splits.get, SPLIT_NAMES), **options)
+    return data

@@ -15,11 +15,11 @@ import numpy as np
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import slug
 from bcl_jax.data.arrays import PADDING, TOKENS, WHITE, LazyRows, check_images
-from bcl_jax.data.dataset import Columns, ReadSettings
+from bcl_jax.data.columns import Columns
+from bcl_jax.data.hold_out import hash_ranks
 from bcl_jax.sources import images
 from bcl_jax.sources.cache import cached, track
 from bcl_jax.sources.pretrained import Pretrained, open_pretrained
-from bcl_jax.sources.tables import is_table, table_inputs
 
 MAX_LENGTH = 128
 """The tokens that a text is cut or padded to for a backbone that trains."""
@@ -142,8 +142,6 @@ def _raw_items(encoder: Encoder, x: Any, what: str) -> Any:
     kind = "images" if model.sees_images else "texts"
     if isinstance(x, str | os.PathLike) or not hasattr(x, "__len__") or not len(x):
         raise UserError(f"The {what} must be a list of {kind}, even if there is only one.")
-    if is_table(x):
-        x = table_inputs(x, ReadSettings(), encoded=True, tokens=False)
     if model.sees_images and isinstance(x, np.ndarray | LazyRows) and x.dtype == np.uint8:
         check_images(x.shape[1:], "An encoder")
         if x.ndim == 3 and x.shape[2] in (3, 4):
@@ -259,7 +257,7 @@ def _text_bytes(text: str) -> bytes:
     return ascii(str(text)).encode()
 
 
-def encode_cached(encoder: Encoder, x: Any, what: str) -> tuple[np.ndarray, str]:
+def encode_cached(encoder: Encoder, x: Any, what: str) -> tuple[np.ndarray, str, np.ndarray]:
     """`encoder(x)`, and a hash of the model and `x` that is the same on any hardware.
 
     Features are kept chunk by chunk, so a stopped call goes on where it was, and examples that are
@@ -276,4 +274,10 @@ def encode_cached(encoder: Encoder, x: Any, what: str) -> tuple[np.ndarray, str]
         keys.append(key := _cache_key(encoder, own := items[start : start + _CHUNK]))
         encode = functools.partial(_encode, encoder, own)
         chunks.append(cached(f"{folder}/{key}", key, encode) if encoder.features else encode())
-    return mark_encoded(np.concatenate(chunks)), hashlib.sha256("".join(keys).encode()).hexdigest()
+    return (
+        mark_encoded(np.concatenate(chunks)),
+        hashlib.sha256("".join(keys).encode()).hexdigest(),
+        hash_ranks(
+            map(images.picture_bytes if model_of(encoder).sees_images else _text_bytes, items)
+        ),
+    )

@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.files import digest, slug
 from bcl_jax.data.arrays import WHITE
-from bcl_jax.data.dataset import ReadSettings
+from bcl_jax.data.columns import ReadSettings
 from bcl_jax.sources.arrays import MAX_BYTES
 from bcl_jax.sources.cache import cached, track
 

@@ -2,29 +2,29 @@
 
 import collections
 import logging
-import unicodedata
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError
-from bcl_jax.data.dataset import Columns, Names, is_numbered, listing, numbered_names
-from bcl_jax.data.labels import Head, Label
-from bcl_jax.sources.arrays import as_dense, column_names, name_of
+from bcl_jax.data.columns import Columns, Names, is_numbered, listing, numbered_names
+from bcl_jax.data.labels import Label, fold_case, match_labels, name_of, normalize_text
+from bcl_jax.sources.arrays import as_dense, column_names
+from bcl_jax.sources.cells import QUANTITY
 
-_REGRESSION = "If they are values to predict, use Dataset(..., regression=True)."
+MAX_FRACTIONS = 10
+"""The most classes that labels with fractions are taken for, such as ratings from 0.5 to 5."""
 _MISSING = "Give that example a label, or drop it."
-_SHORT = 2
-"""Labels of up to this many letters may differ in case alone, as the classes a and A do."""
+_MULTI_LABEL = "Multi-label data is not supported: give each example one class."
 
 _log = logging.getLogger(__name__)
 
 
 def clean_labels(y: ArrayLike, what: str) -> np.ndarray:
-    """One whole number, bool or string per example. A one-hot frame gives its columns' names.
+    """One number, bool or string per example. A one-hot frame gives its columns' names.
 
     >>> clean_labels([[0, 1], [1, 0]], "labels"), clean_labels([[-1.0], [7.0]], "labels")
     (array([1, 0]), array([-1,  7]))
@@ -34,12 +34,15 @@ def clean_labels(y: ArrayLike, what: str) -> np.ndarray:
     labels = np.asarray(y, object if isinstance(y, list | tuple) else None)
     if labels.dtype.kind in "OT":
         for index, value in enumerate(labels.flat):
+            if isinstance(value, list | tuple | set | np.ndarray):
+                raise UserError(f"Entry {index} of the {what} is a list. {_MULTI_LABEL}")
             if not isinstance(value, str | bytes | int | float | np.generic) or value != value:
                 raise UserError(
                     f"Entry {index} of the {what} is {value!r}, so it is missing or no label. "
-                    "Give each example one whole number or string."
+                    "Give each example one number or string."
                 )
-        labels = np.array(labels.tolist())
+        mixed = {isinstance(value, str) for value in labels.flat} == {True, False}
+        labels = np.array((np.frompyfunc(name_of, 1, 1)(labels) if mixed else labels).tolist())
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     elif labels.ndim == 2 and labels.dtype.kind in "biuf":
@@ -50,13 +53,13 @@ def clean_labels(y: ArrayLike, what: str) -> np.ndarray:
             f"not {labels.dtype} of shape {labels.shape}."
         )
     if labels.dtype.kind == "f":
-        if (missing := np.isnan(labels)).any():
-            raise UserError(f"Row {missing.argmax()} of the {what} is nan: missing. {_MISSING}")
-        whole = (labels == np.round(labels)) & (np.abs(labels) < np.float64(2**63))
-        if not whole.all():
-            row = whole.argmin()
-            raise UserError(f"Row {row} of the {what} is {labels[row]}, no class. {_REGRESSION}")
-        return labels.astype(np.int64)
+        if (missing := ~np.isfinite(labels)).any():
+            row = missing.argmax()
+            raise UserError(f"Row {row} of the {what} is {labels[row]}: missing. {_MISSING}")
+        if ((labels == np.round(labels)) & (np.abs(labels) < np.float64(2**63))).all():
+            return labels.astype(np.int64)
+        # By way of text, so that float32's 0.1 is float64's.
+        return labels if labels.dtype == float else labels.astype(str).astype(float)
     labels = np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
     if labels.dtype.kind == "U" and (blank := np.char.strip(labels) == "").any():
         raise UserError(f"Row {blank.argmax()} of the {what} is blank: missing. {_MISSING}")
@@ -64,9 +67,14 @@ def clean_labels(y: ArrayLike, what: str) -> np.ndarray:
 
 
 def _from_one_hot(y: Any, rows: np.ndarray, what: str) -> np.ndarray:
-    hot = ((rows == 1).sum(axis=1) == 1) & ((rows != 0).sum(axis=1) == 1)
-    if not hot.all():
-        raise UserError(f"Row {hot.argmin()} of the {what} is not one-hot. {_REGRESSION}")
+    ones, nonzero = (rows == 1).sum(axis=1), (rows != 0).sum(axis=1)
+    if (ones == nonzero).all() and (ones > 1).any():
+        raise UserError(f"Row {(ones > 1).argmax()} of the {what} has several ones. {_MULTI_LABEL}")
+    if not (hot := (ones == 1) & (nonzero == 1)).all():
+        raise UserError(
+            f"Row {hot.argmin()} of the {what} is not one-hot. If they are values to predict, "
+            "give regression=True."
+        )
     if not (names := column_names(y)):
         return rows.argmax(axis=1)
     if len(set(names)) < len(names):
@@ -89,41 +97,34 @@ def one_hot_columns(y: ArrayLike) -> Names:
 
 
 def align_labels(
-    y: ArrayLike, what: str, heads: Sequence[Head], columns: Sequence[Columns]
+    y: ArrayLike, what: str, classes: Sequence[Label], columns: Sequence[Columns]
 ) -> np.ndarray:
-    """Clean labels, in the terms of tasks whose own labels may have come in another form.
-
-    A plain label that none of the tasks has is left for the caller to refuse.
-    """
+    """Each label's index in `classes`, whose tasks may have had their labels in another form."""
     labels, names, width = clean_labels(y, what), column_names(y), _one_hot_width(y)
-    classes = [label for head in heads for label in head.labels]
-    numbers = {name: c for own in columns for c, name in enumerate(own.labels)}
-    by_name: dict[str, Label] = {name_of(label): label for label in classes} | numbers
+    # A saved learner's classes may be the numbers of one-hot columns that had names.
+    named = (own.labels for own in columns if not is_numbered(own.labels))
+    numbers = {name: c for own in named for c, name in enumerate(own)}
+    index: dict[Label, int] = {label: place for place, label in enumerate(classes)}
+    index |= {name: index[c] for name, c in numbers.items() if c in index}
     # `get_dummies` makes one column of a split with one class. pandas calls a bare column "0".
-    lone_dummy = len(names) == 1 and names[0] in by_name and (labels == 1).all()
-    if lone_dummy and (names[0] != "0" or labels.dtype == bool or numbers):
-        return np.full(len(labels), by_name[names[0]])
-    if (width and names) or (labels.dtype.kind == "U" and not is_numbered(tuple(numbers))):
-        return _look_up(labels, what, by_name)
-    if width:
+    lone_dummy = len(names) == 1 and match_labels(names, index)[0] in index and (labels == 1).all()
+    if lone_dummy and (names[0] != "0" or labels.dtype == bool or any(c.labels for c in columns)):
+        labels = np.full(len(labels), names[0])
+    elif width and not names:
         _check_width(width, what, classes, columns)
-    _check_kind(labels, what, classes)
-    return labels
-
-
-def _look_up(labels: np.ndarray, what: str, classes: Mapping[str, Label]) -> np.ndarray:
-    """The class that each label names, less a prefix such as `get_dummies` adds."""
     distinct, inverse = np.unique(labels, return_inverse=True)
-    names = list(map(name_of, distinct.tolist()))
-    bare = [name.rpartition("_")[2] for name in names]
-    if not classes.keys() & names and len(classes.keys() & bare) == len(names):
-        names = bare
-    if strangers := [name for name in names if name not in classes]:
+    own = match_labels(distinct.tolist(), index)
+    if width and names and index.keys().isdisjoint(own):  # Less a prefix such as y_.
+        bare = match_labels([name_of(label).rpartition("_")[2] for label in own], index)
+        own = bare if len(index.keys() & bare) == len(own) else own
+    if strangers := [label for label in own if label not in index]:
+        advice = " Give all labels as one type, with one encoding."
+        other_type = all(isinstance(c, str) != isinstance(strangers[0], str) for c in classes)
         raise UserError(
-            f"Class {strangers[0]!r} is in the {what}, but is not among the known ones: "
-            f"{listing(list(classes))}."
+            f"Label {strangers[0]!r} is in the {what}, but is not among the known classes: "
+            f"{listing(classes)}.{advice * other_type}"
         )
-    return np.array([classes[name] for name in names])[inverse]
+    return np.array([index[label] for label in own], int)[inverse]
 
 
 def _check_width(
@@ -143,58 +144,97 @@ def _check_width(
         )
 
 
-def _check_kind(labels: np.ndarray, what: str, classes: Sequence[Label]) -> None:
-    text = labels.dtype.kind == "U"
-    if len(labels) and classes and all(isinstance(label, str) != text for label in classes):
-        own, other = ("text", "numbers") if text else ("numbers", "text")
+def usual_spellings(labels: np.ndarray) -> np.ndarray:
+    """Each label in the most common of its spellings that differ in letter case or spaces alone."""
+    if labels.dtype.kind != "U":
+        return labels
+    counts, usual = collections.Counter(labels.tolist()), dict[str, str]()
+    spelling = {own: usual.setdefault(fold_case(own), own) for own, _ in counts.most_common()}
+    if odd := [f"{own!r} as {label!r}" for own, label in spelling.items() if own != label]:
+        _log.warning("Warning: labels differ in case or spaces. Reading %s.", ", ".join(odd[:20]))
+    return np.array([spelling[label] for label in labels.tolist()]) if odd else labels
+
+
+def is_measurement(y: Any, known: Sequence[Label]) -> bool:
+    """Whether labels are numbers with fractions, in more values than classes would have."""
+    y = np.asarray(y, object if isinstance(y, list | tuple) else None)
+    if y.dtype == object and all(isinstance(value, int | float | np.number) for value in y.flat):
+        y = y.astype(float)
+    if y.dtype.kind != "f" or y.shape[1:] not in ((), (1,)):
+        return False
+    new = np.setdiff1d(y[np.isfinite(y)], [c for c in known if not isinstance(c, str)])
+    most = MAX_FRACTIONS if known else min(MAX_FRACTIONS, max(len(y) / 2, 3))
+    return bool((new % 1).any() and len(new) > most)
+
+
+def check_whole_classes(labels: np.ndarray) -> None:
+    """Refuses whole numbers that look like prices or counts: many, and each rare or far apart."""
+    values, counts = np.unique(labels, return_counts=True)
+    if labels.dtype.kind not in "iu" or len(values) <= 50:
+        return
+    scattered = counts.min() == 1 and values[-1] - float(values[0]) > 2 * len(values)
+    if scattered or len(values) > len(labels) / 3:
         raise UserError(
-            f"The {what} are {own}, such as {labels[0].item()!r}, but the classes are {other}, "
-            f"such as {classes[0]!r}. Give all labels as one type, with one encoding."
+            f"The {len(labels):,} training labels are whole numbers with {len(values):,} values. "
+            "Set regression=True to predict a number, or regression=False if they are classes."
         )
 
 
-def normalize_text(text: object) -> str:
-    """A label or name without stray spaces, and with one spelling of letters such as é."""
-    return " ".join(unicodedata.normalize("NFC", name_of(text)).split())
+def typed_labels(
+    cells: np.ndarray, numbers: np.ndarray | None, regression: bool | None, known: Sequence[Label]
+) -> np.ndarray:
+    """One file's labels as the numbers or bools that they spell, unless that could merge codes."""
+    if numbers is None or cells.dtype != object:
+        return cells
+    if regression or (is_measurement(numbers, known) and regression is None):
+        return numbers
+    texts = set(map(normalize_text, set(cells)))
+    if {text.lower() for text in texts} <= {"true", "false"}:
+        return numbers.astype(bool)
+    if _all_text(known) or any(re.match(r"[-+]?0\d|\+|\d{19}|\d+[eE]\d+$", text) for text in texts):
+        return cells
+    if all(re.fullmatch(r"-?\d+", text) for text in texts):
+        return cells.astype(np.int64)  # Exact, which a float is only up to 2⁵³.
+    by_number: dict[float, str] = {}
+    for cell, number in zip(map(normalize_text, cells), numbers, strict=True):
+        if number % 1 > 0 and by_number.setdefault(number, cell) != cell:
+            if regression is None:
+                raise UserError(
+                    f"The labels {by_number[number]!r} and {cell!r} could be one class or two. "
+                    "Spell them alike, or set regression=False to keep both."
+                )
+            return cells
+    return numbers
 
 
-def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
-    """Each label's most common spelling among those that differ in letter case alone."""
-    spellings, chosen = collections.Counter(labels), dict[str, str]()
-    for label, _ in spellings.most_common():
-        usual = chosen.setdefault(label.casefold(), label)
-        if usual != label and len(label) <= _SHORT:
+def _all_text(known: Sequence[Label]) -> bool:
+    return bool(known) and all(isinstance(label, str) for label in known)
+
+
+def meant_as_numbers(cells: np.ndarray, regression: bool | None, known: Sequence[Label]) -> bool:
+    """Whether labels that did not all parse are a measurement with a unit or a stray word."""
+    if regression is not None or _all_text(known):
+        return bool(regression)
+    texts = {text for cell in set(cells) if not re.match(r"0\d", text := normalize_text(cell))}
+    numbers = [text for text in texts if QUANTITY.fullmatch(text)]
+    many = MAX_FRACTIONS if any(re.search(r"\d[.,]\d", text) for text in numbers) else 50
+    return len(numbers) > max(many, len(texts) / 2, len(cells) / 3 if many == 50 else 0)
+
+
+def table_labels(cells: np.ndarray, regression: bool | None, known: Sequence[Label]) -> np.ndarray:
+    """A table's labels: numbers or, if there are words among them or the known ones, text."""
+    if cells.dtype != object and (
+        regression or not _all_text(known) or is_measurement(cells, known)
+    ):
+        return cells
+    texts = {cell: normalize_text(cell) for cell in set(cells.tolist())}
+    if listed := [text for text in texts.values() if re.fullmatch(r"\[.*,.*\]", text)]:
+        raise UserError(f"The label {min(listed)[:60]!r} is a list. {_MULTI_LABEL}")
+    folded = {str(label).casefold(): label for label in known}
+    for text in sorted(set(texts.values()) - set(known)):
+        if len(text) <= 2 and str(other := folded.setdefault(text.casefold(), text)) != text:
             raise UserError(
-                f"The labels {usual!r} and {label!r} could be one class or two. Spell them alike, "
+                f"The labels {other!r} and {text!r} could be one class or two. Spell them alike, "
                 "or rename one."
             )
-    merged = {label: chosen[label.casefold()] for label in spellings}
-    if odd := [f"{label!r} as {usual!r}" for label, usual in merged.items() if label != usual]:
-        _log.warning("Warning: labels differ in letter case. Reading %s.", ", ".join(odd[:20]))
-    return merged
-
-
-def respell_as_known(labels: Iterable[Any], known: Sequence[Label]) -> list[Any]:
-    """A later table's labels, with the spelling and the type of those that are known."""
-    names = {normalize_text(label): label for label in known}
-    folded = {name.casefold(): label for name, label in names.items() if len(name) > _SHORT}
-    texts = all(isinstance(label, str) for label in known)
-
-    def spelled(label: Any) -> Any:
-        name = normalize_text(label)
-        return names.get(name, folded.get(name.casefold(), name if texts else label))
-
-    return list(map(spelled, labels))
-
-
-def warn_of_near_labels(past: Sequence[Head], heads: Sequence[Head]) -> None:
-    """Warns of a new label that differs from a known one only in spaces, letter case or type."""
-    known = {label for head in past for label in head.labels}
-    spellings = {normalize_text(label).casefold(): label for label in known}
-    for label in (label for head in heads for label in head.labels if label not in known):
-        if (near := spellings.get(normalize_text(label).casefold())) is not None:
-            warnings.warn(
-                f"The label {label!r} becomes a new class beside {near!r}. If they are one, give "
-                "them one spelling and type.",
-                stacklevel=1,
-            )
+    return np.array([texts[cell] for cell in cells.tolist()])

@@ -1,116 +1,108 @@
-"""Tasks, inputs and labels that reach a trained learner, read as its earlier ones were."""
+"""Tasks, inputs and labels that come after others, read as the earlier ones were."""
 
-import dataclasses
-import itertools
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
-from bcl_jax.common.errors import UserError
-from bcl_jax.data.arrays import conform, pad_images
-from bcl_jax.data.building import append_to_past
-from bcl_jax.data.dataset import SPLIT_NAMES, is_numbered, source_of
-from bcl_jax.data.labels import Label, label_indices, sorted_labels
-from bcl_jax.data.streams import PastTasks, Stream
-from bcl_jax.sources.arrays import name_of
-from bcl_jax.sources.dataset import Dataset, is_pair, splits_of, stored_inputs
+from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.data.arrays import TOKENS, conform, pad_images
+from bcl_jax.data.columns import Columns, align_columns, first_names, source_of
+from bcl_jax.data.dataset import ArrayDataset, Split
+from bcl_jax.data.labels import Head
+from bcl_jax.data.streams import MAX_TASKS, PastTasks
+from bcl_jax.sources.dataset import as_dataset
 from bcl_jax.sources.encoders import encoder_of
-from bcl_jax.sources.images import are_pictures, decode_like
-from bcl_jax.sources.labels import align_labels, respell_as_known, warn_of_near_labels
-from bcl_jax.sources.streams import is_task_list, task_stream
-from bcl_jax.sources.tables import LABEL, as_pairs, is_table, read_table
+from bcl_jax.sources.images import decode_like, is_picture
+from bcl_jax.sources.loading import is_pair, is_path, splits_of
+from bcl_jax.sources.pairs import Reading, is_tabular
+from bcl_jax.sources.reading import as_pair, read_splits, stored_inputs
 
 
-def read_inputs(
-    x: Any, past: PastTasks, example: jax.ShapeDtypeStruct, tokens: bool, padding: int
-) -> np.ndarray:
-    """Inputs in any accepted form, in the shape and type of a learner's `example`."""
-    x = stored_inputs(x, "inputs", past.columns, tokens)
-    return conform(pad_images(x, padding), "inputs", example.shape, example.dtype)
+def reading_after(heads: Sequence[Head], columns: Sequence[Columns], example: Any) -> Reading:
+    """How to read what follows these tasks, whose stored inputs are like `example`."""
+    encoder, source = encoder_of(columns), source_of(columns)
+    source = source._replace(grey=len(example.shape) > 1 and example.shape[2:] in ((), (1,)))
+    return Reading(
+        Columns(first_names(own.inputs for own in columns), (), encoder, source),
+        tokens=example.dtype == TOKENS and not encoder,
+        regression=all(head.regression for head in heads) or None,
+        known=tuple(dict.fromkeys(label for head in heads for label in head.labels)),
+        later=True,
+    )
 
 
-def read_classes(
-    y: ArrayLike, past: PastTasks, task: int | None, classes: Sequence[Label]
-) -> np.ndarray:
-    """Each label's index in `classes`, which are those of `task`, or of all tasks if it is None."""
-    own = slice(None) if task is None else slice(task, task + 1)
-    labels = align_labels(y, "labels", past.heads[own], past.columns[own])
-    # An array that mixes the text of one task with the numbers of another holds all as text.
-    as_text = labels.dtype.kind == "U" and len(set(map(type, classes))) > 1
-    known = tuple(map(str, classes)) if as_text else classes
-    if strangers := [label for label in sorted_labels(labels) if label not in set(known)]:
-        whose = "learned so far" if task is None else f"of task={task}"
-        raise UserError(f"Label {strangers[0]!r} is not among those {whose}: {classes[:20]}.")
-    return label_indices(labels, known)
+def _read_task(task: Any, reading: Reading, one_head: bool) -> ArrayDataset:
+    if isinstance(task, ArrayDataset):
+        source, x = reading.columns.source, task.train.x
+        coloured = x.dtype == np.uint8 and x.shape[3:] == (3,)
+        if not (coloured if source.grey else task.columns.source.grey):
+            return task
+        # Photos that were decoded alone, in other colours than the earlier ones.
+        pairs = {n: Split(decode_like(list(x), source), y) for n, (x, y) in task.splits.items()}
+        return ArrayDataset(pairs, task.head, task.columns)
+    splits = splits_of(task, reading.columns.source.label is not None)
+    # With a head of its own, a task of arrays that brings test examples may also bring classes.
+    if not one_head and "test" in splits and not is_tabular(splits["training"]):
+        reading = reading._replace(regression=None)
+    return read_splits(splits, reading)
 
 
-def _as_pairs(task: Any, past: PastTasks, tokens: bool, regression: bool) -> list[Any]:
-    """A task's splits, with its tables and the files of its images read as the earlier ones."""
-    source, encoded = source_of(past.columns), encoder_of(past.columns) is not None
-    if isinstance(task, str | os.PathLike):
-        task = read_table(Path(task).expanduser(), source.label or LABEL)
-    pairs = splits = dict(zip(SPLIT_NAMES, splits_of(task), strict=False))
-    if any(map(is_table, splits.values())):
-        kinds = {"encoded": encoded, "tokens": tokens and not encoded, "regression": regression}
-        pairs = as_pairs(splits, source.label, source.inputs or None, **kinds)[0]
-        known = [label for head in past.heads for label in head.labels]
-        pairs = {n: (x, respell_as_known(y, known) if known else y) for n, (x, y) in pairs.items()}
-
-    def decoded(x: Any) -> Any:
-        files = not encoded and are_pictures(x)
-        return decode_like(x, source.image_size, source.grey) if files else x
-
-    return [(decoded(pair[0]), pair[1]) if is_pair(pair) else pair for pair in pairs.values()]
-
-
-def later_stream(tasks: Iterable[Any], past: PastTasks, tokens: bool, one_head: bool) -> Stream:
-    """The stream of a list of tasks, whose inputs are read as those of `past` were."""
-    encoder = encoder_of(past.columns)
-    options: dict[str, Any] = {"encoder": encoder, "tokens": tokens and not encoder}
-    regression = all(head.regression for head in past.heads)
-
-    def read_task(number: int, task: Any) -> Any:
-        try:
-            if isinstance(task, Dataset):
-                return task
-            train, *tests = _as_pairs(task, past, tokens, regression)
-            # With a head of its own, a task that brings test examples may also bring classes.
-            return Dataset(
-                train, *tests, regression=regression and (one_head or not tests), **options
-            )
-        except UserError as error:
-            raise UserError(f"Task {number + 1}: {error}") from None
-
+def read_tasks(
+    tasks: Iterable[Any], reading: Reading | None = None, one_head: bool = False, **options: Any
+) -> tuple[Any, ...]:
+    """Each task's data set. Without a `reading`, the first has these `Dataset` arguments."""
+    if (
+        isinstance(tasks, ArrayDataset | str)
+        or is_tabular(tasks)
+        or not isinstance(tasks, Iterable)
+    ):
+        raise UserError("Give a list of tasks, or cut one data set into tasks with split_stream.")
     if is_pair(tasks) and all(hasattr(part, "shape") for part in tasks):
-        raise UserError("Give a list of tasks, as in learn([(x, y)]).")
-    if is_task_list(tasks):
-        tasks = itertools.starmap(read_task, enumerate(tasks))
-    return task_stream(tasks)
+        raise UserError("Give a list of tasks, such as [(x, y)] for one.")
+    if isinstance(tasks, tuple) and len(tasks) == 2 and all(map(is_pair, tasks)):
+        raise UserError(
+            "Two pairs may be one task's training and test examples. Give a list of tasks."
+        )
+    datasets = []
+    for number, task in enumerate(tasks, 1):
+        check_count("The number of tasks", number, 1, MAX_TASKS)
+        try:
+            if reading is None or isinstance(task, ArrayDataset):
+                task = as_dataset(task, **options)
+            data = task if reading is None else _read_task(task, reading, one_head)
+        except UserError as error:
+            raise UserError(f"Task {number}: {error}") from None
+        reading = reading or reading_after([data.head], [data.columns], data.train.x[0])
+        reading = reading._replace(known=tuple(dict.fromkeys(reading.known + data.head.labels)))
+        datasets.append(data)
+    check_count("The number of tasks", len(datasets), 1, MAX_TASKS)
+    return tuple(datasets)
 
 
-def continue_stream(stream: Stream, past: PastTasks, padding: int) -> Stream:
-    """`stream` as the continuation of `past`, in its numbering, columns and padding of images."""
-    encoder_of(past.columns + stream.columns)  # Refuses tasks of different encoders.
-    stream = _with_column_numbers(stream, past)
-    warn_of_near_labels(past.heads, stream.heads)
-    return append_to_past(stream, past, padding)
+def read_examples(data: Any, reading: Reading) -> tuple[Any, Any]:
+    """`(x, y)` of a data set in any form: its test examples if it has any, or else all."""
+    if isinstance(data, ArrayDataset):
+        encoder_of([reading.columns, data.columns])  # Refuses another encoder's features.
+        x, y = data.splits.get("test", data.train)
+        return align_columns(x, "inputs", data.columns.inputs, reading.columns.inputs), y
+    splits = splits_of(data, reading.columns.source.label is not None)
+    return as_pair(splits.get("test", splits["training"]), "test", reading)[0]
 
 
-def _with_column_numbers(stream: Stream, past: PastTasks) -> Stream:
-    """`stream` with numbers for its labels, where `past` numbers one-hot columns of those names."""
-    earlier = zip(past.heads, past.columns, strict=True)
-    named = [c.labels for head, c in earlier if not head.regression and not is_numbered(c.labels)]
-    heads, columns = list(stream.heads), list(stream.columns)
-    for task, head in enumerate(stream.heads):
-        own = list(map(name_of, head.labels))
-        known = next((names for names in reversed(named) if set(names) & set(own)), ())
-        if known and not columns[task].labels:
-            named.append(names := tuple(dict.fromkeys((*known, *own))))
-            heads[task] = head._replace(labels=tuple(map(names.index, own)))
-            columns[task] = columns[task]._replace(labels=names)
-    return dataclasses.replace(stream, heads=tuple(heads), columns=tuple(columns))
+def read_inputs(x: Any, past: PastTasks, example: jax.ShapeDtypeStruct, padding: int) -> np.ndarray:
+    """Inputs in any accepted form, in the shape and type of a learner's `example`."""
+    reading = reading_after(past.heads, past.columns, example)
+    if is_path(x) and (is_picture(x) or (reading.columns.encoder and not os.path.exists(x))):  # noqa: PTH110
+        raise UserError("The inputs must be a file of a table, a folder, or a list even of one.")
+    if is_path(x):
+        splits = splits_of(x, reading.columns.source.label is not None)
+        split = splits["test" if "test" in splits else "training"]
+        x = split if is_tabular(split) else split[0]
+    if isinstance(x, ArrayDataset):
+        x = read_examples(x, reading)[0]
+    x = as_pair((x, None), "given", reading)[0][0]
+    x = stored_inputs(x, "inputs", reading)
+    return conform(pad_images(x, padding), "inputs", example.shape, example.dtype)

@@ -1,18 +1,21 @@
-"""`load_dataset`, which finds the reader for a data set's name or path."""
+"""The splits of a data set in any form: a name, a file, a folder, or a container in memory."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bcl_jax.common.errors import UserError, unknown
-from bcl_jax.data.dataset import TEST_FRACTION, Split
+from bcl_jax.data.columns import is_numbered, listing
+from bcl_jax.data.dataset import SPLIT_NAMES, ArrayDataset, Split
 from bcl_jax.sources import array_files, cifar, folders, tfds
-from bcl_jax.sources.array_files import IDX_FILES, find_idx_files, read_idx_files
-from bcl_jax.sources.dataset import Dataset, as_dataset
-from bcl_jax.sources.encoders import Encoder
-from bcl_jax.sources.tables import LABEL, TABLE_SUFFIXES
+from bcl_jax.sources.array_files import IDX_FILES, KERAS_NAMES, find_idx_files, read_idx_files
+from bcl_jax.sources.arrays import column_names
+from bcl_jax.sources.pairs import TableFiles, is_tabular
+from bcl_jax.sources.tables import is_table
 
 SAMPLE = "mnist_sample"
 SAMPLE_FOLDER = Path(__file__).parents[1] / "data" / SAMPLE
@@ -22,119 +25,69 @@ PUBLISHED = (*IDX_FOLDERS, *cifar.VERSIONS)
 # Other spellings would send TFDS to cloud storage.
 _TFDS_NAME = r"\w+(/[\w.-]+)?(:\d[\d.*]*)?"
 
-_Path = str | os.PathLike[str]
+Splits = dict[str, Any]
+"""By `SPLIT_NAMES`: pairs `(x, y)`, tables, or `TableFiles`."""
 
 
-def load_dataset(
-    source: _Path,
-    directory: _Path | None = None,
-    *,
-    image_size: int | None = None,
-    test_fraction: float | None = None,
-    label: str | None = None,
-    inputs: str | Sequence[str] | None = None,
-    encoder: Encoder | str | None = None,
-) -> Dataset:
-    """Loads a table, a folder, an .npz file, the bundled "mnist_sample", or a TFDS data set.
-
-    A table is a CSV, TSV or Parquet file. A folder has such tables named `train` and `test`, or one
-    subfolder of images per class, either directly or inside `train` and `test`, or .npy files,
-    which are memory-mapped. docs/data.md gives the rules.
-
-    "mnist", "fashion_mnist", "kmnist", "cifar10" and "cifar100" need no TensorFlow. Their original
-    files are read from `directory` if it is given, else from `$BCL_JAX_DATA_DIR/<source>` if that
-    exists, else from the cache of tensorflow-datasets, into which they are downloaded on first use.
-
-    Args:
-        source: the data set's name, or the path of a file or a folder.
-        directory: the folder with the original files of those five. For any other TFDS name, TFDS's
-            folder of prepared data sets.
-        image_size: scales each image file to this many pixels on its shorter side, and keeps the
-            central square. Images of mixed sizes need it, or an encoder, whose size it then sets.
-        test_fraction: the share of each class to hold out if there is no test split. By default
-            all examples are learned.
-        label: a table's column of labels, by default "label".
-        inputs: its columns of inputs, as in `Dataset`.
-        encoder: an `Encoder`, or its source, that turns texts or images into features.
-
-    Returns:
-        The data set, on the host.
-
-    Examples:
-        >>> import bcl_jax
-        >>> bcl_jax.load_dataset("mnist_sample").train.x.shape
-        (6000, 28, 28)
-    """
-    source, regression = os.fspath(source), False
-    path, is_name = Path(source).expanduser(), re.fullmatch(_TFDS_NAME, source)
-    # A folder hides a TFDS name, unless `directory` says that TFDS is meant.
-    is_folder = source and not (directory and is_name) and os.path.isdir(path)  # noqa: PTH112
-    splits: Sequence[Any]
-    if source in PUBLISHED:
-        splits = _read_published(source, directory)
-    elif source == SAMPLE:
-        refuse_directory(f"the bundled {SAMPLE}", directory)
-        splits = read_idx_files(find_idx_files(SAMPLE_FOLDER, SAMPLE))
-    elif is_folder or path.suffix.lower() in (*TABLE_SUFFIXES, ".npz"):
-        refuse_directory(source, directory)
-        splits, label = _read_path(path, label)
-    elif is_name and (splits := tfds.read_prepared(source, directory)):
-        regression = splits[0].y.dtype.kind == "f"
-    else:
-        raise UserError(
-            f"{unknown('data source', source, [*PUBLISHED, SAMPLE])} "
-            "Any other supervised TFDS name serves too, and so does the path of a folder, or of a "
-            ".csv, .tsv, .parquet or .npz file."
-        )
-    _refuse_test_fraction(source, splits[1] is not None, test_fraction)
-    try:
-        return Dataset(
-            *splits,
-            regression=regression,
-            label=label,
-            inputs=inputs,
-            encoder=encoder,
-            image_size=image_size,
-            test_fraction=test_fraction,
-        )
-    except UserError as error:
-        raise UserError(f"{source}{f' in {directory}' if directory else ''}: {error}") from None
+class Measured(Split):
+    """A split whose source says that its labels are values to predict."""
 
 
-def _read_published(source: str, directory: _Path | None) -> list[Split]:
+def is_path(data: object) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def is_pair(data: Any) -> bool:
+    """Whether `data` is `(x, y)`, and not two splits."""
+    if not isinstance(data, Sequence) or isinstance(data, str) or len(data) != 2:
+        return False
+    x, y = data
+    if is_table(x) and is_table(y) and set(names := column_names(x)) == set(column_names(y)):
+        return bool(names) and is_numbered(names)
+    nested = isinstance(y, tuple) and len(y) in (2, 4) and not np.isscalar(y[0])
+    return not (nested or is_path(y) or isinstance(y, ArrayDataset | Mapping))
+
+
+def standard_name(source: object) -> str | None:
+    """The bundled or published data set that `source` names, also as MNIST or CIFAR-10."""
+    names = {name.replace("_", ""): name for name in (*PUBLISHED, SAMPLE)}
+    return names.get(re.sub("[-_ ]", "", str(source).lower()))
+
+
+def _named(splits: Sequence[Any]) -> Splits:
+    return {name: s for name, s in zip(SPLIT_NAMES, splits, strict=False) if s is not None}
+
+
+def _read_published(name: str, directory: Any) -> list[Split]:
     """The splits of one of the five named data sets, from its original files."""
     root = os.environ.get("BCL_JAX_DATA_DIR")
-    if not directory and root and Path(root, source).expanduser().exists():
-        directory = Path(root, source)
+    if not directory and root and Path(root, name).expanduser().exists():
+        directory = Path(root, name)
     folder = Path(directory).expanduser() if directory else None
-    if version := cifar.VERSIONS.get(source):
+    if version := cifar.VERSIONS.get(name):
         if folder:
             return cifar.read_folder(folder, version)
-        return cifar.read_files(tfds.cached_files(source, [version.archive])[0], version)
+        return cifar.read_files(tfds.cached_files(name, [version.archive])[0], version)
     if folder:
-        return read_idx_files(find_idx_files(folder, IDX_FOLDERS[source]))
-    return read_idx_files(tfds.cached_files(source, [f"{name}.gz" for name in IDX_FILES]))
+        return read_idx_files(find_idx_files(folder, IDX_FOLDERS[name]))
+    return read_idx_files(tfds.cached_files(name, [f"{file}.gz" for file in IDX_FILES]))
 
 
-def _read_path(path: Path, label: str | None) -> tuple[Sequence[Any], str | None]:
-    """The splits in a file or folder, and `label`, unless subfolders give the labels."""
-    if not path.is_dir() and path.suffix.lower() == ".npz":
-        return array_files.read_npz(path), label
-    if not path.is_dir():
-        return folders.read_tables(path, label or LABEL), label
+def _read_folder(path: Path, labelled: bool) -> Splits:
     versions = [version for version in cifar.VERSIONS.values() if cifar.find_files(path, version)]
     if len(versions) > 1:
         raise UserError(f"{path} holds CIFAR-10 and CIFAR-100. Name one, with this as data.dir.")
     if versions:
-        return cifar.read_folder(path, versions[0]), label
+        return _named(cifar.read_folder(path, versions[0]))
+    if any(any(place.glob("t10k-images*")) for place in (path, path / "raw")):
+        return _named(read_idx_files(find_idx_files(path, path.name)))
     if arrays := array_files.map_npy_files(path):
-        return arrays, label
-    if folders.holds_tables(path, label is not None):
-        return folders.read_tables(path, label or LABEL), label
-    return folders.list_images(path), None
+        return _named(arrays)
+    tables = {name: TableFiles(own) for name, own in folders.list_tables(path, labelled).items()}
+    return tables or folders.list_images(path)
 
 
-def refuse_directory(source: str, directory: _Path | None) -> None:
+def refuse_directory(source: object, directory: Any) -> None:
     if directory:
         raise UserError(
             f"data.dir is set, but the source is {source}, which would ignore it. "
@@ -142,18 +95,73 @@ def refuse_directory(source: str, directory: _Path | None) -> None:
         )
 
 
-def _refuse_test_fraction(source: str, has_test: bool, fraction: float | None) -> None:
-    if has_test and fraction not in (None, TEST_FRACTION):
-        raise UserError(f"data.test_fraction is set, but {source} has a test split.")
+def read_source(source: str, directory: Any, labelled: bool) -> Splits:
+    """The splits of a name or path. `labelled` says that a table's column of labels is named."""
+    path, is_name = Path(source).expanduser(), re.fullmatch(_TFDS_NAME, source)
+    # A folder hides a name but for the standard ones, unless `directory` says that TFDS is meant.
+    is_folder = source and not (directory and is_name) and os.path.isdir(path)  # noqa: PTH112
+    name = standard_name(source)
+    if name in PUBLISHED and (name == source or not is_folder):
+        return _named(_read_published(str(name), directory))
+    if name == SAMPLE:
+        refuse_directory(f"the bundled {SAMPLE}", directory)
+        return _named(read_idx_files(find_idx_files(SAMPLE_FOLDER, SAMPLE)))
+    if is_folder or folders.is_table_file(path) or path.suffix.lower() in (".npz", ".txt"):
+        refuse_directory(source, directory)
+        if is_folder:
+            return _read_folder(path, labelled)
+        npz = path.suffix.lower() == ".npz"
+        return _named(array_files.read_npz(path) if npz else [TableFiles([path])])
+    if is_name and (splits := tfds.read_prepared(source, directory)):
+        return _named([Measured(*s) if s.y.dtype.kind == "f" else s for s in splits])
+    raise UserError(
+        f"{unknown('data source', source, [*PUBLISHED, SAMPLE])} Any other supervised TFDS name "
+        "serves too, and so does the path of a folder, or of a .csv, .tsv, .xlsx, .parquet or .npz "
+        "file."
+    )
 
 
-def with_options(dataset: Dataset, source: str, options: dict[str, Any]) -> Dataset:
-    """`as_dataset(dataset, **options)`, but options that would have no effect are refused."""
-    _refuse_test_fraction(source, "test" in dataset.splits, options["test_fraction"])
-    uses = {"label": "a table", "inputs": "a table"}
-    if options["encoder"] is None or dataset.columns.encoder:
-        uses |= {"image_size": "a folder of images", "encoder": "data that is not encoded yet"}
-    for key, use in uses.items():
-        if options[key] is not None:
-            raise UserError(f"data.{key} is for {use}, but the source is {source}.")
-    return as_dataset(dataset, **options)
+def one_split(data: Any, labelled: bool) -> Any:
+    """A pair or table as it is, or the only split that a file, a folder or some shards hold."""
+    if isinstance(data, list) and data and all(map(is_path, data)):
+        paths = [Path(path).expanduser() for path in data]
+        if not all(map(folders.is_table_file, paths)):
+            raise UserError(f"Only tables can be joined into one split, but not {listing(data)}.")
+        if len({folders.named_split(path.stem) for path in paths}) > 1:
+            raise UserError(
+                "A list of files is one split. Give two splits as Dataset(train, test)."
+            )
+        return TableFiles(paths)
+    if not is_path(data):
+        return data
+    if len(splits := read_source(os.fspath(data), None, labelled)) > 1:
+        raise UserError(f"{data} has a training and a test split, so give it alone.")
+    return splits["training"]
+
+
+def splits_of(data: Any, labelled: bool = False) -> Splits:
+    """The splits of a whole data set, as far as it has them."""
+    if is_path(data):
+        return read_source(os.fspath(data), None, labelled)
+    if isinstance(data, ArrayDataset):
+        return data.splits
+    if isinstance(data, Mapping) and all(name in data for name in KERAS_NAMES):
+        data = [data[name] for name in KERAS_NAMES]
+    if isinstance(data, Mapping) and "train" in data:  # Such as Hugging Face's DatasetDict.
+        keys = [key for key in data if key not in ("unsupervised", "unlabeled")]
+        named = {folders.named_split(str(key)): data[key] for key in keys}
+        if None in named or len(named) < len(keys):
+            raise UserError(f"Give one each of train, test and validation, not {listing(keys)}.")
+        parts = [named[name] for name in SPLIT_NAMES if name in named]
+    elif is_tabular(data) or is_pair(data) or (isinstance(data, list) and all(map(is_path, data))):
+        parts = [data]
+    elif isinstance(data, Sequence) and len(data) == 4:
+        parts = [tuple(data[:2]), tuple(data[2:])]
+    elif isinstance(data, Sequence) and len(data) == 2 and not isinstance(data[1], ArrayDataset):
+        parts = list(data)
+    else:
+        raise UserError(
+            f"Give training and test examples: a Dataset, ({', '.join(KERAS_NAMES)}), a dict with "
+            "those keys, or (train, test). (x, y), a table or a path is learned whole."
+        )
+    return _named([one_split(part, labelled) for part in parts])

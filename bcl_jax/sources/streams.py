@@ -24,9 +24,9 @@ from bcl_jax.data.labels import Label
 from bcl_jax.data.preparation import fit_normalization
 from bcl_jax.data.streams import MAX_TASKS, Stream
 from bcl_jax.data.tasks import Transform
-from bcl_jax.sources.dataset import Dataset, as_dataset, is_pair
+from bcl_jax.sources.dataset import Dataset, as_dataset
 from bcl_jax.sources.encoders import encoder_of, pixel_moments
-from bcl_jax.sources.tables import is_table
+from bcl_jax.sources.later import read_tasks
 
 
 def split_stream(
@@ -150,39 +150,13 @@ def rotated_stream(
     return repeat_dataset(dataset, tasks, transform, "rotated")
 
 
-def is_task_list(tasks: Any) -> bool:
-    """Whether `tasks` holds tasks, and is not itself one task's data or file."""
-    return isinstance(tasks, Iterable) and not (isinstance(tasks, Dataset | str) or is_table(tasks))
-
-
-def as_tasks(tasks: Iterable[Any], **options: Any) -> tuple[Dataset, ...]:
-    """Each task as a `Dataset` with these arguments. A generator is read once."""
-    if not is_task_list(tasks):
-        raise UserError("Give a list of tasks, or cut one data set into tasks with split_stream.")
-    if isinstance(tasks, tuple) and len(tasks) == 2 and all(map(is_pair, tasks)):
-        raise UserError(
-            "Two pairs may be one task's training and test examples. Give a list of tasks."
-        )
-    if isinstance(tasks, tuple) and len(tasks) == 2 and getattr(tasks[1], "ndim", None) == 1:
-        raise UserError("Give a list of tasks, such as [(x, y)] for one.")
-    datasets = []
-    for number, task in enumerate(tasks, 1):
-        check_count("The number of tasks", number, 1, MAX_TASKS)
-        try:
-            datasets.append(as_dataset(task, **options))
-        except UserError as error:
-            raise UserError(f"Task {number}: {error}") from None
-    check_count("The number of tasks", len(datasets), 1, MAX_TASKS)
-    return tuple(datasets)
-
-
 def task_stream(tasks: Iterable[Any]) -> Stream:
     """Tasks as they are given, each with its own examples and its own labels or regression targets.
 
     Args:
-        tasks: the tasks in order. Each is a `Dataset`, `(x_train, y_train, x_test, y_test)`, a dict
-            with those keys, or `((x_train, y_train), (x_test, y_test))`. `(x, y)` or a table is
-            learned whole, and has no score.
+        tasks: the tasks in order. Each is a `Dataset`, or whatever that takes alone: a file, a
+            folder, a table, `(x, y)` or `(train, test)`. Those are read as the first task was. One
+            without test examples is learned whole, and has no score.
 
     Returns:
         The stream.
@@ -195,7 +169,7 @@ def task_stream(tasks: Iterable[Any]) -> Stream:
         >>> stream.sizes, stream.heads[1].labels
         ((2, 3), ('hen', 'owl'))
     """
-    stream = join_datasets(as_tasks(tasks))
+    stream = join_datasets(read_tasks(tasks))
     encoder_of(stream.columns)  # Refuses tasks of different encoders.
     return stream
 

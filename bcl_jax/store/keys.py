@@ -10,7 +10,7 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bcl_jax.data.dataset import TEST_FRACTION
+from bcl_jax.data.hold_out import TEST_FRACTION
 from bcl_jax.learning.optimizers import WARMUP
 
 METHOD, MODEL = "method.name", "model.name"
@@ -66,10 +66,12 @@ KEYS = {
     "data.dir": Key(None, Role.FREE, str | None),
     "data.label": Key(None, Role.DATA, str | None),
     "data.inputs": Key(None, Role.DATA, str | None),
+    "data.regression": Key(None, Role.DATA, bool | None),
     "data.encoder": Key(None, Role.DATA, str | None),
     "data.max_length": Key(None, Role.DATA, int | None),
     "data.image_size": Key(None, Role.DATA, int | None),
     "data.test_fraction": Key(TEST_FRACTION, Role.DATA),
+    "data.hold_out": Key(None, Role.DATA, str | None),
     "data.padding": Key(0, Role.NETWORK),
     "data.normalize": Key(True, Role.NETWORK),
     "data.normalize_by": Key("first_task", Role.DATA),
@@ -116,7 +118,7 @@ _SECTIONS = {
     "method": Role.HYPERPARAMETER,
     "optimizer": Role.HYPERPARAMETER,
 }
-_FILE = re.compile(r".+\.(npz|csv|tsv|parquet|py:\w+)")
+_FILE = re.compile(r".+\.(npz|csv|tsv|xlsx|parquet|py:\w+)")
 
 
 def role(key: str) -> Role:

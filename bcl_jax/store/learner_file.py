@@ -11,7 +11,7 @@ import numpy as np
 
 from bcl_jax.common.errors import StorageError, UserError
 from bcl_jax.common.files import pack, read_bytes, unpack, write_bytes
-from bcl_jax.data.dataset import Columns, ReadSettings, source_of
+from bcl_jax.data.columns import Columns, ReadSettings, source_of
 from bcl_jax.data.labels import Head
 from bcl_jax.data.scaling import TargetScale
 from bcl_jax.data.streams import PastTasks

@@ -69,6 +69,14 @@ def _fill_config(config: dict[str, Any], regression: bool) -> None:
     by_column = data.get("per_channel") or "data.per_channel" in config["sweep"]
     absent["data.robust"] = not from_python and (not by_column or data["source"] in _IMAGES)
     absent["data.scale_targets"] = not (from_python or regression)
+    if not from_python:
+        own = data["source"] not in _IMAGES
+        absent["data.hold_out"] = "position" if own else None
+        # Labels were classes unless a Dataset or TFDS said otherwise, and row numbers were inputs.
+        untyped = own and not regression and not re.search(r":\w+$", data["source"])
+        absent["data.regression"] = False if untyped else None
+        if own and not data.get("inputs") and not data.get("encoder"):
+            data["inputs"] = "*"
     for key in absent.keys() - flatten_dict(config, sep=".").keys():
         section, _, name = key.rpartition(".")
         (config[section] if section else config)[name] = absent[key]

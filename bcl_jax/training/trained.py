@@ -15,7 +15,7 @@ from bcl_jax.common.files import user_path
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data.arrays import conform
-from bcl_jax.data.building import with_earlier_labels
+from bcl_jax.data.building import append_to_past, join_datasets, with_earlier_labels
 from bcl_jax.data.labels import Label
 from bcl_jax.data.preparation import pad_stream
 from bcl_jax.data.streams import PastTasks, Stream, first_inputs, is_transformed
@@ -23,8 +23,11 @@ from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.scenario import Layout, outputs_of
 from bcl_jax.models.network import Weights
 from bcl_jax.sources.arrays import clean_targets
-from bcl_jax.sources.dataset import Pair, is_pair
-from bcl_jax.sources.later import continue_stream, later_stream, read_classes, read_inputs
+from bcl_jax.sources.dataset import Pair
+from bcl_jax.sources.encoders import encoder_of
+from bcl_jax.sources.labels import align_labels
+from bcl_jax.sources.later import read_examples, read_inputs, read_tasks, reading_after
+from bcl_jax.sources.pairs import Reading
 from bcl_jax.sources.streams import task_stream
 from bcl_jax.store.learner_file import write_learner
 from bcl_jax.store.snapshots import RunSpec, Scores, Snapshot, as_one_run, of_run
@@ -110,10 +113,9 @@ class Trained:
         spare. So after the first call, those of similar size compile nothing.
 
         Args:
-            tasks: a stream, or a list. Each task is `(x, y)`, a table or a table's file, or has
-                test examples too, in a form that `task_stream` takes. A table is read by the
-                columns of the earlier ones.
-            earlier_tests: for each task learned so far, its test examples `(x, y)` or None. They
+            tasks: a stream, or a list. A list's tasks have any form that `task_stream` takes, and
+                are read as the first task was.
+            earlier_tests: for each task learned so far, its test examples or None. They
                 fill in the new rows of `scores`, and any gap in the last row so far.
             callbacks: hear of training as it goes, and may stop it.
 
@@ -126,13 +128,12 @@ class Trained:
         """
         callbacks = checked_callbacks(callbacks, None)
         if not isinstance(tasks, Stream):
-            problem = self.learner.problem
-            tasks = later_stream(
-                tasks, self._past, problem.tokens, problem.scenario.kind == "domain"
-            )
+            one_head = self.learner.problem.scenario.kind == "domain"
+            tasks = join_datasets(read_tasks(tasks, self._reading(), one_head))
+        encoder_of(self._past.columns + tasks.columns)  # Refuses tasks of different encoders.
         scorer, earlier = _EarlierTests(self, earlier_tests), self.scores.copy()
         earlier[-1] = np.where(np.isnan(earlier[-1]), scorer.row(self), earlier[-1])
-        larger, stream = self._grown_for(continue_stream(tasks, self._past, self._options.padding))
+        larger, stream = self._grown_for(append_to_past(tasks, self._past, self._options.padding))
         job, spec = larger._job(stream), RunSpec(self._seed, {})
         start = Snapshot(0, 0, as_one_run(larger.state), Scores.blank(1, stream))
         later_run = functools.partial(trained_run, earlier=earlier, programs=larger._programs)
@@ -142,6 +143,11 @@ class Trained:
         for task, row in enumerate(scorer.rows, len(earlier)):
             trained.scores[task, : len(row)] = row
         return trained
+
+    def _reading(self, task: int | None = None) -> Reading:
+        """How to read further data, with the labels of one task or of all."""
+        heads = self._past.heads if task is None else self._past.heads[task : task + 1]
+        return reading_after(heads, self._past.columns, self.learner.problem.example)
 
     def _grown_for(self, stream: Stream) -> tuple["Trained", Stream]:
         """This learner with outputs for the stream's classes, and the stream as it takes it."""
@@ -208,19 +214,18 @@ class Trained:
         padded = x[np.arange(size) % len(x)]
         return np.asarray(self._call("logits", self._ready, padded))[: len(x)]
 
-    def outputs(self, x: ArrayLike) -> np.ndarray:
+    def outputs(self, x: Any) -> np.ndarray:
         """All of the network's outputs, or those of the method's own prediction rule.
 
         Args:
-            x: inputs as they were given for training. No stream's permutation or rotation is
-                applied. A data frame's columns may come in any order.
+            x: as in `predict`.
 
         Returns:
             `[examples, outputs]`: logits, or a regression's values in your units. See
                 `output_labels`.
         """
         problem = self.learner.problem
-        x = read_inputs(x, self._past, problem.example, problem.tokens, self._options.padding)
+        x = read_inputs(x, self._past, problem.example, self._options.padding)
         starts = range(0, len(x), EVALUATION_BATCH)
         raw = np.concatenate([self._logits(x[i : i + EVALUATION_BATCH]) for i in starts])
         outputs = raw.copy()
@@ -288,12 +293,12 @@ class Trained:
         """
         return self._classes(task)[2]
 
-    def predict(self, x: ArrayLike, task: int | None = None) -> np.ndarray:
+    def predict(self, x: Any, task: int | None = None) -> np.ndarray:
         """Each example's label. For a regression, its value or row of values.
 
         Args:
-            x: inputs as they were given for training, such as texts for an encoder. No stream's
-                permutation or rotation is applied. A data frame's columns may come in any order.
+            x: inputs as they were given for training, such as texts for an encoder, a table or
+                its file. No stream's permutation or rotation is applied.
             task: lets only that task's outputs compete, counted from 0. The task scenario needs it,
                 as does the domain scenario if tasks differ in their labels. In the class scenario
                 leave it out, or the result is task-incremental and hides forgetting.
@@ -305,10 +310,10 @@ class Trained:
         outputs = self.outputs(x)[:, units]
         if not labels:
             return outputs[:, 0] if len(units) == 1 else outputs
-        mixed = len(set(map(type, labels))) > 1
+        mixed = len({isinstance(label, str) for label in labels}) > 1
         return np.array(labels, object if mixed else None)[outputs.argmax(axis=1)]
 
-    def probabilities(self, x: ArrayLike, task: int | None = None) -> np.ndarray:
+    def probabilities(self, x: Any, task: int | None = None) -> np.ndarray:
         """The softmax over the classes learned so far. Outputs that share a label are added up.
 
         Args:
@@ -324,11 +329,12 @@ class Trained:
         np.add.at(totals, classes, shares.T)
         return totals.T
 
-    def evaluate(self, x: ArrayLike, y: ArrayLike, task: int | None = None) -> Evaluation:
+    def evaluate(self, x: Any, y: ArrayLike | None = None, task: int | None = None) -> Evaluation:
         """Compares `predict` with the true labels.
 
         Args:
-            x: as in `predict`.
+            x: as in `predict`. Without `y`, a data set in any form, such as a table's file. Its
+                test examples count if it has any.
             y: their labels, all among `labels(task)`. A one-hot frame is read by column name.
             task: as in `predict`.
 
@@ -336,7 +342,10 @@ class Trained:
             The accuracy, that on each class, and the confusion matrix.
         """
         units, classes, labels = self._classes(task)
-        y = read_classes(y, self._past, task, labels)
+        if y is None:
+            x, y = read_examples(x, self._reading(task))
+        own = slice(None) if task is None else slice(task, task + 1)
+        y = align_labels(y, "labels", labels, self._past.columns[own])
         predicted = classes[self.outputs(x)[:, units].argmax(axis=1)]
         if len(y) != len(predicted):
             raise UserError(f"There are {len(predicted)} inputs, but {len(y)} labels.")
@@ -363,7 +372,7 @@ class _EarlierTests(Callback):
         count = len(trained._past.heads)
         self.tests, self.rows = [None] * count if tests is None else tests, list[np.ndarray]()
         listed = isinstance(self.tests, Sequence) and len(self.tests) == count
-        if not (listed and all(test is None or is_pair(test) for test in self.tests)):
+        if not listed or isinstance(tests, str):
             raise UserError(
                 f"earlier_tests must list (x, y) or None for each of the {count} tasks so far."
             )
@@ -379,8 +388,9 @@ class _EarlierTests(Callback):
 def _score(trained: Trained, task: int, test: Pair | None) -> float:
     if test is None:
         return np.nan
-    (x, y), scenario = test, trained.learner.problem.scenario
+    scenario = trained.learner.problem.scenario
     try:
+        x, y = read_examples(test, trained._reading(task))
         if not scenario.regressions[task]:
             return trained.evaluate(x, y, None if scenario.kind == "class" else task).accuracy
         names, predicted = trained._past.columns[task].labels, trained.predict(x, task)

@@ -9,7 +9,7 @@ from bcl_jax import cli
 X, Y = np.eye(94), np.arange(94) % 47
 MANY = X, Y, X, Y
 SPARSE = (sparse.csr_matrix(X), Y) * 2
-TEXT_THEN_NUMBERS = X, Y.astype(str), X, Y
+TEXT_THEN_NUMBERS = X, np.char.add("class ", Y.astype(str)), X, Y
 BLANK = (X, np.where(Y == 3, "", Y.astype(str))) * 2
 CHANNELS_FIRST = (np.zeros((94, 3, 28, 28), np.uint8), Y) * 2
 RECURRING = [(X[:2], labels) * 2 for labels in (["ant", "bee"], ["ant", "cat"])]

@@ -7,10 +7,10 @@ import pytest
 
 import bcl_jax as bj
 from bcl_jax.data import streams
+from bcl_jax.data.building import append_to_past
 from bcl_jax.data.dataset import fingerprint
 from bcl_jax.sources.arrays import clean_inputs
 from bcl_jax.sources.labels import align_labels
-from bcl_jax.sources.later import continue_stream
 
 X = pd.DataFrame(np.arange(18.0).reshape(6, 3), columns=["age", "mass", "size"])
 Y = np.array([0, 1, 2, 3, 3, 1])
@@ -50,12 +50,12 @@ def test_classes_are_a_frames_column_names_or_an_arrays_column_numbers():
 @pytest.mark.parametrize(
     ("train", "test", "message"),
     [
-        (HOT, pd.get_dummies(["ant", "eel"]), "Class 'eel' is in the test labels"),
-        (HOT, HOT.add_suffix("s"), "Class 'ants' is in the test labels"),
+        (HOT, pd.get_dummies(["ant", "eel"]), "Label 'eel' is in the test labels"),
+        (HOT, HOT.add_suffix("s"), "Label 'ants' is in the test labels"),
         (HOT, pd.get_dummies(["ant", " "]), "1 of the test labels is blank: missing"),
         (HOT, pd.get_dummies(["ant", None], dummy_na=True), "1 of the test labels .* missing"),
-        (HOT, ["ant", "eel"], "Label 'eel' is in the test data"),
-        (HOT, np.eye(4), "are numbers, such as 0, but the classes are text"),
+        (HOT, ["ant", "eel"], "Label 'eel' is in the test labels"),
+        (HOT, np.eye(4), "Label 0 is in the test labels.* as one type"),
         (HOT, HOT.set_axis(list("aabc"), axis=1), "need a name each"),
         (pd.get_dummies(Y + 1), np.eye(4), "4 columns, but the classes run to 4"),
         (Y, pd.Series([1, None], dtype="Int64"), "1 of the test labels .* missing"),
@@ -75,10 +75,13 @@ def test_labels_that_cannot_be_read(train, test, message):
     ("x", "message"),
     [
         (X.rename(columns={"mass": "weight"}), "they lack 'mass' and have 'weight'"),
-        (X.assign(label=Y), "they have 'label'"),
+        (X.assign(legs=4), "they have 'legs'"),
         (X[["age", "mass", "size", "age"]], "repeat a name"),
-        (X.assign(mass="heavy"), "Row 0 .* holds 'heavy' in column 'mass'"),
-        (X.astype("Int64").mask(X == 7), "Row 2 of the test inputs holds (<NA> in column|NaN)"),
+        (X.assign(mass="heavy"), "Row 0 .* holds 'heavy' in 'mass'"),
+        (
+            X.astype("Int64").mask(X == 7),
+            "Row 2 of the test inputs has nothing in the column 'mass'",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -138,7 +141,7 @@ def sequel(first, second):
     """The second task, as a learner of the first is taught it later."""
     stream = bj.task_stream([first])
     past = streams.PastTasks(stream.heads, stream.sizes, stream.columns)
-    return continue_stream(bj.task_stream([second]), past, 0)
+    return append_to_past(bj.task_stream([second]), past, 0)
 
 
 @pytest.mark.parametrize("join", [lambda *tasks: bj.task_stream(tasks), sequel])
@@ -158,4 +161,4 @@ def test_a_stream_has_what_aligns_new_examples():
     stream = bj.split_stream((X, HOT, X, HOT), 2)
     np.testing.assert_array_equal(clean_inputs(rolled(X), "inputs", stream.columns), X)
     for y in (pd.get_dummies(["dog", "bee"]), ["dog", "bee"]):
-        assert align_labels(y, "labels", stream.heads, stream.columns).tolist() == ["dog", "bee"]
+        assert align_labels(y, "labels", WORDS.tolist(), stream.columns).tolist() == [3, 1]

@@ -86,9 +86,9 @@ def test_labels_are_aligned(trained):
     for labels in (backwards(pd.get_dummies(WORDS[y])), WORDS[y]):
         assert trained.evaluate(x, labels).confusion.tolist() == np.diag([40, 0, 40, 40]).tolist()
     assert trained.evaluate(*alone(LATE), task=1).accuracy == 1
-    with pytest.raises(bj.UserError, match="are numbers, such as 0, but the classes are text"):
+    with pytest.raises(bj.UserError, match=r"Label 0 is in the labels.* as one type"):
         trained.evaluate(x, pd.get_dummies(y).to_numpy())
-    with pytest.raises(bj.UserError, match="Class 'eel' is in the labels"):
+    with pytest.raises(bj.UserError, match="Label 'eel' is in the labels"):
         trained.evaluate(X[:2], pd.get_dummies(["ant", "eel"]))
 
 

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import bcl_jax as bj
-from bcl_jax.data.dataset import ReadSettings
+from bcl_jax.data.columns import ReadSettings
 from bcl_jax.sources import cifar, images
 
 RED, BLUE, WHITE = (200, 0, 0), (0, 0, 200), (255, 255, 255)

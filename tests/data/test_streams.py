@@ -13,7 +13,6 @@ from bcl_jax.data.streams import fingerprint, sampled_task
 from bcl_jax.data.tasks import shuffled
 from bcl_jax.experiment.build import make_stream
 from bcl_jax.experiment.values import list_entries
-from bcl_jax.sources.dataset import as_dataset
 
 
 def test_split_deals_out_the_classes_and_can_be_iterated_again():
@@ -236,7 +235,9 @@ def test_the_curves_sample_ignores_the_order_of_the_test_examples(period):
 
 
 def test_fingerprints_are_those_that_workdirs_have_stored():
-    data = bj.Dataset((np.arange(24.0).reshape(12, 2), list("abcd") * 3), test_fraction=0.4)
+    data = bj.Dataset((np.arange(24.0).reshape(12, 2), list("abcd") * 3))
+    assert dataset_fingerprint(data.with_test(0.4)).startswith("d182b929593ba50f")
+    data = data.with_test(0.4, by="position")
     assert dataset_fingerprint(data).startswith("8d7d774c4b4f6a1f")
     assert fingerprint(bj.split_stream(data, 2)).startswith("6638fef734ce4560")
     assert fingerprint(bj.task_stream([data, data]).first(1)).startswith("05717dfcb8e48a45")
@@ -244,7 +245,11 @@ def test_fingerprints_are_those_that_workdirs_have_stored():
 
 def test_every_way_to_hold_out_tests_takes_the_same_examples():
     pair = np.arange(30.0), np.arange(30) % 3
-    ways = [as_dataset(data, test_fraction=0.3) for data in (pair, bj.Dataset(pair))]
+    ways = [
+        read(data, test_fraction=0.3)
+        for data in (pair, bj.Dataset(pair))
+        for read in (bj.Dataset, bj.load_dataset)
+    ]
     assert set(map(dataset_fingerprint, ways)) == {
         dataset_fingerprint(bj.Dataset(pair).with_test(0.3))
     }

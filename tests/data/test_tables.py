@@ -3,15 +3,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+import toys
 from PIL import Image
 
 import bcl_jax as bj
+from bcl_jax.data.columns import Columns, ReadSettings
 from bcl_jax.data.dataset import fingerprint
-from bcl_jax.data.streams import PastTasks
-from bcl_jax.sources.dataset import as_dataset, stored_inputs
-from bcl_jax.sources.folders import read_tables
-from bcl_jax.sources.later import continue_stream, later_stream
-from bcl_jax.sources.tables import as_pairs
+from bcl_jax.sources.dataset import as_dataset
+from bcl_jax.sources.pairs import Reading, TableFiles, table_pair
 
 FRAME = pd.DataFrame(
     {"mass": np.arange(12) / 4, "legs": [2, 4] * 6, "label": ["old hen", "café cat"] * 6}
@@ -59,13 +58,13 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path, form
             "Row 5 .* nothing in the column 'label'",
         ),
         (CSV.replace("0.5,", ","), "Row 4 .* nothing in the column 'mass'"),
-        (CSV.replace("0.5,", "n/a,"), "Row 4 .* holds 'n/a' in 'mass', which is no number. Fix"),
-        (CSV.replace("0.5,", "nan,"), "Row 4 .* holds 'nan' in 'mass', which is no number. Fix"),
+        (CSV.replace("0.5,", "oops,"), "Row 4 .* holds 'oops' in 'mass', which is no number. Fix"),
+        (CSV.replace("0.5,", "NA,"), "Row 4 .* nothing in the column 'mass'"),
         (CSV.replace("0.5,", "2020_01,"), "Row 4 .* holds '2020_01' in 'mass'"),
         (CSV.replace("0.5,2,old hen", "0.5,2,old, hen"), "in line 4, saw 4. Put cells"),
         ("a;label\n1.250;x\n7;x\n", "'1.250' in 'a', whose mark could stand for thousands"),
         ('a,label\n"1,250",x\n7,x\n', "'1,250' in 'a', whose mark could stand for thousands"),
-        ("a,label\n1,y\n2,Y\n", "'y' and 'Y' could be one class or two"),
+        ("a,label\n1,y\n2,Y\n", "'Y' and 'y' could be one class or two"),
         ("a,label,label\n1,x,x\n", "2 columns 'label'"),
         ("text,label\nhi,x\nho,x\n", "For texts, name a data.encoder"),
         ('a\tlabel\n"1\tx\n2"\tx\n', "Line 2 .* opens a quote"),
@@ -90,10 +89,8 @@ def test_a_number_may_exceed_any_integer_type(tmp_path):
 
 def texts_of(tmp_path, text, inputs=None):
     (tmp_path / "a.csv").write_text(text)
-    frames = {"training": read_tables(tmp_path, "label")[0]}
-    x, y = as_pairs(frames, None, inputs, encoded=True, tokens=False, regression=False)[0][
-        "training"
-    ]
+    reading = Reading(Columns(encoder="any", source=ReadSettings(inputs=tuple(inputs or ()))))
+    (x, y), _ = table_pair(TableFiles([tmp_path / "a.csv"]), "table", reading, labelled=True)
     return x, list(y)
 
 
@@ -136,7 +133,7 @@ def test_a_column_of_paths_is_read_from_the_tables_folder(tmp_path):
         assert (x.shape, (x[:, 0, 0, 0] % 2).tolist()) == ((2, 2, 2, 3), y.tolist())
     Image.new("L", (9, 7), 5).save(grey := tmp_path / "grey.png")
     for later in [grey], pd.DataFrame({"file": [grey]}):
-        x = stored_inputs(later, "inputs", [data.columns], tokens=False)
+        x = toys.read_like(data, later)
         np.testing.assert_array_equal(x, np.full((1, 2, 2, 3), 5), strict=False)
         assert x.shape == (1, 2, 2, 3)
 
@@ -190,16 +187,112 @@ def test_a_class_of_one_example_is_trained_on():
     assert (data.train.y.tolist(), data.test.y.tolist()) == (list("aaaab"), ["a"])
 
 
-def test_a_later_table_is_read_by_the_first_ones_columns_and_spellings():
-    frame = pd.DataFrame(
-        {"id": range(4), "x": [0, 1, 5, 6], "code": ["401", "401", "other", "other"]}
-    )
-    past = bj.Dataset(frame, label="code", inputs="x")
-    past = PastTasks((past.head,), (2,), (past.columns,))
-    for codes, labels in ([401, 500], ("401", "500")), (["OTHER ", "401"], ("401", "other")):
-        stream = later_stream([frame[:2].assign(code=codes)], past, tokens=False, one_head=False)
-        assert (stream.heads[0].labels, stream.sizes, stream.example.shape) == (labels, (2,), (1,))
-    with pytest.warns(UserWarning, match="'Other' becomes a new class beside 'other'"):
-        continue_stream(
-            later_stream([([1], ["Other"])], past, tokens=False, one_head=False), past, 0
-        )
+@pytest.mark.parametrize("suffix", [".csv.gz", ".csv.bz2", ".csv.xz", ".csv.zip", ".txt"])
+def test_a_packed_table_is_read_and_a_damaged_one_is_named(tmp_path, suffix):
+    FRAME.to_csv(path := tmp_path / f"pets{suffix}", sep=";", decimal=",")
+    assert fingerprint(bj.load_dataset(path)) == fingerprint(CLEAN)
+    path.write_bytes(b"\xff" + path.read_bytes()[:40])
+    with pytest.raises(bj.UserError, match="pets"):
+        bj.load_dataset(path)
+
+
+def test_a_packed_table_has_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("bcl_jax.sources.tables.MAX_UNPACKED", 100)
+    FRAME.to_csv(tmp_path / "pets.csv.gz")
+    with pytest.raises(bj.UserError, match="unpacks to over 100 bytes"):
+        bj.load_dataset(tmp_path / "pets.csv.gz")
+
+
+def workbook(tmp_path, **sheets):
+    with pd.ExcelWriter(tmp_path / "pets.xlsx") as writer:
+        pd.DataFrame({"Notes": ["Weighed in May"]}).to_excel(writer, sheet_name="about")
+        for name, frame in sheets.items():
+            frame.to_excel(writer, sheet_name=name, startrow=2, startcol=1)
+            writer.sheets[name]["A1"] = "Our pets"
+    return tmp_path / "pets.xlsx"
+
+
+def test_a_workbook_is_read_from_its_one_sheet_with_labels(tmp_path):
+    assert fingerprint(bj.load_dataset(workbook(tmp_path, pets=FRAME))) == fingerprint(CLEAN)
+    for sheets, message in [
+        ({"may": FRAME, "june": FRAME}, "sheets 'may', 'june'"),
+        ({"may": FRAME.assign(born=pd.Timestamp(2020, 1, 2))}, "Row 4 .* in 'born', a date"),
+        ({"may": FRAME.replace(0.5, None)}, "Row 6 .* nothing in the column 'mass'"),
+    ]:
+        with pytest.raises(bj.UserError, match=message):
+            bj.load_dataset(workbook(tmp_path, **sheets))
+
+
+def test_neither_a_header_nor_a_cell_has_a_limit_of_length(tmp_path):
+    x = np.arange(18000).reshape(2, 9000) % 7
+    wide = pd.DataFrame(x).add_prefix("a long name of gene ").assign(label=["a", "b"])
+    np.testing.assert_array_equal(load(tmp_path, wide.to_csv(index=False)).train.x, x)
+    long = "a, b\n" * 30_000 + "c"
+    (tmp_path / "pets.csv").unlink()
+    assert texts_of(tmp_path, f'text,label\n"{long}",x\nhi,y\n')[0] == [long, "hi"]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize(
+    ("a", "b", "first"),
+    [
+        (["1.250", "980"], ["0,5", "2"], 1250),
+        (["1.250", "980"], ["0.5", "2"], 1.25),
+        (["1,250", "980"], ["0.5", "2"], 1250),
+        (["1,250", "980"], ["0,5", "2"], 1.25),
+        (["1.250", "1.250.000"], ["1", "2"], 1250),
+        (["1.250", "980"], ["1", "2"], None),
+        (["1,250", "2,500"], ["1", "2"], None),
+    ],
+)
+def test_a_mark_is_judged_by_the_other_cells_under_any_delimiter(tmp_path, delimiter, a, b, first):
+    text = pd.DataFrame({"a": a, "b": b, "label": "x"}).to_csv(sep=delimiter, index=False)
+    if first is None:
+        with pytest.raises(bj.UserError, match=r"Row 2 .* could stand for thousands"):
+            load(tmp_path, text)
+    else:
+        assert load(tmp_path, text).train.x[0, 0] == first
+
+
+def test_three_decimals_throughout_are_plain_only_beside_commas(tmp_path):
+    text = "a,label\n7.250,x\n6.125,y\n"
+    assert load(tmp_path, text).train.x.tolist() == [[7.25], [6.125]]
+    for delimiter in ";\t|":
+        with pytest.raises(bj.UserError, match="could stand for thousands"):
+            load(tmp_path, text.replace(",", delimiter))
+
+
+@pytest.mark.integration
+def test_hugging_faces_classes_go_by_name_and_its_transforms_are_not_skipped(tmp_path):
+    import datasets
+
+    def hub(labels, names):
+        plain = datasets.Dataset.from_dict({"a": [1.0, 2.0], "b": [3.0, 4.0], "label": labels})
+        return plain.cast_column("label", datasets.ClassLabel(names=names))
+
+    months = hub([0, 1], ["billing", "login"]), hub([0, 1], ["login", "refund"])
+    for number, month in enumerate(months):
+        month.to_parquet(tmp_path / f"{number}.parquet")
+    for tasks in [*months], sorted(tmp_path.iterdir()), [m.data.table for m in months]:
+        heads = bj.task_stream(tasks).heads
+        assert [head.labels for head in heads] == [("billing", "login"), ("login", "refund")]
+    hub([0, -1], ["billing", "login"]).to_parquet(tmp_path / "withheld.parquet")
+    with pytest.raises(bj.UserError, match=r"Row 1 .* nothing in the column 'label'"):
+        bj.load_dataset(tmp_path / "withheld.parquet")
+    with pytest.raises(bj.UserError, match="with_transform"):
+        bj.Dataset(months[0].with_transform(lambda batch: batch))
+    assert bj.Dataset(months[0].with_format("numpy", ["b", "label"])).columns.inputs == ("b",)
+    assert bj.Dataset(months[0].to_iterable_dataset()).head.labels == ("billing", "login")
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_longer_than_its_sample_is_read_alike(tmp_path, form, monkeypatch):
+    monkeypatch.setattr("bcl_jax.sources.tables._SAMPLE", 4)
+    assert fingerprint(load(tmp_path, SAVED[form])) == fingerprint(CLEAN)
+
+
+def test_late_rows_are_read_as_carefully_as_the_first(tmp_path):
+    data = load(tmp_path, "a;b;label\n" + "980;0,5;007\n" * 300 + "1.250;1;7\n")
+    assert (data.train.x[-1].tolist(), data.head.labels) == ([1250, 1], ("007", "7"))
+    with pytest.raises(bj.UserError, match=r"Row 302 .* could stand for thousands"):
+        load(tmp_path, "a;label\n" + "980;007\n" * 300 + "1.250;7\n")
