@@ -58,7 +58,8 @@ def normalize_text(text: object) -> str:
 
 def fold_case(label: object) -> str:
     """A label in lower case, unless it has one or two letters, as the classes a and A have."""
-    return text if len(text := normalize_text(label)) <= 2 else text.casefold()
+    text = normalize_text(label)
+    return text if len(text) <= 2 else unicodedata.normalize("NFKC", text).casefold()
 
 
 def label_key(label: object) -> str:

@@ -107,10 +107,12 @@ def _joined(tables: Sequence[Table], files: Sequence[Path], what: str) -> Table:
     return first._replace(columns=columns, rows=np.array(rows))
 
 
-def _gives_label_away(name: str, cells: np.ndarray, label: str, y: Sequence[Any]) -> bool:
-    """Whether a column numbers the rows, or repeats the labels under a name such as label_text."""
+def _is_no_input(name: str, cells: np.ndarray, label: str, y: Sequence[Any]) -> bool:
+    """Whether a column is empty, numbers the rows, or repeats the labels, as label_text does."""
     if cell_rules.holds_raw(cells):
         return False
+    if all(map(cell_rules.is_gap, cells)):
+        return True
     if y and label.casefold() in name.casefold():
         own, y = list(map(name_of, cells)), list(map(name_of, y))
         if own == y or len({*own}) == len({*y}) == len({*zip(own, y, strict=True)}) < len(y) / 2:
@@ -138,7 +140,7 @@ def _choose_inputs(table: Table, reading: Reading, y: Any) -> Names:
     inputs = {
         name: cells
         for name, cells in others.items()
-        if source.inputs or name in wanted or not _gives_label_away(name, cells, label, labels)
+        if source.inputs or name in wanted or not _is_no_input(name, cells, label, labels)
     } or others
     raw = [name for name, cells in inputs.items() if holds_images(cells)]
     if encoded := reading.columns.encoder is not None:
@@ -236,7 +238,10 @@ def _numeric_inputs(table: Table, chosen: dict[str, int], stored: Names, what: s
         else:
             inputs |= _one_hot(name, cells, stored)
     if faults and not stored:
-        faults.append("data.inputs lists the columns to use. A frame's dtype category is trusted.")
+        faults.append(
+            "To leave a column out, list the others in data.inputs. To take it as categories, "
+            "give a frame with .astype('category')."
+        )
     _refuse(_gap_faults(table, numeric, what) + faults)
     x = np.column_stack(list(inputs.values()))
     # Whether a later file keeps small numbers as bytes says nothing of their scale.

@@ -25,6 +25,7 @@ BIRDS = pd.DataFrame(
     [
         *({name: range(ROWS)} for name in ("Unnamed: 0", "Unnamed: 0.1", "__index_level_0__")),
         *({name: np.arange(ROWS) * 3 + 7} for name in ("index", "Id", "PassengerId", "case_no")),
+        {"notes": None},
         {"X": range(1, ROWS + 1)},
         {"id": [f"N{n}" for n in range(ROWS)]},
         {"label_text": np.repeat(["ant", "bee"], ROWS // 2)},
@@ -32,7 +33,7 @@ BIRDS = pd.DataFrame(
     ],
     ids=lambda column: next(iter(column)),
 )
-def test_a_column_that_gives_the_label_away_is_no_input(tmp_path, column):
+def test_a_column_that_is_empty_or_gives_the_label_away_is_no_input(tmp_path, column):
     frame = SORTED.assign(**column)
     frame.to_csv(tmp_path / "a.csv", index=False)
     for form in frame, tmp_path / "a.csv", (frame.drop(columns="label"), frame.label):
