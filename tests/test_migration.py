@@ -11,6 +11,8 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax import cli
+from bcl_jax.data.dataset import fingerprint
+from bcl_jax.experiment.build import load_data
 from bcl_jax.experiment.run import stored_config
 from bcl_jax.report import writing
 from bcl_jax.store.migrate import MIXED
@@ -86,3 +88,14 @@ def test_a_list_of_corrections_becomes_a_revision(corrections, revision, tmp_pat
     stored["runs"][0] |= {} if corrections is None else {"corrections": corrections}
     (tmp_path / "results.json").write_text(json.dumps(stored))
     assert bj.read_results(tmp_path)["runs"][0]["revision"] == revision
+
+
+def test_an_earlier_run_on_a_table_keeps_its_row_numbers_its_classes_and_its_draw(tmp_path):
+    rows = "".join(f"{n},{n % 7},{n % 20 / 4}\n" for n in range(80))
+    (table := tmp_path / "a.csv").write_text(f"id,a,label\n{rows}")
+    stored = json.loads((SAMPLES / "seeds/results.json").read_bytes())
+    for config in stored["config"], stored["request"]:
+        config["data"]["source"] = str(table)
+    (tmp_path / "results.json").write_text(json.dumps(stored | {"metrics": ["accuracy"] * 2}))
+    (data,) = load_data(stored_config(tmp_path)[0])
+    assert fingerprint(data).startswith("eb71e87b8ad7ff60")  # As that release computes it.

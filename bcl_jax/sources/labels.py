@@ -183,28 +183,27 @@ def check_whole_classes(labels: np.ndarray) -> None:
 def typed_labels(
     cells: np.ndarray, numbers: np.ndarray | None, regression: bool | None, known: Sequence[Label]
 ) -> np.ndarray:
-    """One file's labels as the numbers or bools that they spell, unless that could merge codes."""
+    """One file's labels as the numbers or bools that they spell, unless they may be codes."""
     if numbers is None or cells.dtype != object:
         return cells
-    if regression or (is_measurement(numbers, known) and regression is None):
+    if regression or (regression is None and is_measurement(numbers, known)):
         return numbers
     texts = set(map(normalize_text, set(cells)))
-    if {text.lower() for text in texts} <= {"true", "false"}:
-        return numbers.astype(bool)
-    if _all_text(known) or any(re.match(r"[-+]?0\d|\+|\d{19}|\d+[eE]\d+$", text) for text in texts):
+    if _all_text(known) or any(re.match(r"-?0\d|\+|\d{19}|\d+[eE]\d+$", text) for text in texts):
         return cells
     if all(re.fullmatch(r"-?\d+", text) for text in texts):
         return cells.astype(np.int64)  # Exact, which a float is only up to 2⁵³.
+    bools = {text.lower() for text in texts} <= {"true", "false"}
+    if regression is not None and (bools or (numbers % 1 > 0).any()):
+        return cells
     by_number: dict[float, str] = {}
     for cell, number in zip(map(normalize_text, cells), numbers, strict=True):
         if number % 1 > 0 and by_number.setdefault(number, cell) != cell:
-            if regression is None:
-                raise UserError(
-                    f"The labels {by_number[number]!r} and {cell!r} could be one class or two. "
-                    "Spell them alike, or set regression=False to keep both."
-                )
-            return cells
-    return numbers
+            raise UserError(
+                f"The labels {by_number[number]!r} and {cell!r} could be one class or two. "
+                "Spell them alike, or set regression=False to keep both."
+            )
+    return numbers.astype(bool) if bools else numbers
 
 
 def _all_text(known: Sequence[Label]) -> bool:

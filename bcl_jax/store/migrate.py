@@ -69,14 +69,6 @@ def _fill_config(config: dict[str, Any], regression: bool) -> None:
     by_column = data.get("per_channel") or "data.per_channel" in config["sweep"]
     absent["data.robust"] = not from_python and (not by_column or data["source"] in _IMAGES)
     absent["data.scale_targets"] = not (from_python or regression)
-    if not from_python:
-        own = data["source"] not in _IMAGES
-        absent["data.hold_out"] = "position" if own else None
-        # Labels were classes unless a Dataset or TFDS said otherwise, and row numbers were inputs.
-        untyped = own and not regression and not re.search(r":\w+$", data["source"])
-        absent["data.regression"] = False if untyped else None
-        if own and not data.get("inputs") and not data.get("encoder"):
-            data["inputs"] = "*"
     for key in absent.keys() - flatten_dict(config, sep=".").keys():
         section, _, name = key.rpartition(".")
         (config[section] if section else config)[name] = absent[key]
@@ -85,6 +77,21 @@ def _fill_config(config: dict[str, Any], regression: bool) -> None:
     if data["normalize_by"] == "protocol":
         first = config["stream"]["kind"] == "given" and not from_python
         data["normalize_by"] = "first_task" if first else "all_tasks"
+
+
+def _fill_reading(config: dict[str, Any], regression: bool) -> None:
+    """Writes out how a config's data was read, if it is older than the key `data.hold_out`."""
+    data = config["data"]
+    if "hold_out" in data or "program" in config:
+        return
+    data |= {"hold_out": None, "regression": None, "prefix": data.get("prefix")}
+    if data["source"] not in _IMAGES:
+        data["hold_out"] = "position"
+        # A file's labels were classes, and its row numbers were inputs.
+        if not regression and not re.search(r":\w+$", data["source"]):
+            data["regression"] = False
+        if not data["inputs"] and not data["encoder"]:
+            data["inputs"] = "*"
 
 
 def _last_request(stored: Mapping[str, Any], workdir: Path) -> dict[str, Any]:
@@ -113,8 +120,14 @@ def _last_request(stored: Mapping[str, Any], workdir: Path) -> dict[str, Any]:
 
 def results(stored: dict[str, Any], workdir: Path) -> dict[str, Any]:
     """The contents of a workdir's results.json, in format 2."""
-    if stored["format"] >= 2:
-        return stored
+    if stored["format"] < 2:
+        stored = _results_of_format_1(stored, workdir)
+    for config in stored["config"], stored["request"], *stored["method_configs"].values():
+        _fill_reading(config, "mse" in stored["metrics"])
+    return stored
+
+
+def _results_of_format_1(stored: dict[str, Any], workdir: Path) -> dict[str, Any]:
     if "request" not in stored:
         stored["request"] = _last_request(stored, workdir)
     for config in stored["config"], stored["request"], *stored["method_configs"].values():

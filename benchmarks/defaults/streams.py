@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,13 +12,18 @@ import bcl_jax
 HISTORY, HORIZON = 24, 6
 
 
+def _with_test(*arguments: Any, **options: Any) -> bcl_jax.Dataset:
+    """A data set with a fifth held out, by the draw of the recorded scores."""
+    return bcl_jax.Dataset(*arguments, **options).with_test(0.2, by="position")
+
+
 def _held_out(data: bcl_jax.Dataset, validate: bool) -> bcl_jax.Dataset:
     """With `validate`, a fifth of the training examples takes the place of the test examples."""
-    return bcl_jax.Dataset(data.train, test_fraction=0.2) if validate else data
+    return _with_test(data.train) if validate else data
 
 
 def _periods(frames: list[pd.DataFrame], label: str, validate: bool) -> bcl_jax.Stream:
-    periods = (bcl_jax.Dataset(frame, label=label, test_fraction=0.2) for frame in frames)
+    periods = (_with_test(frame, label=label) for frame in frames)
     return bcl_jax.task_stream([_held_out(period, validate) for period in periods])
 
 
@@ -57,7 +62,7 @@ def banking77(folder: Path, validate: bool) -> bcl_jax.Stream:
     encoder = "sentence-transformers/all-MiniLM-L6-v2"
     data = bcl_jax.load_dataset(folder / "banking77", label="category", encoder=encoder)
     if validate:
-        data = bcl_jax.Dataset(data.train, encoder=encoder, test_fraction=0.2)
+        data = _with_test(data.train, encoder=encoder)
     return bcl_jax.split_stream(data, tasks=7)
 
 

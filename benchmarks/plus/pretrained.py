@@ -13,6 +13,7 @@ from benchmarks.plus.sweeps import ASCENT, RATE, TEACHING, TRIAL
 from benchmarks.plus.tuning import Tuned, trials_table
 
 TEST = {"seeds": 3}
+AS_RECORDED = {"data.hold_out": "position", "data.regression": False}
 RELATIVE = "method.relative_radius"
 LEARNING_RATES = (0.0003, 0.001, 0.003)
 WITHOUT_GRADIENTS = "ncm", "slda", "ranpac"
@@ -35,7 +36,8 @@ class Study(NamedTuple):
     """The runs that train the backbone."""
 
     def _cell(self, workdir: Path, variant: str, settings: Settings, *words: str) -> cells.Cell:
-        config = cells.configured(f"{self.config}:{variant}", settings)
+        own = AS_RECORDED if self.config == "banking77" else {}
+        config = cells.configured(f"{self.config}:{variant}", {**settings, **own})
         return cells.folder(workdir, self.name, *words), config
 
     def trials(self, workdir: Path, name: str) -> cells.Cell:
