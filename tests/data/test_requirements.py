@@ -29,3 +29,15 @@ def test_without_the_extra_for_encoders_the_error_names_the_command(monkeypatch)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(bj.UserError, match=r'pip install "\.\[pretrained\]"'):
         bj.Encoder("some/model")(["a cat"])
+
+
+def test_only_the_extra_for_backbones_needs_a_pre_release_and_it_pins_that():
+    extras = PROJECT["project"]["optional-dependencies"]
+    early = [
+        (extra, own.name, [bound.operator for bound in own.specifier])
+        for extra, lines in extras.items()
+        for own in map(Requirement, lines)
+        if own.specifier.prereleases
+    ]
+    assert early == [("backbone", "torchax", ["=="])]
+    assert not any("backbone" in line for line in extras["pretrained"] + extras["tables"])
