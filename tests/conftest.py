@@ -2,7 +2,7 @@ import functools
 
 import jax
 import pytest
-import toys
+import tiny_models
 
 
 @pytest.fixture
@@ -14,4 +14,4 @@ def float64():
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """`model(kind)` is the folder of a tiny pretrained model."""
-    return functools.cache(lambda kind: toys.write_model(tmp_path_factory.mktemp(kind), kind))
+    return functools.cache(lambda kind: tiny_models.write(tmp_path_factory.mktemp(kind), kind))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gzip
-import json
 import struct
 
 import flax.linen as nn
@@ -231,33 +230,6 @@ def texts(count=48):
     return [" ".join(WORDS[i if i < 4 else 4 + i % 5] for i in row) for row in ids], [
         WORDS[c] for c in y
     ]
-
-
-def write_model(folder, kind, seed=0):
-    """A tiny random "bert", "roberta", "vit" or "dinov2", as Hugging Face saves one."""
-    import torch
-    import transformers
-
-    torch.manual_seed(seed)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"initializer_range": 0.3} | ({} if kind == "dinov2" else {"intermediate_size": 32})
-    if kind in ("bert", "roberta"):
-        vocabulary = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
-        vocab = {word: place for place, word in enumerate(vocabulary)}
-        transformers.BertTokenizer(vocab=vocab, model_max_length=12).save_pretrained(folder)
-        sizes |= {"vocab_size": len(vocab), "max_position_embeddings": 16, "pad_token_id": 1}
-    else:
-        sizes |= {"image_size": 16, "patch_size": 4}
-        square = {"height": 16, "width": 16}
-        settings = {"image_processor_type": "ViTImageProcessor", "size": square}
-        if kind == "dinov2":
-            settings = {"image_processor_type": "BitImageProcessor", "crop_size": square}
-            settings["size"] = {"shortest_edge": 20}
-        folder.mkdir(exist_ok=True)
-        (folder / "preprocessor_config.json").write_text(json.dumps(settings))
-    config = transformers.AutoConfig.for_model(kind, **sizes)
-    transformers.AutoModel.from_config(config).save_pretrained(folder)
-    return str(folder)
 
 
 def first_tier(kept, *others):

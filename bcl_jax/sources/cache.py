@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -13,10 +13,8 @@ from rich.console import Console
 from bcl_jax.common.errors import StorageError
 from bcl_jax.common.files import pack, unpack, write_bytes
 
-T = TypeVar("T")
 
-
-def track(steps: Iterable[T], description: str, total: int) -> Iterable[T]:
+def track(steps: Iterable[Any], description: str, total: int) -> Iterable[Any]:
     """Shows a bar, if there is a terminal."""
     console = Console(stderr=True)
     hidden = not console.is_interactive or total < 2

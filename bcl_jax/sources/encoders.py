@@ -6,27 +6,21 @@ import hashlib
 import logging
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
-from bcl_jax.common.files import slug
 from bcl_jax.data.arrays import PADDING, TOKENS, WHITE, LazyRows, check_images
-from bcl_jax.data.columns import Columns
-from bcl_jax.data.hold_out import hash_ranks
+from bcl_jax.data.dataset import Columns
 from bcl_jax.sources import images
 from bcl_jax.sources.cache import cached, track
-from bcl_jax.sources.pretrained import Pretrained, open_pretrained
+from bcl_jax.sources.pretrained import Pretrained, image_features, open_pretrained
 
-MAX_LENGTH = 128
-"""The tokens that a text is cut or padded to for a backbone that trains."""
-_CACHE_FORMAT = 1
-_CHUNK, _BATCH = 512, 32
+_CHUNK, _BATCH, _BACKBONE_TOKENS = 512, 32, 128
 _BLACK = np.zeros((8, 8, 3), np.uint8)
-
 _log = logging.getLogger(__name__)
 
 
@@ -43,6 +37,8 @@ class Encoder:
         image_size: the side of the images that the network sees, in place of its own.
         max_length: the tokens that a text is cut to. By default the model's own limit, and for a
             `Backbone` at most 128.
+        prefix: what precedes each text, such as E5's "query: ". By default the model's own prompt.
+        revision: a branch, tag or commit on the Hub. A learner remembers the commit that served.
 
     Examples:
         >>> import bcl_jax
@@ -56,6 +52,8 @@ class Encoder:
     features: bool = True
     image_size: int | None = None
     max_length: int | None = None
+    prefix: str | None = None
+    revision: str | None = None
     _sha256: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -67,6 +65,8 @@ class Encoder:
         images.check_size(self.image_size)
         if self.max_length is not None:
             check_count("data.max_length", self.max_length, 3)
+        if not all(isinstance(text, str | None) for text in (self.prefix, self.revision)):
+            raise UserError("An encoder's prefix and revision must be texts.")
 
     def __call__(self, inputs: Any) -> np.ndarray:
         """Encodes a list of texts, or of images: paths, PIL images or uint8 arrays."""
@@ -81,27 +81,29 @@ def as_encoder(encoder: Any, image_size: int | None = None) -> Encoder | None:
         return None
     encoder = encoder if isinstance(encoder, Encoder) else Encoder(encoder)
     encoder = dataclasses.replace(encoder, image_size=image_size or encoder.image_size)
-    return dataclasses.replace(encoder, _sha256=model_of(encoder).sha256)
+    commit = None if Path(encoder.source).is_dir() else model_of(encoder).folder.name
+    return dataclasses.replace(encoder, revision=commit, _sha256=model_of(encoder).sha256)
 
 
 def model_of(encoder: Encoder) -> Pretrained:
     """The encoder's model, unless that has changed or does not suit its settings."""
-    model = open_pretrained(encoder.source)
+    model = open_pretrained(encoder.source, encoder.revision)
     if encoder._sha256 not in (None, model.sha256):
         raise UserError(
             f"{encoder.source} is not the model that the training data was encoded with. Give "
-            "the folder of that one, as in recipe.load(path, encoder=FOLDER)."
+            "that one, as in recipe.load(path, encoder=FOLDER). If its files are the same, an "
+            "earlier release computed other features than the model's own, so fit again."
         )
-    unused = "max_length" if model.sees_images else "image_size"
-    if getattr(encoder, unused) is not None:
-        kind = "images" if model.sees_images else "texts"
-        raise UserError(f"{encoder.source} takes {kind}, so data.{unused} must stay unset.")
+    for name in ("max_length", "prefix") if model.sees_images else ("image_size",):
+        if getattr(encoder, name) is not None:
+            raise UserError(f"data.{name} must stay unset for {encoder.source}.")
     return model
 
 
 def _identity(encoder: Encoder) -> tuple[Any, ...]:
     """All that decides an encoder's outputs. That leaves out its folder, which may move."""
-    return encoder._sha256, encoder.features, encoder.image_size, encoder.max_length
+    prefix = () if encoder.prefix is None else (encoder.prefix,)
+    return encoder._sha256, encoder.features, encoder.image_size, encoder.max_length, *prefix
 
 
 def encoder_of(columns: Sequence[Columns]) -> Encoder | None:
@@ -127,157 +129,106 @@ def mark_encoded(x: np.ndarray) -> np.ndarray:
 
 def is_encoded(encoder: Encoder, x: Any) -> bool:
     """Whether `x` has the form of the encoder's outputs, as a `Dataset`'s own examples do."""
-    if not hasattr(x, "dtype") or not isinstance(x.dtype, np.dtype):
-        return False
+    kind = x.dtype.kind if isinstance(getattr(x, "dtype", None), np.dtype) else None
     if encoder.features:
-        return x.ndim == 2 and x.dtype.kind == "f"
-    if gives_tokens(encoder):
-        return x.dtype.kind in "iu"
-    return isinstance(x, _Prepared)
+        return kind == "f" and x.ndim == 2
+    return kind in ("i", "u") and (gives_tokens(encoder) or isinstance(x, _Prepared))
 
 
 def _raw_items(encoder: Encoder, x: Any, what: str) -> Any:
     """The texts or images as a list, or images as one array."""
-    model = model_of(encoder)
-    kind = "images" if model.sees_images else "texts"
-    if isinstance(x, str | os.PathLike) or not hasattr(x, "__len__") or not len(x):
-        raise UserError(f"The {what} must be a list of {kind}, even if there is only one.")
-    if model.sees_images and isinstance(x, np.ndarray | LazyRows) and x.dtype == np.uint8:
-        check_images(x.shape[1:], "An encoder")
-        if x.ndim == 3 and x.shape[2] in (3, 4):
-            raise UserError(f"The {what} must be a list of images, even if there is only one.")
-        return x
-    items = list(x)
-    for row, item in enumerate(items):
-        if model.sees_images and isinstance(item, np.ndarray) and item.dtype == np.uint8:
+    sees_images = model_of(encoder).sees_images
+    kind = "images: paths, PIL images or uint8 arrays" if sees_images else "texts"
+    pixels = sees_images and isinstance(x, np.ndarray | LazyRows) and x.dtype == np.uint8
+    single = isinstance(x, str | Mapping) or (pixels and x.shape[2:] in ((3,), (4,)))
+    if single or hasattr(x, "columns") or not hasattr(x, "__len__") or not len(x):
+        raise UserError(f"The {what} must be a list, even if there is only one, of {kind}.")
+    items = x if pixels else list(x)
+    for row, item in enumerate(items[:1] if pixels else items):
+        if sees_images and isinstance(item, np.ndarray) and item.dtype == np.uint8:
             check_images(item.shape, "An encoder")
-        elif not (images.is_picture(item) if model.sees_images else isinstance(item, str)):
-            forms = ": paths, PIL images or uint8 arrays" if model.sees_images else ""
-            raise UserError(
-                f"{encoder.source} takes {kind}{forms}, but row {row} of the {what} is "
-                f"{f'an array of {item.dtype}' if np.ndim(item) else repr(item)[:80]}."
-            )
-    if not model.sees_images and images.are_pictures(items) and os.path.isfile(items[0]):  # noqa: PTH113
+        elif not (images.is_picture(item) if sees_images else isinstance(item, str)):
+            found = f"an array of {item.dtype}" if hasattr(item, "dtype") else repr(item)[:80]
+            raise UserError(f"{encoder.source} takes {kind}, but row {row} of {what} is {found}.")
+    if not sees_images and images.are_pictures(items) and os.path.isfile(items[0]):  # noqa: PTH113
         raise UserError(f"{encoder.source} takes texts, but the {what} are the paths of images.")
     return items
 
 
-def _token_limit(encoder: Encoder) -> int:
-    model = model_of(encoder)
-    positions = model.settings("config.json").get("max_position_embeddings", np.inf)
-    most = int(min(model.preprocessor.model_max_length, positions, 2**20))
-    if encoder.max_length is not None:
-        check_count("data.max_length", encoder.max_length, 3, most)
-        return encoder.max_length
-    usual = model.settings("sentence_bert_config.json").get("max_seq_length") or most
-    return min(usual, most if encoder.features else MAX_LENGTH)
+def text_options(encoder: Encoder) -> tuple[int, dict[str, Any]]:
+    """The tokens that a text is cut to, and the arguments that tell sentence-transformers so."""
+    network = model_of(encoder).network
+    most = max(getattr(network.config, "max_position_embeddings", 0), 0) or 2**20
+    for name, table in network.named_modules():  # RoBERTa counts positions from its padding's id.
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            most -= table.padding_idx + 1
+    usual = min(network.max_seq_length, most, most if encoder.features else _BACKBONE_TOKENS)
+    check_count("data.max_length", length := encoder.max_length or usual, 3, most)
+    prompt = network.prompts.get(network.default_prompt_name)
+    prompt = prompt if encoder.prefix is None else encoder.prefix
+    return length, {"prompt": prompt, "processing_kwargs": {"text": {"max_length": length}}}
 
 
-def _token_ids(encoder: Encoder, texts: Sequence[str]) -> np.ndarray:
-    length, tokenizer = _token_limit(encoder), model_of(encoder).preprocessor
-    rows = tokenizer(list(map(str, texts)), truncation=True, max_length=length)["input_ids"]
-    if (longest := max(map(len, rows))) == length:
-        warnings.warn(f"Texts are cut to {length} tokens. See data.max_length.", stacklevel=1)
-    ids = np.full((len(rows), longest if encoder.features else length), PADDING, TOKENS)
-    for padded, row in zip(ids, rows, strict=True):
-        padded[: len(row)] = row
-    return ids
-
-
-def _pixels(encoder: Encoder, pictures: Any) -> np.ndarray:
-    """Images `[N, height, width, 3]`, scaled and cropped by the model's own preprocessing."""
-    processor, sizes = model_of(encoder).preprocessor, {}
-    if encoder.image_size:
-        names = ["size", *(["crop_size"] if getattr(processor, "do_center_crop", False) else [])]
-        own = {name: dict(getattr(processor, name)) for name in names}
-        scale = encoder.image_size / min(own[names[-1]].values())
-        sizes = {name: {k: round(scale * n) for k, n in own[name].items()} for name in names}
-    opened = [images.open_rgb(picture) for picture in pictures]
-    pixels = processor(opened, do_rescale=False, do_normalize=False, return_tensors="np", **sizes)
-    return np.moveaxis(pixels["pixel_values"], 1, -1).round().clip(0, WHITE).astype(np.uint8)
+def processed(encoder: Encoder, pictures: Any) -> Any:
+    """What the model's own processor makes of images, at the encoder's size."""
+    model, opened, sizes = model_of(encoder), [images.open_rgb(own) for own in pictures], {}
+    with model.running() as hf:
+        processor = hf.AutoImageProcessor.from_pretrained(model.folder, trust_remote_code=False)
+        if encoder.image_size:
+            names = ["size", "crop_size"] if processor.do_center_crop else ["size"]
+            own = {name: dict(getattr(processor, name)) for name in names}
+            scale = encoder.image_size / min(own[names[-1]].values())
+            sizes = {name: {k: round(scale * n) for k, n in own[name].items()} for name in names}
+        return processor(opened, return_tensors="pt", **sizes)
 
 
 def pixel_moments(encoder: Encoder) -> tuple[np.ndarray, np.ndarray]:
-    """What the model's own preprocessing subtracts from uint8 pixels, and divides them by."""
-    own = model_of(encoder).preprocessor
-    mean, std = (own.image_mean, own.image_std) if own.do_normalize else (0.0, 1.0)
-    factor = own.rescale_factor if own.do_rescale else 1.0
-    return np.asarray(mean) / factor, np.asarray(std) / factor
-
-
-def _features(model: Pretrained, inputs: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-    import torch
-
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    tensors = (None if a is None else torch.as_tensor(a, device=device) for a in (inputs, mask))
-    with torch.no_grad():
-        hidden = model.network.to(device)(**model.arguments(*tensors)).last_hidden_state
-    return model.pooled(hidden.cpu().numpy(), mask)
-
-
-def _encode_texts(encoder: Encoder, texts: Sequence[str]) -> np.ndarray:
-    model, ids = model_of(encoder), _token_ids(encoder, texts)
-    if not encoder.features:
-        return ids
-    # By length, so that a batch has little padding.
-    order, batches = np.argsort((ids != PADDING).sum(axis=1), kind="stable"), []
-    for start in range(0, len(ids), _BATCH):
-        own = ids[order[start : start + _BATCH]]
-        own = own[:, : (own[-1] != PADDING).sum()].astype(np.int64)
-        batches.append(
-            _features(model, np.where(own == PADDING, model.pad_id, own), own != PADDING)
-        )
-    return np.concatenate(batches)[np.argsort(order)]
-
-
-def _encode_images(encoder: Encoder, pictures: Any) -> np.ndarray:
-    batches = []
-    for start in range(0, len(pictures), _BATCH):
-        x = _pixels(encoder, pictures[start : start + _BATCH])
-        if encoder.features:
-            mean, std = (moment.astype(np.float32) for moment in pixel_moments(encoder))
-            x = _features(model_of(encoder), np.moveaxis((x - mean) / std, -1, 1), None)
-        batches.append(x)
-    return np.concatenate(batches)
+    """What the model's own processor subtracts from uint8 pixels, and divides them by."""
+    with model_of(encoder).running():
+        ends = processed(encoder, [_BLACK, ~_BLACK])["pixel_values"].double().numpy()
+        black, white = np.median(ends, axis=(2, 3))
+    return black * WHITE / (black - white), WHITE / (white - black)
 
 
 def _encode(encoder: Encoder, items: Any) -> np.ndarray:
-    return (_encode_images if model_of(encoder).sees_images else _encode_texts)(encoder, items)
+    model = model_of(encoder)
+    batches = (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
+    if model.sees_images and not encoder.features:
+        mean, std = pixel_moments(encoder)
+        scaled = (processed(encoder, batch)["pixel_values"].movedim(1, -1) for batch in batches)
+        pixels = [(x.numpy() * std + mean).round().clip(0, WHITE).astype(np.uint8) for x in scaled]
+        return np.concatenate(pixels)
+    if model.sees_images:
+        with model.on_own_device() as network:
+            inputs = (processed(encoder, batch).to(network.device) for batch in batches)
+            return np.concatenate([image_features(network, own).cpu().numpy() for own in inputs])
+    texts, (length, options) = list(map(str, items)), text_options(encoder)
+    tokens = model.network.preprocess(texts, **options)
+    real = tokens["attention_mask"].numpy() > 0
+    if real.shape[1] == length:
+        warnings.warn(f"Texts are cut to {length} tokens. See data.max_length.", stacklevel=1)
+    if encoder.features:
+        with model.on_own_device() as network:
+            return network.encode(texts, batch_size=_BATCH, show_progress_bar=False, **options)
+    ids = np.full((len(texts), length), PADDING, TOKENS)
+    ids[np.arange(length) < real.sum(axis=1, keepdims=True)] = tokens["input_ids"].numpy()[real]
+    return ids
 
 
-def _cache_key(encoder: Encoder, items: Any) -> str:
-    digest = hashlib.sha256(ascii((_identity(encoder), _CACHE_FORMAT)).encode())
-    content = images.picture_bytes if model_of(encoder).sees_images else _text_bytes
-    for item in items:
-        digest.update(hashlib.sha256(content(item)).digest())
-    return digest.hexdigest()
-
-
-def _text_bytes(text: str) -> bytes:
-    return ascii(str(text)).encode()
-
-
-def encode_cached(encoder: Encoder, x: Any, what: str) -> tuple[np.ndarray, str, np.ndarray]:
-    """`encoder(x)`, and a hash of the model and `x` that is the same on any hardware.
-
-    Features are kept chunk by chunk, so a stopped call goes on where it was, and examples that are
-    added at the end are all that is computed.
-    """
-    items = _raw_items(encoder, x, what)
-    if model_of(encoder).sees_images and not encoder.features:
-        images.check_image_bytes(len(items), *_pixels(encoder, [_BLACK]).shape[1:3])
+def encode_cached(encoder: Encoder, x: Any, what: str) -> tuple[np.ndarray, str]:
+    """`encoder(x)`, cached by chunks, and a hash of the model and `x` that no hardware changes."""
+    items, sees_images = _raw_items(encoder, x, what), model_of(encoder).sees_images
+    if sees_images and not encoder.features:
+        images.check_image_bytes(len(items), *_encode(encoder, [_BLACK]).shape[1:3])
     starts, keys, chunks = range(0, len(items), _CHUNK), [], []
-    folder = f"features/{slug(Path(encoder.source).name)}"
     if encoder.features and len(starts) > 1:
         _log.info("Encoding %s %s, unless the cache has them.", f"{len(items):,}", what)
     for start in track(starts, f"encoding the {what}", len(starts)):
-        keys.append(key := _cache_key(encoder, own := items[start : start + _CHUNK]))
+        digest = hashlib.sha256(ascii((_identity(encoder), 1)).encode())  # Workdirs store it.
+        for item in (own := items[start : start + _CHUNK]):
+            content = images.picture_bytes(item) if sees_images else ascii(str(item)).encode()
+            digest.update(hashlib.sha256(content).digest())
+        keys.append(key := digest.hexdigest())
         encode = functools.partial(_encode, encoder, own)
-        chunks.append(cached(f"{folder}/{key}", key, encode) if encoder.features else encode())
-    return (
-        mark_encoded(np.concatenate(chunks)),
-        hashlib.sha256("".join(keys).encode()).hexdigest(),
-        hash_ranks(
-            map(images.picture_bytes if model_of(encoder).sees_images else _text_bytes, items)
-        ),
-    )
+        chunks.append(cached(f"features/{key}", key, encode) if encoder.features else encode())
+    return mark_encoded(np.concatenate(chunks)), hashlib.sha256("".join(keys).encode()).hexdigest()

@@ -1,7 +1,4 @@
-"""A pretrained model's files, as Hugging Face lays them out, and how they say it is to be used.
-
-The weights come from safetensors alone, and no code that comes with a model is run.
-"""
+"""A pretrained model's files, opened by its own library. No code that comes with them is run."""
 
 import contextlib
 import dataclasses
@@ -10,29 +7,28 @@ import hashlib
 import importlib.util
 import inspect
 import json
-import re
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from bcl_jax.common.errors import UserError
 
 _FILES = (
-    *("config.json", "model*.safetensors*", "preprocessor_config.json"),
-    *("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "*.model"),
-    *("modules.json", "sentence_bert_config.json", "*_Pooling/config.json"),
+    *("config.json", "model*.safetensors*", "*processor_config.json", "chat_template.jinja"),
+    *("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "modules.json"),
+    *("sentence_*_config.json", "*_Pooling/config.json", "*_Dense/*.json", "*_Dense/*.safetensors"),
 )
-"""The files that decide a model's features."""
-_PACKAGES = "torch", "transformers", "huggingface_hub"
-_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean"}
+_PROMPTS = "config_sentence_transformers.json"
+_STAGES = "Pooling", "Dense", "Normalize"
+# The families whose features are the first token or the mean of the last hidden state, as in 0.2.
+_PLAIN = """albert bert camembert deberta-v2 distilbert electra gpt2 modernbert mpnet roberta
+    xlm-roberta bit deit dinov2 dinov2_with_registers regnet resnet swin swinv2 vit vit_mae"""
 
 
-def check_installed(*packages: str) -> None:
-    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
-        raise UserError(
-            f"Pretrained models need {missing[0]}. In the clone of bcl_jax, run "
-            'pip install ".[pretrained]"'
-        )
+def check_installed(extra: str, package: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise UserError(f'{package} is missing. In the clone, run pip install ".[{extra}]"')
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +37,7 @@ class Pretrained:
 
     source: str
     folder: Path
+    files: tuple[tuple[Path, int], ...]  # With their times, so that a rewritten folder is seen.
 
     def settings(self, name: str) -> Any:
         """What a JSON file holds, or {} if there is none."""
@@ -51,70 +48,35 @@ class Pretrained:
             raise UserError(f"Cannot read {path}: {error}.") from None
 
     @functools.cached_property
+    def sees_images(self) -> bool:
+        if "pretrained_cfg" in self.settings("config.json"):
+            raise UserError(f"{self.source} is timm's. Give Dataset the features that timm gives.")
+        return any(self.folder.glob("*processor_config.json"))
+
+    @functools.cached_property
     def sha256(self) -> str:
-        """A hash of the model's weights, vocabulary and settings, wherever they lie."""
+        """A hash of the files, and of what makes the features more than a pooled hidden state."""
         digest = hashlib.sha256()
-        for path in sorted(_model_files(self.folder)):
+        for path, _ in self.files:
             with path.open("rb") as file:
                 digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+        config, prompts = self.settings("config.json"), self.settings(_PROMPTS)
+        own, tokenizer = map(self.settings, ("sentence_bert_config.json", "tokenizer_config.json"))
+        special = [
+            config.get("model_type") not in _PLAIN.split(),
+            prompts.get("prompts", {}).get(prompts.get("default_prompt_name")),
+            prompts.get("truncate_dim"),
+            any(value for key, value in own.items() if key.endswith("args")),
+            own.get("do_lower_case") and not tokenizer.get("do_lower_case"),
+            not own and "ForCausalLM" in str(config.get("architectures")),  # By its last token.
+        ]
+        digest.update(ascii(special).encode() if any(special) else b"")
         return digest.hexdigest()
 
-    @property
-    def sees_images(self) -> bool:
-        return (self.folder / "preprocessor_config.json").is_file()
-
-    @functools.cached_property
-    def pad_id(self) -> int:
-        """The model's own id of padding, by which RoBERTa counts positions."""
-        return self.settings("config.json").get("pad_token_id") or 0
-
-    @functools.cached_property
-    def _stages(self) -> dict[str, str]:
-        """A sentence-transformers model's stages, each with its folder."""
-        stages = {m["type"].rpartition(".")[2]: m["path"] for m in self.settings("modules.json")}
-        if others := stages.keys() - {"Transformer", "Pooling", "Normalize"}:
-            raise UserError(f"{self.source} has a stage {min(others)}, which is not supported.")
-        return stages
-
-    @property
-    def unit_length(self) -> bool:
-        return "Normalize" in self._stages
-
-    @functools.cached_property
-    def _pooling(self) -> str:
-        """Whether the features are the first token's, "cls", or the "mean" over all."""
-        if self.sees_images:
-            return "cls" if any("cls_token" in n for n in self.network.state_dict()) else "mean"
-        if "Pooling" not in self._stages:
-            return "mean"
-        own = self.settings(f"{self._stages['Pooling']}/config.json")
-        modes = [k.removeprefix("pooling_mode_") for k, on in own.items() if on is True]
-        modes = [own["pooling_mode"]] if "pooling_mode" in own else modes
-        modes = [_POOLINGS.get(mode, mode) for mode in modes if mode != "include_prompt"]
-        if modes not in (["cls"], ["mean"]):
-            raise UserError(f"{self.source} pools by {modes}, which is not supported.")
-        return modes[0]
-
-    def pooled(self, hidden: Any, mask: Any = None) -> Any:
-        """`[N, features]` from the last hidden state, in NumPy or JAX."""
-        if hidden.ndim == 4:  # A convolutional network's, with the channels first.
-            features = hidden.mean(axis=(2, 3))
-        elif self._pooling == "cls":
-            features = hidden[:, 0]
-        elif mask is None:
-            features = hidden.mean(axis=1)
-        else:
-            weights = mask.astype(hidden.dtype)[..., None]
-            features = (weights * hidden).sum(axis=1) / weights.sum(axis=1).clip(1)
-        if not self.unit_length:
-            return features
-        return features / (features**2).sum(axis=1, keepdims=True).clip(1e-24) ** 0.5
-
     @contextlib.contextmanager
-    def _loading(self) -> Iterator[Any]:
+    def running(self) -> Iterator[Any]:
         """The module transformers, with its logs off and its errors turned into `UserError`s."""
-        check_installed(*_PACKAGES)
-        import safetensors
+        check_installed("pretrained", "sentence_transformers")
         import transformers
 
         logs = transformers.logging
@@ -123,102 +85,113 @@ class Pretrained:
         logs.disable_progress_bar()
         try:
             yield transformers
-        except (OSError, ValueError, RuntimeError, ImportError, safetensors.SafetensorError) as e:
-            if "trust_remote_code" in str(e):
-                raise UserError(
-                    f"{self.source} needs code of its own, which is never run."
-                ) from None
-            raise UserError(f"Cannot load {self.source}: {str(e).strip()}") from None
+        except UserError:
+            raise
+        except Exception as error:  # Each family of models fails in ways of its own.
+            cause = " ".join(str(error).split())
+            if "trust_remote_code" in cause:
+                cause = "It needs code of its own, which is never run."
+            raise UserError(f"Cannot run {self.source}. {cause}") from error
         finally:
             logs.set_verbosity(verbosity)
             if bars:
                 logs.enable_progress_bar()
 
-    @functools.cached_property
-    def network(self) -> Any:
-        """The PyTorch module, in float32 and in inference mode."""
-        with self._loading() as transformers:
-            network, report = transformers.AutoModel.from_pretrained(
-                self.folder,
-                use_safetensors=True,
-                trust_remote_code=False,
-                dtype="float32",
-                output_loading_info=True,
+    def load(self, attention: str | None = None) -> Any:
+        """A `SentenceTransformer`, or transformers' model of images, in float32 on the CPU."""
+        # Attention is always given, since a model's own setting can name a kernel to download.
+        options = {"use_safetensors": True, "dtype": "float32", "attn_implementation": attention}
+        with self.running() as transformers:
+            for stage in self.settings("modules.json"):
+                name, path = stage["type"].rpartition(".")[2], stage["path"]
+                usual = name in _STAGES and path.endswith(f"_{name}") and not self.sees_images
+                if not usual and (name, path) != ("Transformer", ""):
+                    raise UserError(f"{self.source} has the unsupported stage {name} at {path!r}.")
+            if self.sees_images:
+                name = (self.settings("config.json").get("architectures") or [""])[0]
+                kind = getattr(transformers, name if "WithProjection" in name else "AutoModel")
+            else:
+                from sentence_transformers import SentenceTransformer
+
+                whole = SentenceTransformer(
+                    str(self.folder), device="cpu", local_files_only=True, model_kwargs={**options}
+                )
+                # Without its files, transformers makes up a tokenizer that knows no word.
+                if len(whole.tokenizer) <= len(whole.tokenizer.all_special_ids):
+                    raise UserError(f"{self.source} has no tokenizer and no image processor.")
+                whole.tokenizer.pad_token = whole.tokenizer.pad_token or whole.tokenizer.eos_token
+                kind = type(whole.transformers_model)  # Only transformers tells what is missing.
+            network, report = kind.from_pretrained(
+                self.folder, trust_remote_code=False, output_loading_info=True, **options
             )
-        # A classifier's checkpoint has no pooler, and the features do not use one.
-        if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
-            raise UserError(f"{self.source} lacks weights, such as {missing[0]}.")
-        if network.config.is_encoder_decoder or hasattr(network.config, "text_config"):
-            raise UserError(
-                f"{self.source} is not a single encoder. Name one such as BERT, ViT or DINOv2."
-            )
-        if hasattr(network.config, "mask_ratio"):  # A masked autoencoder would drop random patches.
+        if missing := [n for n in report["missing_keys"] if not n.startswith("pooler.dense")]:
+            raise UserError(f"{self.source} lacks weights, such as {min(missing)}.")
+        if hasattr(network.config, "mask_ratio"):  # A masked autoencoder would drop patches.
             network.config.mask_ratio = 0.0
-        return network.eval().requires_grad_(False)
+        return (network if self.sees_images else whole).eval().requires_grad_(False)
 
-    @functools.cached_property
-    def preprocessor(self) -> Any:
-        """The model's tokenizer or image processor."""
-        with self._loading() as transformers:
-            auto = (
-                transformers.AutoImageProcessor if self.sees_images else transformers.AutoTokenizer
-            )
-            own = auto.from_pretrained(self.folder, trust_remote_code=False)
-        # Without its files, transformers makes up a tokenizer to which all words are unknown.
-        if not self.sees_images and len(own) <= len(own.all_special_ids):
-            raise UserError(
-                f"{self.source} has neither a tokenizer.json nor a preprocessor_config.json. Save "
-                "the model's tokenizer or image processor there too."
-            )
-        return own
+    network = functools.cached_property(load)
 
-    def arguments(self, inputs: Any, mask: Any = None) -> dict[str, Any]:
-        """The network's arguments, for token ids with their mask, or for pixels `[N, 3, H, W]`."""
-        if not self.sees_images:
-            return {"input_ids": inputs, "attention_mask": mask}
-        # DINOv2 fits its position embeddings to another size unasked, but ViT does not.
-        asks = "interpolate_pos_encoding" in inspect.signature(self.network.forward).parameters
-        return {"pixel_values": inputs} | ({"interpolate_pos_encoding": True} if asks else {})
+    @contextlib.contextmanager
+    def on_own_device(self) -> Iterator[Any]:
+        """The network on this process's own GPU, if it has one, which is freed afterwards."""
+        import torch
+
+        ids = os.getenv("JAX_LOCAL_DEVICE_IDS") or os.getenv("SLURM_LOCALID") or "0"
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        network, device = self.network, f"cuda:{int(ids.split(',')[0]) % count}" if count else "cpu"
+        try:
+            with self.running():
+                yield network.to(device)
+        finally:
+            network.to("cpu")
+            torch.cuda.empty_cache()
 
 
-def _model_files(folder: Path) -> set[Path]:
-    return {path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}
+def image_features(network: Any, inputs: Mapping[str, Any]) -> Any:
+    """A model's pooled output, `[N, features]`, for what its processor gave."""
+    forward = getattr(network, "get_image_features", network.forward)
+    # DINOv2 fits its position embeddings to another size unasked, but ViT does not.
+    asks = "interpolate_pos_encoding" in inspect.signature(forward).parameters
+    options: dict[str, Any] = {"interpolate_pos_encoding": True} if asks else {}
+    if hasattr(network.config, "mask_ratio"):  # It would shuffle the patches at random.
+        pixels, side = inputs["pixel_values"], network.config.patch_size
+        options["noise"] = pixels.new_zeros(len(pixels), (pixels.shape[2] // side) ** 2)
+    output = forward(**inputs, **options)
+    pooled = output.get("image_embeds", output.get("pooler_output"))
+    # ViT's dense pooler is absent or untrained. Its classifiers read the class token.
+    if pooled is not None and "pooler.dense" not in dict(network.named_modules()):
+        return pooled.flatten(1)
+    if (hidden := output.last_hidden_state).ndim == 4:
+        return hidden.mean((2, 3))
+    return hidden[:, 0] if any("cls_token" in n for n in network.state_dict()) else hidden.mean(1)
 
 
 @functools.cache
-def _download(name: str) -> Path:
-    check_installed(*_PACKAGES)
-    import huggingface_hub
+def _download(name: str, revision: str | None) -> Path:
+    check_installed("pretrained", "sentence_transformers")
+    import huggingface_hub as hub
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_FILES)))
-    except (OSError, ValueError) as error:
+        folder = hub.snapshot_download(name, revision=revision, allow_patterns=[*_FILES, _PROMPTS])
+        # Offline, only that list tells a whole model from a part that another program cached.
+        hub.get_cached_repo_tree(name, revision=Path(folder).name)
+    except (OSError, ValueError, hub.errors.CachedRepoTreeNotFoundError) as error:
         raise UserError(
-            f"Cannot get the model {name}: {str(error).splitlines()[0]}\nCheck its name and the "
-            "network, or give the folder of a downloaded model."
+            f"{name} is neither a folder nor a name that the Hub, or offline its cache, has in "
+            f"full. Check the name and the network. {str(error).splitlines()[0]}"
         ) from None
+    return Path(folder)
 
 
-@functools.lru_cache(maxsize=4)
-def _opened(source: str, folder: Path, stamp: tuple[Any, ...]) -> Pretrained:
-    return Pretrained(source, folder)
+_opened = functools.lru_cache(maxsize=4)(Pretrained)
 
 
-def open_pretrained(source: str) -> Pretrained:
+def open_pretrained(source: str, revision: str | None) -> Pretrained:
     """The model in this folder or, failing that, of this name on the Hugging Face Hub."""
-    folder = Path(source)
-    if not folder.is_dir():
-        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
-            raise UserError(
-                f"The encoder {source!r} is neither a folder nor a name such as "
-                "facebook/dinov2-small."
-            )
-        folder = _download(source)
-    files = sorted(_model_files(folder))
-    if not any(path.suffix == ".safetensors" for path in files):
-        raise UserError(
-            f"{source} has no model.safetensors, and no other format of weights is read, since it "
-            "could run code."
-        )
-    # By stamp, so that a notebook sees a folder that was written again.
-    return _opened(source, folder, tuple((path, path.stat().st_mtime_ns) for path in files))
+    folder = Path(source) if Path(source).is_dir() else _download(source, revision)
+    for part in folder, *folder.glob("*_Dense"):
+        if not any(part.glob("model*.safetensors")):
+            raise UserError(f"{part} has no model.safetensors. Other formats can run code.")
+    files = {path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}
+    return _opened(source, folder, tuple((path, path.stat().st_mtime_ns) for path in sorted(files)))

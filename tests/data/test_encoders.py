@@ -1,5 +1,6 @@
-"""Pretrained encoders, on tiny random models. transformers itself is the reference."""
+"""Pretrained encoders, on tiny random models. Their own libraries are the reference."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -7,34 +8,27 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import tiny_models
 import toys
 from PIL import Image
 
 import bcl_jax as bj
 from bcl_jax.data.dataset import fingerprint
-from bcl_jax.sources import encoders
+from bcl_jax.sources import encoders, pretrained
 
 pytestmark = pytest.mark.integration
 TEXTS, LABELS = toys.texts()
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 24, 30, 3), np.uint8)
-
-
-def reference(folder, **inputs):
-    import torch
-    import transformers
-
-    with torch.no_grad():
-        return transformers.AutoModel.from_pretrained(folder)(**inputs).last_hidden_state.numpy()
+SAMPLES = Path(__file__).parents[1] / "f89be74/encoders"
 
 
 def hidden_of_each(folder, texts):
     """One text at a time, so that nothing is padded."""
-    import torch
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     network = transformers.AutoModel.from_pretrained(folder).requires_grad_(False)
-    return [network(torch.tensor([tokenizer(t).input_ids]))[0][0].numpy() for t in texts]
+    return [network(**tokenizer(t, return_tensors="pt"))[0][0].numpy() for t in texts]
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
@@ -43,39 +37,120 @@ def test_a_texts_features_are_the_mean_over_its_tokens(model, kind):
     np.testing.assert_allclose(bj.Encoder(model(kind))(TEXTS), expected, atol=1e-5)
 
 
-def with_stages(source, folder, *stages):
-    shutil.copytree(source, folder, dirs_exist_ok=True)
-    modules = [{"type": f"sentence_transformers.models.{s}", "path": f"1_{s}"} for s in stages]
-    (folder / "modules.json").write_text(json.dumps(modules))
-    (folder / "1_Pooling").mkdir(exist_ok=True)
-    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
-    return bj.Encoder(folder)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"pooling": "cls", "normalize": True},
+        {"pooling": ("max", "lasttoken"), "dense": True},
+        {"truncate_dim": 5, "normalize": True},
+        {"prompts": {"pet": "my old "}, "default_prompt_name": "pet"},
+        {"prompts": {"pet": "my old "}, "default_prompt_name": "pet", "include_prompt": False},
+    ],
+)
+@pytest.mark.parametrize("prefix", [None, "", "a big "])
+def test_a_sentence_transformers_features_are_its_librarys(model, tmp_path, settings, prefix):
+    from sentence_transformers import SentenceTransformer
+
+    folder = tiny_models.with_stages(model("bert"), tmp_path, **settings)
+    expected = SentenceTransformer(folder).encode(TEXTS, prompt=prefix)
+    np.testing.assert_allclose(bj.Encoder(folder, prefix=prefix)(TEXTS), expected, atol=1e-5)
 
 
-def test_a_sentence_transformer_is_pooled_as_its_files_say(model, tmp_path):
-    first = np.array([hidden[0] for hidden in hidden_of_each(model("bert"), TEXTS[:5])])
-    features = with_stages(model("bert"), tmp_path, "Pooling", "Normalize")(TEXTS[:5])
-    np.testing.assert_allclose(features, first / np.linalg.norm(first, axis=1)[:, None], atol=1e-5)
-    with pytest.raises(bj.UserError, match="stage Dense, which is not supported"):
-        with_stages(model("bert"), tmp_path, "Pooling", "Dense")(TEXTS)
+def test_language_models_give_features_too(model):
+    last = [hidden[-1] for hidden in hidden_of_each(model("llama"), TEXTS)]
+    np.testing.assert_allclose(bj.Encoder(model("llama"))(TEXTS), last, atol=1e-5)
+    means = [hidden.mean(0) for hidden in hidden_of_each(model("gpt2"), TEXTS)]
+    np.testing.assert_allclose(bj.Encoder(model("gpt2"))(TEXTS), means, atol=1e-5)
+
+
+def test_a_saved_learner_remembers_its_prefix(model, tmp_path):
+    encoder, recipe = bj.Encoder(model("bert"), prefix="my "), bj.Recipe(method=bj.ncm)
+    recipe.fit([bj.Dataset((TEXTS, LABELS), encoder=encoder)]).save(tmp_path / "pets.bcl")
+    trained, features = recipe.load(tmp_path / "pets.bcl"), bj.Encoder(model("bert"))
+    np.testing.assert_allclose(
+        trained.outputs(TEXTS), trained.outputs(features([f"my {t}" for t in TEXTS])), atol=1e-5
+    )
+    with pytest.raises(bj.UserError, match="the same encoder"):
+        trained.learn([bj.Dataset((TEXTS, LABELS), encoder=features)])
+
+
+def test_each_setting_that_changes_the_features_changes_the_fingerprint(model, tmp_path):
+    changes = [{}, {"truncate_dim": 5}, {"dense": True}, {"dense": True}]  # Of other weights.
+    changes += [{"prompts": {"a": text}, "default_prompt_name": "a"} for text in ("my ", "old ")]
+    folders = [
+        tiny_models.with_stages(model("bert"), tmp_path / str(n), **own)
+        for n, own in enumerate(changes)
+    ]
+    sources = [*folders, bj.Encoder(folders[0], prefix="my ")]
+    found = {fingerprint(bj.Dataset((TEXTS, LABELS), encoder=own)) for own in sources}
+    assert len(found) == len(sources)
+
+
+@pytest.mark.parametrize(("kind", "positions"), [("bert", 16), ("roberta", 14)])
+def test_a_long_text_is_cut_though_the_tokenizer_names_no_limit(model, tmp_path, kind, positions):
+    folder = shutil.copytree(model(kind), tmp_path / kind)
+    tiny_models.edit(folder, "tokenizer_config.json", model_max_length=int(1e30))
+    with pytest.warns(UserWarning, match=f"cut to {positions} tokens"):
+        features = bj.Encoder(folder)(["cat " * 50])
+    expected = hidden_of_each(folder, ["cat " * (positions - 2)])[0].mean(0)
+    np.testing.assert_allclose(features[0], expected, atol=1e-5)
+
+
+def own_pixels(folder):
+    import transformers
+
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    return processor(list(map(Image.fromarray, IMAGES)), return_tensors="pt").pixel_values
+
+
+@pytest.mark.parametrize("kind", tiny_models.IMAGE_MODELS)
+def test_an_images_features_are_the_models_own(model, kind):
+    import transformers
+
+    make = getattr(transformers, tiny_models.IMAGE_MODELS[kind][0])
+    options = {"mask_ratio": 0.0} if kind == "vit_mae" else {}
+    network = make.from_pretrained(model(kind), **options).requires_grad_(False)
+    pixels = own_pixels(model(kind))
+    if kind in ("clip", "siglip"):
+        expected = network.get_image_features(pixels).pooler_output
+    elif kind == "clip_projected":
+        expected = network(pixels).image_embeds
+    elif kind.startswith("vit"):
+        expected = network.base_model(pixels).last_hidden_state[:, 0]
+    else:
+        expected = network(pixels).pooler_output.flatten(1)
+    features = bj.Encoder(model(kind))(IMAGES)
+    assert features.std(axis=0).max() > 1e-2
+    np.testing.assert_allclose(features, expected, atol=1e-5, rtol=1e-5)
+    np.testing.assert_array_equal(features, bj.Encoder(model(kind))(IMAGES))
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "efficientnet"])
+def test_stored_pixels_and_their_moments_give_the_processors_values(model, kind):
+    encoder = bj.Encoder(model(kind), features=False)
+    mean, std = encoders.pixel_moments(encoder)
+    expected = own_pixels(model(kind)).movedim(1, -1)
+    np.testing.assert_allclose((encoder(IMAGES) - mean) / std, expected, atol=1e-5)
+
+
+def test_a_whole_processors_file_serves_too(model, tmp_path):
+    import transformers
+
+    folder = shutil.copytree(model("clip"), tmp_path / "clip")
+    own = transformers.AutoImageProcessor.from_pretrained(folder)
+    (folder / "preprocessor_config.json").unlink()
+    transformers.CLIPProcessor(own, transformers.CLIPTokenizer()).save_pretrained(folder)
+    np.testing.assert_array_equal(bj.Encoder(folder)(IMAGES), bj.Encoder(model("clip"))(IMAGES))
 
 
 @pytest.mark.parametrize("kind", ["vit", "dinov2"])
-def test_images_get_the_models_own_preprocessing_in_any_form(model, kind, tmp_path):
-    import transformers
-
-    pictures = list(map(Image.fromarray, IMAGES))
-    inputs = transformers.AutoImageProcessor.from_pretrained(model(kind))(
-        pictures, return_tensors="pt"
-    )
-    expected, paths = (
-        reference(model(kind), **inputs)[:, 0],
-        [tmp_path / f"{n}.png" for n in range(6)],
-    )
+def test_images_may_have_any_form(model, kind, tmp_path):
+    pictures, paths = list(map(Image.fromarray, IMAGES)), [tmp_path / f"{n}.png" for n in range(6)]
     for picture, path in zip(pictures, paths, strict=True):
         picture.save(path)
-    for form in IMAGES, pictures, paths, [{"bytes": p.read_bytes(), "path": None} for p in paths]:
-        np.testing.assert_allclose(bj.Encoder(model(kind))(form), expected, atol=1e-5)
+    encoder = bj.Encoder(model(kind))
+    for form in pictures, paths, [{"bytes": p.read_bytes(), "path": None} for p in paths]:
+        np.testing.assert_array_equal(encoder(form), encoder(IMAGES))
     assert bj.Encoder(model(kind), image_size=8, features=False)(IMAGES).shape == (6, 8, 8, 3)
     assert bj.Encoder(model(kind), image_size=8)(IMAGES).shape == (6, 16)
 
@@ -171,7 +246,10 @@ def test_pickled_weights_and_a_models_own_code_are_refused(model, tmp_path):
             "the paths of images",
         ),
         ("bert", TEXTS, {"image_size": 8}, "data.image_size must stay unset"),
-        ("bert", TEXTS, {"max_length": 13}, "from 3 to 12"),
+        ("bert", TEXTS, {"max_length": 17}, "from 3 to 16"),
+        ("bert", pd.DataFrame({"text": TEXTS}), {}, "must be a list"),
+        ("bert", TEXTS, {"prefix": 1}, "must be texts"),
+        ("vit", IMAGES, {"prefix": "a"}, "data.prefix must stay unset"),
         ("vit", TEXTS, {}, "takes images: paths"),
         ("vit", IMAGES / 255, {}, "an array of float64"),
         ("vit", IMAGES[0], {}, "even if there is only one"),
@@ -187,10 +265,146 @@ def test_a_model_without_its_tokenizer_is_refused(model, tmp_path):
     shutil.copytree(
         model("bert"), tmp_path / "bare", ignore=shutil.ignore_patterns("tok*", "vocab*")
     )
-    with pytest.raises(bj.UserError, match=r"neither a tokenizer\.json"):
+    with pytest.raises(bj.UserError, match="no tokenizer and no image processor"):
         bj.Encoder(tmp_path / "bare")(TEXTS)
 
 
-def test_a_masked_autoencoder_sees_the_whole_image(model):
-    encoder = bj.Encoder(model("vit_mae"))
-    np.testing.assert_allclose(encoder(IMAGES), encoder(IMAGES), atol=1e-5)
+@pytest.mark.parametrize(("kind", "name"), [("bert", "layer.1.output"), ("beit", "pooler")])
+def test_a_model_that_lacks_weights_is_refused(model, tmp_path, kind, name):
+    from safetensors.numpy import load_file, save_file
+
+    path = shutil.copytree(model(kind), tmp_path / kind) / "model.safetensors"
+    save_file({key: own for key, own in load_file(path).items() if name not in key}, path)
+    with pytest.raises(bj.UserError, match=f"lacks weights, such as .*{name}"):
+        bj.Encoder(path.parent)(TEXTS if kind == "bert" else IMAGES)
+
+
+def test_a_stage_that_is_unknown_or_pickled_is_refused(model, tmp_path):
+    tiny_models.with_stages(model("bert"), tmp_path, dense=True)
+    stages = json.loads((tmp_path / "modules.json").read_bytes())
+    stages[2]["type"] = "own.Stage"
+    (tmp_path / "modules.json").write_text(json.dumps(stages))
+    with pytest.raises(bj.UserError, match="unsupported stage Stage"):
+        bj.Encoder(tmp_path)(TEXTS)
+    (tmp_path / "2_Dense/model.safetensors").rename(tmp_path / "2_Dense/pytorch_model.bin")
+    with pytest.raises(bj.UserError, match=r"2_Dense has no model\.safetensors"):
+        bj.Encoder(tmp_path)(TEXTS)
+
+
+def test_a_models_own_choice_of_attention_is_passed_over(model, tmp_path):
+    folder = shutil.copytree(model("bert"), tmp_path / "model")
+    tiny_models.edit(folder, "config.json", attn_implementation="flash_attention_2")
+    np.testing.assert_array_equal(bj.Encoder(folder)(TEXTS), bj.Encoder(model("bert"))(TEXTS))
+
+
+def test_a_model_of_timm_is_refused(model, tmp_path):
+    shutil.copy(Path(model("resnet"), "model.safetensors"), tmp_path)
+    tiny_models.edit(tmp_path, "config.json", architecture="resnet18", pretrained_cfg={})
+    with pytest.raises(bj.UserError, match="is timm's"):
+        bj.Encoder(tmp_path)(IMAGES)
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """`publish(folder, commit)` makes a model the newest of "some/pets" in an offline cache."""
+    import huggingface_hub
+
+    repository = tmp_path / "hub/models--some--pets"
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def publish(folder, commit, whole=True):
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+        if whole:
+            monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", lambda *_, **__: [])
+        pretrained._download.cache_clear()
+
+    yield publish
+    pretrained._download.cache_clear()
+
+
+@pytest.mark.parametrize("features", [True, False])
+def test_a_saved_learner_loads_the_commit_that_served(model, publish, tmp_path, features):
+    encoder = bj.Encoder("some/pets", features=features)
+    backbone = functools.partial(bj.Backbone, encoder=encoder, blocks=0)
+    recipe = (
+        bj.Recipe(method=bj.ncm) if features else bj.Recipe(backbone, method=bj.finetune, epochs=1)
+    )
+    publish(model("bert"), "a" * 40)
+    trained = recipe.fit([bj.Dataset((TEXTS, LABELS), encoder=encoder)])
+    trained.save(tmp_path / "pets.bcl")
+    expected = trained.outputs(TEXTS)
+    publish(model("roberta"), "b" * 40)
+    np.testing.assert_array_equal(recipe.load(tmp_path / "pets.bcl").outputs(TEXTS), expected)
+    assert bj.Dataset((TEXTS, LABELS), encoder=encoder).columns.encoder.revision == "b" * 40
+
+
+def test_offline_a_model_that_may_be_cached_in_part_is_refused(model, publish):
+    publish(model("bert"), "a" * 40, whole=False)
+    with pytest.raises(bj.UserError, match="offline its cache, has in full"):
+        bj.Encoder("some/pets")(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpus", "device"),
+    [
+        ({}, 4, "cuda:0"),
+        ({"SLURM_LOCALID": "3"}, 4, "cuda:3"),
+        ({"SLURM_LOCALID": "3"}, 1, "cuda:0"),
+        ({"SLURM_LOCALID": "1", "JAX_LOCAL_DEVICE_IDS": "2,3"}, 4, "cuda:2"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["bert", "vit"])
+def test_each_process_encodes_on_its_own_gpu_and_frees_it(
+    model, monkeypatch, kind, variables, gpus, device
+):
+    import torch
+
+    encoder, events = bj.Encoder(model(kind)), []
+    network = encoders.model_of(encoder).network
+    for name in "SLURM_LOCALID", "JAX_LOCAL_DEVICE_IDS":
+        monkeypatch.setenv(name, variables.get(name, ""))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("freed"))
+    monkeypatch.setattr(network, "to", lambda own: events.append(own) or network)
+    encoder(TEXTS if kind == "bert" else IMAGES)
+    assert (events[0], *events[-2:]) == (device, "cpu", "freed")
+
+
+def stored_sample(name, folder=None):
+    """A loader of a learner of f89be74, that release's record, the inputs and their fingerprint."""
+    record = json.loads((SAMPLES / "expected.json").read_bytes())
+    encoder = bj.Encoder(folder or SAMPLES / name.split("_")[0], **record[name]["settings"])
+    if encoder.features:
+        recipe = bj.Recipe(functools.partial(bj.MLP, width=2, depth=1), method=bj.ncm)
+    else:
+        recipe = bj.Recipe(
+            functools.partial(bj.Backbone, encoder=encoder, rank=2), method=bj.finetune
+        )
+    pixels = (np.arange(12 * 24 * 30 * 3).reshape(12, 24, 30, 3) ** 2 % 251).astype(np.uint8)
+    pair = record["texts"] if "bert" in name else pixels, [0, 1] * 6
+    load = functools.partial(recipe.load, SAMPLES / f"{name}.bcl", encoder=encoder.source)
+    return load, record[name], pair[0], fingerprint(bj.Dataset(pair, pair, encoder=encoder))
+
+
+@pytest.mark.parametrize(
+    "name", ["bert", "bert_cut", "bert_backbone", "dinov2", "dinov2_small", "dinov2_backbone"]
+)
+def test_a_learner_of_f89be74_predicts_as_it_did_and_its_data_is_the_same(name):
+    load, record, inputs, found = stored_sample(name)
+    np.testing.assert_allclose(load().outputs(inputs[:4]), record["outputs"], atol=1e-5)
+    assert found == record["fingerprint"]
+
+
+def test_a_learner_of_f89be74_is_refused_if_its_features_were_not_the_models_own(tmp_path):
+    folder = shutil.copytree(SAMPLES / "bert", tmp_path / "bert")
+    prompt = {"prompts": {"pet": "my "}, "default_prompt_name": "pet"}  # That release ignored it.
+    tiny_models.edit(folder, "config_sentence_transformers.json", **prompt)
+    for load, record, _, found in stored_sample("clip"), stored_sample("bert", folder):
+        assert found != record["fingerprint"]
+        with pytest.raises(bj.UserError, match="an earlier release computed other features"):
+            load()

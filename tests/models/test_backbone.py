@@ -7,13 +7,15 @@ import jax
 import numpy as np
 import optax
 import pytest
+import tiny_models
 import toys
 
 import bcl_jax as bj
-from bcl_jax.models.backbone import _bridge
+from bcl_jax.models import backbone
 from bcl_jax.models.network import Shifted
+from bcl_jax.sources.dataset import stored_inputs
 from bcl_jax.sources.encoders import model_of
-from bcl_jax.sources.reading import stored_inputs
+from bcl_jax.sources.pretrained import Pretrained
 from bcl_jax.training.compiling import trace
 
 pytestmark = pytest.mark.integration
@@ -29,15 +31,62 @@ def set_up(folder, raw=TEXTS, image_size=None, **settings):
     return bj.Recipe(model), bj.split_stream(data, 2), data.test.x
 
 
+def features_of(recipe, stream, x):
+    problem = recipe.problem(stream)
+    return jax.jit(lambda: problem.features(problem.init(KEY), problem.inputs(x))[2][-1])()
+
+
 @pytest.mark.parametrize(
-    ("kind", "size"), [("bert", None), ("roberta", None), ("vit", None), ("vit", 8), ("dinov2", 12)]
+    ("kind", "size"),
+    [
+        *((kind, None) for kind in ("bert", "roberta", "modernbert", "vit", "registers", "beit")),
+        *(("vit", 8), ("dinov2", 12), ("vit_mae", 8), ("clip_tower", 8), ("siglip_tower", None)),
+    ],
 )
 def test_its_features_are_the_references(model, kind, size):
-    raw = TEXTS if "bert" in kind else IMAGES
-    recipe, stream, x = set_up(model(kind), raw, size, rank=2)
-    problem = recipe.problem(stream)
-    features = jax.jit(lambda: problem.features(problem.init(KEY), problem.inputs(x))[2][-1])()
+    raw = [*TEXTS[1:], "cat"] if "bert" in kind else IMAGES
+    features = features_of(*set_up(model(kind), raw, size, rank=2))
     np.testing.assert_allclose(features, bj.Encoder(model(kind), image_size=size)(raw), atol=1e-4)
+
+
+def test_it_has_the_stages_and_settings_of_a_sentence_transformer(model, tmp_path):
+    prompt = {"prompts": {"pet": "my "}, "default_prompt_name": "pet"}
+    stages = {"pooling": "max", "dense": True, "normalize": True, "truncate_dim": 7}
+    folder = tiny_models.with_stages(model("bert"), tmp_path, **stages, **prompt)
+    np.testing.assert_allclose(features_of(*set_up(folder)), bj.Encoder(folder)(TEXTS), atol=1e-4)
+
+
+def test_a_model_whose_features_differ_in_jax_is_refused(model, tmp_path):
+    prompt = {"prompts": {"pet": "my "}, "default_prompt_name": "pet", "include_prompt": False}
+    with pytest.raises(bj.UserError, match="differ from PyTorch's"):
+        features_of(*set_up(tiny_models.with_stages(model("bert"), tmp_path, **prompt)))
+
+
+def test_the_probe_finds_what_only_a_padded_row_shows(tmp_path, monkeypatch):
+    load = Pretrained.load
+    monkeypatch.setattr(Pretrained, "load", lambda self, attention: load(self, "sdpa"))
+    with pytest.raises(bj.UserError, match="differ from PyTorch's by nan"):
+        features_of(*set_up(tiny_models.write(tmp_path, "modernbert")))
+
+
+def test_a_model_that_torchax_cannot_trace_is_refused(tmp_path, monkeypatch):
+    def branch_on_values(module, arguments):
+        return arguments if arguments[0].sum() > 0 else None
+
+    def load(self, attention):
+        network = Pretrained.network.func(self, attention)
+        network.layernorm.register_forward_pre_hook(branch_on_values)
+        return network
+
+    monkeypatch.setattr(Pretrained, "load", load)
+    with pytest.raises(bj.UserError, match="torchax cannot trace it"):
+        features_of(*set_up(tiny_models.write(tmp_path, "vit"), IMAGES))
+
+
+@pytest.mark.parametrize("kind", ["clip", "resnet"])
+def test_a_model_that_is_no_single_transformer_is_refused(model, kind):
+    with pytest.raises(bj.UserError, match="can give features, but cannot train"):
+        features_of(*set_up(model(kind), IMAGES))
 
 
 def test_its_gradients_under_vmap_are_pytorchs_in_the_weights_and_the_embeddings(model):
@@ -104,7 +153,8 @@ def test_what_is_frozen_is_an_argument_that_all_seeds_share(model, settings, siz
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == size + 17 * 4
     seeds = jax.vmap(lambda key: problem.predict(problem.init(key), x))
     shared = trace(seeds, (jax.random.split(KEY),), "cpu").weights.values()
-    words = _bridge(model_of(problem.model.encoder)).weights["embeddings.word_embeddings.weight"]
+    bridge = backbone._bridge(model_of(problem.model.encoder))
+    words = bridge.weights["embeddings.word_embeddings.weight"]
     assert any(own is words for own in shared)
 
 
@@ -119,7 +169,7 @@ def test_bcl_plus_trains_adapters_on_texts_and_the_saved_learner_takes_them(mode
     assert recipe.load(tmp_path / "pets.bcl").evaluate(TEXTS, LABELS).accuracy == pytest.approx(
         trained.scores[-1].mean()
     )
-    other = set_up(toys.write_model(tmp_path / "other", "bert", seed=1), rank=4, blocks=1)[0].model
+    other = set_up(tiny_models.write(tmp_path / "other", "bert", seed=1), rank=4, blocks=1)[0].model
     with pytest.raises(bj.UserError, match="encoded the data"):
         dataclasses.replace(recipe, model=other).load(tmp_path / "pets.bcl")
 
