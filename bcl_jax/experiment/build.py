@@ -47,13 +47,14 @@ Data = tuple[Dataset, ...]
 def _encoder(config: ConfigDict) -> Encoder | None:
     """The config's encoder, which stops before its network if that network is the model."""
     data, trains = config.data, config.model.name == "backbone"
-    if data.encoder is None and (trains or data.max_length is not None):
-        key = "The model backbone" if trains else "data.max_length"
+    given = [f"data.{name}" for name in ("max_length", "prefix") if data[name] is not None]
+    if data.encoder is None and (trains or given):
+        key = "The model backbone" if trains else given[0]
         raise UserError(f"{key} needs a pretrained model in data.encoder.")
     if data.encoder is None:
         return None
     sizes = {"image_size": data.image_size, "max_length": data.max_length}
-    return Encoder(data.encoder, features=not trains, **sizes)
+    return Encoder(data.encoder, features=not trains, prefix=data.prefix, **sizes)
 
 
 def _draw(config: ConfigDict) -> str:

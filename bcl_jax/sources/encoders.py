@@ -14,7 +14,8 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.data.arrays import PADDING, TOKENS, WHITE, LazyRows, check_images
-from bcl_jax.data.dataset import Columns
+from bcl_jax.data.columns import Columns
+from bcl_jax.data.hold_out import hash_ranks
 from bcl_jax.sources import images
 from bcl_jax.sources.cache import cached, track
 from bcl_jax.sources.pretrained import Pretrained, image_features, open_pretrained
@@ -215,20 +216,21 @@ def _encode(encoder: Encoder, items: Any) -> np.ndarray:
     return ids
 
 
-def encode_cached(encoder: Encoder, x: Any, what: str) -> tuple[np.ndarray, str]:
-    """`encoder(x)`, cached by chunks, and a hash of the model and `x` that no hardware changes."""
+def encode_cached(encoder: Encoder, x: Any, what: str) -> tuple[np.ndarray, str, np.ndarray]:
+    """`encoder(x)`, cached by chunks, with a `raw_digest` and `raw_ranks` for `ArrayDataset`."""
     items, sees_images = _raw_items(encoder, x, what), model_of(encoder).sees_images
     if sees_images and not encoder.features:
         images.check_image_bytes(len(items), *_encode(encoder, [_BLACK]).shape[1:3])
+    content = images.picture_bytes if sees_images else lambda text: ascii(str(text)).encode()
+    hashes = [hashlib.sha256(content(items[row])).digest() for row in range(len(items))]
     starts, keys, chunks = range(0, len(items), _CHUNK), [], []
     if encoder.features and len(starts) > 1:
         _log.info("Encoding %s %s, unless the cache has them.", f"{len(items):,}", what)
     for start in track(starts, f"encoding the {what}", len(starts)):
-        digest = hashlib.sha256(ascii((_identity(encoder), 1)).encode())  # Workdirs store it.
-        for item in (own := items[start : start + _CHUNK]):
-            content = images.picture_bytes(item) if sees_images else ascii(str(item)).encode()
-            digest.update(hashlib.sha256(content).digest())
-        keys.append(key := digest.hexdigest())
-        encode = functools.partial(_encode, encoder, own)
+        about = ascii((_identity(encoder), 1)).encode()  # Workdirs store a hash of it.
+        own = b"".join(hashes[start : start + _CHUNK])
+        keys.append(key := hashlib.sha256(about + own).hexdigest())
+        encode = functools.partial(_encode, encoder, items[start : start + _CHUNK])
         chunks.append(cached(f"features/{key}", key, encode) if encoder.features else encode())
-    return mark_encoded(np.concatenate(chunks)), hashlib.sha256("".join(keys).encode()).hexdigest()
+    digest = hashlib.sha256("".join(keys).encode()).hexdigest()
+    return mark_encoded(np.concatenate(chunks)), digest, hash_ranks(hashes)

@@ -69,6 +69,7 @@ KEYS = {
     "data.regression": Key(None, Role.DATA, bool | None),
     "data.encoder": Key(None, Role.DATA, str | None),
     "data.max_length": Key(None, Role.DATA, int | None),
+    "data.prefix": Key(None, Role.DATA, str | None),
     "data.image_size": Key(None, Role.DATA, int | None),
     "data.test_fraction": Key(TEST_FRACTION, Role.DATA),
     "data.hold_out": Key(None, Role.DATA, str | None),

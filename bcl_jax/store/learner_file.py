@@ -94,7 +94,7 @@ def _encoder(fields: Mapping[str, Any] | None, source: str | None) -> Encoder | 
         return Encoder(**fields) if fields else None
     if not fields:
         raise UserError("That learner has no encoder, so no other can take its place.")
-    return as_encoder(Encoder(**{**fields, "source": source}))
+    return as_encoder(dataclasses.replace(Encoder(**fields), source=source, revision=None))
 
 
 def _past(about: Mapping[str, Any], encoder: Encoder | None) -> PastTasks:

@@ -25,10 +25,10 @@ from bcl_jax.learning.problem import Problem
 from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.table import METHODS, Method
-from bcl_jax.models.backbone import check_backbone
+from bcl_jax.models.backbone import matched_backbone
 from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Model, Weights, sized
-from bcl_jax.sources.encoders import encoder_of
+from bcl_jax.sources.encoders import Encoder, encoder_of
 from bcl_jax.sources.streams import normalization
 from bcl_jax.store.learner_file import read_learner
 from bcl_jax.store.snapshots import of_run, restored
@@ -127,6 +127,7 @@ class Recipe:
 
     def _problem(
         self,
+        encoder: Encoder | None,
         scenario: Scenario,
         example: jax.ShapeDtypeStruct,
         mean: ArrayLike,
@@ -135,7 +136,7 @@ class Recipe:
         initial: Weights | None = None,
     ) -> Problem:
         return Problem(
-            sized(self.model, scenario.outputs),
+            matched_backbone(sized(self.model, scenario.outputs), encoder),
             scenario,
             example,
             mean,
@@ -177,8 +178,8 @@ class Recipe:
         moments = normalization(
             stream, self.normalize, self.per_channel, self.normalize_by, self.robust
         )
-        problem = self._problem(scenario, stream.example, *moments, initial)
-        check_backbone(problem.model, encoder_of(stream.columns))
+        encoder = encoder_of(stream.columns)
+        problem = self._problem(encoder, scenario, stream.example, *moments, initial)
         # An augmentation checks its inputs as it is traced, which a dry run would never do.
         batch = jax.ShapeDtypeStruct((2, *stream.example.shape), stream.example.dtype)
         jax.eval_shape(lambda x: problem.augmented(x, jax.random.key(0)), batch)
@@ -366,8 +367,8 @@ class Recipe:
         saved = read_learner(path, self.softmax, encoder)
         if saved.scenario.kind != self.scenario:
             raise UserError(f"{path} needs a recipe with scenario={saved.scenario.kind!r}.")
-        problem = self._problem(saved.scenario, saved.example, *saved.normalization)
-        check_backbone(problem.model, encoder_of(saved.past.columns))
+        own = encoder_of(saved.past.columns)
+        problem = self._problem(own, saved.scenario, saved.example, *saved.normalization)
         if saved.weights:
             whole = restored(dataclasses.replace(problem, trainable=None).init, saved.weights)
             problem = dataclasses.replace(problem, initial=of_run(whole, 0))

@@ -13,9 +13,9 @@ import toys
 import bcl_jax as bj
 from bcl_jax.models import backbone
 from bcl_jax.models.network import Shifted
-from bcl_jax.sources.dataset import stored_inputs
 from bcl_jax.sources.encoders import model_of
 from bcl_jax.sources.pretrained import Pretrained
+from bcl_jax.sources.reading import stored_inputs
 from bcl_jax.training.compiling import trace
 
 pytestmark = pytest.mark.integration
