@@ -37,6 +37,9 @@ task() {
 ended=false
 trap 'ended=true' TERM
 
+# In Slurm 22.05 and 23.02, srun does not inherit the job's --cpus-per-task.
+if [ -n "${SLURM_CPUS_PER_TASK:-}" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi
+
 # --kill-on-bad-exit: a cluster may kill all tasks at the first exit 75, which hides that code.
 # --wait: after a crash, the other tasks would then wait for the dead one until the time limit.
 # --gpu-bind: the numbers above hold only if each task sees all of its node's GPUs.

@@ -5,7 +5,8 @@
 #
 # The workdir must outlive the TPU, so use a bucket that the TPU's service account can write to.
 # After a pre-emption, create the TPU anew and repeat the command. TPU_PYTHON may name a Python on
-# the workers, 3.11 or later. Without it, uv fetches one.
+# the workers, 3.11 or later. Without it, uv fetches one. TPU_EXTRAS may list the extras that are
+# installed beside tpu and gcs: by default "tables,pretrained", and none if it is empty.
 #
 # The run outlives a lost connection and Ctrl-C. Repeat the command to follow it again, or stop it
 # at a checkpoint with:
@@ -28,22 +29,24 @@ make_environment() {
 }
 
 install_and_run() {
-  local run=$1 python=$2
-  shift 2
+  local run=$1 python=$2 extras=$3
+  shift 3
   echo "$BASHPID" >"$run/pid"
   mkdir -p bcl_jax
   cd bcl_jax
   tar xf "$run/code.tar"
   rm "$run/code.tar"
   grep -qsxF "from $python" .venv/origin || make_environment "$python"
-  .venv/bin/pip install -q -e '.[tpu,gcs]'
+  # PyTorch's CPU build, since its usual one brings gigabytes of CUDA.
+  .venv/bin/pip install -q --extra-index-url https://download.pytorch.org/whl/cpu \
+    -e ".[tpu,gcs${extras:+,$extras}]"
   PYTHONUNBUFFERED=1 exec .venv/bin/bcl-jax run --distributed tpu "$@"
 }
 
 start_or_follow() {
   local runs=$PWD/bcl_jax_runs archive=bcl_jax-$1.tar
-  local run=$runs/$1 python=$2
-  shift 2
+  local run=$runs/$1 python=$2 extras=$3
+  shift 3
   mkdir -p "$runs"
   exec 8>"$runs/lock" # Two commands at once must not both find the worker idle.
   flock 8
@@ -59,7 +62,7 @@ start_or_follow() {
     flock 9
     setsid -f bash -c "$(declare -f make_environment install_and_run)"'
       (set -e; install_and_run "$@"); echo "$?" >"$1/status"' \
-      bcl-jax "$run" "$python" "$@" </dev/null >>"$run/log" 2>&1 8>&-
+      bcl-jax "$run" "$python" "$extras" "$@" </dev/null >>"$run/log" 2>&1 8>&-
   else
     rm -f "$archive"
     if [ "$(printf '%q ' "$@")" != "$(cat "$runs/latest/arguments")" ]; then
@@ -99,4 +102,4 @@ gcloud compute tpus tpu-vm scp "$archive" "$name:bcl_jax-$id.tar" "${workers[@]}
 gcloud compute tpus tpu-vm ssh "$name" "${workers[@]}" --ssh-flag=-oServerAliveInterval=30 \
   --command="set -e
 $(declare -f make_environment install_and_run start_or_follow)
-start_or_follow $(printf '%q ' "$id" "${TPU_PYTHON:-}" "$@")"
+start_or_follow $(printf '%q ' "$id" "${TPU_PYTHON:-}" "${TPU_EXTRAS-tables,pretrained}" "$@")"

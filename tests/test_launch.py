@@ -132,6 +132,11 @@ def test_tasks_that_cannot_share_the_gpus_evenly_are_refused(tmp_path, tasks):
     assert "Set --ntasks-per-node to a divisor of 4" in err
 
 
+def test_srun_is_told_of_the_jobs_cpus(tmp_path):
+    task = 'echo "${SRUN_CPUS_PER_TASK-unset}"'
+    assert slurm(tmp_path, task, SLURM_CPUS_PER_TASK="6")[:2] == (0, ["6"])
+
+
 def test_slurm_is_asked_for_memory():
     # sbatch reads no directive after the first command.
     header = re.match(r"(#.*\n|\n)*", (LAUNCH / "slurm.sh").read_text())[0]
@@ -177,7 +182,7 @@ WORKER = {
     """,
 }
 OUTPUT = ["run", "--distributed", "tpu", *ARGUMENTS, "done"]
-ONE_RUN = ["install 3.11 .[tpu,gcs]", "run"]
+ONE_RUN = ["install 3.11 .[tpu,gcs,tables,pretrained]", "run"]
 
 
 def wait_until(condition):
@@ -230,10 +235,16 @@ def test_a_tpu_gets_a_recent_python_and_the_arguments_unchanged(tpu):
     assert not list(tpu.folder.rglob("*.tar"))
 
 
+@pytest.mark.parametrize(("extras", "listed"), [("", "tpu,gcs"), ("backbone", "tpu,gcs,backbone")])
+def test_a_tpu_gets_the_extras_that_are_named(tpu, extras, listed):
+    assert finish(tpu.launch(TPU_EXTRAS=extras)) == (0, OUTPUT, "")
+    assert tpu.events() == [f"install 3.11 .[{listed}]", "run"]
+
+
 def test_a_command_after_the_run_starts_anew_with_the_python_it_names(tpu):
     assert finish(tpu.launch(CODE="75"))[:2] == (75, OUTPUT)
     assert finish(tpu.launch(TPU_PYTHON="python3.13"))[:2] == (0, OUTPUT)
-    assert tpu.events() == [*ONE_RUN, "install 3.13 .[tpu,gcs]", "run"]
+    assert tpu.events() == [*ONE_RUN, "install 3.13 .[tpu,gcs,tables,pretrained]", "run"]
 
 
 def test_a_failed_installation_is_reported_and_runs_nothing(tpu):
