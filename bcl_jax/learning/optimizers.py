@@ -3,7 +3,8 @@
 Every method hands its optax optimiser the `Clock`, as the extra argument `clock`.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import chex
@@ -47,6 +48,21 @@ def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     return optax.with_extra_args_support(optimizer)
 
 
+@contextlib.contextmanager
+def _optimizer_errors() -> Iterator[None]:
+    """Refuses an optimiser that fails as it is traced."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (TypeError, ValueError, AttributeError, LookupError, AssertionError) as error:
+        raise UserError(
+            f"The optimiser failed: {str(error).rstrip('.')}. It gets a batch's gradients and the "
+            "model's own weights, but not the loss, nor the two sets of weights that "
+            "optax.lookahead needs. Use one such as optax.adam(0.001)."
+        ) from error
+
+
 def start_training(weights: Weights, optimizer: optax.GradientTransformation) -> TrainState:
     """The state before the first optimiser step.
 
@@ -63,7 +79,8 @@ def start_training(weights: Weights, optimizer: optax.GradientTransformation) ->
         >>> int(optax.tree.get(state.opt_state, "count"))
         0
     """
-    return TrainState(weights, optimizer.init(weights.params))
+    with _optimizer_errors():
+        return TrainState(weights, optimizer.init(weights.params))
 
 
 def descend(
@@ -156,12 +173,9 @@ def with_clock(
     """
 
     def update(gradient: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        try:
-            return with_extra_args(optimizer).update(gradient, state, params, clock=clock)
-        except TypeError as error:
-            raise UserError(
-                f"The optimiser failed: {error}. It gets gradients and weights, but not the loss."
-            ) from error
+        with _optimizer_errors():
+            updates, state = with_extra_args(optimizer).update(gradient, state, params, clock=clock)
+        return updates, state
 
     return optax.GradientTransformation(optimizer.init, update)
 

@@ -198,7 +198,7 @@ class Recipe:
         if callable(optimizer):
             try:
                 inspect.signature(optimizer).bind(**changes)
-            except TypeError as error:
+            except (TypeError, ValueError) as error:
                 raise UserError(
                     f"optimizer must be like optax.adam(0.001), or fit the grid: {error}."
                 ) from None

@@ -90,6 +90,9 @@ def test_uint8_is_refused_after_floats_and_normalisation_can_be_left_out():
         ({"model": lambda inputs, outputs, rngs: None}, "needs inputs, outputs"),
         ({"optimizer": optax.adam}, r"like optax\.adam\(0\.001\)"),
         ({"optimizer": optax.polyak_sgd()}, "not the loss"),
+        ({"optimizer": optax.lookahead(optax.sgd(0.1), 5, 0.5)}, "optax.lookahead needs"),
+        ({"optimizer": optax.contrib.sophia(0.1)}, "optimiser failed: obj_fn"),
+        ({"optimizer": optax.masked(optax.adam(0.1), {"other": True})}, "optimiser failed"),
     ],
 )
 def test_a_recipe_that_would_go_wrong_says_why(changes, message):
