@@ -15,6 +15,7 @@ import jax
 import platformdirs
 
 from bcl_jax.common.errors import UserError
+from bcl_jax.common.files import valid_text
 
 
 def _drop_entries(folder: str, only_empty: bool) -> None:
@@ -70,7 +71,7 @@ class _Output:
 
     def write(self, text: str) -> int:
         try:
-            self._stream.write(text)
+            self._stream.write(valid_text(text))
             self._stream.flush()
         except OSError as error:
             with Path(os.devnull).open("wb") as nowhere:

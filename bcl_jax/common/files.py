@@ -199,14 +199,21 @@ def slug(text: str, length: int = 60) -> str:
     return re.sub(r"[^\w-]", "_", text[:length])
 
 
+def valid_text(text: str) -> str:
+    """`text` with a replacement character for each byte of a file's name that is not UTF-8."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
 def csv_cell(value: object) -> object:
     """Quotes text that a spreadsheet would run as a formula.
 
     >>> [csv_cell(value) for value in ("=A1", "-0.5", -1)]
     ["'=A1", '-0.5', -1]
     """
-    formula = isinstance(value, str) and re.match(r"\s*(?!-([\d.e+-]+|inf)$)[=+@-]", value)
-    return f"'{value}" if formula else value
+    if not isinstance(value, str):
+        return value
+    formula = re.match(r"\s*(?!-([\d.e+-]+|inf)$)[=+@-]", value)
+    return valid_text(f"'{value}" if formula else value)
 
 
 def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:

@@ -17,6 +17,8 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 from tabulate import tabulate
 
+from bcl_jax.common.files import valid_text
+
 _log = logging.getLogger(__name__)
 
 
@@ -57,7 +59,7 @@ class Picture(NamedTuple):
 
 def one_line(text: str) -> str:
     """The text without line breaks, or control characters that a terminal would obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", " ".join(text.split()))
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", " ".join(valid_text(text).split()))
 
 
 def _escaped_rows(table: Table, escape: Callable[[str], str], bold: str) -> list[list[str]]:

@@ -22,6 +22,7 @@ from bcl_jax.report.comparisons import compare
 from bcl_jax.report.folders import open_workdirs
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.measures import COLUMNS
+from bcl_jax.report.plotting import render
 from bcl_jax.report.summary import summary
 from bcl_jax.store.keys import KEYS, Role, identity, role
 from bcl_jax.store.results import write_results
@@ -225,6 +226,19 @@ def test_a_users_name_stays_text_in_a_terminal(folder, report):
     workdir = folder("smnist_icl:er", {0: 0.8}, {"name": name})
     for output in report("--label", "er", name), closing_table(workdir):
         assert "[red]x[/red] :smile: \ufffd[2J" in output
+
+
+def test_a_name_that_is_not_utf_8_gets_a_replacement_character(folder, cells, tmp_path, capsys):
+    for name in "caf\udce8", "caf\udce9":
+        folder("smnist_icl:er", {0: 0.8}, {"name": name, "method.name": name})
+    assert len(cells()) == 2
+    assert cli.main(["report", str(tmp_path / "runs"), f"--out={tmp_path}/out"]) == 0
+    for name in "tables.md", "tables.csv", "report.html":
+        assert "caf\ufffd" in (tmp_path / "out" / name).read_text(encoding="utf-8")
+    assert cli.main(["report", str(tmp_path / "th\udce9")]) == 2
+    out, err = capsys.readouterr()
+    assert "caf\ufffd" in out and "th\ufffd" in err
+    assert render("a", lambda figure: "", title="caf\udce9").pdf.startswith(b"%PDF")
 
 
 @pytest.mark.integration
