@@ -138,17 +138,21 @@ figcaption { font-size: 13px; color: #444 }
 """
 
 
+def _html_text(text: str) -> str:
+    return html.escape(one_line(text))
+
+
 def _html_table(table: Table) -> str:
-    rows = _escaped_rows(table, lambda text: html.escape(one_line(text)), "<b>{}</b>")
+    rows = _escaped_rows(table, _html_text, "<b>{}</b>")
     sides = ["left"] * table.names + ["right"] * (len(table.header) - table.names)
     grid = tabulate(rows, "firstrow", "unsafehtml", disable_numparse=True, colalign=sides)
-    return f"<p>{html.escape(table.caption)}</p>\n<div>{grid}</div>"
+    return f"<p>{_html_text(table.caption)}</p>\n<div>{grid}</div>"
 
 
 def _html_figure(picture: Picture) -> str:
-    source, caption = base64.b64encode(picture.png).decode(), html.escape(picture.caption)
+    source, caption = base64.b64encode(picture.png).decode(), _html_text(picture.caption)
     return (
-        f'<figure><img src="data:image/png;base64,{source}" alt="{html.escape(picture.name)}">'
+        f'<figure><img src="data:image/png;base64,{source}" alt="{_html_text(picture.name)}">'
         f"<figcaption>{caption}</figcaption></figure>"
     )
 
@@ -161,10 +165,10 @@ def html_page(
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>bcl_jax report</title>\n<style>{_STYLE}</style>\n<h1>bcl_jax report</h1>",
-        *(f"<p><b>{html.escape(note)}</b></p>" for note in notes),
+        *(f"<p><b>{_html_text(note)}</b></p>" for note in notes),
     ]
     for title, tables, pictures in sections:
-        parts += [f"<h2>{html.escape(title)}</h2>", *map(_html_table, tables)]
+        parts += [f"<h2>{_html_text(title)}</h2>", *map(_html_table, tables)]
         parts += map(_html_figure, pictures)
     return "\n".join([*parts, "</html>\n"])
 

@@ -20,7 +20,7 @@ from bcl_jax.methods.table import METHODS
 from bcl_jax.report import names, writing
 from bcl_jax.report.comparisons import compare
 from bcl_jax.report.folders import open_workdirs
-from bcl_jax.report.markup import Picture
+from bcl_jax.report.markup import Picture, html_page
 from bcl_jax.report.measures import COLUMNS
 from bcl_jax.report.plotting import render
 from bcl_jax.report.summary import summary
@@ -238,7 +238,8 @@ def test_a_name_that_is_not_utf_8_gets_a_replacement_character(folder, cells, tm
     assert cli.main(["report", str(tmp_path / "th\udce9")]) == 2
     out, err = capsys.readouterr()
     assert "caf\ufffd" in out and "th\ufffd" in err
-    assert render("a", lambda figure: "", title="caf\udce9").pdf.startswith(b"%PDF")
+    picture = render("a", lambda figure: "caf\udce9", title="caf\udce9")
+    assert html_page(["caf\udce9"], [("caf\udce9", [], [picture])]).count("caf\ufffd") >= 3
 
 
 @pytest.mark.integration
