@@ -29,6 +29,8 @@ _UNSEEN = -1e30
 _RIDGES = 10.0 ** np.arange(1, -5, -1)
 """As multiples of the mean of G's diagonal. Below the last, float32's rounding would take over."""
 _HELD_OUT_SHARE = 0.2
+_MOST_CANCELLED = 1e4
+"""How many times a sum's terms may exceed the differences that matter, in float32's 7 digits."""
 
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -52,7 +54,10 @@ class Moments(NamedTuple):
         members = jax.nn.one_hot(classes, len(self.counts)).T * weight[None]
         added = members.sum(axis=1)
         counts = self.counts + added
-        own_means = _matmul(members, features) / jnp.where(added == 0, 1, added)[:, None]
+        # Measured from one member, a constant feature has an exact mean and no spread.
+        firsts = features[jnp.abs(members).argmax(axis=1)]
+        sums = _matmul(members, features - firsts[classes])
+        own_means = firsts + sums / jnp.where(added == 0, 1, added)[:, None]
         share, gaps = added / jnp.maximum(counts, 1), own_means - self.means
         means = jnp.where(counts[:, None] > 0, self.means + share[:, None] * gaps, 0)
         if self.scatter is None:
@@ -97,6 +102,36 @@ def _features(problem: Problem, from_model: bool, weights: Weights, inputs: jax.
 
 def _projected(features: jax.Array, projection: Projection | None) -> jax.Array:
     return features if projection is None else jax.nn.relu(_matmul(features, projection.matrix))
+
+
+def _nearest_mean_logits(
+    points: jax.Array, means: jax.Array, head: LinearHead, seen: jax.Array
+) -> jax.Array:
+    """The logits of a head whose boundary between any two classes lies midway between their means.
+
+    Far from the origin, float32 would round the classes' differences away. The logits are then
+    taken relative to that of a near class r, as (w_c − w_r)·(f − ½·(μ_c + μ_r)).
+    """
+
+    def linear(rows: jax.Array) -> jax.Array:
+        return jnp.where(seen[None], _matmul(rows, head.kernel.T) + head.bias[None], _UNSEEN)
+
+    logits, at_means = linear(points), linear(means)
+    margins = at_means.diagonal()[:, None] - at_means
+    terms = jnp.abs(means * head.kernel).sum(axis=1, keepdims=True)
+    pairs = seen[:, None] & ~jnp.eye(len(means), dtype=bool)
+    rounded = (pairs & (terms > _MOST_CANCELLED * margins)).any()
+    # A kernel that was solved about a distant origin has lost those digits for good.
+    rounded &= (seen & (jnp.abs(head.bias) < _MOST_CANCELLED)).any()
+    near = logits.argmax(axis=1)
+
+    def relative(c: jax.Array, logits: jax.Array) -> jax.Array:
+        from_midway = points - means[near] - 0.5 * (means[c][None] - means[near])
+        own = jnp.sum((head.kernel[c][None] - head.kernel[near]) * from_midway, axis=1)
+        return logits.at[:, c].set(jnp.where(seen[c], own, _UNSEEN))
+
+    # Unlike a `cond` under `vmap`, a loop without turns costs nothing.
+    return jax.lax.fori_loop(0, jnp.where(rounded, len(means), 0), relative, logits)
 
 
 def _closed_form(
@@ -148,8 +183,12 @@ def _closed_form(
 
     def predict(state: ClosedFormState, inputs: jax.Array) -> jax.Array:
         own = _projected(features(state.weights, inputs), state.projection)
-        logits = _matmul(unit_rows(own) if unit_length else own, state.head.kernel.T)
-        return jnp.where(state.moments.counts[None] > 0, logits + state.head.bias[None], _UNSEEN)
+        head, means, seen = state.head, state.moments.means, state.moments.counts > 0
+        if project:
+            return jnp.where(seen[None], _matmul(own, head.kernel.T) + head.bias[None], _UNSEEN)
+        if unit_length:
+            own, means = unit_rows(own), head.kernel
+        return _nearest_mean_logits(own, means, head, seen)
 
     return Learner(
         problem,
@@ -169,7 +208,8 @@ def ncm(
 
         logit_c = cos(f, μ_c)
 
-    where μ_c is the mean of the features f of class c.
+    where μ_c is the mean of the features f of class c. If the means are so nearly parallel that
+    float32 cannot tell their cosines apart, an example's logits all lose about their largest.
 
     Args:
         problem: the scenario and the normalisation, as from `Recipe.problem`.
@@ -211,7 +251,8 @@ def slda(
 
     Σ is the covariance of the features f about their class means μ_c, and σ² the mean of its
     diagonal. The authors take σ² = 1, whatever the features' scale, and their running estimate of Σ
-    depends on the order of the examples.
+    depends on the order of the examples. If the features lie so far from the origin that float32
+    cannot tell the logits apart, an example's logits are all shifted by one amount.
 
     Args:
         problem: the scenario and the normalisation, as from `Recipe.problem`.
@@ -241,8 +282,12 @@ def slda(
         # With one example of each class Σ is 0, and any σ² gives the same predictions.
         scale = jnp.where(scatter.trace() > 0, scatter.diagonal().mean() / counts.sum(), 1)
         shrunk = (1 - shrinkage) * jnp.maximum(variances, 0) + shrinkage * scale
-        kernel = _matmul(_matmul(means, axes) / shrunk[None], axes.T)
-        return state._replace(head=LinearHead(kernel, -0.5 * jnp.sum(kernel * means, axis=1)))
+        # Any origin gives the same probabilities, but a distant one would cost the kernel digits.
+        origin = means[counts.argmax()][None]
+        origin *= jnp.sum(jnp.square(_matmul(origin, axes)) / shrunk[None]) > _MOST_CANCELLED
+        kernel = _matmul(_matmul(means - origin, axes) / shrunk[None], axes.T)
+        bias = -0.5 * jnp.sum(kernel * (means + origin), axis=1)
+        return state._replace(head=LinearHead(kernel, bias))
 
     return _closed_form("slda", problem, from_model, solve)
 
@@ -250,14 +295,20 @@ def slda(
 def ridge_head(moments: Moments, ridge: chex.Numeric) -> jax.Array:
     """((G + λI)⁻¹Q)ᵀ, without forming G, whose condition float32 cannot take.
 
-    With the rows B_c = √n_c·μ_c, G = S + BᵀB and Q = Bᵀ√N. So for A = S + λI, Woodbury's identity
-    gives (G + λI)⁻¹Q = A⁻¹Bᵀ(I + BA⁻¹Bᵀ)⁻¹√N.
+    Let B have the rows √n_c·(μ_c − μ), and a last row √n·μ that alone holds the features' offset.
+    Then G = S + BᵀB, and Q = BᵀR where R is diag(√n_c) above a row n_c/√n. So for A = S + λI,
+    Woodbury's identity gives (G + λI)⁻¹Q = A⁻¹Bᵀ(I + BA⁻¹Bᵀ)⁻¹R.
     """
     counts, means, scatter = moments
-    roots = jnp.sqrt(counts)[:, None]
+    roots, total = jnp.sqrt(counts), jnp.maximum(counts.sum(), 1)
+    origin = means[counts.argmax()][None]
+    shift = _matmul(counts[None] / total, means - origin)
+    rows = jnp.vstack([roots[:, None] * (means - origin - shift), total**0.5 * (origin + shift)])
     factor = jax.scipy.linalg.cho_factor(scatter + ridge * jnp.eye(means.shape[1]), lower=True)
-    solved = jax.scipy.linalg.cho_solve(factor, (roots * means).T)
-    return roots * jnp.linalg.solve(jnp.eye(len(means)) + _matmul(roots * means, solved), solved.T)
+    solved = jax.scipy.linalg.cho_solve(factor, rows.T)
+    inner = jax.scipy.linalg.cho_factor(jnp.eye(len(rows)) + _matmul(rows, solved), lower=True)
+    targets = jnp.vstack([jnp.diag(roots), counts[None] / total**0.5])
+    return _matmul(solved, jax.scipy.linalg.cho_solve(inner, targets)).T
 
 
 def _best_ridge(
@@ -300,7 +351,8 @@ def ranpac(
         problem: the scenario and the normalisation, as from `Recipe.problem`.
         optimizer: not used.
         width: the number of random features. G takes 4·width² bytes: 100 MB by default.
-        ridge: a fixed λ. No example is then stored.
+        ridge: a fixed λ. No example is then stored. Scale the inputs, since float32 loses a λ
+            below about a millionth of the features' summed squared deviations.
         held_out: the capacity of the reservoir whose examples choose λ.
         from_model: as in `ncm`.
 

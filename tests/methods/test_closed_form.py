@@ -60,6 +60,58 @@ def test_slda_is_lda_although_classes_come_back_and_epochs_repeat():
     np.testing.assert_allclose(logits(trained), expected, rtol=1e-5)
 
 
+def nearest_in_float64(method, x, queries):
+    """The logits less their largest, from differences alone."""
+    x, queries = x.astype(float), queries.astype(float)
+    means = HOT.T @ x / HOT.sum(0)[:, None]
+    if method is bj.ncm:
+        gaps, metric = unit(queries)[:, None] - unit(means), np.eye(6)
+    else:
+        sigma = (x - means[Y]).T @ (x - means[Y]) / len(Y)
+        shrunk = (1 - 1e-4) * sigma + 1e-4 * sigma.diagonal().mean() * np.eye(6)
+        gaps, metric = queries[:, None] - means, np.linalg.inv(shrunk)
+    scores = -0.5 * ((gaps @ metric) * gaps).sum(2)
+    return scores - scores.max(1, keepdims=True)
+
+
+OFFSETS = {
+    "year": lambda x, y: np.insert(x[:, 1:], 2, 2024, axis=1),
+    "timestamp": lambda x, y: np.insert(x[:, 1:], 2, 1.7e9, axis=1),
+    "each task's day": lambda x, y: np.insert(x[:, 1:], 2, 19000.1 + 365 * (y // 2), axis=1),
+    "all columns": lambda x, y: x + np.float32(1000),
+}
+
+
+@pytest.mark.parametrize("offset", toys.first_tier(*OFFSETS))
+@pytest.mark.parametrize("method", [bj.slda, bj.ncm])
+def test_features_far_from_the_origin_are_classified_as_in_float64(method, offset):
+    x, first = OFFSETS[offset](X, Y), Y < 2
+    trained = bj.Recipe(method=method, normalize=False).fit(
+        [(x[own], Y[own]) for own in (first, ~first)]
+    )
+    found, expected = trained.outputs(x), nearest_in_float64(method, x, x)
+    assert np.mean(found.argmax(1) == expected.argmax(1)) > 0.995
+    if method is bj.slda:
+        np.testing.assert_allclose(*map(jax.nn.softmax, (found, expected)), atol=1e-3)
+
+
+def test_a_saved_head_that_was_solved_about_a_distant_origin_keeps_its_logits():
+    means = np.float32([[1000, 0], [1000, 2]])
+    head = closed_form.LinearHead(means, -0.5 * np.square(means).sum(1))
+    logits = jax.jit(closed_form._nearest_mean_logits)(means, means, head, np.ones(2, bool))
+    np.testing.assert_array_equal(logits, means @ means.T + head.bias)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("offset", ["year", "all columns"])
+def test_ranpac_is_ridge_regression_far_from_the_origin(offset):
+    x, first = OFFSETS[offset](X, Y), Y < 2
+    recipe = bj.Recipe(method=functools.partial(RANPAC, ridge=100.0), normalize=False)
+    trained = recipe.fit([(x[own], Y[own]) for own in (first, ~first)])
+    h = hidden(trained, x)
+    np.testing.assert_allclose(trained.outputs(x), h @ ridge_regression(h, HOT, 100), atol=1e-3)
+
+
 def test_ranpac_is_ridge_regression_where_plain_float32_is_not():
     trained = fit(functools.partial(RANPAC, ridge=0.1))
     h, queries = hidden(trained, X), hidden(trained, QUERIES)
