@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -26,12 +27,16 @@ def track(steps: Iterable[Any], description: str, total: int) -> Iterable[Any]:
 def cached(name: str, stamp: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     """The cache's array `name`, computed anew if it is missing, damaged or has another stamp."""
     path = platformdirs.user_cache_path("bcl_jax") / name
-    with contextlib.suppress(OSError, ValueError):
-        if (kept := unpack(path.read_bytes()))["stamp"] == stamp:
-            return kept["x"]
-    x = compute()
+    # The array is read and written in place, since memory may have no room for a copy.
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        about = unpack(bytes.fromhex(file.readline(1000).decode()))
+        x = np.fromfile(file, about["dtype"]) if about["stamp"] == stamp else None
+        if x is not None and zlib.crc32(x.data) == about["crc"]:
+            return x.reshape(about["shape"])
+    x = np.ascontiguousarray(compute())
+    about = {"stamp": stamp, "dtype": x.dtype.str, "shape": [*x.shape], "crc": zlib.crc32(x.data)}
     try:
-        write_bytes(path, pack({"stamp": stamp, "x": x}))
+        write_bytes(path, f"{pack(about).hex()}\n".encode(), x.data)
     except StorageError:  # A full or read-only cache is no reason to stop.
         warnings.warn(
             f"Cannot write to {path.parent}, so the next run prepares the data again.", stacklevel=1

@@ -149,6 +149,11 @@ def _split_folders(folder: Path) -> dict[str, Path]:
     # A class may be called train or test_tube. Splits hold folders, or have matching names.
     if not any(map(_subfolders, named)) and len(rests) == len(named):
         return {"training": folder}
+    for path in list(children):  # Kaggle's images to predict have no labels, and so no use here.
+        if not _subfolders(path) and _words(path.name)[-1:] in (["test"], ["pred"], ["unlabeled"]):
+            _log.warning("Warning: %s has no folders of classes, so it is passed over.", path)
+            children.remove(path)
+            named.pop(path, None)
     found = {str(named_split(path.name)): path for path in named}
     if len(found) < len(children) or sum(map(bool, rests)) >= min(len(named), 2):
         raise UserError(

@@ -96,7 +96,9 @@ def read_inputs(x: Any, past: PastTasks, example: jax.ShapeDtypeStruct, padding:
     """Inputs in any accepted form, in the shape and type of a learner's `example`."""
     reading = reading_after(past.heads, past.columns, example)
     if is_path(x) and (is_picture(x) or (reading.columns.encoder and not os.path.exists(x))):  # noqa: PTH110
-        raise UserError("The inputs must be a file of a table, a folder, or a list even of one.")
+        raise UserError(
+            "The inputs must be a table, a folder or a list, even if there is only one."
+        )
     if is_path(x):
         splits = splits_of(x, reading.columns.source.label is not None)
         split = splits["test" if "test" in splits else "training"]

@@ -61,7 +61,8 @@ class Recipe:
 
     Attributes:
         model: a Flax module, or a class or function that makes one from its number of outputs.
-        scenario: "class", "domain" or "task", as in `Scenario`.
+        scenario: "class", "domain" or "task", as in `Scenario`. By default "class", or "domain" if
+            all tasks are regressions.
         method: `(problem, optimizer) → Learner`, such as `partial(bcl_jax.er, memory_size=500)`.
         optimizer: any of optax's, by default `default_optimizer()`. For a `sweep` over its
             settings, the function that makes it. A list is chained, and `head_start` holds for its
@@ -96,7 +97,7 @@ class Recipe:
 
     model: Model | Callable[..., Model] = MLP
     _: dataclasses.KW_ONLY
-    scenario: str = "class"
+    scenario: str | None = None
     method: Callable[..., Learner] = bcl
     optimizer: Any = default_optimizer()  # noqa: RUF009
     head_start: str = "own_task"
@@ -116,6 +117,10 @@ class Recipe:
     bounds: tuple[float, float] | None = None
     scoring: str = "seen"
     softmax: str = "seen"
+
+    def _scenario(self, heads: Sequence[Head]) -> str:
+        usual = "domain" if all(head.regression for head in heads) else "class"
+        return usual if self.scenario is None else self.scenario
 
     def _options(self, padding: int = 0) -> TrainingOptions:
         counts = self.epochs, self.batch_size, self.steps
@@ -170,7 +175,7 @@ class Recipe:
             raise UserError(f"augment must be a function (key, x) → x, not {self.augment!r}.")
         stream = as_stream(tasks)
         scenario = Scenario(
-            self.scenario,
+            self._scenario(stream.heads),
             (*stream.heads, *reserve),
             shared_labels=classes_recur(stream),
             softmax=self.softmax,
@@ -365,7 +370,7 @@ class Recipe:
         """
         path = user_path(path, "the file")
         saved = read_learner(path, self.softmax, encoder)
-        if saved.scenario.kind != self.scenario:
+        if saved.scenario.kind != self._scenario(saved.past.heads):
             raise UserError(f"{path} needs a recipe with scenario={saved.scenario.kind!r}.")
         own = encoder_of(saved.past.columns)
         problem = self._problem(own, saved.scenario, saved.example, *saved.normalization)

@@ -408,3 +408,11 @@ def test_a_learner_of_f89be74_is_refused_if_its_features_were_not_the_models_own
         assert found != record["fingerprint"]
         with pytest.raises(bj.UserError, match="an earlier release computed other features"):
             load()
+
+
+def test_copies_of_a_text_stay_on_one_side_however_their_features_round(model):
+    texts = sorted(set(TEXTS))[:20]
+    labels = [n % 2 for n in range(20)] * 3
+    data = bj.Dataset((texts * 3, labels), encoder=model("bert"), test_fraction=0.2)
+    gaps = np.abs(data.train.x[:, None] - data.test.x).max(axis=2)
+    assert len(data.test.y) == 12 and gaps.min() > 1e-4

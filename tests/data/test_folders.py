@@ -87,6 +87,7 @@ def test_tables_beside_folders_of_images_are_the_data_only_with_a_named_label(tm
         ("freight_train/1.png test_tube/1.png", [["freight_train", "test_tube"]]),
         ("bus/red/1.png train/1.png labels.csv", [["bus", "train"]]),
         ("train_set/a/1.png dev/b/1.png notes/c.md", [["a"], ["b"]]),
+        ("train/a/1.png test/1.png seg_pred/1.png", [["a"]]),
         ("seg_train/a/1.png seg_test/b/1.png train.csv test.csv", [["a"], ["b"]]),
     ],
 )
@@ -103,7 +104,6 @@ def test_images_are_listed_by_split(tmp_path, names, labels):
         ("train/a/1.png holdout/a/1.png", "splits or classes"),
         ("train/a/1.png val/a/1.png dev/a/1.png", "splits or classes"),
         ("train/1.png test/1.png extra/1.png", "splits or classes"),
-        ("train/a/1.png test/1.png", "test has no images in a folder per class"),
         ("cat/1.png dog/1.png 2.png", "2.png is in no class's folder"),
         ("train/cat/1.png train/2.png", "2.png is in no class's folder"),
         ("cat/train/1.png cat/test/1.png", "cat holds splits"),

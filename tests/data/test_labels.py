@@ -78,6 +78,7 @@ def test_a_measurement_is_a_regression_also_where_a_later_file_has_whole_numbers
     degrees = RNG.normal(20, 5, 40).round(1)
     stream = bj.task_stream(files(degrees, [20, 21]))
     assert stream.metrics == ("mse", "mse")
+    assert bj.Recipe().problem(stream).scenario.kind == "domain"
     assert bj.Dataset((degrees, degrees)).head.regression
     np.testing.assert_array_equal(
         bj.load_dataset(*files(degrees)).train.y[:, 0], np.float32(degrees)

@@ -14,6 +14,7 @@ import bcl_jax as bj
 from bcl_jax.models import backbone
 from bcl_jax.models.network import Shifted
 from bcl_jax.sources.encoders import model_of
+from bcl_jax.sources.pairs import Reading
 from bcl_jax.sources.pretrained import Pretrained
 from bcl_jax.sources.reading import stored_inputs
 from bcl_jax.training.compiling import trace
@@ -196,6 +197,8 @@ def test_raw_images_of_the_models_size_are_prepared_once(model):
     recipe, stream, x = set_up(model("dinov2"), raw, blocks=0)
     np.testing.assert_array_equal(x, set_up(model("dinov2"), list(raw))[2])
     assert (x != raw).any()
-    np.testing.assert_array_equal(stored_inputs(x[[3, 1]], "", stream.columns, False), x[[3, 1]])
+    np.testing.assert_array_equal(
+        stored_inputs(x[[3, 1]], "", Reading(stream.columns[0])), x[[3, 1]]
+    )
     with pytest.raises(bj.UserError, match="not a backbone's pixels"):
         bj.ncm(recipe.problem(stream), optax.sgd(1))
