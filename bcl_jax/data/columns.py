@@ -13,13 +13,14 @@ EQUALS = " == "
 
 
 class ReadSettings(NamedTuple):
-    """A table's columns of labels and inputs, and the size, colours and depth of decoded images."""
+    """A table's columns of labels and inputs, images' size, colours and depth, a decimal mark."""
 
     label: str | None = None
     inputs: Names = ()
     image_size: int | None = None
     grey: bool = False
     deep: bool = False
+    point: str = ""
 
 
 class Columns(NamedTuple):

@@ -47,6 +47,8 @@ class Head(NamedTuple):
 
 def name_of(column: object) -> str:
     """A column or label as text. `get_dummies` calls class 2 "2.0" if the labels were floats."""
+    if isinstance(column, bytes):
+        return column.decode("utf-8", "replace")
     whole = isinstance(column, float | np.floating) and column.is_integer()
     return str(int(column) if whole else column)  # type: ignore[call-overload]
 
@@ -56,37 +58,49 @@ def normalize_text(text: object) -> str:
     return " ".join(unicodedata.normalize("NFC", name_of(text)).split())
 
 
-def fold_case(label: object) -> str:
-    """A label in lower case, unless it has one or two letters, as the classes a and A have."""
+def spelling_key(label: object) -> str:
+    """What the spellings of a label share. One or two letters keep their case, as a and A do.
+
+    >>> [spelling_key(label) for label in (" Old  Hen", "A", "2.0", "+2", "1,50", "007")]
+    ['old hen', 'A', '2', '2', '1.50', '007']
+    """
     text = normalize_text(label)
-    return text if len(text) <= 2 else unicodedata.normalize("NFKC", text).casefold()
+    text = text if len(text) <= 2 else unicodedata.normalize("NFKC", text).casefold()
+    if not re.fullmatch(r"[-+]?\d+([.,]\d+)?", text):
+        return text
+    return re.sub(r"^\+|\.0{1,2}$", "", text.replace(",", "."))
 
 
 def label_key(label: object) -> str:
-    """What all spellings of a label or category share, whatever type a file gave it.
+    """`spelling_key`, less the zeros that a spreadsheet or another type would drop.
 
-    >>> [label_key(label) for label in (7, 7.0, "007", "7,0", " Old  Hen", True, "TRUE")]
-    ['7', '7', '7', '7', 'old hen', '1', '1']
+    >>> [label_key(label) for label in (7.0, "007", "1.50", True, "TRUE")]
+    ['7', '7', '1.5', '1', '1']
     """
-    text = fold_case(label)
-    if number := re.fullmatch(r"(-?)(\d+)(?:[.,](\d+))?", text):
+    text = spelling_key(label)
+    if number := re.fullmatch(r"(-?)(\d+)(?:\.(\d+))?", text):
         sign, whole, decimals = number.groups("")
         return f"{sign}{whole.lstrip('0') or 0}.{decimals}".rstrip("0").rstrip(".")
     return {"true": "1", "false": "0"}.get(text, text)
 
 
 def match_labels(labels: Sequence[Label], known: Iterable[Label]) -> list[Label]:
-    """Each label as the known one that it is, that reads the same, or that alone has its key."""
+    """Each label as the known one that it is, or that alone has its spelling or its key."""
     known = dict.fromkeys(known)
     if all(label in known for label in labels):
         return list(labels)
-    by_text = {normalize_text(label): label for label in known}
-    keys = collections.Counter(map(label_key, known))
-    by_key = {key: label for label in known if keys[key := label_key(label)] == 1}
-    return [
-        own if own in known else by_text.get(normalize_text(own), by_key.get(label_key(own), own))
-        for own in labels
-    ]
+    by_key = collections.defaultdict(list)
+    for label in known:
+        by_key[label_key(label)].append(label)
+
+    def match(own: Label) -> Label:
+        near = by_key[key := label_key(own)]
+        alike = [label for label in near if spelling_key(label) == spelling_key(own)]
+        if "." in key and isinstance(own, str):  # As texts, 1.1 and 1.10 are two codes.
+            near = [label for label in near if not isinstance(label, str)]
+        return found[0] if len(found := alike or near) == 1 else own
+
+    return [own if own in known else match(own) for own in labels]
 
 
 def sorted_labels(y: np.ndarray) -> tuple[Label, ...]:

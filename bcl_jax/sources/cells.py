@@ -3,11 +3,12 @@
 A column is an array of numbers, with NaN for a gap, or of objects, with "" for a gap.
 """
 
+import collections
 import contextlib
 import functools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,11 @@ from bcl_jax.sources.images import is_picture
 MAX_CATEGORIES = 1000
 GAPS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"}
 """How R, pandas, databases and spreadsheets write a missing value."""
-QUANTITY = re.compile(r"[-+−(<>~$€£¥ ]*\d[\d.,'’\s]*\D{0,4}")
+QUANTITY = re.compile(r"[-+−(<>~$€£¥ ]*\d[\d.,'’\s]*\D{0,12}")
 """A number, perhaps with a unit."""
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(r?uary|ch|il|e|y|ust|t|\w*ber)?"
 _DATE = re.compile(
-    r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?!\d)|(19|20)\d\d[-/][01]\d$|\d\d?:\d\d"
+    r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?!\d)|(19|20)\d\d[-/][01]\d$|(\d+ days? )?\d\d?:\d\d"
     rf"|(\w+, )?(\d\d?\W+{_MONTH}\b|{_MONTH}\W+\d)",
     re.IGNORECASE,
 )
@@ -41,9 +42,9 @@ def is_gap(cell: Any) -> bool:
 
 
 def holds_raw(cells: np.ndarray) -> bool:
-    """Whether a column holds images, or an array in each cell."""
+    """Whether a column holds images, or an array or the like in each cell."""
     first = next((cell for cell in cells if not isinstance(cell, str) or cell.strip()), "")
-    return is_picture(first) or isinstance(first, np.ndarray | list | tuple)
+    return is_picture(first) or isinstance(first, np.ndarray | list | tuple | dict | set)
 
 
 def parse_number(cell: Any, point: str = ".") -> float:
@@ -70,7 +71,7 @@ def parse_numbers(cells: np.ndarray, point: str) -> np.ndarray:
     return np.array([parse(c) if isinstance(c, str) else parse_number(c) for c in cells], float)
 
 
-def _proven_point(cells: np.ndarray) -> str:
+def proven_point(cells: np.ndarray) -> str:
     """The decimal mark that a cell proves, as 0,25 does. "?" if all marks are as in 1,250."""
     with contextlib.suppress(TypeError):
         if "." not in (text := "".join(cells)) and "," not in text:
@@ -87,38 +88,45 @@ def _proven_point(cells: np.ndarray) -> str:
 
 def _has_plain_decimals(cells: np.ndarray) -> bool:
     """Whether a program could have written the cells. None writes 1.250 beside a bare 980."""
-    texts = [cell.strip() for cell in cells if isinstance(cell, str) and not is_gap(cell)]
+    texts = [str(cell).strip() for cell in cells if not is_gap(cell)]
     padded = any("." in text and text.endswith("0") for text in texts)
     bare = any("." not in text for text in texts)
-    return not (padded and bare) and not any("," in text for text in texts)
+    return not (padded and bare)
 
 
-def table_point(columns: Sequence[np.ndarray], known: str = "") -> str:
-    """The decimal mark that a table's cells prove: "" if none does, and "?" if they disagree."""
-    proven = {_proven_point(cells) for cells in columns if cells.dtype == object} - {"", "?"}
-    proven |= set(known)
-    return "?" if len(proven) > 1 else "".join(proven)
+def table_point(points: Iterable[str]) -> str:
+    """The decimal mark that some columns prove: "" if none does, and "?" if they disagree."""
+    return "?" if len(proven := set(points) - {"", "?"}) > 1 else "".join(proven)
 
 
-def as_numbers_or_none(columns: Sequence[np.ndarray], known: str, dotted: bool) -> list[Any]:
-    """Each column of one file as numbers, or None if it has a word or its marks are in doubt.
+def parse_columns(
+    columns: Sequence[np.ndarray], known: str, earlier: str, dotted: bool
+) -> tuple[list[Any], str]:
+    """Each column of one file as numbers or, for a word or marks in doubt, None. And its mark.
 
-    A column such as 1,250 takes the decimal mark that the other columns prove. Without one, 1.250
-    has decimals only in a `dotted` table, whose format speaks against decimal commas.
+    A column such as 1,250 takes the decimal mark that is `known`, that other columns prove, or that
+    `earlier` files did. A dot must also suit the column, and is plain in a `dotted` table.
     """
-    usual = table_point(columns, known)
+    points = [proven_point(cells) if cells.dtype == object else "" for cells in columns]
+    usual = table_point([known, *points]) or earlier
 
-    def numbers(cells: np.ndarray) -> np.ndarray | None:
+    def numbers(cells: np.ndarray, point: str) -> np.ndarray | None:
         if cells.dtype != object:
             return cells
-        if (point := _proven_point(cells)) == "?":
-            point = usual or ("." if dotted and _has_plain_decimals(cells) else "?")
-        if point == "?" or holds_raw(cells):
+        if point == "?" and any("," in str(cell) for cell in cells):
+            point = usual or "?"
+        elif point == "?":
+            likely = "." if _has_plain_decimals(cells) else ","
+            point = likely if (usual or "." * dotted) == likely else "?"
+        first = (
+            next((cell for cell in cells if not is_gap(cell)), 0) if not holds_raw(cells) else ""
+        )
+        if point == "?" or np.isnan(parse_number(first, point or ".")):
             return None
         parsed = parse_numbers(cells, point or ".")
         return parsed if all(map(is_gap, cells[np.isnan(parsed)])) else None
 
-    return list(map(numbers, columns))
+    return list(map(numbers, columns, points)), usual
 
 
 def number_fault(cells: np.ndarray) -> tuple[int, str]:
@@ -129,31 +137,34 @@ def number_fault(cells: np.ndarray) -> tuple[int, str]:
     if words.any():
         return words.argmax(), "which is no number. Fix it, or remove its unit"
     return ((dot != comma) & filled).argmax(), (
-        "whose mark could stand for thousands or for decimals. Save the table as .xlsx, or the "
-        "numbers without thousands or with four decimals"
+        "whose mark could stand for thousands or for decimals. Save the numbers without "
+        "thousands, with four decimals, or as numbers in a workbook"
     )
 
 
 def category_fault(cells: np.ndarray, alone: bool) -> tuple[int, str] | None:
     """A cell that shows a column of words not to be categories, and why. None if they are."""
-    filled = np.flatnonzero([not is_gap(cell) for cell in cells])
-    texts = [str(cell).strip() for cell in cells[filled]]
-    distinct = list(dict.fromkeys(texts))
+    counts = {cell: n for cell, n in collections.Counter(cells).items() if not is_gap(cell)}
+    distinct, total = [str(cell).strip() for cell in counts], sum(counts.values())
+    first = next((row for row, cell in enumerate(cells) if cell in counts), 0)
 
-    def mostly(test: Any, among: Sequence[str] = distinct) -> bool:
-        return sum(bool(test(text)) for text in among) > len(among) / 2
+    def mostly(test: Any) -> bool:
+        return sum(bool(test(text)) for text in distinct) > len(distinct) / 2
 
     def is_number(text: str) -> bool:
         return any(not np.isnan(parse_number(text, point)) for point in ".,")
 
     def has_unit(text: str) -> bool:  # A few such as 1st or 4G are names.
-        return bool(QUANTITY.fullmatch(text) and (distinct[10:] or re.search("[%$€£¥.,]", text)))
+        return bool(
+            QUANTITY.fullmatch(text) and (len(distinct) > 10 or re.search("[%$€£¥.,]", text))
+        )
 
     if mostly(_DATE.match):
-        return filled[0], "a date or time. Turn it into numbers, such as the day of the year"
-    if mostly(is_number) or mostly(functools.cache(is_number), texts) or mostly(has_unit):
+        return first, "a date or time. Turn it into numbers, such as the day of the year"
+    numbers = sum(n for cell, n in counts.items() if is_number(cell))
+    if numbers > total / 2 or mostly(is_number) or mostly(has_unit):
         return number_fault(cells)
-    most = min(max(len(texts) / 2, 20), len(texts) - 1, MAX_CATEGORIES)
+    most = min(max(total / 2, 20), total - 1, MAX_CATEGORIES)
     if len(distinct) > max(most, 1) or mostly(lambda text: len(text.split()) > (1 if alone else 4)):
-        return filled[0], "a text or a name, and no category. For texts, name a data.encoder"
+        return first, "a text or a name, and no category. For texts, name a data.encoder"
     return None

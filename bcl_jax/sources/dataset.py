@@ -156,7 +156,8 @@ def load_dataset(
     try:
         dataset = Dataset(*map(splits.get, SPLIT_NAMES), **options)
     except UserError as error:
-        raise UserError(f"{source}{f' in {directory}' if directory else ''}: {error}") from None
+        where = f"{source} in {directory}" if directory else source
+        raise UserError(str(error) if where in str(error) else f"{where}: {error}") from None
     if dataset.head.size == 1 and are_pictures(splits["training"][0]) and Path(source).is_dir():
         raise UserError(
             f"{source} has only the class {dataset.head.labels[0]!r}. Name the folder that holds "

@@ -22,8 +22,8 @@ _DATA_SUFFIXES = (
     *(".npy", ".npz", ".mat", ".h5", ".pkl", ".zip", ".gz", ".zst", ".tar"),
 )
 _SPLITS = {
-    **dict.fromkeys(("train", "training"), "training"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("train", "training", "trn"), "training"),
+    **dict.fromkeys(("test", "testing", "tst"), "test"),
     **dict.fromkeys(("val", "valid", "validation", "eval", "evaluation", "dev"), "validation"),
 }
 
@@ -76,11 +76,11 @@ def _walk(folder: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, list[s
         yield place, children, sorted(own)
 
 
-def _subfolders(folder: Path) -> list[Path]:
+def subfolders(folder: Path) -> list[Path]:
     return [folder / name for name in next(_walk(folder, ()))[1]]
 
 
-def _images_below(folder: Path) -> Iterator[str]:
+def images_below(folder: Path) -> Iterator[str]:
     walk = _walk(folder, IMAGE_SUFFIXES)
     return (f"{place}{os.sep}{name}" for place, _, names in walk for name in names)
 
@@ -126,7 +126,7 @@ def list_tables(folder: Path, labelled: bool) -> dict[str, list[Path]]:
     names = data_files(folder)
     # An archive may lie beside the table that was unpacked from it.
     tables = [n for n in names if is_table_file(n) and n.rpartition(".")[0] not in names]
-    if not tables or (not labelled and any(any(_images_below(p)) for p in _subfolders(folder))):
+    if not tables or (not labelled and any(any(images_below(p)) for p in subfolders(folder))):
         return {}
     found: dict[str, list[Path]] = {}
     for name in tables:
@@ -142,15 +142,15 @@ def list_tables(folder: Path, labelled: bool) -> dict[str, list[Path]]:
 
 def _split_folders(folder: Path) -> dict[str, Path]:
     """The folder of each split. If the subfolders are classes, the whole folder is for training."""
-    children = [path for path in _subfolders(folder) if any(_images_below(path))]
+    children = [path for path in subfolders(folder) if any(images_below(path))]
     # What else a split's name says, such as the seg of seg_train.
     named = {p: frozenset(_words(p.name)) - set(_SPLITS) for p in children if named_split(p.name)}
     rests = set(named.values())
     # A class may be called train or test_tube. Splits hold folders, or have matching names.
-    if not any(map(_subfolders, named)) and len(rests) == len(named):
+    if not any(map(subfolders, named)) and len(rests) == len(named):
         return {"training": folder}
     for path in list(children):  # Kaggle's images to predict have no labels, and so no use here.
-        if not _subfolders(path) and _words(path.name)[-1:] in (["test"], ["pred"], ["unlabeled"]):
+        if not subfolders(path) and _words(path.name)[-1:] in (["test"], ["pred"], ["unlabeled"]):
             _log.warning("Warning: %s has no folders of classes, so it is passed over.", path)
             children.remove(path)
             named.pop(path, None)
@@ -166,7 +166,7 @@ def _split_folders(folder: Path) -> dict[str, Path]:
 
 def _list_classes(folder: Path) -> tuple[list[str], list[str]]:
     """The paths and labels of the images in a split's folder."""
-    classes = {child.name: sorted(_images_below(child)) for child in _subfolders(folder)}
+    classes = {child.name: sorted(images_below(child)) for child in subfolders(folder)}
     if not any(classes.values()):
         raise UserError(
             f"{folder} has no images in a folder per class, as in {folder / 'cat' / '1.jpg'}. "
@@ -175,7 +175,7 @@ def _list_classes(folder: Path) -> tuple[list[str], list[str]]:
     if empty := [name for name, paths in classes.items() if not paths]:
         _log.warning("Warning: %s has no images in %s.", folder, ", ".join(empty))
     for child in map(folder.joinpath, classes):
-        if len({named_split(path.name) for path in _subfolders(child)} - {None}) > 1:
+        if len({named_split(path.name) for path in subfolders(child)} - {None}) > 1:
             raise UserError(f"{child} holds splits, but those must hold the classes' folders.")
     # macOS stores "é" as two characters, and other systems as one.
     labels = [unicodedata.normalize("NFC", name) for name, paths in classes.items() for _ in paths]

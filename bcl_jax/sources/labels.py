@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.data.columns import Columns, Names, is_numbered, listing, numbered_names
-from bcl_jax.data.labels import Label, fold_case, match_labels, name_of, normalize_text
+from bcl_jax.data.labels import Label, match_labels, name_of, normalize_text, spelling_key
 from bcl_jax.sources.arrays import as_dense, column_names
 from bcl_jax.sources.cells import QUANTITY
 
@@ -145,13 +145,13 @@ def _check_width(
 
 
 def usual_spellings(labels: np.ndarray) -> np.ndarray:
-    """Each label in the most common of its spellings that differ in letter case or spaces alone."""
+    """Each label in the most common of its spellings that have one `spelling_key`."""
     if labels.dtype.kind != "U":
         return labels
     counts, usual = collections.Counter(labels.tolist()), dict[str, str]()
-    spelling = {own: usual.setdefault(fold_case(own), own) for own, _ in counts.most_common()}
+    spelling = {own: usual.setdefault(spelling_key(own), own) for own, _ in counts.most_common()}
     if odd := [f"{own!r} as {label!r}" for own, label in spelling.items() if own != label]:
-        _log.warning("Warning: labels differ in case or spaces. Reading %s.", ", ".join(odd[:20]))
+        _log.warning("Warning: labels differ in spelling. Reading %s.", ", ".join(odd[:20]))
     return np.array([spelling[label] for label in labels.tolist()]) if odd else labels
 
 
@@ -163,6 +163,8 @@ def is_measurement(y: Any, known: Sequence[Label]) -> bool:
     if y.dtype.kind != "f" or y.shape[1:] not in ((), (1,)):
         return False
     new = np.setdiff1d(y[np.isfinite(y)], [c for c in known if not isinstance(c, str)])
+    if sum(bool(re.fullmatch(r"-?\d+[.,]\d+", str(c))) for c in known) > MAX_FRACTIONS:
+        return False  # The user has said that such numbers are codes.
     most = MAX_FRACTIONS if known else min(MAX_FRACTIONS, max(len(y) / 2, 3))
     return bool((new % 1).any() and len(new) > most)
 
@@ -180,28 +182,29 @@ def check_whole_classes(labels: np.ndarray) -> None:
         )
 
 
-def typed_labels(
-    cells: np.ndarray, numbers: np.ndarray | None, regression: bool | None, known: Sequence[Label]
-) -> np.ndarray:
-    """One file's labels as the numbers or bools that they spell, unless they may be codes."""
-    if numbers is None or cells.dtype != object:
-        return cells
+def as_typed(
+    cells: np.ndarray, numbers: np.ndarray, regression: bool | None, known: Sequence[Label]
+) -> np.ndarray | None:
+    """A table's labels as the numbers or bools that they spell, or None if they may be codes."""
     if regression or (regression is None and is_measurement(numbers, known)):
         return numbers
-    texts = set(map(normalize_text, set(cells)))
-    if _all_text(known) or any(re.match(r"-?0\d|\+|\d{19}|\d+[eE]\d+$", text) for text in texts):
-        return cells
+    if _all_text(known) or cells.dtype != object:
+        return None if _all_text(known) else cells
+    spelled = set(zip(cells.tolist(), numbers.tolist(), strict=True))
+    texts = {normalize_text(cell).replace(",", "."): number for cell, number in spelled}
+    if any(re.match(r"-?0\d|\+|\d{19}|\d+[eE]\d+$", text) for text in texts):
+        return None
     if all(re.fullmatch(r"-?\d+", text) for text in texts):
         return cells.astype(np.int64)  # Exact, which a float is only up to 2⁵³.
-    bools = {text.lower() for text in texts} <= {"true", "false"}
-    if regression is not None and (bools or (numbers % 1 > 0).any()):
-        return cells
-    by_number: dict[float, str] = {}
-    for cell, number in zip(map(normalize_text, cells), numbers, strict=True):
-        if number % 1 > 0 and by_number.setdefault(number, cell) != cell:
+    bools = set(map(str.lower, texts)) <= {"true", "false"}
+    if regression is not None and (bools or (numbers % 1).any()):
+        return None
+    first: dict[float, str] = {}
+    for text, number in sorted(texts.items()):
+        if number % 1 and first.setdefault(number, text) != text:
             raise UserError(
-                f"The labels {by_number[number]!r} and {cell!r} could be one class or two. "
-                "Spell them alike, or set regression=False to keep both."
+                f"The labels {first[number]!r} and {text!r} could be one class or two. Spell them "
+                "alike, or set regression=False to keep both."
             )
     return numbers.astype(bool) if bools else numbers
 
@@ -220,12 +223,8 @@ def meant_as_numbers(cells: np.ndarray, regression: bool | None, known: Sequence
     return len(numbers) > max(many, len(texts) / 2, len(cells) / 3 if many == 50 else 0)
 
 
-def table_labels(cells: np.ndarray, regression: bool | None, known: Sequence[Label]) -> np.ndarray:
-    """A table's labels: numbers or, if there are words among them or the known ones, text."""
-    if cells.dtype != object and (
-        regression or not _all_text(known) or is_measurement(cells, known)
-    ):
-        return cells
+def as_text(cells: np.ndarray, known: Sequence[Label]) -> np.ndarray:
+    """A table's labels as text."""
     texts = {cell: normalize_text(cell) for cell in set(cells.tolist())}
     if listed := [text for text in texts.values() if re.fullmatch(r"\[.*,.*\]", text)]:
         raise UserError(f"The label {min(listed)[:60]!r} is a list. {_MULTI_LABEL}")

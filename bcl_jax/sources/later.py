@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from bcl_jax.data.labels import Head
 from bcl_jax.data.streams import MAX_TASKS, PastTasks
 from bcl_jax.sources.dataset import as_dataset
 from bcl_jax.sources.encoders import encoder_of
+from bcl_jax.sources.folders import images_below, subfolders
 from bcl_jax.sources.images import decode_like, is_picture
 from bcl_jax.sources.loading import is_pair, is_path, splits_of
 from bcl_jax.sources.pairs import Reading, is_tabular
@@ -99,6 +101,8 @@ def read_inputs(x: Any, past: PastTasks, example: jax.ShapeDtypeStruct, padding:
         raise UserError(
             "The inputs must be a table, a folder or a list, even if there is only one."
         )
+    if is_path(x) and (folder := Path(x).expanduser()).is_dir() and not subfolders(folder):
+        x = list(images_below(folder)) or x  # Images without classes.
     if is_path(x):
         splits = splits_of(x, reading.columns.source.label is not None)
         split = splits["test" if "test" in splits else "training"]

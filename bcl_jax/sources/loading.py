@@ -127,7 +127,7 @@ def one_split(data: Any, labelled: bool) -> Any:
         paths = [Path(path).expanduser() for path in data]
         if not all(map(folders.is_table_file, paths)):
             raise UserError(f"Only tables can be joined into one split, but not {listing(data)}.")
-        if len({folders.named_split(path.stem) for path in paths}) > 1:
+        if len({folders.named_split(path.stem) for path in paths} - {None}) > 1:
             raise UserError(
                 "A list of files is one split. Give two splits as Dataset(train, test)."
             )

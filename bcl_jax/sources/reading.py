@@ -32,6 +32,12 @@ def as_pair(split: Any, name: str, reading: Reading) -> tuple[Any, Reading]:
     if not isinstance(split, Sequence) or len(split) != 2:
         raise UserError("Give pairs, as in Dataset((x_train, y_train), (x_test, y_test)).")
     x, y = split
+    if (
+        getattr(x, "ndim", 0) == 1
+        and getattr(x.dtype, "kind", "") in ("O", "U")
+        and are_pictures(list(x))
+    ):
+        x = list(x)
     if is_tabular(x) and not is_array_like(x, reading):
         (x, _), reading = table_pair(x, f"{name} inputs", reading, labelled=False, y=y)
     return (x, y), reading
@@ -104,7 +110,7 @@ def _read_inputs(xs: Mapping[str, Any], reading: Reading) -> tuple[Any, ...]:
     if not (encoder or reading.later) and all(map(are_pictures, xs.values())):
         pictures = [picture for x in xs.values() for picture in x]
         images, own = decode_all(pictures, columns.source.image_size)
-        source = own._replace(label=columns.source.label, inputs=columns.source.inputs)
+        source = columns.source._replace(grey=own.grey, deep=own.deep)
         ends = np.cumsum(list(map(len, xs.values())))
         return np.split(images, ends[:-1]), columns._replace(source=source)
     if not reading.later and columns.source.image_size is not None:

@@ -19,7 +19,7 @@ from bcl_jax.common.errors import UserError, unknown
 from bcl_jax.data.columns import Names, listing
 from bcl_jax.data.labels import normalize_text
 from bcl_jax.sources.arrays import MAX_BYTES, column_names
-from bcl_jax.sources.cells import holds_raw, table_point
+from bcl_jax.sources.cells import holds_raw, proven_point, table_point
 from bcl_jax.sources.images import is_picture
 
 MAX_UNPACKED = 2**31
@@ -33,7 +33,7 @@ class Table(NamedTuple):
 
     Attributes:
         rows: what messages call each row: a frame's index, or a spreadsheet's number.
-        point: the decimal mark of columns that were text in the file and are numbers now.
+        point: the decimal mark that the file has proved, as `table_point` gives it.
         dotted: False for a file whose delimiter leaves room for decimal commas.
         categorical: the columns whose type says that they are categories.
     """
@@ -88,7 +88,11 @@ def _find_header(rows: Iterable[Iterable[Any]], keys: Names) -> int | str:
             lone.append(number)
         names = names if len(names) > 1 else [cell[:40] for cell in cells[:40]]
     advice = "\nThe file needs a header, and data.label names the column of labels in it."
-    return lone[0] if lone else unknown("column", keys[0], names) + advice
+    return (
+        lone[0]
+        if lone
+        else (unknown("column", keys[0], names) if names else "It is empty.") + advice
+    )
 
 
 def _check_quotes(path: Path, body: str, delimiter: str, title: int) -> None:
@@ -135,14 +139,14 @@ def _read_csv(path: Path, keys: Names) -> Table:
     header, frame = top.iloc[0].fillna("").tolist(), top[1:]
     point = ""
     if len(top) == _SAMPLE:  # pandas is faster, once the first rows have shown it the decimal mark.
-        point = table_point(_from_frame(frame, {}).columns)
-        folded = {normalize_text(key).casefold() for key in keys[:1]}
-        texts = {
-            n: object for n, name in enumerate(header) if normalize_text(name).casefold() in folded
-        }
-        options |= {"decimal": point.strip("?") or "\a"}
+        points = list(map(proven_point, _from_frame(frame, {}).columns))
+        point, label = table_point(points), normalize_text(keys[0]).casefold()
+        names = [normalize_text(name).casefold() for name in header]
+        texts = {n: object for n, name in enumerate(names) if name == label or points[n] == "?"}
+        options |= {"names": top.columns, "dtype": texts}
+        # Without a proven mark, a character that no number has leaves any with a mark as text.
         frame = pandas.read_csv(
-            io.BytesIO(content), header=0, names=top.columns, dtype=texts, **options
+            io.BytesIO(content), header=0, decimal=point.strip("?") or "\a", **options
         )
     return _below_header(header, frame, title + 2)._replace(point=point, dotted=delimiter == ",")
 

@@ -122,7 +122,8 @@ def results(stored: dict[str, Any], workdir: Path) -> dict[str, Any]:
     """The contents of a workdir's results.json, in format 2."""
     if stored["format"] < 2:
         stored = _results_of_format_1(stored, workdir)
-    for config in stored["config"], stored["request"], *stored["method_configs"].values():
+    request = stored.get("request", stored["config"])
+    for config in stored["config"], request, *stored["method_configs"].values():
         _fill_reading(config, "mse" in stored["metrics"])
     return stored
 

@@ -36,7 +36,7 @@ def frame(x, later):
 INPUTS = {
     "frame": frame,
     "nullable frame": lambda x, later: frame(x, later).astype("Int64"),
-    "mixed frame": lambda x, later: frame(x, later).astype({"p": int, "q": "category"}),
+    "mixed frame": lambda x, later: frame(x, later).astype({"p": int, "q": object}),
     "series of rows": lambda x, later: pd.Series(list(x)),
     "lists": lambda x, later: x.astype(int).tolist(),
     "float64 and int16": lambda x, later: x.astype(np.int16 if later else np.float64),

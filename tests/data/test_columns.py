@@ -24,9 +24,11 @@ BIRDS = pd.DataFrame(
     "column",
     [
         *({name: range(ROWS)} for name in ("Unnamed: 0", "Unnamed: 0.1", "__index_level_0__")),
-        *({name: np.arange(ROWS) * 3 + 7} for name in ("index", "Id", "PassengerId", "case_no")),
+        *({name: np.arange(ROWS) * 3 + 7} for name in ("index", "Id", "PassengerId", "id_student")),
         {"notes": None},
         {"X": range(1, ROWS + 1)},
+        {"sample": np.delete(np.arange(1001, 1002 + ROWS), 7)},
+        {"patient_id": np.arange(ROWS) * 7 // 8},
         {"id": [f"N{n}" for n in range(ROWS)]},
         {"label_text": np.repeat(["ant", "bee"], ROWS // 2)},
         {"label_id": np.repeat([0, 1], ROWS // 2)},
@@ -47,6 +49,7 @@ def test_row_numbers_are_inputs_if_they_are_named_and_other_counts_always():
     for inputs in ["noise", "id"], "*":
         assert bj.Dataset(frame, inputs=inputs).columns.inputs == ("noise", "id")
     kept = {"step": range(ROWS), "index": RNG.normal(size=ROWS), "sensor_id": [1, 2, 3] * 20}
+    kept["air_quality_index"] = RNG.permutation(500)[:ROWS]
     frame = pd.DataFrame(kept | {"label": ["a", "b"] * 30})
     assert bj.Dataset(frame).columns.inputs == tuple(kept)
 
@@ -74,6 +77,8 @@ def test_words_become_one_hot_and_a_gap_or_a_later_word_is_all_zeros():
         (pd.date_range("2024", periods=ROWS), "a date or time"),
         ([f"{n % 3}%" for n in range(ROWS)], "no number"),
         ([f"${n % 3},200" for n in range(ROWS)], "no number"),
+        ([f"{n % 15} years" for n in range(ROWS)], "no number"),
+        ([{"a": 1}] * ROWS, "can only be the one input"),
         ([f"{n % 15} kg" for n in range(ROWS)], "no number"),
         (["n.d."] * 40 + [f"{n}.5" for n in range(20)], "no number"),
         ([f"name{n}" for n in range(ROWS)], "no category"),
@@ -90,10 +95,13 @@ def test_names_with_digits_and_declared_categories_are_categories():
     frame = SORTED.assign(
         cabin=["1st", "2nd"] * 30,
         age=["18-25", "26-35"] * 30,
+        team=["junior 1", "junior 2"] * 30,
+        answer=["Yes", "No", "NO"] * 20,
+        zone=pd.Categorical([10, 20] * 30),
         doors=pd.Categorical(["2", "4", "5more"] * 20),
     )
     data = bj.Dataset(frame)
-    assert data.train.x.shape == (ROWS, 8)
+    assert data.train.x.shape == (ROWS, 14)
     assert (
         toys.read_like(data, frame[:2].assign(doors=[2, 4])).tolist() == data.train.x[:2].tolist()
     )
@@ -110,3 +118,9 @@ def test_a_later_column_of_numbers_may_not_turn_into_words():
         bj.task_stream([BIRDS, BIRDS.assign(mass="heavy")])
     with pytest.raises(bj.UserError, match="mix words and numbers in 'mass'"):
         bj.task_stream([BIRDS, bj.Dataset(BIRDS.assign(mass="heavy"))])
+
+
+def test_a_count_or_a_copy_of_the_labels_is_found_in_any_order_and_under_a_shorter_name():
+    frame = SORTED.assign(X=range(ROWS), target=np.repeat([0, 1], ROWS // 2))
+    frame = frame.rename(columns={"label": "target_name"}).sample(frac=1, random_state=0)
+    assert bj.Dataset(frame, label="target_name").columns.inputs == ("noise",)

@@ -33,6 +33,8 @@ def files(tmp_path):
         (["True", "False"], ["TRUE", "maybe"], [False, True, "maybe"]),
         (["Old hen", "café"], ["old  HEN", "cafe\u0301"], ["Old hen", "café"]),
         (["1.1", "1.10", "x"], ["1.10"], ["1.1", "1.10", "x"]),
+        (["1.1", "1.2", "x"], ["1.10", "y"], ["1.1", "1.2", "x", "1.10", "y"]),
+        (["+1", "-1"], ["1", "-1"], ["+1", "-1"]),
         ([2**55, 2**55 + 1], [2**55 + 1], [2**55, 2**55 + 1]),
     ],
     ids=str,
@@ -92,3 +94,14 @@ def test_regression_settles_numbers_in_python_and_in_a_config(files):
     config = bj.make_config("er", {"data.source": str(path), "data.regression": True})
     assert load_data(config)[0].head.regression
     assert bj.load_dataset(*files(["1.1", "1.10"]), regression=False).head.labels == ("1.1", "1.10")
+
+
+@pytest.mark.parametrize("number", ["2.0", "1.50"])
+def test_the_files_of_one_split_are_typed_together(files, number):
+    assert bj.Dataset(files([number, "x"], [number, "3"])).head.labels == (number, "3", "x")
+
+
+def test_codes_that_were_declared_classes_stay_classes(files):
+    first, later = files(*([f"{start + n}.1" for n in range(20)] for start in (100, 200)))
+    stream = bj.task_stream([bj.load_dataset(first, regression=False), later])
+    assert [head.labels[0] for head in stream.heads] == ["100.1", "200.1"]

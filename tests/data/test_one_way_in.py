@@ -173,6 +173,8 @@ def test_a_later_folder_is_read_as_the_first_was(tmp_path):
     assert labels[5:] == ["hen", "hen", "cat", "cat", "owl", "owl"]
     assert x.shape == (11, 3, 3, 3) and x[5:, 1, 1, 2].tolist() == [7, 7, 10, 10, 50, 50]
     np.testing.assert_array_equal(toys.read_like(first, grey), x[7:])
+    for unlabelled in hens / "hen", pd.Series(sorted(map(str, hens.glob("*/*")))):
+        np.testing.assert_array_equal(toys.read_like(first, unlabelled), x[5:7])
 
 
 def test_splits_may_be_files_but_none_is_passed_over_or_joined_to_another(tmp_path):

@@ -237,7 +237,9 @@ def test_neither_a_header_nor_a_cell_has_a_limit_of_length(tmp_path):
     ("a", "b", "first"),
     [
         (["1.250", "980"], ["0,5", "2"], 1250),
-        (["1.250", "980"], ["0.5", "2"], 1.25),
+        (["1.250", "980"], ["01.2024", "02.2024"], None),
+        (["1.250", "9.800"], ["0.5", "2"], 1.25),
+        (["7.251", "6.125"], ["1,2", "3,4"], None),
         (["1,250", "980"], ["0.5", "2"], 1250),
         (["1,250", "980"], ["0,5", "2"], 1.25),
         (["1.250", "1.250.000"], ["1", "2"], 1250),
@@ -296,3 +298,9 @@ def test_late_rows_are_read_as_carefully_as_the_first(tmp_path):
     assert (data.train.x[-1].tolist(), data.head.labels) == ([1250, 1], ("007", "7"))
     with pytest.raises(bj.UserError, match=r"Row 302 .* could stand for thousands"):
         load(tmp_path, "a;label\n" + "980;007\n" * 300 + "1.250;7\n")
+
+
+def test_a_later_file_that_proves_no_decimal_mark_has_the_first_ones(tmp_path):
+    data = load(tmp_path, "a;b;label\n1.250,5;2,5;x\n")
+    (tmp_path / "later.csv").write_text("b;a\n1,250;1.250\n2;980\n")
+    assert toys.read_like(data, tmp_path / "later.csv").tolist() == [[1250, 1.25], [980, 2]]

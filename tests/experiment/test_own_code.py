@@ -143,7 +143,7 @@ def test_the_sine_config_is_scored_and_selected_by_its_error(run, tmp_path):
         ("model.name=convnet model.width=3", "Unknown setting of the model convnet"),
         ("model.name=wide_resnet model.layers=11", "10, 16, 22"),
         ("optimizer.name=optax:adom", "adom"),
-        ("stream.kind=given", "needs a data.source of tasks"),
+        ("stream.kind=given", "set stream.tasks=1"),
         ("stream.order=1,2", "2 classes cannot be split into 5 tasks"),
         ("stream.order=1,2,3,4,1", "names class 1 more than once"),
         ("stream.first_classes=7", "with 7 in the first, cannot be split into 5 tasks"),

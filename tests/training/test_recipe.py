@@ -147,7 +147,7 @@ def test_an_evaluation_worked_by_hand():
     assert (found.accuracy, found.labels) == (0.75, trained.labels())
     np.testing.assert_array_equal(found.per_class, [0.5, 1, np.nan, 1])
     assert trained.evaluate(x, [7, 7, 7, 8], task=1).accuracy == 1
-    with pytest.raises(bj.UserError, match="'cow' is not among"):
+    with pytest.raises(bj.UserError, match="'cow' is in the labels, but is not among"):
         trained.evaluate(x, ["cow"] * 4)
     with pytest.raises(bj.UserError, match="4 inputs, but 1 labels"):
         trained.evaluate(x, ["cat"])
