@@ -133,7 +133,7 @@ def number_fault(cells: np.ndarray) -> tuple[int, str]:
     """The first cell that keeps a column from being numbers, and why."""
     filled = np.array([not is_gap(cell) for cell in cells])
     dot, comma = (parse_numbers(cells, point) for point in ".,")
-    words = min((np.isnan(numbers) & filled for numbers in (dot, comma)), key=np.sum)
+    words = min((~np.isfinite(numbers) & filled for numbers in (dot, comma)), key=np.sum)
     if words.any():
         return words.argmax(), "which is no number. Fix it, or remove its unit"
     return ((dot != comma) & filled).argmax(), (

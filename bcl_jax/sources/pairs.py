@@ -110,19 +110,26 @@ def _is_no_input(name: str, cells: np.ndarray, label: str, y: Sequence[Any]) -> 
         return False
     if all(map(cell_rules.is_gap, cells)):
         return True
-    if y and _words(name) & _words(label):
-        own, y = list(map(name_of, cells)), list(map(name_of, y))
-        if own == y or len({*own}) == len({*y}) == len({*zip(own, y, strict=True)}) < len(y) / 2:
+    related = not _words(name).isdisjoint(_words(label))
+    if y and (related or cells.dtype == object) and _repeats(cells.tolist(), y):
+        if related:
             return True
+        _log.warning("Warning: the input %r tells the label exactly. See data.inputs.", name)
     if cells.dtype.kind == "f" and (cells[0] % 1 or (cells % 1).any()):
         return False
     if "id" in _words(name) or name.lower() in _ROW_NAMES:
-        return len(set(map(str, cells))) > min(max(len(cells) / 2, 1), 50)
+        return len(set(cells.tolist())) > min(max(len(cells) / 2, 1), 50)
     # Under any other name, a count matters where it leads through one class after another.
     if len(y) < 20 or cells.dtype.kind not in "iuf" or not len(y) - 2 < np.ptp(cells) < 3 * len(y):
         return False
     runs = len(list(itertools.groupby(y[row] for row in np.argsort(cells))))
     return len(np.unique(cells)) == len(y) and 1 < runs == len(set(y)) < len(y) / 2
+
+
+def _repeats(cells: Sequence[Any], y: Sequence[Any]) -> bool:
+    """Whether a column is the labels, or has a value of its own for each class."""
+    paired = (count := len(set(cells))) == len(set(y)) < len(y) / 2
+    return cells == y or (paired and len(set(zip(cells, y, strict=True))) == count)
 
 
 def _words(name: str) -> set[str]:

@@ -91,29 +91,31 @@ def _find_header(rows: Iterable[Iterable[Any]], keys: Names) -> int | str:
     return (
         lone[0]
         if lone
-        else (unknown("column", keys[0], names) if names else "It is empty.") + advice
+        else (unknown("column", keys[0], names) if names else "No header was found.") + advice
     )
 
 
 def _check_quotes(path: Path, body: str, delimiter: str, title: int) -> None:
     """Refuses an open quote, from which pandas would silently make one cell up to the next."""
-    quoted = rf'(?<![^{delimiter}\n]) *+"((?:[^"]++|"")*+)(" *+(?![^{delimiter}\n]))?'
+    simple = rf'(?: *+"[^"\n]*+"[{delimiter}\n])*+'  # Runs of such cells take one match.
+    other = rf' *+"((?:[^"]++|"")*+)(" *+(?![^{delimiter}\n]))?'
+    quoted = rf'(?<![^{delimiter}\n])(?= *+"){simple}(?:{other})?'
     for cell in re.finditer(quoted, body) if '"' in body else ():
         # A TSV file seldom quotes, so there a cell with tabs and lines is such a fault too.
-        if "\n" in cell[1] and (not cell[2] or (delimiter == "\t" and "\t" in cell[1])):
-            line = title + body.count("\n", 0, cell.start()) + 1
+        if "\n" in (cell[1] or "") and (not cell[2] or (delimiter == "\t" and "\t" in cell[1])):
+            line = title + body.count("\n", 0, cell.start(1)) + 1
             raise UserError(f"Line {line} of {path} opens a quote that it does not close.")
 
 
-def _below_header(header: Sequence[Any], frame: Any, first_row: int) -> Table:
+def _below_header(header: Sequence[Any], columns: Any, first_row: int) -> Table:
     """The rows under a header, without empty ones, repeats of it, and unnamed columns."""
-    table, kept = _from_frame(frame, {}), np.zeros(len(frame), bool)
-    for name, cells in zip(header, table.columns, strict=True):
+    kept = np.zeros(len(columns[0]), bool)
+    for name, cells in zip(header, columns, strict=True):
         if not kept.all():
             own = cells[~kept]
             plain = own.dtype != object
             kept[~kept] = own == own if plain else [c != name and bool(str(c).strip()) for c in own]
-    named = [(normalize_text(n), c[kept]) for n, c in zip(header, table.columns, strict=True)]
+    named = [(normalize_text(n), c[kept]) for n, c in zip(header, columns, strict=True)]
     names, columns = zip(*((name, cells) for name, cells in named if name), strict=True)
     return Table(names, list(columns), first_row + np.flatnonzero(kept))
 
@@ -136,10 +138,10 @@ def _read_csv(path: Path, keys: Names) -> Table:
     options |= {"skipinitialspace": True, "keep_default_na": False, "na_values": [""]}
     # As text and with the header as a row, so that pandas guesses no type, index or name.
     top = pandas.read_csv(io.BytesIO(content), header=None, dtype=object, nrows=_SAMPLE, **options)
-    header, frame = top.iloc[0].fillna("").tolist(), top[1:]
-    point = ""
+    grid = np.where(pandas.isna(grid := top.to_numpy()), "", grid)
+    header, columns, point = grid[0], list(grid[1:].T), ""
     if len(top) == _SAMPLE:  # pandas is faster, once the first rows have shown it the decimal mark.
-        points = list(map(proven_point, _from_frame(frame, {}).columns))
+        points = list(map(proven_point, columns))
         point, label = table_point(points), normalize_text(keys[0]).casefold()
         names = [normalize_text(name).casefold() for name in header]
         texts = {n: object for n, name in enumerate(names) if name == label or points[n] == "?"}
@@ -148,7 +150,8 @@ def _read_csv(path: Path, keys: Names) -> Table:
         frame = pandas.read_csv(
             io.BytesIO(content), header=0, decimal=point.strip("?") or "\a", **options
         )
-    return _below_header(header, frame, title + 2)._replace(point=point, dotted=delimiter == ",")
+        columns = _from_frame(frame, {}).columns
+    return _below_header(header, columns, title + 2)._replace(point=point, dotted=delimiter == ",")
 
 
 def _read_sheet(path: Path, keys: Names) -> Table:
@@ -162,7 +165,7 @@ def _read_sheet(path: Path, keys: Names) -> Table:
     if len(found) > 1:
         raise UserError(f"{path} has tables on the sheets {listing(list(found))}. Save each alone.")
     ((name, title),) = found.items()
-    return _below_header(grids[name][title], sheets[name][title + 1 :], title + 2)
+    return _below_header(grids[name][title], grids[name][title + 1 :].T, title + 2)
 
 
 def read_table(path: Path, keys: Names) -> Table:
@@ -224,8 +227,9 @@ def _from_frame(frame: Any, class_names: Mapping[str, Sequence[str]]) -> Table:
         if name in class_names and column.dtype.kind in "iuf":  # −1 is a withheld label: a gap.
             column = column.map(dict(enumerate(class_names[name]))).astype("category")
         categorical += [str(name)] * (column.dtype.name == "category")
-        if (cells := column.to_numpy()).dtype.kind not in "biuf":
-            cells = np.where(isna(cells), "", column.to_numpy(object))
+        cells = column.to_numpy(object if column.dtype.kind in "mM" else None)
+        if cells.dtype.kind not in "biuf":
+            cells = np.where(isna(cells), "", cells.astype(object))
         columns.append(cells)
     return Table(
         column_names(frame), columns, frame.index.to_numpy(), categorical=tuple(categorical)

@@ -28,7 +28,9 @@ def _gap_faults(table: Table, places: Sequence[int], what: str) -> list[str]:
     def gaps(cells: np.ndarray) -> np.ndarray:
         if cells.dtype != object:
             return ~np.isfinite(cells)
-        return np.array([c != c or not str(c).strip() if np.isscalar(c) else False for c in cells])
+        return np.array(
+            [isinstance(c, (str, float)) and (c != c or not str(c).strip()) for c in cells]
+        )
 
     found = {table.names[p]: mask for p in places if (mask := gaps(table.columns[p])).any()}
     if not found:

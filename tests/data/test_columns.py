@@ -124,3 +124,8 @@ def test_a_count_or_a_copy_of_the_labels_is_found_in_any_order_and_under_a_short
     frame = SORTED.assign(X=range(ROWS), target=np.repeat([0, 1], ROWS // 2))
     frame = frame.rename(columns={"label": "target_name"}).sample(frac=1, random_state=0)
     assert bj.Dataset(frame, label="target_name").columns.inputs == ("noise",)
+
+
+def test_words_that_tell_the_label_under_another_name_stay_and_are_named(caplog):
+    data = bj.Dataset(SORTED.assign(colour=np.repeat(["red", "blue"], ROWS // 2)))
+    assert len(data.columns.inputs) == 3 and "'colour' tells the label exactly" in caplog.text

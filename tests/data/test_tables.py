@@ -69,6 +69,7 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_result(tmp_path, form
         ("text,label\nhi,x\nho,x\n", "For texts, name a data.encoder"),
         ('a\tlabel\n"1\tx\n2"\tx\n', "Line 2 .* opens a quote"),
         ('a,label\n1,x\n"my card,x\nlost,x\nmy 5" screen,y\n', "Line 3 .* opens a quote"),
+        ('"a","label"\n"1","x"\n"2,"y"\n"3","x\n4,y\n', "Line 4 .* opens a quote"),
         ("a,label\n", "has no rows"),
         ("", "needs a header"),
     ],
