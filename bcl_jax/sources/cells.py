@@ -18,8 +18,7 @@ from bcl_jax.sources.images import is_picture
 MAX_CATEGORIES = 1000
 GAPS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"}
 """How R, pandas, databases and spreadsheets write a missing value."""
-QUANTITY = re.compile(r"[-+−(<>~$€£¥ ]*\d[\d.,'’\s]*\D{0,12}")
-"""A number, perhaps with a unit."""
+_QUANTITY = re.compile(r"[-+−(<>~$€£¥ ]*\d[\d.,'’\s]*(\D{0,12})")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(r?uary|ch|il|e|y|ust|t|\w*ber)?"
 _DATE = re.compile(
     r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?!\d)|(19|20)\d\d[-/][01]\d$|(\d+ days? )?\d\d?:\d\d"
@@ -38,7 +37,9 @@ _BOOLEANS = {"true": "1", "false": "0"}
 
 
 def is_gap(cell: Any) -> bool:
-    return cell.strip().lower() in GAPS if isinstance(cell, str) else cell != cell
+    if isinstance(cell, str):
+        return cell.strip().lower() in GAPS
+    return isinstance(cell, float | np.floating) and bool(np.isnan(cell))
 
 
 def holds_raw(cells: np.ndarray) -> bool:
@@ -118,10 +119,8 @@ def parse_columns(
         elif point == "?":
             likely = "." if _has_plain_decimals(cells) else ","
             point = likely if (usual or "." * dotted) == likely else "?"
-        first = (
-            next((cell for cell in cells if not is_gap(cell)), 0) if not holds_raw(cells) else ""
-        )
-        if point == "?" or np.isnan(parse_number(first, point or ".")):
+        first = next((cell for cell in cells if not is_gap(cell)), 0)
+        if point == "?" or holds_raw(cells) or np.isnan(parse_number(first, point or ".")):
             return None
         parsed = parse_numbers(cells, point or ".")
         return parsed if all(map(is_gap, cells[np.isnan(parsed)])) else None
@@ -142,6 +141,14 @@ def number_fault(cells: np.ndarray) -> tuple[int, str]:
     )
 
 
+def quantities(texts: Iterable[str]) -> list[str]:
+    """The texts that are a number with the most common unit among them, which may be none."""
+    by_unit = collections.defaultdict(list)
+    for match in filter(None, map(_QUANTITY.fullmatch, texts)):
+        by_unit[match[1]].append(match[0])
+    return max(by_unit.values(), key=len, default=[])
+
+
 def category_fault(cells: np.ndarray, alone: bool) -> tuple[int, str] | None:
     """A cell that shows a column of words not to be categories, and why. None if they are."""
     counts = {cell: n for cell, n in collections.Counter(cells).items() if not is_gap(cell)}
@@ -154,15 +161,13 @@ def category_fault(cells: np.ndarray, alone: bool) -> tuple[int, str] | None:
     def is_number(text: str) -> bool:
         return any(not np.isnan(parse_number(text, point)) for point in ".,")
 
-    def has_unit(text: str) -> bool:  # A few such as 1st or 4G are names.
-        return bool(
-            QUANTITY.fullmatch(text) and (len(distinct) > 10 or re.search("[%$€£¥.,]", text))
-        )
-
+    units = quantities(distinct)  # A few such as 4G and 5G are names.
+    marked = len(distinct) > 10 or re.search("[%$€£¥.,]", "".join(units))
+    measured = marked and len(units) > len(distinct) / 2
     if mostly(_DATE.match):
         return first, "a date or time. Turn it into numbers, such as the day of the year"
     numbers = sum(n for cell, n in counts.items() if is_number(cell))
-    if numbers > total / 2 or mostly(is_number) or mostly(has_unit):
+    if numbers > total / 2 or mostly(is_number) or measured:
         return number_fault(cells)
     most = min(max(total / 2, 20), total - 1, MAX_CATEGORIES)
     if len(distinct) > max(most, 1) or mostly(lambda text: len(text.split()) > (1 if alone else 4)):

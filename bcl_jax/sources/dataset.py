@@ -87,11 +87,8 @@ class Dataset(ArrayDataset):
         else:
             given = zip(SPLIT_NAMES, (train, test, validation), strict=True)
             splits = {n: one_split(s, label is not None) for n, s in given if s is not None}
-        names = (
-            (inputs,)
-            if isinstance(inputs, str)
-            else tuple(map(name_of, () if inputs is None else inputs))
-        )
+        listed = [inputs] if isinstance(inputs, str) else inputs
+        names = () if listed is None else tuple(map(name_of, listed))
         if (label is not None or names not in ((), ALL)) and not _takes_columns(splits, label):
             raise UserError("data.label and data.inputs name a table's columns, but this is none.")
         label = None if label is None else name_of(label)

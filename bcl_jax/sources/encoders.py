@@ -203,7 +203,8 @@ def _encode(encoder: Encoder, items: Any) -> np.ndarray:
         with model.on_own_device() as network:
             inputs = (processed(encoder, batch).to(network.device) for batch in batches)
             return np.concatenate([image_features(network, own).cpu().numpy() for own in inputs])
-    texts, (length, options) = list(map(str, items)), text_options(encoder)
+    texts = [text.encode(errors="replace").decode() for text in items]  # Without lone surrogates.
+    length, options = text_options(encoder)
     tokens = model.network.preprocess(texts, **options)
     real = tokens["attention_mask"].numpy() > 0
     if real.shape[1] == length:

@@ -13,7 +13,7 @@ from bcl_jax.common.errors import UserError
 from bcl_jax.data.columns import Columns, Names, is_numbered, listing, numbered_names
 from bcl_jax.data.labels import Label, match_labels, name_of, normalize_text, spelling_key
 from bcl_jax.sources.arrays import as_dense, column_names
-from bcl_jax.sources.cells import QUANTITY
+from bcl_jax.sources.cells import quantities
 
 MAX_FRACTIONS = 10
 """The most classes that labels with fractions are taken for, such as ratings from 0.5 to 5."""
@@ -218,7 +218,7 @@ def meant_as_numbers(cells: np.ndarray, regression: bool | None, known: Sequence
     if regression is not None or _all_text(known):
         return bool(regression)
     texts = {text for cell in set(cells) if not re.match(r"0\d", text := normalize_text(cell))}
-    numbers = [text for text in texts if QUANTITY.fullmatch(text)]
+    numbers = quantities(texts)
     many = MAX_FRACTIONS if any(re.search(r"\d[.,]\d", text) for text in numbers) else 50
     return len(numbers) > max(many, len(texts) / 2, len(cells) / 3 if many == 50 else 0)
 

@@ -56,18 +56,12 @@ def read_tasks(
     tasks: Iterable[Any], reading: Reading | None = None, one_head: bool = False, **options: Any
 ) -> tuple[Any, ...]:
     """Each task's data set. Without a `reading`, the first has these `Dataset` arguments."""
-    if (
-        isinstance(tasks, ArrayDataset | str)
-        or is_tabular(tasks)
-        or not isinstance(tasks, Iterable)
-    ):
+    if isinstance(tasks, str) or is_tabular(tasks) or not isinstance(tasks, Iterable):
         raise UserError("Give a list of tasks, or cut one data set into tasks with split_stream.")
     if is_pair(tasks) and all(hasattr(part, "shape") for part in tasks):
         raise UserError("Give a list of tasks, such as [(x, y)] for one.")
     if isinstance(tasks, tuple) and len(tasks) == 2 and all(map(is_pair, tasks)):
-        raise UserError(
-            "Two pairs may be one task's training and test examples. Give a list of tasks."
-        )
+        raise UserError("Two pairs may be one task's training and test data. Give a list of tasks.")
     datasets = []
     for number, task in enumerate(tasks, 1):
         check_count("The number of tasks", number, 1, MAX_TASKS)
@@ -78,7 +72,8 @@ def read_tasks(
         except UserError as error:
             raise UserError(f"Task {number}: {error}") from None
         reading = reading or reading_after([data.head], [data.columns], data.train.x[0])
-        reading = reading._replace(known=tuple(dict.fromkeys(reading.known + data.head.labels)))
+        known = tuple(dict.fromkeys(reading.known + data.head.labels))
+        reading = reading._replace(known=known, regression=None if known else reading.regression)
         datasets.append(data)
     check_count("The number of tasks", len(datasets), 1, MAX_TASKS)
     return tuple(datasets)
@@ -98,9 +93,7 @@ def read_inputs(x: Any, past: PastTasks, example: jax.ShapeDtypeStruct, padding:
     """Inputs in any accepted form, in the shape and type of a learner's `example`."""
     reading = reading_after(past.heads, past.columns, example)
     if is_path(x) and (is_picture(x) or (reading.columns.encoder and not os.path.exists(x))):  # noqa: PTH110
-        raise UserError(
-            "The inputs must be a table, a folder or a list, even if there is only one."
-        )
+        raise UserError("Give a table, a folder or a list of inputs, even if there is only one.")
     if is_path(x) and (folder := Path(x).expanduser()).is_dir() and not subfolders(folder):
         x = list(images_below(folder)) or x  # Images without classes.
     if is_path(x):
@@ -109,6 +102,6 @@ def read_inputs(x: Any, past: PastTasks, example: jax.ShapeDtypeStruct, padding:
         x = split if is_tabular(split) else split[0]
     if isinstance(x, ArrayDataset):
         x = read_examples(x, reading)[0]
-    x = as_pair((x, None), "given", reading)[0][0]
+    (x, _), _ = as_pair((x, None), "given", reading)
     x = stored_inputs(x, "inputs", reading)
     return conform(pad_images(x, padding), "inputs", example.shape, example.dtype)

@@ -95,13 +95,14 @@ def test_names_with_digits_and_declared_categories_are_categories():
     frame = SORTED.assign(
         cabin=["1st", "2nd"] * 30,
         age=["18-25", "26-35"] * 30,
+        desk=[f"1.{n % 12} {'abcdefghijkl'[n % 12]}" for n in range(ROWS)],
         team=["junior 1", "junior 2"] * 30,
         answer=["Yes", "No", "NO"] * 20,
         zone=pd.Categorical([10, 20] * 30),
         doors=pd.Categorical(["2", "4", "5more"] * 20),
     )
     data = bj.Dataset(frame)
-    assert data.train.x.shape == (ROWS, 14)
+    assert data.train.x.shape == (ROWS, 26)
     assert (
         toys.read_like(data, frame[:2].assign(doors=[2, 4])).tolist() == data.train.x[:2].tolist()
     )

@@ -416,3 +416,8 @@ def test_copies_of_a_text_stay_on_one_side_however_their_features_round(model):
     data = bj.Dataset((texts * 3, labels), encoder=model("bert"), test_fraction=0.2)
     gaps = np.abs(data.train.x[:, None] - data.test.x).max(axis=2)
     assert len(data.test.y) == 12 and gaps.min() > 1e-4
+
+
+def test_a_byte_that_was_not_utf_8_does_not_stop_a_text(model):
+    encoder = bj.Encoder(model("bert"))
+    np.testing.assert_array_equal(encoder(["caf\udce9"]), encoder(["caf?"]))

@@ -105,3 +105,8 @@ def test_codes_that_were_declared_classes_stay_classes(files):
     first, later = files(*([f"{start + n}.1" for n in range(20)] for start in (100, 200)))
     stream = bj.task_stream([bj.load_dataset(first, regression=False), later])
     assert [head.labels[0] for head in stream.heads] == ["100.1", "200.1"]
+
+
+def test_numbered_names_are_classes(files):
+    names = [f"1.{n} {letter}" for n, letter in enumerate("abcdefghijkl")]
+    assert bj.load_dataset(*files(names)).head.size == 12
