@@ -126,9 +126,11 @@ class Recipe:
         counts = self.epochs, self.batch_size, self.steps
         return TrainingOptions(*counts, self.shuffle, self.scoring, self.scale_targets, padding)
 
-    @property
-    def _factory(self) -> LearnerFactory:
-        return LearnerFactory(functools.partial(sized, self.model), self._learner)
+    def _model(self, encoder: Encoder | None, outputs: int) -> Model:
+        return matched_backbone(sized(self.model, outputs), encoder)
+
+    def _factory(self, encoder: Encoder | None) -> LearnerFactory:
+        return LearnerFactory(functools.partial(self._model, encoder), self._learner)
 
     def _problem(
         self,
@@ -141,7 +143,7 @@ class Recipe:
         initial: Weights | None = None,
     ) -> Problem:
         return Problem(
-            matched_backbone(sized(self.model, scenario.outputs), encoder),
+            self._model(encoder, scenario.outputs),
             scenario,
             example,
             mean,
@@ -381,7 +383,7 @@ class Recipe:
         learner, options = recipe._learner(problem), self._options(saved.padding)
         state = of_run(restored(learner.init, saved.leaves), 0)
         return Trained(
-            learner, state, saved.scores, saved.past, saved.seed, options, recipe._factory
+            learner, state, saved.scores, saved.past, saved.seed, options, recipe._factory(own)
         )
 
 
@@ -399,7 +401,7 @@ def recipe_job(
     make_learner, options = functools.partial(recipe._learner, problem), recipe._options(padding)
     if check:
         check_learner(make_learner(**group.specs([0])[0].settings), stream)
-    fields = {"runs_at_once": runs_at_once, "factory": recipe._factory}
+    fields = {"runs_at_once": runs_at_once, "factory": recipe._factory(encoder_of(stream.columns))}
     return make_job(make_learner, stream, options, group, **fields)
 
 

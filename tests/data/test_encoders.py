@@ -307,7 +307,7 @@ def test_a_model_of_timm_is_refused(model, tmp_path):
 @pytest.fixture
 def publish(tmp_path, monkeypatch):
     """`publish(folder, commit)` makes a model the newest of "some/pets" in an offline cache."""
-    import huggingface_hub
+    import huggingface_hub.constants
 
     repository = tmp_path / "hub/models--some--pets"
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
@@ -339,6 +339,9 @@ def test_a_saved_learner_loads_the_commit_that_served(model, publish, tmp_path, 
     publish(model("roberta"), "b" * 40)
     np.testing.assert_array_equal(recipe.load(tmp_path / "pets.bcl").outputs(TEXTS), expected)
     assert bj.Dataset((TEXTS, LABELS), encoder=encoder).columns.encoder.revision == "b" * 40
+    if not features:
+        grown = recipe.load(tmp_path / "pets.bcl").learn([(TEXTS[:4], ["new"] * 4)])
+        assert grown.learner.problem.model.encoder.revision == "a" * 40
 
 
 def test_offline_a_model_that_may_be_cached_in_part_is_refused(model, publish):
