@@ -21,8 +21,9 @@ from bcl_jax.data.labels import (
     Head,
     Label,
     label_indices,
+    label_key,
     labels_recur,
-    match_labels,
+    match_label,
     name_of,
     normalize_text,
 )
@@ -204,16 +205,24 @@ def _with_aligned_targets(stream: Stream) -> Stream:
 
 def _with_known_labels(stream: Stream) -> Stream:
     """Gives each label the type and spelling that it had in the first task with it."""
-    known, heads = {label: None for head in stream.past.heads for label in head.labels}, []
+    by_key, heads = collections.defaultdict[str, list[Label]](list), []
+
+    def remember(head: Head) -> None:
+        for label in head.labels:
+            if label not in (near := by_key[label_key(label)]):
+                near.append(label)
+
+    for head in stream.past.heads:
+        remember(head)
     for head in stream.heads:
-        matched = match_labels(head.labels, known)
+        matched = [match_label(label, by_key[label_key(label)]) for label in head.labels]
         counts = collections.Counter(matched)  # What a task tells apart stays apart.
         labels = [m if counts[m] == 1 else own for own, m in zip(head.labels, matched, strict=True)]
         for own, label in zip(head.labels, labels, strict=True):
             if normalize_text(own) != normalize_text(label):
                 _log.warning("Warning: reading the label %r as the known class %r.", own, label)
         heads.append(head._replace(labels=tuple(labels)))
-        known |= dict.fromkeys(labels)
+        remember(heads[-1])
     return dataclasses.replace(stream, heads=tuple(heads))
 
 

@@ -88,16 +88,18 @@ def align_columns(rows: np.ndarray, what: str, names: Names, wanted: Names) -> n
     >>> align_columns(np.array([[5, 1]]), "inputs", names, wanted)
     array([[0, 5]])
     """
+    if names == wanted or not names:
+        return rows
     own, theirs = ({name.partition(EQUALS)[0] for name in each} for each in (names, wanted))
     same = own == theirs and categorical(names) == categorical(wanted)
-    if names != wanted and same and all(len({*each}) == len(each) for each in (names, wanted)):
+    if same and all(len({*each}) == len(each) for each in (names, wanted)):
         index = {name: place for place, name in enumerate(names)}
         aligned = rows.take([index.get(name, 0) for name in wanted], axis=1)
         aligned[:, [name not in index for name in wanted]] = 0
         return aligned
     # Columns 3, 1 and 0 of a numbered frame are not its first three.
     picked = _all_digits(names) and _all_digits(wanted)
-    if names == wanted or is_numbered(names) or (is_numbered(wanted) and not picked):
+    if is_numbered(names) or (is_numbered(wanted) and not picked):
         return rows
     changed = own & theirs & (categorical(names) ^ categorical(wanted))
     odd = {"lack": theirs - own, "have": own - theirs, "mix words and numbers in": changed}

@@ -58,6 +58,11 @@ def normalize_text(text: object) -> str:
     return " ".join(unicodedata.normalize("NFC", name_of(text)).split())
 
 
+def column_key(name: object) -> str:
+    """What the spellings of a column's name share."""
+    return normalize_text(name).casefold()
+
+
 def spelling_key(label: object) -> str:
     """What the spellings of a label share. One or two letters keep their case, as a and A do.
 
@@ -84,23 +89,28 @@ def label_key(label: object) -> str:
     return {"true": "1", "false": "0"}.get(text, text)
 
 
+def match_label(label: Label, near: Sequence[Label]) -> Label:
+    """`label` as the known one that it is, or that alone has its spelling or its key.
+
+    `near` are the known labels that have its `label_key`.
+    """
+    if label in near or not near:
+        return label
+    alike = [own for own in near if spelling_key(own) == spelling_key(label)]
+    if isinstance(label, str) and "." in label_key(label):  # As texts, 1.1 and 1.10 are two codes.
+        near = [own for own in near if not isinstance(own, str)]
+    return found[0] if len(found := alike or near) == 1 else label
+
+
 def match_labels(labels: Sequence[Label], known: Iterable[Label]) -> list[Label]:
-    """Each label as the known one that it is, or that alone has its spelling or its key."""
+    """`match_label` of each label, among all that are known."""
     known = dict.fromkeys(known)
     if all(label in known for label in labels):
         return list(labels)
     by_key = collections.defaultdict(list)
     for label in known:
         by_key[label_key(label)].append(label)
-
-    def match(own: Label) -> Label:
-        near = by_key[key := label_key(own)]
-        alike = [label for label in near if spelling_key(label) == spelling_key(own)]
-        if "." in key and isinstance(own, str):  # As texts, 1.1 and 1.10 are two codes.
-            near = [label for label in near if not isinstance(label, str)]
-        return found[0] if len(found := alike or near) == 1 else own
-
-    return [own if own in known else match(own) for own in labels]
+    return [match_label(label, by_key[label_key(label)]) for label in labels]
 
 
 def sorted_labels(y: np.ndarray) -> tuple[Label, ...]:

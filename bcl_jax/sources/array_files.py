@@ -143,5 +143,6 @@ def map_npy_files(folder: Path) -> list[Split]:
         with damage_errors(folder / name):
             return np.lib.format.open_memmap(folder / name, "r")
 
-    names = data_files(folder)
-    return _read_splits(folder, names, read) if "x_train.npy" in map(str.lower, names) else []
+    if not any(path.name.lower() == "x_train.npy" for path in folder.glob("*")):
+        return []  # Without a walk through what may be a million images.
+    return _read_splits(folder, data_files(folder), read)

@@ -91,8 +91,15 @@ class _RecordedCall:
 
 
 class _Unpickler(pickle.Unpickler):
+    _CONSTRUCTORS = (
+        "numpy.core.multiarray._reconstruct",
+        "numpy._core.multiarray._reconstruct",
+        "numpy.ndarray",
+        "numpy.dtype",
+    )
+
     def find_class(self, module: str, name: str) -> type:
-        if module.partition(".")[0] != "numpy" or name not in ("_reconstruct", "ndarray", "dtype"):
+        if f"{module}.{name}" not in self._CONSTRUCTORS:
             raise pickle.UnpicklingError(f"it names {f'{module}.{name}'!r}, and not only arrays")
         # A new class each time, since a pickle can change one.
         return type(name, (_RecordedCall,), {})

@@ -173,8 +173,8 @@ def text_options(encoder: Encoder) -> tuple[int, dict[str, Any]]:
 def processed(encoder: Encoder, pictures: Any) -> Any:
     """What the model's own processor makes of images, at the encoder's size."""
     model, opened, sizes = model_of(encoder), [images.open_rgb(own) for own in pictures], {}
-    with model.running() as hf:
-        processor = hf.AutoImageProcessor.from_pretrained(model.folder, trust_remote_code=False)
+    with model.running():
+        processor = model.processor
         if encoder.image_size:
             names = ["size", "crop_size"] if processor.do_center_crop else ["size"]
             own = {name: dict(getattr(processor, name)) for name in names}

@@ -79,14 +79,19 @@ def read_tasks(
     return tuple(datasets)
 
 
+def _scored_split(data: Any, reading: Reading) -> Any:
+    """A data set's test examples if it has any, or else all."""
+    splits = splits_of(data, reading.columns.source.label is not None)
+    return splits["test" if "test" in splits else "training"]
+
+
 def read_examples(data: Any, reading: Reading) -> tuple[Any, Any]:
-    """`(x, y)` of a data set in any form: its test examples if it has any, or else all."""
+    """`(x, y)` of the `_scored_split` of a data set in any form."""
     if isinstance(data, ArrayDataset):
         encoder_of([reading.columns, data.columns])  # Refuses another encoder's features.
-        x, y = data.splits.get("test", data.train)
+        x, y = _scored_split(data, reading)
         return align_columns(x, "inputs", data.columns.inputs, reading.columns.inputs), y
-    splits = splits_of(data, reading.columns.source.label is not None)
-    return as_pair(splits.get("test", splits["training"]), "test", reading)[0]
+    return as_pair(_scored_split(data, reading), "test", reading)[0]
 
 
 def read_inputs(x: Any, past: PastTasks, example: jax.ShapeDtypeStruct, padding: int) -> np.ndarray:
@@ -97,8 +102,7 @@ def read_inputs(x: Any, past: PastTasks, example: jax.ShapeDtypeStruct, padding:
     if is_path(x) and (folder := Path(x).expanduser()).is_dir() and not subfolders(folder):
         x = list(images_below(folder)) or x  # Images without classes.
     if is_path(x):
-        splits = splits_of(x, reading.columns.source.label is not None)
-        split = splits["test" if "test" in splits else "training"]
+        split = _scored_split(x, reading)
         x = split if is_tabular(split) else split[0]
     if isinstance(x, ArrayDataset):
         x = read_examples(x, reading)[0]

@@ -12,7 +12,7 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError, unknown
 from bcl_jax.data.columns import EQUALS, Columns, Names, categorical, is_numbered, listing
-from bcl_jax.data.labels import Label, name_of, normalize_text
+from bcl_jax.data.labels import Label, column_key, name_of
 from bcl_jax.sources import cells as cell_rules
 from bcl_jax.sources.arrays import column_names
 from bcl_jax.sources.tables import Table, as_table, holds_images, is_table, read_table
@@ -55,8 +55,8 @@ def _places(table: Table, names: Sequence[str], what: str) -> list[int]:
     exact, folded = collections.defaultdict(list), collections.defaultdict(list)
     for place, name in enumerate(table.names):
         exact[name].append(place)
-        folded[normalize_text(name).casefold()].append(place)
-    found = [exact[name] or folded[normalize_text(name).casefold()] for name in names]
+        folded[column_key(name)].append(place)
+    found = [exact[name] or folded[column_key(name)] for name in names]
     for name, places in zip(names, found, strict=True):
         if len(places) > 1:
             raise UserError(f"The {what} has {len(places)} columns {name!r}. Keep one.")

@@ -132,6 +132,12 @@ class Pretrained:
 
     network = functools.cached_property(load)
 
+    @functools.cached_property
+    def processor(self) -> Any:
+        """The model's own processor of images."""
+        with self.running() as hf:
+            return hf.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
+
     @contextlib.contextmanager
     def on_own_device(self) -> Iterator[Any]:
         """The network on this process's own GPU, if it has one, which is freed afterwards."""

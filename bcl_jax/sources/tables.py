@@ -17,7 +17,7 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError, unknown
 from bcl_jax.data.columns import Names, listing
-from bcl_jax.data.labels import normalize_text
+from bcl_jax.data.labels import column_key, normalize_text
 from bcl_jax.sources.arrays import MAX_BYTES, column_names
 from bcl_jax.sources.cells import holds_raw, proven_point, table_point
 from bcl_jax.sources.images import is_picture
@@ -79,7 +79,7 @@ def _read_text(path: Path) -> str:
 
 def _find_header(rows: Iterable[Iterable[Any]], keys: Names) -> int | str:
     """The first row that names one of `keys`, at best beside another column, or else why not."""
-    wanted, lone, names = {normalize_text(key).casefold() for key in keys}, [], list[str]()
+    wanted, lone, names = set(map(column_key, keys)), [], list[str]()
     for number, row in enumerate(rows):
         cells = list(filter(None, map(normalize_text, row)))
         if not wanted.isdisjoint(map(str.casefold, cells)):
@@ -142,8 +142,7 @@ def _read_csv(path: Path, keys: Names) -> Table:
     header, columns, point = grid[0], list(grid[1:].T), ""
     if len(top) == _SAMPLE:  # pandas is faster, once the first rows have shown it the decimal mark.
         points = list(map(proven_point, columns))
-        point, label = table_point(points), normalize_text(keys[0]).casefold()
-        names = [normalize_text(name).casefold() for name in header]
+        point, label, names = table_point(points), column_key(keys[0]), map(column_key, header)
         texts = {n: object for n, name in enumerate(names) if name == label or points[n] == "?"}
         options |= {"names": top.columns, "dtype": texts}
         # Without a proven mark, a character that no number has leaves any with a mark as text.

@@ -1,9 +1,10 @@
 """One run after training: it predicts in the user's labels, learns further tasks, and is saved."""
 
+import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -370,12 +371,17 @@ class _EarlierTests(Callback):
 
     def __init__(self, trained: Trained, tests: Sequence[Pair | None] | None) -> None:
         count = len(trained._past.heads)
-        self.tests, self.rows = [None] * count if tests is None else tests, list[np.ndarray]()
-        listed = isinstance(self.tests, Sequence) and len(self.tests) == count
-        if not listed or isinstance(tests, str):
+        tests = [None] * count if tests is None else tests
+        if not isinstance(tests, Sequence) or len(tests) != count or isinstance(tests, str):
             raise UserError(
                 f"earlier_tests must list (x, y) or None for each of the {count} tasks so far."
             )
+        self.tests, self.rows = list(tests), list[np.ndarray]()
+        for task, test in enumerate(tests):  # Files are read once, and scored after every task.
+            with _naming_test(task):
+                self.tests[task] = (
+                    None if test is None else read_examples(test, trained._reading(task))
+                )
 
     def row(self, trained: Trained) -> np.ndarray:
         return np.array([_score(trained, task, test) for task, test in enumerate(self.tests)])
@@ -385,12 +391,19 @@ class _EarlierTests(Callback):
             self.rows.append(self.row(event.trained()))
 
 
+@contextlib.contextmanager
+def _naming_test(task: int) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"earlier_tests[{task}]: {error}") from None
+
+
 def _score(trained: Trained, task: int, test: Pair | None) -> float:
     if test is None:
         return np.nan
-    scenario = trained.learner.problem.scenario
-    try:
-        x, y = read_examples(test, trained._reading(task))
+    (x, y), scenario = test, trained.learner.problem.scenario
+    with _naming_test(task):
         if not scenario.regressions[task]:
             return trained.evaluate(x, y, None if scenario.kind == "class" else task).accuracy
         names, predicted = trained._past.columns[task].labels, trained.predict(x, task)
@@ -400,8 +413,6 @@ def _score(trained: Trained, task: int, test: Pair | None) -> float:
                 f"There are {predicted.shape} predictions, but {targets.shape} targets."
             )
         return float(np.mean((predicted.reshape(targets.shape) - targets) ** 2))
-    except UserError as error:
-        raise UserError(f"earlier_tests[{task}]: {error}") from None
 
 
 def as_stream(tasks: Tasks) -> Stream:
