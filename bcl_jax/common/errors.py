@@ -1,9 +1,11 @@
 """The library's exceptions, and the checks for a user's mistakes."""
 
+import contextlib
 import difflib
+import importlib.util
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
@@ -19,6 +21,20 @@ class StorageError(OSError):
 
 class Stopped(Exception):
     """A signal stopped the experiment after a checkpoint. Running it again goes on from there."""
+
+
+@contextlib.contextmanager
+def errors_in(place: str) -> Iterator[None]:
+    """Puts `place` before the text of a `UserError`."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+
+
+def check_installed(extra: str, package: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise UserError(f'{package} is missing. In the clone, run pip install ".[{extra}]"')
 
 
 def unknown(what: str, value: object, choices: Iterable[str]) -> str:

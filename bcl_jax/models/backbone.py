@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.errors import UserError, check_count, check_installed
 from bcl_jax.data.arrays import PADDING, TOKENS
 from bcl_jax.models.mlp import Linear
 from bcl_jax.models.network import FEATURES
 from bcl_jax.sources.encoders import Encoder, model_of, processed, text_options
-from bcl_jax.sources.pretrained import Pretrained, check_installed, image_features
+from bcl_jax.sources.pretrained import Pretrained, image_features
 
 Arrays = Mapping[str, jax.Array]
 Model = TypeVar("Model")

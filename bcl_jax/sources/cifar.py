@@ -12,7 +12,7 @@ from bcl_jax.common.errors import UserError
 from bcl_jax.data.dataset import Split
 from bcl_jax.sources.array_files import MAX_INFLATION, check_header_size, damage_errors
 from bcl_jax.sources.folders import list_images
-from bcl_jax.sources.images import decode_all
+from bcl_jax.sources.images import decode_splits
 
 PIXELS = 3 * 32 * 32
 
@@ -156,12 +156,10 @@ def read_folder(folder: Path, version: CifarFiles) -> list[Split]:
             "nor folders train and test of images."
         )
     paths, names = zip(*list_images(folder).values(), strict=True)
-    x = decode_all([path for own in paths for path in own], None)[0]
-    classes, y = np.unique(np.concatenate(names), return_inverse=True)
-    if (len(classes), x.shape[1:]) != (version.classes, (32, 32, 3)):
+    xs, classes = decode_splits(paths, None)[0], np.unique(np.concatenate(names))
+    if (len(classes), xs[0].shape[1:]) != (version.classes, (32, 32, 3)):
         raise UserError(
             f"{folder} is not CIFAR-{version.classes}: it has {len(classes)} classes of images of "
-            f"shape {x.shape[1:]}. To learn from it, give it as data.source."
+            f"shape {xs[0].shape[1:]}. To learn from it, give it as data.source."
         )
-    ends = np.cumsum(list(map(len, paths)))[:-1]
-    return list(map(Split, np.split(x, ends), np.split(y, ends)))
+    return [Split(x, np.searchsorted(classes, own)) for x, own in zip(xs, names, strict=True)]

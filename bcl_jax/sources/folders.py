@@ -12,8 +12,9 @@ from bcl_jax.common.errors import UserError
 from bcl_jax.data.dataset import SPLIT_NAMES
 from bcl_jax.sources.images import IMAGE_SUFFIXES
 
+SHEET_SUFFIXES = ".xlsx", ".xlsm", ".xls", ".ods"
 TABLE_SUFFIXES = (
-    *(".csv", ".tsv", ".parquet", ".xlsx", ".xlsm", ".xls", ".ods"),
+    *(".csv", ".tsv", ".parquet", *SHEET_SUFFIXES),
     *(text + packed for text in (".csv", ".tsv") for packed in (".gz", ".bz2", ".xz", ".zip")),
 )
 _DATA_SUFFIXES = (

@@ -218,3 +218,11 @@ def decode_all(pictures: Sequence[Picture], size: int | None) -> tuple[np.ndarra
     else:
         x = compute()
     return x, settings._replace(grey=x.ndim == 3)
+
+
+def decode_splits(
+    splits: Sequence[Sequence[Picture]], size: int | None
+) -> tuple[list[np.ndarray], ReadSettings]:
+    """`decode_all` of the splits together, so that they have one form."""
+    x, settings = decode_all([picture for split in splits for picture in split], size)
+    return np.split(x, np.cumsum(list(map(len, splits)))[:-1]), settings

@@ -188,8 +188,10 @@ def as_typed(
     """A table's labels as the numbers or bools that they spell, or None if they may be codes."""
     if regression or (regression is None and is_measurement(numbers, known)):
         return numbers
-    if _all_text(known) or cells.dtype != object:
-        return None if _all_text(known) else cells
+    if _all_text(known):
+        return None
+    if cells.dtype != object:
+        return cells
     spelled = set(zip(cells.tolist(), numbers.tolist(), strict=True))
     texts = {normalize_text(cell).replace(",", "."): number for cell, number in spelled}
     if any(re.match(r"-?0\d|\+|\d{19}|\d+[eE]\d+$", text) for text in texts):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.errors import UserError, check_count, errors_in
 from bcl_jax.data.arrays import TOKENS, conform, pad_images
 from bcl_jax.data.columns import Columns, align_columns, first_names, source_of
 from bcl_jax.data.dataset import ArrayDataset, Split
@@ -65,12 +65,10 @@ def read_tasks(
     datasets = []
     for number, task in enumerate(tasks, 1):
         check_count("The number of tasks", number, 1, MAX_TASKS)
-        try:
+        with errors_in(f"Task {number}"):
             if reading is None or isinstance(task, ArrayDataset):
                 task = as_dataset(task, **options)
             data = task if reading is None else _read_task(task, reading, one_head)
-        except UserError as error:
-            raise UserError(f"Task {number}: {error}") from None
         reading = reading or reading_after([data.head], [data.columns], data.train.x[0])
         known = tuple(dict.fromkeys(reading.known + data.head.labels))
         reading = reading._replace(known=known, regression=None if known else reading.regression)

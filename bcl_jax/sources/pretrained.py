@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import importlib.util
 import inspect
 import json
 import os
@@ -12,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from bcl_jax.common.errors import UserError
+from bcl_jax.common.errors import UserError, check_installed
 
 _FILES = (
     *("config.json", "model*.safetensors*", "*processor_config.json", "chat_template.jinja"),
@@ -24,11 +23,6 @@ _STAGES = "Pooling", "Dense", "Normalize"
 # The families whose features are the first token or the mean of the last hidden state, as in 0.2.
 _PLAIN = """albert bert camembert deberta-v2 distilbert electra gpt2 modernbert mpnet roberta
     xlm-roberta bit deit dinov2 dinov2_with_registers regnet resnet swin swinv2 vit vit_mae"""
-
-
-def check_installed(extra: str, package: str) -> None:
-    if not importlib.util.find_spec(package):
-        raise UserError(f'{package} is missing. In the clone, run pip install ".[{extra}]"')
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

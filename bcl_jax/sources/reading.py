@@ -20,7 +20,7 @@ from bcl_jax.sources.arrays import (
     target_names,
 )
 from bcl_jax.sources.encoders import encode_cached, gives_tokens, is_encoded, mark_encoded
-from bcl_jax.sources.images import are_pictures, decode_all, decode_like
+from bcl_jax.sources.images import are_pictures, decode_like, decode_splits
 from bcl_jax.sources.loading import Measured, Splits
 from bcl_jax.sources.pairs import Reading, is_array_like, is_tabular, table_pair
 
@@ -53,15 +53,14 @@ def read_splits(
         measured = isinstance(splits["training"], Measured)
         regression = measured or (listed is None and label_rules.is_measurement(y, reading.known))
     classes = () if regression else _classes(y, listed, is_tabular(splits["training"]), reading)
-    pairs, others = {}, reading._replace(regression=regression, known=classes)
+    pairs, reading = {"training": train}, reading._replace(regression=regression, known=classes)
     for name, split in splits.items():
-        pairs[name], others = (
-            (train, others) if name == "training" else as_pair(split, name, others)
-        )
+        if name != "training":
+            pairs[name], reading = as_pair(split, name, reading)
     # The labels come first, since encoding may take an hour.
     head, names, targets = _read_labels({n: y for n, (_, y) in pairs.items()}, classes, regression)
     xs = {f"{name} inputs": x for name, (x, _) in pairs.items()}
-    stored, columns, *raw = _read_inputs(xs, others)
+    stored, columns, *raw = _read_inputs(xs, reading)
     read = dict(zip(pairs, map(Split, stored, targets), strict=True))
     for name, (x, y) in read.items():
         if len(x) != len(y) or y.shape[1:] != targets[0].shape[1:]:
@@ -108,11 +107,9 @@ def _read_inputs(xs: Mapping[str, Any], reading: Reading) -> tuple[Any, ...]:
     """The splits' stored inputs, how they were read, and the `raw_digest` and `raw_ranks`."""
     columns, encoder = reading.columns, reading.columns.encoder
     if not (encoder or reading.later) and all(map(are_pictures, xs.values())):
-        pictures = [picture for x in xs.values() for picture in x]
-        images, own = decode_all(pictures, columns.source.image_size)
+        images, own = decode_splits(list(xs.values()), columns.source.image_size)
         source = columns.source._replace(grey=own.grey, deep=own.deep)
-        ends = np.cumsum(list(map(len, xs.values())))
-        return np.split(images, ends[:-1]), columns._replace(source=source)
+        return images, columns._replace(source=source)
     if not reading.later and columns.source.image_size is not None:
         raise UserError("data.image_size is for the files of images, but the inputs are none.")
     if not encoder and not reading.tokens:

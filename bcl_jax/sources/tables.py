@@ -2,7 +2,7 @@
 
 import bz2
 import gzip
-import importlib.util
+import importlib
 import io
 import json
 import lzma
@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bcl_jax.common.errors import UserError, unknown
+from bcl_jax.common.errors import UserError, check_installed, unknown
 from bcl_jax.data.columns import Names, listing
 from bcl_jax.data.labels import column_key, normalize_text
 from bcl_jax.sources.arrays import MAX_BYTES, column_names
 from bcl_jax.sources.cells import holds_raw, proven_point, table_point
+from bcl_jax.sources.folders import SHEET_SUFFIXES
 from bcl_jax.sources.images import is_picture
 
 MAX_UNPACKED = 2**31
 _TITLE_LINES, _SAMPLE = 50, 200
 _DELIMITERS = ",;\t|"
-_SHEETS = ".xlsx", ".xlsm", ".xls", ".ods"
 
 
 class Table(NamedTuple):
@@ -47,8 +47,7 @@ class Table(NamedTuple):
 
 
 def import_extra(name: str = "pandas") -> Any:
-    if not importlib.util.find_spec(name.partition(".")[0]):
-        raise UserError(f'Tables need {name}. In the clone of bcl_jax, run pip install ".[tables]"')
+    check_installed("tables", name.partition(".")[0])
     return importlib.import_module(name)
 
 
@@ -176,7 +175,8 @@ def read_table(path: Path, keys: Names) -> Table:
             schema = import_extra("pyarrow.parquet").read_schema(path)
             table = _from_frame(import_extra().read_parquet(path), _class_names(schema))
         else:
-            table = (_read_sheet if path.suffix.lower() in _SHEETS else _read_csv)(path, keys)
+            read = _read_sheet if path.suffix.lower() in SHEET_SUFFIXES else _read_csv
+            table = read(path, keys)
     except UserError:
         raise
     except Exception as error:  # Each format's library has errors of its own for damaged bytes.

@@ -1,17 +1,16 @@
 """One run after training: it predicts in the user's labels, learns further tasks, and is saved."""
 
-import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bcl_jax.common.errors import UserError, check_count
+from bcl_jax.common.errors import UserError, check_count, errors_in
 from bcl_jax.common.files import user_path
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
@@ -378,10 +377,9 @@ class _EarlierTests(Callback):
             )
         self.tests, self.rows = list(tests), list[np.ndarray]()
         for task, test in enumerate(tests):  # Files are read once, and scored after every task.
-            with _naming_test(task):
-                self.tests[task] = (
-                    None if test is None else read_examples(test, trained._reading(task))
-                )
+            if test is not None:
+                with errors_in(f"earlier_tests[{task}]"):
+                    self.tests[task] = read_examples(test, trained._reading(task))
 
     def row(self, trained: Trained) -> np.ndarray:
         return np.array([_score(trained, task, test) for task, test in enumerate(self.tests)])
@@ -391,19 +389,11 @@ class _EarlierTests(Callback):
             self.rows.append(self.row(event.trained()))
 
 
-@contextlib.contextmanager
-def _naming_test(task: int) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"earlier_tests[{task}]: {error}") from None
-
-
 def _score(trained: Trained, task: int, test: Pair | None) -> float:
     if test is None:
         return np.nan
     (x, y), scenario = test, trained.learner.problem.scenario
-    with _naming_test(task):
+    with errors_in(f"earlier_tests[{task}]"):
         if not scenario.regressions[task]:
             return trained.evaluate(x, y, None if scenario.kind == "class" else task).accuracy
         names, predicted = trained._past.columns[task].labels, trained.predict(x, task)
