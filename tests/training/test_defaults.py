@@ -16,7 +16,10 @@ import bcl_jax as bj
 from bcl_jax.experiment.build import config_job
 from bcl_jax.methods.table import METHODS
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# JAX warns, and compiles anew, when it reads a program that the other worker is still writing.
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:Error reading persistent compilation cache"
+)
 MODEL = functools.partial(bj.MLP, width=32)
 QUICK = functools.partial(bj.Recipe, MODEL, method=bj.finetune)
 
