@@ -14,16 +14,11 @@ import optax
 from bcl_jax.common.errors import UserError, check_count, check_positive
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.game.cost import Cost, cost_of_floats, delta_x_gradient, hamiltonian, params_gradient
+from bcl_jax.game.moves import Position, opening_move
 from bcl_jax.game.perturbation import check_movable, clip_to_bounds, floats, perturb
 from bcl_jax.game.players import as_rows, deviations, from_rows, nonzero, player1_step, project
-from bcl_jax.game.saddle import (
-    Game,
-    Position,
-    opening_move,
-    saddle_init,
-    saddle_step,
-    settings_of_h,
-)
+from bcl_jax.game.saddle import saddle_init, saddle_step
+from bcl_jax.game.settings import Game
 
 PLANE_POINTS = 15
 POWER_ITERATIONS = 8
@@ -86,7 +81,7 @@ class _Point:
     delta_x: PyTree
 
     def h(self, params: PyTree, delta_x: PyTree) -> jax.Array:
-        return hamiltonian(self.cost, params, self.x, delta_x, **settings_of_h(self.game))
+        return hamiltonian(self.cost, params, self.x, delta_x, self.game)
 
     def move(self, delta_x: PyTree, direction: PyTree, length: chex.Numeric) -> PyTree:
         """Moves each example's Δx by `length` radii, then back within the radius and bounds."""
@@ -101,8 +96,7 @@ class _Point:
 
     def descent(self, params: PyTree) -> Callable[[jax.Array], PyTree]:
         """Player 2's moves from `params`, by their length."""
-        settings = settings_of_h(self.game)
-        direction = _unit(params_gradient(self.cost, params, self.x, self.delta_x, **settings))
+        direction = _unit(params_gradient(self.cost, params, self.x, self.delta_x, self.game))
         return lambda length: optax.tree.add_scale(params, -length, direction)
 
     @property
@@ -224,7 +218,7 @@ def _plays(point: _Point, push: chex.Numeric, steps: int, key: jax.Array) -> tup
 
 def _as_ball(position: Position, delta_x: PyTree) -> tuple[Position, PyTree]:
     """The same game and Δx in coordinates a, with Δx = aE, in which the ellipsoid is a ball."""
-    cost, params, x, game, _, targets, mask = position
+    cost, params, x, game, _, targets, mask, _ = position
     spread, radius = deviations(x, targets, mask), game.relative_radius
 
     def cost_at(params: PyTree, a: jax.Array) -> jax.Array:
@@ -266,7 +260,8 @@ def check_balance(
         x: the inputs, as in `saddle_step`.
         delta_x: Δx, which is first brought within the radius and bounds. By default, what player 1
             reaches from 0 in one `saddle_step`.
-        game: the hyper-parameters, which must include a radius of either kind.
+        game: the hyper-parameters, which must include a radius of either kind. Player 1 ascends,
+            whatever `game.player` is, since a saddle is defined by its best move.
         targets: as in `saddle_step`.
         mask: as in `saddle_step`.
         steps: the moves in each player's search, and the rounds of play.
@@ -294,6 +289,7 @@ def check_balance(
     if game.radius is None and game.relative_radius is None:
         raise UserError("Without a radius player 1 gains without bound. Give the game one.")
     check_movable("x", x)
+    game = dataclasses.replace(game, player="ascent")
 
     def measure(params: PyTree, x: PyTree, delta_x: PyTree) -> PyTree:
         position = Position(cost, params, x, game, targets=targets, mask=mask)

@@ -1,16 +1,19 @@
 """The cost H over which the players play: the task weights γ, its terms and its gradients."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import chex
 import jax
 import jax.numpy as jnp
 import optax
 
-from bcl_jax.common.errors import UserError, check_choice, check_count, check_range
+from bcl_jax.common.errors import UserError, check_choice, check_range
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.game.perturbation import check_movable, floats, perturb, with_floats, with_zeros
+from bcl_jax.game.settings import Game, with_fields
+
+LOOKAHEAD_RATE, LOOKAHEAD_LIMIT = 0.001, 0.1
 
 Cost = Callable[[PyTree, PyTree], jax.Array]
 """J: a scalar function of the weights θ and the inputs x."""
@@ -44,11 +47,8 @@ def cost_of_floats(cost: Cost, x: PyTree) -> Cost:
     return lambda params, values: cost(params, with_floats(x, values))
 
 
-def check_settings(beta: chex.Numeric, lookahead_steps: int, lookahead_rate: chex.Numeric) -> None:
-    """Refuses hyper-parameters for which H is not defined."""
-    check_range("beta", beta, 0, 1)
-    check_count("lookahead_steps", lookahead_steps, 0)
-    check_range("lookahead_rate", lookahead_rate)
+def _rate(game: Game) -> chex.Numeric:
+    return LOOKAHEAD_RATE if game.lookahead_rate is None else game.lookahead_rate
 
 
 def _look_ahead(cost: Cost, params: PyTree, x: PyTree, steps: int, rate: chex.Numeric) -> PyTree:
@@ -56,16 +56,32 @@ def _look_ahead(cost: Cost, params: PyTree, x: PyTree, steps: int, rate: chex.Nu
     return repeat(lambda p: optax.tree.add_scale(p, -rate, jax.grad(cost)(p, x)), params, steps)
 
 
+def _gradient_ahead(cost: Cost, params: PyTree, x: PyTree, clean: PyTree, game: Game) -> PyTree:
+    """∇J(θ^ζ; x), given ∇J(θ; x) as `clean`."""
+    steps, rate = game.lookahead_steps, _rate(game)
+    if steps == 0:
+        return clean
+    if game.exact:
+        return jax.grad(lambda p: cost(_look_ahead(cost, p, x, steps, rate), x))(params)
+    first = optax.tree.add_scale(params, -rate, clean)
+    return jax.grad(cost)(_look_ahead(cost, first, x, steps - 1, rate), x)
+
+
+def _is_limited(game: Game) -> bool:
+    return game.lookahead_steps > 0 and game.lookahead_rate is None
+
+
+def _share(clean: PyTree, change: PyTree) -> jax.Array:
+    """The factor that holds the forgetting term's gradient, `change`, to a tenth of ‖∇J‖.
+
+    That gradient is about −ζ·rate·∇²J·∇J, so where J is sharp it would turn the update uphill.
+    """
+    most, size = LOOKAHEAD_LIMIT * optax.tree.norm(clean), optax.tree.norm(change)
+    return jax.lax.stop_gradient(jnp.where(size > most, most, 1) / jnp.where(size > most, size, 1))
+
+
 def hamiltonian_terms(
-    cost: Cost,
-    params: PyTree,
-    x: PyTree,
-    delta_x: PyTree,
-    *,
-    beta: chex.Numeric,
-    lookahead_steps: int,
-    lookahead_rate: chex.Numeric,
-    exact: bool = False,
+    cost: Cost, params: PyTree, x: PyTree, delta_x: PyTree, game: Game = Game(), **fields: Any
 ) -> Terms:
     """The three terms whose sum is `hamiltonian` (Raghavan & Balaprakash 2021, Eq. 7).
 
@@ -80,44 +96,36 @@ def hamiltonian_terms(
         params: θ.
         x: the inputs. Its integer, boolean and PRNG key leaves reach the cost unmoved.
         delta_x: Δx, shaped like `x`, or None for 0.
-        beta: β, from 0 to 1.
-        lookahead_steps: ζ, the number of plain gradient steps that lead from θ to θ^ζ.
-        lookahead_rate: their learning rate. Keep it near 0.001, as `hamiltonian` explains.
-        exact: whether `jax.grad` differentiates through the look-ahead. If not, θ^ζ − θ counts as
-            a constant. The value is the same.
+        game: β and the look-ahead.
+        **fields: any field of `Game`, in place of that in `game`.
 
     Returns:
         The three scalars.
 
     Examples:
         >>> import bcl_jax
-        >>> cost = lambda w, x: (w * x) ** 2
-        >>> settings = dict(beta=1.0, lookahead_steps=1, lookahead_rate=0.25)
-        >>> [float(term) for term in bcl_jax.hamiltonian_terms(cost, 1.0, 1.0, 1.0, **settings)]
+        >>> cost, game = lambda w, x: (w * x) ** 2, bcl_jax.Game(lookahead_rate=0.25)
+        >>> [float(term) for term in bcl_jax.hamiltonian_terms(cost, 1.0, 1.0, 1.0, game)]
         [1.0, -0.75, 3.0]
     """
-    check_settings(beta, lookahead_steps, lookahead_rate)
+    game = with_fields(game, **fields)
     # The terms are small differences, which a TPU's default bfloat16 matmuls would round away.
     with jax.default_matmul_precision("highest"):
         clean = cost(params, x)
         chex.assert_rank(clean, 0)
-        ahead = _look_ahead(cost, params, x, lookahead_steps, lookahead_rate)
-        if not exact:
+        ahead = _look_ahead(cost, params, x, game.lookahead_steps, _rate(game))
+        if not game.exact:
             ahead = jax.tree.map(lambda a, p: p + jax.lax.stop_gradient(a - p), ahead, params)
-        perturbed = cost(params, perturb(x, delta_x))
-        return Terms(beta * clean, cost(ahead, x) - clean, perturbed - clean)
+        forgetting = cost(ahead, x) - clean
+        if _is_limited(game):
+            gradient = jax.grad(cost)(params, x)
+            change = optax.tree.sub(_gradient_ahead(cost, params, x, gradient, game), gradient)
+            forgetting *= _share(gradient, change)
+        return Terms(game.beta * clean, forgetting, cost(params, perturb(x, delta_x)) - clean)
 
 
 def hamiltonian(
-    cost: Cost,
-    params: PyTree,
-    x: PyTree,
-    delta_x: PyTree,
-    *,
-    beta: chex.Numeric,
-    lookahead_steps: int,
-    lookahead_rate: chex.Numeric,
-    exact: bool = False,
+    cost: Cost, params: PyTree, x: PyTree, delta_x: PyTree, game: Game = Game(), **fields: Any
 ) -> jax.Array:
     """The cost that player 1 raises through Δx and player 2 lowers through θ.
 
@@ -132,37 +140,25 @@ def hamiltonian(
         params: θ.
         x: the inputs. Its integer, boolean and PRNG key leaves reach the cost unmoved.
         delta_x: Δx, shaped like `x`, or None for 0.
-        beta: β, from 0 to 1.
-        lookahead_steps: ζ, the number of plain gradient steps that lead from θ to θ^ζ.
-        lookahead_rate: their learning rate. Keep it near 0.001: the forgetting term is about
-            −ζ·rate·‖∇J‖², so a large one rewards steep gradients and wrecks training.
-        exact: whether `jax.grad` differentiates through the look-ahead. If not, θ^ζ − θ counts as
-            a constant. The value is the same.
+        game: β and the look-ahead.
+        **fields: any field of `Game`, in place of that in `game`.
 
     Returns:
         H, a scalar.
 
     Examples:
         >>> import bcl_jax
-        >>> cost = lambda w, x: (w * x) ** 2
-        >>> settings = dict(beta=1.0, lookahead_steps=1, lookahead_rate=0.25)
-        >>> float(bcl_jax.hamiltonian(cost, 1.0, 1.0, 1.0, **settings))
+        >>> cost, game = lambda w, x: (w * x) ** 2, bcl_jax.Game(lookahead_rate=0.25)
+        >>> float(bcl_jax.hamiltonian(cost, 1.0, 1.0, 1.0, game))
         3.25
     """
-    terms = hamiltonian_terms(
-        cost,
-        params,
-        x,
-        delta_x,
-        beta=beta,
-        lookahead_steps=lookahead_steps,
-        lookahead_rate=lookahead_rate,
-        exact=exact,
-    )
+    terms = hamiltonian_terms(cost, params, x, delta_x, game, **fields)
     return terms.cost + terms.forgetting + terms.generalization
 
 
-def delta_x_gradient(cost: Cost, params: PyTree, x: PyTree, delta_x: PyTree) -> PyTree:
+def delta_x_gradient(
+    cost: Cost, params: PyTree, x: PyTree, delta_x: PyTree, game: Game = Game()
+) -> PyTree:
     """Player 1's gradient (Raghavan & Balaprakash 2021, Eq. 14).
 
         ∇_Δx H = ∇_x J(θ; x + Δx)
@@ -172,6 +168,7 @@ def delta_x_gradient(cost: Cost, params: PyTree, x: PyTree, delta_x: PyTree) -> 
         params: θ.
         x: the inputs. Its integer, boolean and PRNG key leaves reach the cost unmoved.
         delta_x: Δx, shaped like `x`, or None for 0.
+        game: changes nothing, since no setting enters this term. H's functions all take one.
 
     Returns:
         The gradient, shaped like `x`. A leaf that is not a float has zeros of its own dtype.
@@ -197,12 +194,10 @@ def params_gradient(
     params: PyTree,
     x: PyTree,
     delta_x: PyTree,
+    game: Game = Game(),
     *,
-    beta: chex.Numeric,
-    lookahead_steps: int,
-    lookahead_rate: chex.Numeric,
-    exact: bool = False,
     clean_gradient: PyTree | None = None,
+    **fields: Any,
 ) -> PyTree:
     """Player 2's gradient (Raghavan & Balaprakash 2021, Eq. 20).
 
@@ -215,66 +210,36 @@ def params_gradient(
         params: θ.
         x: the inputs. Its integer, boolean and PRNG key leaves reach the cost unmoved.
         delta_x: Δx, shaped like `x`, or None for 0.
-        beta: β, from 0 to 1.
-        lookahead_steps: ζ, the number of plain gradient steps that lead from θ to θ^ζ.
-        lookahead_rate: their learning rate. Keep it near 0.001, as `hamiltonian` explains.
-        exact: whether the middle term is the gradient through the look-ahead, or that at θ^ζ.
+        game: β and the look-ahead.
         clean_gradient: ∇J(θ; x), if it is known already. This saves a pass.
+        **fields: any field of `Game`, in place of that in `game`.
 
     Returns:
         The gradient, shaped like `params`.
 
     Examples:
         >>> import bcl_jax
-        >>> cost = lambda w, x: (w * x) ** 2
-        >>> settings = dict(beta=1.0, lookahead_steps=1, lookahead_rate=0.25)
-        >>> float(bcl_jax.params_gradient(cost, 1.0, 1.0, 1.0, **settings))
+        >>> cost, game = lambda w, x: (w * x) ** 2, bcl_jax.Game(lookahead_rate=0.25)
+        >>> float(bcl_jax.params_gradient(cost, 1.0, 1.0, 1.0, game))
         7.0
     """
-    check_settings(beta, lookahead_steps, lookahead_rate)
-    gradient = jax.grad(cost)
+    game, gradient = with_fields(game, **fields), jax.grad(cost)
     clean = gradient(params, x) if clean_gradient is None else clean_gradient
     perturbed = clean if delta_x is None else gradient(params, perturb(x, delta_x))
-    return gradient_of_h(
-        cost, params, x, clean, perturbed, beta, lookahead_steps, lookahead_rate, exact
-    )
+    return gradient_of_h(cost, params, x, clean, perturbed, game)
 
 
 def gradient_of_h(
-    cost: Cost,
-    params: PyTree,
-    x: PyTree,
-    clean: PyTree,
-    perturbed: PyTree,
-    beta: chex.Numeric,
-    lookahead_steps: int,
-    lookahead_rate: chex.Numeric,
-    exact: bool,
-    limit: float | None = None,
+    cost: Cost, params: PyTree, x: PyTree, clean: PyTree, perturbed: PyTree, game: Game
 ) -> PyTree:
-    """`params_gradient`, from the gradients ∇J(θ; x) and ∇J(θ; x + Δx).
-
-    The forgetting term adds about −ζ·rate·∇²J·∇J, so where J is sharp it turns the gradient uphill.
-    `limit` holds it to that share of ‖∇J‖, as a shorter look-ahead would.
-    """
-    if lookahead_steps == 0:
-        ahead = clean
-    elif exact:
-        through = jax.grad(
-            lambda p: cost(_look_ahead(cost, p, x, lookahead_steps, lookahead_rate), x)
-        )
-        ahead = through(params)
-    else:
-        first = optax.tree.add_scale(params, -lookahead_rate, clean)
-        ahead = jax.grad(cost)(_look_ahead(cost, first, x, lookahead_steps - 1, lookahead_rate), x)
-    if lookahead_steps and limit is not None:
-        change = optax.tree.sub(ahead, clean)
-        most, size = limit * optax.tree.norm(clean), optax.tree.norm(change)
-        share = jnp.where(size > most, most, 1) / jnp.where(size > most, size, 1)
-        ahead = optax.tree.add_scale(clean, jax.lax.stop_gradient(share), change)
-    if lookahead_steps == 0 and isinstance(beta, int | float) and beta == 1:
+    """`params_gradient`, from the gradients ∇J(θ; x) and ∇J(θ; x + Δx)."""
+    if game.lookahead_steps == 0 and isinstance(game.beta, int | float) and game.beta == 1:
         return perturbed  # The clean gradients cancel, and the compiler then drops their matmuls.
-    return optax.tree.add_scale(optax.tree.add(ahead, perturbed), beta - 2, clean)
+    ahead = _gradient_ahead(cost, params, x, clean, game)
+    if _is_limited(game):
+        change = optax.tree.sub(ahead, clean)
+        ahead = optax.tree.add_scale(clean, _share(clean, change), change)
+    return optax.tree.add_scale(optax.tree.add(ahead, perturbed), game.beta - 2, clean)
 
 
 Gamma = str | Sequence[float] | jax.Array | Callable[[jax.Array, jax.Array], jax.Array]

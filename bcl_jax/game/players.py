@@ -229,6 +229,22 @@ def ellipsoid_step(
     return from_rows(best, gradient)
 
 
+def ellipsoid_noise(key: jax.Array, x: PyTree, spread: jax.Array, radius: chex.Numeric) -> PyTree:
+    """The control for `ellipsoid_step`, which moves a linear score as far in the mean square.
+
+    It is Δx = r·Eᵀz, with a standard normal z for each example.
+    """
+    z = jax.random.normal(key, (len(spread),) * 2, spread.dtype)
+    return from_rows(jnp.reshape(radius, (-1, 1)) * (z @ spread), x)
+
+
+def sphere_noise(key: jax.Array, x: PyTree, radius: chex.Numeric) -> PyTree:
+    """The control for `player1_step`: each example moves by r in a uniformly random direction."""
+    rows = as_rows(x)
+    z = jax.random.normal(key, rows.shape, rows.dtype)
+    return from_rows(jnp.reshape(radius, (-1, 1)) * unit_length(z), x)
+
+
 def player2_step(
     params: PyTree,
     gradient: PyTree,

@@ -12,7 +12,7 @@ from bcl_jax.common.pytrees import difference
 from bcl_jax.data.preparation import conform_stream
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.tasks import Batch, Task
-from bcl_jax.game.saddle import Position
+from bcl_jax.game.moves import Position
 from bcl_jax.learning.problem import Problem
 from bcl_jax.models.network import Weights
 

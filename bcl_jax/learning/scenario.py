@@ -213,10 +213,12 @@ class Scenario:
         classes = batch.y if batch.y.ndim == 1 else batch.y[:, 0].astype(jnp.int32)
         return jnp.asarray(self._layout.units)[batch.task, classes]
 
-    def targets(self, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
-        """For `saddle_step`: each example's class or, in a regression, its head and values."""
+    def targets(self, batch: Batch) -> jax.Array | tuple[jax.Array, jax.Array]:
+        """For `saddle_step`: each example's output or values, or for several heads both."""
         if not self.regressions.any():
-            return self.units(batch), None
+            return self.units(batch)
+        if self.regressions.all() and not np.any(self.starts):
+            return batch.y
         regression = jnp.asarray(self.regressions)[batch.task]
         groups = jnp.where(regression, jnp.asarray(self.starts)[batch.task], self.units(batch))
         return groups, jnp.where(regression[:, None], batch.y, 0)

@@ -19,7 +19,9 @@ from bcl_jax.common.errors import UserError
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch
 from bcl_jax.game.cost import Gamma, task_weights
-from bcl_jax.game.saddle import Game, Position, SaddleState, saddle_step, with_fields
+from bcl_jax.game.moves import Position
+from bcl_jax.game.saddle import SaddleState, saddle_step
+from bcl_jax.game.settings import Game, with_fields
 from bcl_jax.learning.heads import hold_idle_heads
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.memory import MEMORY_SIZE, AnyReservoir, TaskMemory
@@ -31,6 +33,8 @@ from bcl_jax.models.network import Weights
 
 PAST, PRESENT = 0, 1
 """The two periods that γ weighs where there are no task boundaries."""
+PLAYER_1 = 2**31 - 1
+"""Derives player 1's key. Folding in a small number gives a key that `split` gives too."""
 
 
 class GameSettings(NamedTuple):
@@ -121,8 +125,10 @@ def position_on(
 
     beta = jnp.asarray(game.beta)[clock.task] if jnp.ndim(game.beta) else game.beta
     game = dataclasses.replace(game, beta=beta, bounds=bounds)
-    targets = problem.scenario.targets(batch)
-    return Position(cost, weights.params, x, game, clock.step, targets, batch.weight > 0)
+    targets, real = problem.scenario.targets(batch), batch.weight > 0
+    # Every player 1 sees the same batches and dropout, so runs with one seed are paired.
+    player_key = jax.random.fold_in(key, PLAYER_1)
+    return Position(cost, weights.params, x, game, clock.step, targets, real, player_key)
 
 
 def bcl_position(
@@ -156,7 +162,7 @@ def game_step(
     key: jax.Array,
 ) -> tuple[TrainState, Info]:
     """One update: a `saddle_step` from Δx = 0, in the game that `position` sets up."""
-    cost, params, x, game, _, targets, mask = position(
+    cost, params, x, game, _, targets, mask, player_key = position(
         problem, train.weights, memory, batch, clock, key
     )
     # The batch statistics move once per update, on the clean batch.
@@ -170,6 +176,7 @@ def game_step(
         has_aux=True,
         targets=targets,
         mask=mask,
+        key=player_key,
     )
     train = TrainState(Weights(state.params, stats), state.opt_state)
     return train, {"loss": info.clean_cost, "perturbed_loss": info.perturbed_cost}
@@ -226,7 +233,7 @@ def bcl(
         game: the hyper-parameters of the game. Its `beta` may hold one value per task. A schedule
             in its `ascent_rate` sees the number of the batch within the task.
         **fields: any field of `Game`, in place of that in `game`. `ascent_steps=0` switches player
-            1 off.
+            1 off, and `player` replaces it.
 
     Returns:
         The learner. Its state holds a `TrainState` as `train`, and a `TaskMemory` as `memory`,

@@ -16,7 +16,8 @@ from bcl_jax.common.errors import check_count, check_positive, check_range, is_z
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.game.cost import Gamma
-from bcl_jax.game.saddle import RELATIVE_RADIUS, Game, Position, with_fields
+from bcl_jax.game.moves import Position
+from bcl_jax.game.settings import RELATIVE_RADIUS, Game, with_fields
 from bcl_jax.learning.learner import Clock, Learner
 from bcl_jax.learning.losses import distillation, feature_distillation, logit_distance
 from bcl_jax.learning.memory import MEMORY_SIZE, TaskMemory, rows

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from bcl_jax.common.errors import check_choice
-from bcl_jax.game.saddle import GAME_FIELDS, Game, with_fields
+from bcl_jax.game.settings import GAME_FIELDS, Game, with_fields
 from bcl_jax.learning.learner import Learner
 from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.bcl_plus import bcl_plus

@@ -10,7 +10,8 @@ import optax
 import pytest
 
 import bcl_jax as bj
-from bcl_jax.game.saddle import Position, opening_move, with_fields
+from bcl_jax.game.moves import Position, opening_move
+from bcl_jax.game.settings import with_fields
 
 pytestmark = pytest.mark.usefixtures("float64")
 rng = np.random.default_rng(0)

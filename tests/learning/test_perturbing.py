@@ -11,7 +11,7 @@ import toys
 from flax import nnx
 
 import bcl_jax as bj
-from bcl_jax.game.saddle import opening_move
+from bcl_jax.game.moves import opening_move
 from bcl_jax.methods.table import METHODS
 
 IDS, Y = toys.sentences()
