@@ -1,6 +1,7 @@
-"""The game on a Flax NNX network with batch norm and dropout, on pixels that stay in [0, 1]."""
+"""The game on a Flax NNX network with batch norm and dropout, which learns two digits at a time."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -10,28 +11,37 @@ import bcl_jax
 data, rngs = bcl_jax.load_dataset("mnist_sample"), nnx.Rngs(0)
 hidden = nnx.Linear(784, 128, rngs=rngs), nnx.BatchNorm(128, momentum=0.9, rngs=rngs), nnx.relu
 model = nnx.Sequential(*hidden, nnx.Dropout(0.2, rngs=rngs), nnx.Linear(128, 10, rngs=rngs))
-graph = nnx.graphdef(model)
-params, stats = nnx.state(model, nnx.Param, ...)  # stats: batch norm's, and dropout's RNG
-optimizer, game = optax.adam(0.003), bcl_jax.Game(rule="unit", ascent_rate=0.5, radius=0.5)
+optimizer = nnx.Optimizer(model, optax.adam(0.002), wrt=nnx.Param)
+game = bcl_jax.Game(bounds=(0, 1))  # Pixels stay between black and white.
 
 
-@jax.jit
-def step(state: bcl_jax.SaddleState, stats: nnx.State, x: jax.Array, y: jax.Array) -> tuple:
+@nnx.jit
+def step(model: nnx.Module, optimizer: nnx.Optimizer, new: tuple, stored: tuple) -> None:
+    x, y = map(jnp.concatenate, zip(new, stored, strict=True))
+    graph, (params, stats) = nnx.graphdef(model), nnx.state(model, nnx.Param, ...)
+
     def cost(params: nnx.State, x: jax.Array) -> tuple[jax.Array, nnx.State]:
         model = nnx.merge(graph, params, stats, copy=True)  # Each pass updates its own copy.
         loss = optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
         return loss, nnx.state(model, nnx.Not(nnx.Param))
 
-    return bcl_jax.saddle_step(
-        cost, state, x, None, optimizer=optimizer, game=game, has_aux=True, bounds=(0, 1)
-    )
+    (_, moved), gradient = bcl_jax.value_and_grad(cost, game, has_aux=True)(params, x, targets=y)
+    nnx.update(model, moved)
+    optimizer.update(model, gradient)
 
 
 if __name__ == "__main__":
-    state, x, y = bcl_jax.saddle_init(params, optimizer), data.train.x / 255, data.train.y
-    for rows in np.random.default_rng(0).integers(len(y), size=(300, 64)):
-        state, _, _, stats = step(state, stats, x[rows].reshape(-1, 784), y[rows])
-    nnx.update(model, state.params, stats)
-    model.eval()
-    predicted = jax.jit(lambda x: model(x).argmax(axis=1))(data.test.x.reshape(-1, 784) / 255)
-    print(f"Accuracy: {(predicted == data.test.y).mean():.3f}")
+    (x, y), (test_x, test_y) = ((x.reshape(-1, 784) / 255, y) for x, y in (data.train, data.test))
+    memory, sample = bcl_jax.Reservoir.empty((x[0], y[0]), 500), jax.jit(bcl_jax.Reservoir.sample)
+    keys = iter(jax.random.split(jax.random.key(1), 5 * 81))
+    for task in range(5):
+        own = np.flatnonzero(y // 2 == task)
+        model.train()
+        for rows in np.random.default_rng(task).choice(own, (80, 32)):
+            step(model, optimizer, new := (x[rows], y[rows]), sample(memory, next(keys), new))
+        memory = memory.add((x[own], y[own]), next(keys))
+        model.eval()
+        right = model(test_x).argmax(axis=1) == test_y
+        scores = (f"{right[test_y // 2 == old].mean():.2f}" for old in range(task + 1))
+        print(f"After task {task + 1}:", *scores)
+    print(f"Accuracy: {right.mean():.3f}")

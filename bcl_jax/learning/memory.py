@@ -8,6 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import PyTree
@@ -152,16 +153,46 @@ class TaskMemory(NamedTuple):
         return batch._replace(weight=weight)
 
 
-def _offered(batch: Batch, after: chex.Numeric) -> jax.Array:
+def _count(batch: PyTree) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
+def _offered(batch: PyTree, after: chex.Numeric) -> jax.Array:
     """The examples that a reservoir considers. `Reservoir.add` explains `after`."""
     chex.assert_rank(after, 0)
-    return (batch.weight > 0) & ~jnp.isnan(after)
+    real = batch.weight > 0 if isinstance(batch, Batch) else jnp.ones(_count(batch), bool)
+    return real & ~jnp.isnan(after)
+
+
+def _room(example: PyTree, capacity: int) -> PyTree:
+    """Zeros for `capacity` of these. A leaf may be a `jax.ShapeDtypeStruct`."""
+    shapes = jax.eval_shape(lambda example: example, example)
+    return jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), shapes)
+
+
+def _check_fits(what: str, room: PyTree, batch: PyTree) -> None:
+    """Refuses a batch that would be broadcast into the room, or lose its fractions there."""
+
+    def described(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[1:])}", tree)
+
+    def fits(old: jax.Array, new: jax.Array) -> bool:
+        rounds = jnp.issubdtype(new.dtype, jnp.inexact) > jnp.issubdtype(old.dtype, jnp.inexact)
+        return new.ndim == old.ndim and new.shape[1:] == old.shape[1:] and not rounds
+
+    same = jax.tree.structure(room) == jax.tree.structure(batch)  # type: ignore[operator]
+    if not (same and jax.tree.all(jax.tree.map(fits, room, batch))):
+        raise UserError(
+            f"The reservoir has room for the {what} {described(room)}, but was given a batch of "
+            f"{described(batch)}. `empty` takes one example, and `add` a batch of them."
+        )
 
 
 class Reservoir(NamedTuple):
     """A replay buffer filled by reservoir sampling (Riemer et al. 2019, arXiv:1810.11910).
 
-    It holds a uniform sample of all examples offered so far.
+    It holds a uniform sample of all examples offered so far. An example is any pytree of arrays,
+    and a batch the same with a leading axis. The buffer is a pytree, and works under `jit`.
 
     Attributes:
         examples: the stored examples, followed by unused room.
@@ -170,32 +201,37 @@ class Reservoir(NamedTuple):
 
     Examples:
         >>> import bcl_jax, jax, numpy as np
-        >>> stream = bcl_jax.task_stream(bcl_jax.sine_tasks(1))
-        >>> memory = bcl_jax.Reservoir.empty(bcl_jax.Recipe(scenario="task").problem(stream), 10)
-        >>> batch = jax.jit(bcl_jax.Task.take)(next(iter(stream)), np.arange(32))
-        >>> memory = jax.jit(bcl_jax.Reservoir.add)(memory, batch, jax.random.key(0))
-        >>> int(memory.offered), int(memory.size)
-        (32, 10)
+        >>> x, y = np.ones((32, 5)), np.arange(32)
+        >>> memory = bcl_jax.Reservoir.empty((x[0], y[0]), capacity=10)
+        >>> memory = memory.add((x, y), jax.random.key(0))
+        >>> old_x, old_y = memory.sample(jax.random.key(1), 4)
+        >>> int(memory.offered), int(memory.size), old_x.shape
+        (32, 10, (4, 5))
     """
 
-    examples: Batch
+    examples: PyTree
     extras: PyTree
     offered: jax.Array
 
     @classmethod
-    def empty(cls, problem: Problem, capacity: int, extras: PyTree = None) -> "Reservoir":
-        """An empty buffer with room for `capacity` of the problem's examples.
+    def empty(cls, example: PyTree, capacity: int, extras: PyTree = None) -> "Reservoir":
+        """An empty buffer.
 
-        `extras` gives the shapes and dtypes of the arrays that are stored beside one example.
+        Args:
+            example: one example, which gives the shapes and dtypes. A `Problem` stands for its
+                examples, which come as a `Batch`.
+            capacity: the most examples to hold.
+            extras: the shapes and dtypes of what is stored beside one example.
         """
-        check_count("memory_size", capacity)
-        room = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), extras)
-        return cls(empty_batch(problem, capacity), room, jnp.zeros((), jnp.int32))
+        check_count("capacity", capacity)
+        is_problem = isinstance(example, Problem)
+        examples = empty_batch(example, capacity) if is_problem else _room(example, capacity)
+        return cls(examples, _room(extras, capacity), jnp.zeros((), jnp.int32))
 
     @property
     def capacity(self) -> int:
         """The most examples that the buffer can hold."""
-        return len(self.examples.y)
+        return _count(self.examples)
 
     @property
     def size(self) -> jax.Array:
@@ -203,37 +239,38 @@ class Reservoir(NamedTuple):
         return jnp.minimum(self.offered, self.capacity)
 
     def add(
-        self, batch: Batch, key: jax.Array, extras: PyTree = None, *, after: chex.Numeric = 0.0
+        self, batch: PyTree, key: jax.Array, extras: PyTree = None, *, after: chex.Numeric = 0.0
     ) -> "Reservoir":
-        """The buffer once the batch's real examples have been offered, one after the other.
+        """The buffer once the batch's examples have been offered, one after the other.
 
         The n-th is appended while there is room, and later replaces entry j ~ U{0..n−1}, if any.
 
         Args:
-            batch: the examples. Those of weight 0 are passed over.
+            batch: the examples. In a `Batch`, those of weight 0 are passed over.
             key: draws the entries to replace.
             extras: what to store beside them, with a leading example axis.
             after: in a step that has sampled from the reservoir, its loss. If that is NaN, nothing
                 is offered. The write then waits for the read, and XLA makes it in place. Otherwise
                 it copies the whole reservoir in each step, even across an `optimization_barrier`.
         """
+        batch = jax.tree.map(jnp.asarray, batch)
+        _check_fits("examples", self.examples, batch)
         real = _offered(batch, after)
         n = self.offered + jnp.cumsum(real, dtype=jnp.int32)
         slot = jnp.where(n <= self.capacity, n - 1, jax.random.randint(key, n.shape, 0, n, n.dtype))
         return self._write(jnp.where(real, slot, self.capacity), batch, extras, n[-1])
 
     def _write(
-        self, slot: jax.Array, batch: Batch, extras: PyTree, offered: jax.Array
+        self, slot: jax.Array, batch: PyTree, extras: PyTree, offered: jax.Array
     ) -> "Reservoir":
         """The buffer with each example in its slot, or dropped if that is beyond the capacity."""
-        room, given = (str(jax.tree.structure(tree)) for tree in (self.extras, extras))
-        if room != given:
-            raise UserError(f"The reservoir has room for the extras {room}, but was given {given}.")
+        _check_fits("extras", self.extras, extras := jax.tree.map(jnp.asarray, extras))
         # Of two examples for one slot the later must win, which a scatter does not promise.
-        replaced = jnp.triu(slot[:, None] == slot[None], 1).any(axis=1)
-        slot = jnp.where(replaced, self.capacity, slot)
+        order = jnp.argsort(slot, stable=True)
+        replaced = slot[order[:-1]] == slot[order[1:]]
+        slot = slot.at[order[:-1]].max(jnp.where(replaced, self.capacity, 0).astype(slot.dtype))
         examples, extras = jax.tree.map(
-            lambda old, new: old.at[slot].set(new, mode="drop"),
+            lambda old, new: old.at[slot].set(new.astype(old.dtype), mode="drop"),
             (self.examples, self.extras),
             (batch, extras),
         )
@@ -247,13 +284,31 @@ class Reservoir(NamedTuple):
         batch = rows(self.examples, positions).where(weight > 0, padding)
         return batch._replace(weight=weight), rows(self.extras, positions)
 
-    def sample(self, key: jax.Array, like: Batch) -> Batch:
-        """As many different examples as `like` has, or all there are, padded with weight 0."""
+    def sample(self, key: jax.Array, like: PyTree | int) -> PyTree:
+        """A batch of stored examples, which all differ if there are enough.
+
+        Args:
+            key: draws them.
+            like: a batch of the wanted size, which an empty buffer gives back. Or that size, if the
+                buffer is not empty.
+
+        Returns:
+            The examples. Where there are too few they repeat, or in a `Batch` have weight 0.
+        """
         return self.sample_with_extras(key, like)[0]
 
-    def sample_with_extras(self, key: jax.Array, like: Batch) -> tuple[Batch, PyTree]:
+    def sample_with_extras(self, key: jax.Array, like: PyTree | int) -> tuple[PyTree, PyTree]:
         """`sample`, and what was stored beside those examples."""
-        return self.take(*stratified_sample(key, self.size, len(like.y)), like)
+        if isinstance(like, int | np.integer):
+            check_count("The size of a sample", like)
+            like = rows(self.examples, jnp.zeros(like, int))
+        positions, weight = stratified_sample(key, self.size, _count(like))
+        if isinstance(like, Batch):
+            return self.take(positions, weight, like)
+        like = jax.tree.map(jnp.asarray, like)
+        _check_fits("examples", self.examples, like)
+        drawn = optax.tree.where(self.size > 0, rows(self.examples, positions), like)
+        return drawn, rows(self.extras, positions)
 
 
 class BalancedReservoir(NamedTuple):

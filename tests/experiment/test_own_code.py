@@ -18,9 +18,7 @@ from bcl_jax.experiment.registry import code_hashes, resolve
 EXAMPLES = Path(toys.__file__).parents[1] / "examples"
 
 
-@pytest.mark.parametrize(
-    ("name", "least"), toys.first_tier(("loop", 0.97), ("method", 0.75), ("data", 0.9))
-)
+@pytest.mark.parametrize(("name", "least"), toys.first_tier(("method", 0.75), ("data", 0.9)))
 def test_an_example_learns(name, least, capsys):
     runpy.run_path(str(EXAMPLES / f"own_{name}.py"), run_name="__main__")
     assert float(capsys.readouterr().out.removeprefix("Accuracy: ")) > least

@@ -173,3 +173,29 @@ def test_a_memory_holds_clean_examples_and_augments_them_at_each_draw():
     assert sorted(stored(memory)[0]) == [0, 1, 2, 3]
     np.testing.assert_allclose(trained_on, (x + 100 - problem.mean) / problem.std, rtol=1e-6)
     np.testing.assert_allclose(tested_on, (x - problem.mean) / problem.std, rtol=1e-6)
+
+
+def test_a_reservoir_holds_any_pytree_and_keeps_each_example_whole():
+    count = 100_000  # A whole task at once, which must not take count² bytes.
+    batch = {"id": np.arange(count), "x": (np.arange(count)[:, None] * np.ones(2), None)}
+    memory = bj.Reservoir.empty(jax.tree.map(lambda leaf: leaf[0], batch), 1000)
+    memory = jax.jit(bj.Reservoir.add)(memory, batch, jax.random.key(0))
+    drawn = memory.sample(jax.random.key(1), 1000)
+    np.testing.assert_array_equal(drawn["x"][0][:, 1], drawn["id"])
+    assert len(set(drawn["id"].tolist())) == 1000
+    assert abs(drawn["id"].mean() / count - 0.5) < 0.03
+
+
+def test_a_sample_of_a_pytree_is_never_unused_room():
+    key, batch = jax.random.key(0), np.arange(1.0, 9.0)
+    memory = bj.Reservoir.empty(0.0, 50)
+    np.testing.assert_array_equal(memory.sample(key, batch), batch)
+    assert set(memory.add(-batch[:3], key).sample(key, batch).tolist()) == {-1, -2, -3}
+
+
+@pytest.mark.parametrize(
+    "example", [(np.zeros((4, 2)), np.zeros(4)), (np.zeros(2), 0), {"x": np.zeros(2), "y": 0.0}]
+)
+def test_a_reservoir_refuses_a_batch_unlike_its_example(example):
+    with pytest.raises(bj.UserError, match="`empty` takes one example"):
+        bj.Reservoir.empty(example, 10).add((np.ones((4, 2)), np.full(4, 0.5)), jax.random.key(0))
