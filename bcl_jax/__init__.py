@@ -22,8 +22,10 @@ from bcl_jax.game.cost import (
     params_gradient,
     task_weights,
 )
+from bcl_jax.game.moves import Position
 from bcl_jax.game.players import player1_step, player2_step, project
-from bcl_jax.game.saddle import Game, Position, SaddleInfo, SaddleState, saddle_init, saddle_step
+from bcl_jax.game.saddle import SaddleInfo, SaddleState, saddle_init, saddle_step, value_and_grad
+from bcl_jax.game.settings import Game
 from bcl_jax.learning.learner import Clock, Epoch, Learner, check_learner
 from bcl_jax.learning.losses import distillation, feature_distillation, logit_distance
 from bcl_jax.learning.memory import Reservoir, TaskMemory
@@ -60,6 +62,7 @@ from bcl_jax.report.balance import write_balance
 from bcl_jax.report.writing import write_report
 from bcl_jax.sources.dataset import Dataset, load_dataset
 from bcl_jax.sources.encoders import Encoder
+from bcl_jax.sources.periods import period_stream
 from bcl_jax.sources.streams import (
     permuted_stream,
     rotated_stream,
@@ -77,6 +80,7 @@ from bcl_jax.training.metrics import (
     backward_transfer,
     forgetting,
     forward_transfer,
+    generalization,
     pooled_accuracy,
 )
 from bcl_jax.training.recipe import Recipe
@@ -162,6 +166,7 @@ __all__ = [
     "gdumb",
     "gem",
     "gem_projection",
+    "generalization",
     "hamiltonian",
     "hamiltonian_terms",
     "icarl",
@@ -181,6 +186,7 @@ __all__ = [
     "online_ewc",
     "params_gradient",
     "penalized",
+    "period_stream",
     "permuted_stream",
     "player1_step",
     "player2_step",
@@ -203,6 +209,7 @@ __all__ = [
     "task_stream",
     "task_weights",
     "train",
+    "value_and_grad",
     "with_clock",
     "with_late_heads",
     "write_balance",

@@ -48,6 +48,12 @@ def holds_raw(cells: np.ndarray) -> bool:
     return is_picture(first) or isinstance(first, np.ndarray | list | tuple | dict | set)
 
 
+def holds_dates(cells: np.ndarray) -> bool:
+    """Whether a column starts with a date or a time of day."""
+    first = next((cell for cell in cells if not is_gap(cell)), "")
+    return cells.dtype == object and bool(_DATE.match(str(first).strip())) and not is_picture(first)
+
+
 def parse_number(cell: Any, point: str = ".") -> float:
     """A cell's number, with `point` before its decimals, or NaN if it has none."""
     if isinstance(cell, str):
@@ -165,7 +171,10 @@ def category_fault(cells: np.ndarray, alone: bool) -> tuple[int, str] | None:
     marked = len(distinct) > 10 or re.search("[%$€£¥.,]", "".join(units))
     measured = marked and len(units) > len(distinct) / 2
     if mostly(_DATE.match):
-        return first, "a date or time. Turn it into numbers, such as the day of the year"
+        return first, (
+            "a date or time. To learn period by period, use period_stream or stream.kind=periods. "
+            "As an input, turn it into numbers, such as the day of the year"
+        )
     numbers = sum(n for cell, n in counts.items() if is_number(cell))
     if numbers > total / 2 or mostly(is_number) or measured:
         return number_fault(cells)

@@ -105,6 +105,12 @@ def is_table_file(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).lower().endswith(TABLE_SUFFIXES)
 
 
+def tables_below(folder: Path) -> list[Path]:
+    """The tables in a folder and its subfolders, less archives that lie unpacked beside them."""
+    walk = _walk(folder, TABLE_SUFFIXES)
+    return [Path(p, n) for p, _, names in walk for n in names if n.rpartition(".")[0] not in names]
+
+
 def _in_shard_order(paths: list[Path]) -> list[Path]:
     """A split's one table, or all its shards, which may be numbered from 0 or from 1."""
     found = [re.search(r"(\d+)[-_]of[-_](\d+)", path.name) for path in paths]

@@ -19,6 +19,8 @@ from bcl_jax.sources.tables import is_table
 
 SAMPLE = "mnist_sample"
 SAMPLE_FOLDER = Path(__file__).parents[1] / "data" / SAMPLE
+TABLE_SAMPLE = "weather_sample"
+TABLE_SAMPLE_FILE = SAMPLE_FOLDER.with_name(TABLE_SAMPLE) / "weather.csv.gz"
 # Each TFDS name, with the folder that torchvision gives the same files.
 IDX_FOLDERS = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "kmnist": "KMNIST"}
 PUBLISHED = (*IDX_FOLDERS, *cifar.VERSIONS)
@@ -97,7 +99,8 @@ def refuse_directory(source: object, directory: Any) -> None:
 
 def read_source(source: str, directory: Any, labelled: bool) -> Splits:
     """The splits of a name or path. `labelled` says that a table's column of labels is named."""
-    path, is_name = Path(source).expanduser(), re.fullmatch(_TFDS_NAME, source)
+    path = TABLE_SAMPLE_FILE if source == TABLE_SAMPLE else Path(source).expanduser()
+    is_name = re.fullmatch(_TFDS_NAME, source)
     # A folder hides a name but for the standard ones, unless `directory` says that TFDS is meant.
     is_folder = source and not (directory and is_name) and os.path.isdir(path)  # noqa: PTH112
     name = standard_name(source)
@@ -115,9 +118,9 @@ def read_source(source: str, directory: Any, labelled: bool) -> Splits:
     if is_name and (splits := tfds.read_prepared(source, directory)):
         return _named([Measured(*s) if s.y.dtype.kind == "f" else s for s in splits])
     raise UserError(
-        f"{unknown('data source', source, [*PUBLISHED, SAMPLE])} Any other supervised TFDS name "
-        "serves too, and so does the path of a folder, or of a .csv, .tsv, .xlsx, .parquet or .npz "
-        "file."
+        f"{unknown('data source', source, [*PUBLISHED, SAMPLE, TABLE_SAMPLE])} Any other "
+        "supervised TFDS name serves too, and so does the path of a folder, or of a .csv, .tsv, "
+        ".xlsx, .parquet or .npz file."
     )
 
 

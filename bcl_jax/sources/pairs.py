@@ -46,11 +46,11 @@ class Reading(NamedTuple):
     later: bool = False
 
 
-class TableFiles(tuple[Path, ...]):
-    """The files whose rows make one split."""
+class TableFiles(tuple[Path | Table, ...]):
+    """The files whose rows make one split, or their tables if those are read already."""
 
 
-def _places(table: Table, names: Sequence[str], what: str) -> list[int]:
+def column_places(table: Table, names: Sequence[str], what: str) -> list[int]:
     """Each name's column, or else the one that differs in spaces and letter case alone."""
     exact, folded = collections.defaultdict(list), collections.defaultdict(list)
     for place, name in enumerate(table.names):
@@ -70,7 +70,7 @@ def _typed(table: Table, reading: Reading, labelled: bool, what: str) -> tuple[T
     source, encoded = reading.columns.source, reading.columns.encoder is not None
     label, wanted = source.label or LABEL, {*source.inputs, *reading.columns.inputs}
     try:
-        last = _places(table, [label], what) if labelled else []
+        last = column_places(table, [label], what) if labelled else []
     except UserError as error:
         raise UserError(f"{error}\ndata.label names the column of labels.") from None
     if labelled and label.casefold() in map(str.casefold, source.inputs):
@@ -92,14 +92,14 @@ def _typed(table: Table, reading: Reading, labelled: bool, what: str) -> tuple[T
     return table._replace(names=names, columns=columns, point=point), numbers[-1] if last else None
 
 
-def _joined(tables: Sequence[Table], files: Sequence[Path], what: str) -> Table:
+def _joined(tables: Sequence[Table], what: str) -> Table:
     """The rows of a split's files, whose columns are matched by name."""
     first, parts, rows = tables[0], [], []
-    for path, table in zip(files, tables, strict=True):
+    for table in tables:
         if len(table.names) != len(first.names):
-            raise UserError(f"{path} has other columns than {files[0]}.")
-        parts.append([table.columns[place] for place in _places(table, first.names, what)])
-        rows += [f"{row} in {path.name}" for row in table.rows]
+            raise UserError(f"{table.file} has other columns than {first.file}.")
+        parts.append([table.columns[place] for place in column_places(table, first.names, what)])
+        rows += [f"{row} in {Path(table.file).name}" for row in table.rows]
     columns = list(map(np.concatenate, zip(*parts, strict=True)))
     return first._replace(columns=columns, rows=np.array(rows))
 
@@ -178,7 +178,7 @@ def _holds_texts(cells: np.ndarray) -> bool:
 
 
 def _table_inputs(table: Table, names: Names, reading: Reading, what: str) -> Any:
-    places = _places(table, names, what)
+    places = column_places(table, names, what)
     if reading.tokens:
         keys = "input_ids", "attention_mask"
         return {key: list(table.columns[p]) for key, p in zip(keys, places, strict=False)}
@@ -195,7 +195,7 @@ def _tables(data: Any, reading: Reading, what: str) -> list[Any]:
     source, stored = reading.columns.source, reading.columns.inputs
     inputs = (() if source.inputs == ALL else source.inputs) or stored
     keys = source.label or LABEL, *(name.partition(EQUALS)[0] for name in inputs[:1])
-    return [read_table(path, keys) for path in data]
+    return [own if isinstance(own, Table) else read_table(own, keys) for own in data]
 
 
 def is_tabular(data: Any) -> bool:
@@ -211,7 +211,7 @@ def table_pair(data: Any, what: str, reading: Reading, labelled: bool, y: Any = 
     if not isinstance(tables[0], Table):
         return tables[0], reading
     parts, numbers = zip(*(_typed(table, reading, labelled, what) for table in tables), strict=True)
-    table = parts[0] if len(parts) == 1 else _joined(parts, data, what)
+    table = parts[0] if len(parts) == 1 else _joined(parts, what)
     if not len(table.rows):
         raise UserError(f"The {what} has no rows.")
     if labelled:

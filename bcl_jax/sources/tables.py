@@ -36,6 +36,7 @@ class Table(NamedTuple):
         point: the decimal mark that the file has proved, as `table_point` gives it.
         dotted: False for a file whose delimiter leaves room for decimal commas.
         categorical: the columns whose type says that they are categories.
+        file: what messages call the table among others.
     """
 
     names: Names
@@ -44,6 +45,7 @@ class Table(NamedTuple):
     point: str = ""
     dotted: bool = True
     categorical: Names = ()
+    file: str = ""
 
 
 def import_extra(name: str = "pandas") -> Any:
@@ -191,7 +193,7 @@ def read_table(path: Path, keys: Names) -> Table:
     def with_paths(cells: np.ndarray) -> np.ndarray:
         return np.fromiter(map(located, cells), object) if holds_images(cells) else cells
 
-    return table._replace(columns=list(map(with_paths, table.columns)))
+    return table._replace(columns=list(map(with_paths, table.columns)), file=str(path))
 
 
 def holds_images(cells: np.ndarray) -> bool:
