@@ -18,7 +18,7 @@ from bcl_jax.experiment.build import Data, config_job, load_data, seed_groups
 from bcl_jax.experiment.config import checked, config_values, default_config
 from bcl_jax.experiment.registry import code_hashes
 from bcl_jax.experiment.sweep import method_configs, sweep_groups, sweep_values
-from bcl_jax.game.saddle import NEEDS_RADIUS, Game
+from bcl_jax.game.settings import NEEDS_RADIUS
 from bcl_jax.report.plotting import load_in_background
 from bcl_jax.report.writing import write_main_figures
 from bcl_jax.store.identity import check_settings, config_identity, stored_results
@@ -73,6 +73,10 @@ def make_experiment(
         raise UserError(
             "validation.first_tasks needs a sweep to choose from, and a validation.fraction."
         )
+    if periods := config.stream.kind == "periods":
+        if swept := [key for key in config.sweep if key.startswith("stream.")]:
+            raise UserError(f"Periods are cut once, so give each {swept[0]} its own workdir.")
+        config.stream.tasks = len(data := load_data(config))
     by_method = by_method or method_configs(config)
     groups = sweep_groups(config, by_method, "trials" if trials else "runs")
     callbacks = [
@@ -80,7 +84,7 @@ def make_experiment(
         Checkpoints(config.checkpoint.seconds),
         *([TensorBoard()] if config.curves.tensorboard else []),
     ]
-    data = load_data(config)
+    data = data if periods else load_data(config)
     for own, group in groups:
         for stage in dict.fromkeys((group.stage, "runs")):
             check_state_fits(config_job(own, data, config.first_seed, group._replace(stage=stage)))
@@ -188,9 +192,11 @@ def _empty_results(experiment: Experiment) -> Results:
 
 def _check_ascent(config: ConfigDict, group: Group) -> None:
     """Refuses settings of player 1's step that its relative radius would leave without effect."""
-    for name in ("rule", "ascent_rate") if config.method.get("relative_radius") is not None else ():
-        values = group.grid.get(f"method.{name}", [config.method.get(name, getattr(Game, name))])
-        if set(values) != {getattr(Game, name)}:
+    if config.method.get("relative_radius") is None:
+        return
+    defaults = _defaults(config)
+    for key in defaults.keys() & {"method.rule", "method.ascent_rate"}:
+        if set(group.grid.get(key, [config[key]])) != {defaults[key]}:
             raise UserError(NEEDS_RADIUS)
 
 

@@ -106,3 +106,10 @@ def test_a_config_refuses_a_step_that_its_game_would_ignore(settings, tmp_path, 
     config = bj.make_config("", settings | {"data.source": "mnist_sample"})
     with pytest.raises(bj.UserError, match="Give a radius too"):
         bj.run_experiment(config, tmp_path)
+
+
+@pytest.mark.parametrize("method", ["bcl", "bcl_plus", "er"])
+def test_a_methods_own_step_is_not_refused(method, tmp_path, no_compiling):
+    config = bj.make_config(method, {"data.source": "mnist_sample", "figures": False})
+    with pytest.raises(pytest.fail.Exception, match="It compiled"):
+        bj.run_experiment(config, tmp_path)
