@@ -28,20 +28,23 @@ from bcl_jax.sources.encoders import Encoder
 from bcl_jax.sources.later import read_tasks
 from bcl_jax.sources.loading import is_pair, is_path, refuse_directory, standard_name
 from bcl_jax.sources.pairs import ALL, is_tabular
+from bcl_jax.sources.periods import read_periods
 from bcl_jax.sources.streams import (
     permuted_stream,
     rotated_stream,
     split_stream,
     task_stream,
 )
+from bcl_jax.store.keys import KEYS
 from bcl_jax.store.workdir import Group
 from bcl_jax.training.job import Job
 from bcl_jax.training.recipe import Recipe, recipe_job
 
-KINDS = ("split", "permuted", "rotated", "given")
+KINDS = ("split", "permuted", "rotated", "given", "periods")
+PERIOD_KEYS = "time", "every", "history", "horizon"
 AUGMENTATIONS = {"none": None, "crop": random_crop, "crop_and_flip": crop_and_flip}
-Data = tuple[Dataset, ...]
-"""One data set, or for a given stream one per task."""
+Data = tuple[Any, ...]
+"""One data set, or one per task for a given stream and for periods."""
 
 
 def _encoder(config: ConfigDict) -> Encoder | None:
@@ -67,6 +70,8 @@ def load_data(config: ConfigDict) -> Data:
     """The config's data. An experiment is run for its scores, so it always has a test split."""
     check_fraction("test", fraction := config.data.test_fraction)
     check_choice("data.hold_out", draw := _draw(config), DRAWS)
+    if config.stream.kind == "periods":
+        return _read_periods(config)
     data = _read_data(config)
     refuse_test_fraction(config.data.source, all("test" in d.splits for d in data), fraction)
     return tuple(dataset.with_test(fraction, draw) for dataset in data)
@@ -82,17 +87,51 @@ def _check_options(dataset: Dataset, options: dict[str, Any]) -> None:
             raise UserError(f"data.{key} is for {use}, but the source is a Dataset.")
 
 
-def _read_data(config: ConfigDict) -> Data:
-    source, given = config.data.source, config.stream.kind == "given"
+def _options(config: ConfigDict) -> dict[str, Any]:
+    """The arguments of `Dataset`."""
     options = {key: config.data[key] for key in ("image_size", "label", "regression")}
-    options |= {"inputs": list_entries(config.data.inputs) or None, "encoder": _encoder(config)}
+    return options | {
+        "inputs": list_entries(config.data.inputs) or None,
+        "encoder": _encoder(config),
+    }
+
+
+def _own_data(config: ConfigDict) -> Any:
+    """What the reference in `data.source` names or, if that is a function, gives."""
+    if not callable(data := resolve(config.data.source)):
+        return data
+    counted = "tasks" in inspect.signature(data).parameters
+    return data(tasks=config.stream.tasks) if counted else data()
+
+
+def _read_periods(config: ConfigDict) -> Data:
+    """The periods, with their validation examples. `stream.tasks` cuts a single table."""
+    source, stream = config.data.source, config.stream
+    refuse_directory(source, config.data.dir)
+    if config.data.hold_out:
+        raise UserError("Each period is tested on its end, so leave data.hold_out unset.")
+    data = read_periods(
+        _own_data(config) if is_reference(source) else source,
+        time=stream.time and stream.time.split(","),
+        every=stream.every,
+        usual_tasks=stream.tasks,
+        history=stream.history,
+        horizon=stream.horizon,
+        test_fraction=config.data.test_fraction,
+        validation_fraction=config.validation.fraction,
+        **_options(config),
+    )
+    if stream.tasks not in (len(data), KEYS["stream.tasks"].default):
+        raise UserError(f"The data has {len(data)} periods, so set stream.tasks={len(data)}.")
+    return tuple(data)
+
+
+def _read_data(config: ConfigDict) -> Data:
+    source, given, options = config.data.source, config.stream.kind == "given", _options(config)
     if not is_reference(source):
         return (load_dataset(source, config.data.dir, **options),)
     refuse_directory(source, config.data.dir)
-    data = resolve(source)
-    if callable(data):
-        counted = "tasks" in inspect.signature(data).parameters
-        data = data(tasks=config.stream.tasks) if counted else data()
+    data = _own_data(config)
     try:
         if isinstance(data, Dataset) and not given:
             _check_options(data, options)
@@ -139,11 +178,13 @@ def _split(dataset: Dataset, config: Any, seed: int) -> Stream:
 
 def _stream(data: Data, config: Any, seed: int) -> Stream:
     check_choice("stream.kind", config.kind, KINDS)
-    if config.kind == "given":
-        if len(data) != config.tasks:
-            raise UserError(f"The data has {len(data)} tasks, so set stream.tasks={len(data)}.")
-    elif len(data) > 1:
+    if config.kind == "given" and len(data) != config.tasks:
+        raise UserError(f"The data has {len(data)} tasks, so set stream.tasks={len(data)}.")
+    if config.kind not in ("given", "periods") and len(data) > 1:
         raise UserError("The data is a list of tasks, so stream.kind must stay given.")
+    for key in PERIOD_KEYS if config.kind != "periods" else ():
+        if getattr(config, key) != KEYS[f"stream.{key}"].default:
+            raise UserError(f"stream.{key} is for periods, so set stream.kind=periods.")
     if config.kind == "split":
         return _split(data[0], config, seed)
     for key in ("order", "order_seed", "first_classes", "classes_per_task", "blur"):
@@ -175,7 +216,8 @@ def make_stream(config: ConfigDict, data: Data, seed: int = 0) -> Stream:
     """The config's stream, as the runs with this seed see it."""
     settings = (("padding", config.data.padding), *config.stream.items())
     own_seed = seed if _own_orders(config) else 0
-    return _cached_stream(data, settings, config.validation.fraction, _draw(config), own_seed)
+    validation = 0 if config.stream.kind == "periods" else config.validation.fraction
+    return _cached_stream(data, settings, validation, _draw(config), own_seed)
 
 
 def _bounds(text: str) -> tuple[float, float] | None:
@@ -205,10 +247,13 @@ def make_recipe(config: ConfigDict) -> Recipe:
     sizes = _section(config.model, "name", "weights")
     if config.model.name == "backbone":
         sizes["encoder"] = _encoder(config)
+    settings = _section(method, "name")
+    if is_reference(settings.get("player")):
+        settings["player"] = resolve(method.player)
     return Recipe(
         lambda outputs: sized(model, outputs, **sizes),
         scenario=config.scenario,
-        method=find_method(method.name).bind(_section(method, "name")),
+        method=find_method(method.name).bind(settings),
         optimizer=functools.partial(
             make_optimizer, **_section(optimizer, "head_start", "trainable")
         ),
@@ -240,7 +285,8 @@ def config_job(config: ConfigDict, data: Data, seed: int = 0, group: Group = Gro
     if group.stage == "trials":
         check_count("validation.first_tasks", config.validation.first_tasks, 1, len(stream.heads))
         stream = stream.first(config.validation.first_tasks)
-    own_method, padding = is_reference(config.method.name), _padding(config.data, data)
+    own_method = any(map(is_reference, config.method.values()))
+    padding = _padding(config.data, data)
     return recipe_job(
         recipe, problem, stream, group, config.runs_at_once, check=own_method, padding=padding
     )

@@ -163,7 +163,7 @@ def check_run_balance(
     )
     clock = Clock(task.index, jnp.int32(0), jnp.int32(1))
     position = trained.learner.position(trained.state, batch, clock, key)
-    cost, params, x, game, _, targets, mask = position
+    cost, params, x, game, _, targets, mask, _ = position
     return check_balance(
         cost, params, x, game=game, targets=targets, mask=mask, steps=steps, push=push
     )

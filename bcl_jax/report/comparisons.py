@@ -257,7 +257,13 @@ def _entries(
         for own in grouped((row[0] for row in rows(column)), lambda run: run.settings[METHOD]):
             method = own[0].settings[METHOD]
             in_key[method] |= differing(list(map(exact, own))).union(*(run.tuned for run in own))
-            in_label[method] |= differing(list(map(described, own)))
+            # A file that only some of the rows use has no versions to tell apart.
+            in_label[method] |= {
+                key
+                for key in differing(list(map(described, own)))
+                if not key.startswith("code.")
+                or len({r.settings.get(key) for r in own} - {None}) > 1
+            }
     namesakes = collections.Counter(map(names.method_name, in_key))
 
     def entry(runs: Sequence[Run], column: Sequence[Run]) -> Entry:

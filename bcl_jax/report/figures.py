@@ -8,10 +8,12 @@ import numpy as np
 
 from bcl_jax.common.files import digest
 from bcl_jax.report import curve_figures, score_figures
-from bcl_jax.report.comparisons import Comparison, Entry, compare
+from bcl_jax.report.comparisons import Column, Comparison, Entry, compare
 from bcl_jax.report.folders import Run, RunFolder
 from bcl_jax.report.markup import Picture
 from bcl_jax.report.plotting import Look, Panel
+from bcl_jax.report.trade_off import trade_off
+from bcl_jax.store.keys import RADII
 from bcl_jax.store.results import grouped
 from bcl_jax.store.selection import candidates
 
@@ -40,7 +42,7 @@ def _panel_figures(panel: Panel, prefix: str, main: bool) -> Iterator[Picture]:
     yield panel.picture(f"{prefix}matrix", score_figures.matrices)
     entries = panel.entries
     for name, draw, able in (
-        ("forgetting", score_figures.trade_off, [e for e in entries if e.values("forgetting")]),
+        ("forgetting", score_figures.forgetting, [e for e in entries if e.values("forgetting")]),
         ("switches", curve_figures.switches, list(filter(curve_figures.switch_curves, entries))),
     ):
         if able and not main:
@@ -79,24 +81,46 @@ def sweeps(workdirs: Sequence[RunFolder]) -> list[Sweep]:
     keys = {key for workdir in workdirs for key in workdir.results["config"]["sweep"]}
     # Scores after different numbers of tasks cannot share an axis.
     stages = grouped(runs, lambda run: run.settings["validation.first_tasks"])
+
+    def belongs(run: Run, key: str) -> bool:
+        """Beside the curves of a radius stand the methods that have none."""
+        is_baseline = key in RADII and all(run.settings.get(radius) is None for radius in RADII)
+        return is_baseline or type(run.settings.get(key)) in (int, float)
+
     return [
         (key, comparison)
         for key in sorted(keys | {"method.memory_size"})
         for own in stages
-        for comparison in compare(
-            [r for r in own if type(r.settings.get(key)) in (int, float)], key
-        )
+        for comparison in compare([run for run in own if belongs(run, key)], key)
     ]
 
 
+def _shows_trade_off(entry: Entry) -> bool:
+    # Where validation data chooses, only a winner may show its test scores.
+    tested = not any(run.workdir.validated for run in entry.runs)
+    return tested and bool(entry.values("forgetting") and entry.values("generalization"))
+
+
+def _sweep_panel(
+    comparison: Comparison, column: Column, entries: Sequence[Entry], look: Look, key: str
+) -> Panel:
+    cut = f"first {MAX_LINES} of {len(entries)}" if len(entries) > MAX_LINES else ""
+    return Panel(comparison, column, entries[:MAX_LINES], look, cut, key)
+
+
 def sweep_figures(found: Iterable[Sweep], look: Look) -> Iterator[Picture]:
-    """A figure for each column in which an entry has several values of the swept setting."""
+    """Figures for each column in which an entry has several values of the swept setting."""
     counts = collections.Counter[str]()
     for key, comparison in found:
         for column in comparison.columns:
-            if lines := [e for e in column.entries if len({r.settings[key] for r in e.runs}) > 1]:
+            lines = [e for e in column.entries if len({r.settings.get(key) for r in e.runs}) > 1]
+            if key in RADII and any(map(_shows_trade_off, lines)):
+                counts["tradeoff"] += 1
+                name = f"tradeoff{counts['tradeoff']}" if counts["tradeoff"] > 1 else "tradeoff"
+                entries = list(filter(_shows_trade_off, column.entries))
+                yield _sweep_panel(comparison, column, entries, look, key).picture(name, trade_off)
+            if lines:
                 counts[key] += 1
-                cut = f"first {MAX_LINES} of {len(lines)}" if len(lines) > MAX_LINES else ""
-                panel = Panel(comparison, column, lines[:MAX_LINES], look, cut, key)
+                panel = _sweep_panel(comparison, column, lines, look, key)
                 name = f"sweep{counts[key]}-{_word(key.replace('.', '_'))}"
                 yield panel.picture(name, score_figures.across)

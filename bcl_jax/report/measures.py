@@ -26,6 +26,9 @@ METRICS = {
         "Anytime", "Anytime: the {} on the tasks so far, averaged over the whole of training."
     ),
     "forgetting": Measure("Forgetting", "Forgetting: how much worse than its best a task ends."),
+    "generalization": Measure(
+        "Generalization", "Generalization: the test {} on a task just before it is learned."
+    ),
     "backward_transfer": Measure(
         "Backward transfer", "Backward transfer: how much a task improves after it is learned."
     ),

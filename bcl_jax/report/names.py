@@ -57,7 +57,11 @@ _DATA = {
     "cifar10": "CIFAR-10",
     "cifar100": "CIFAR-100",
 }
-_OTHER_DATA = {"mnist_sample": "MNIST sample", "bcl_jax:sine_tasks": "Sine regression"}
+_OTHER_DATA = {
+    "mnist_sample": "MNIST sample",
+    "weather_sample": "Weather sample",
+    "bcl_jax:sine_tasks": "Sine regression",
+}
 _MODELS = {
     "mlp": "MLP",
     "convnet": "ConvNet",
@@ -65,6 +69,7 @@ _MODELS = {
     "slim_resnet": "Slim ResNet-18",
     "backbone": "Pretrained backbone",
 }
+_PLAYERS = {"ascent": "ascent", "random": "random noise"}
 _WORDS = {
     "method.memory_size": "memory",
     "optimizer.name": "optimiser",
@@ -104,7 +109,7 @@ def benchmark_name(settings: Mapping[str, Any], data_dir: str | None) -> str:
     if source == "mnist" and data_dir and not MNIST_SHA256.startswith(settings["data.sha256"]):
         source = f"data from {Path(data_dir).name}"
     data = (_DATA | _OTHER_DATA).get(source, source)
-    if kind == "given":
+    if kind in ("given", "periods"):
         return data
     return f"{kind.capitalize()}{'-' if source in _DATA else ' '}{data}"
 
@@ -159,6 +164,11 @@ def _phrase(key: str, value: Any) -> str:
             return str(value)
         case "scoring":
             return SCORING.get(value, value)
+        case "method.player":
+            return _PLAYERS.get(value) or f"player {_own_name(value)}"
+        case "data.inputs" if str(value).count(",") > 8:
+            first, *others, last = value.split(",")
+            return f"{len(others) + 2} inputs from {first} to {last}"
         case "revision":
             return revision_name(value)
         case _ if key.startswith("code."):

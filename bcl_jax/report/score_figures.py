@@ -66,7 +66,7 @@ def matrices(panel: Panel, figure: Figure) -> str:
     return panel.caption(f"the test {panel.score} on each task after learning each.")
 
 
-def trade_off(panel: Panel, figure: Figure) -> str:
+def forgetting(panel: Panel, figure: Figure) -> str:
     axes, marks, errors = figure.subplots(), [], panel.look.errors
     for entry in panel.entries:
         x, dx = mean_and_error(entry.scores.diagonal(0, 1, 2).mean(axis=1), errors)

@@ -15,7 +15,8 @@ from bcl_jax.store.selection import by_overrides, candidates, is_validated
 END_TASKS = 10
 """How many tasks of a long stream are shown from each end."""
 _OVERALL = "pooled", "average_incremental", "anytime"
-_TRANSFER = "forgetting", "backward_transfer", "forward_transfer"
+_TRADE_OFF = "forgetting", "generalization"
+_TRANSFER = "backward_transfer", "forward_transfer"
 _TUNED_FOR_PLUS = "smnist_icl", "smnist_idl", "smnist_itl", "pmnist_icl", "pmnist_idl"
 _UNITS = {"accuracy": "accuracy, %", "mse": "squared error", "mixed": "mixed scores"}
 
@@ -90,7 +91,7 @@ def _task_table(results: Results) -> Table:
     if metric == "mixed":  # A mean of accuracies and errors says nothing.
         return Table(header, rows)
     average = "Average accuracy" if metric == "accuracy" else "Average error"
-    fields = {"final": average} | _headings(results, *_OVERALL, *_TRANSFER)
+    fields = {"final": average} | _headings(results, *_OVERALL, *_TRADE_OFF, *_TRANSFER)
     if any(run["validation"] is not None for run in results["runs"]):
         fields["validation"] = "On validation data"
     rows.append([""] * len(header))
@@ -103,7 +104,7 @@ def _task_table(results: Results) -> Table:
 def _sweep_table(results: Results) -> Table:
     """One row per point. Where validation data chooses, test scores are for the winners alone."""
     keys, metric, rows = list(results["config"]["sweep"]), _metric(results), []
-    fields = {"final": f"Test {_UNITS[metric]}"} | _headings(results, *_OVERALL, "forgetting")
+    fields = {"final": f"Test {_UNITS[metric]}"} | _headings(results, *_TRADE_OFF, *_OVERALL)
     if is_validated(results):
         fields = {"validation": f"Validation {_UNITS[metric]}"}
     for point in by_overrides(candidates(results)):
@@ -127,7 +128,7 @@ def _selection_notes(results: Results) -> Iterator[str]:
         own = [run for run in _ok(results["runs"]) if run["overrides"] == choice["overrides"]]
         for words, runs in _pools(own, results).items():
             fields = {"final": names.qualified(f"Its test {_UNITS[metric]}", words)}
-            for field, heading in (fields | _headings(results, *_OVERALL)).items():
+            for field, heading in (fields | _headings(results, *_OVERALL, *_TRADE_OFF)).items():
                 yield f"- {heading}: {_field_mean(runs, field, metric)}"
         for key in choice["edges"]:
             yield f"- Warning: its {key} lies on the grid's edge. Try values beyond it."
@@ -152,7 +153,7 @@ def _notes(results: Results) -> Iterator[str]:
         yield f"{updates.pop():,} updates per run."
     times = (f"{k.removesuffix('_seconds')} {v:.1f} s" for k, v in results["timing"].items())
     yield f"Workdir's total time: {', '.join(times)}."
-    if _methods(config) == ["bcl"]:
+    if _methods(config) == ["bcl"] and config["stream"]["kind"] != "periods":
         example = config["name"] if config["name"] in _TUNED_FOR_PLUS else "pmnist_icl"
         yield "bcl follows the paper, and bcl_plus scores higher on MNIST."
         yield f"Try --config {example}:bcl_plus"

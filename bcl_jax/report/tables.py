@@ -23,7 +23,10 @@ from bcl_jax.report.measures import (
 from bcl_jax.store.keys import Role, role
 from bcl_jax.store.results import grouped
 
-_FURTHER = ("pooled", "average_incremental", "anytime", "forgetting", "backward_transfer")
+_OVERALL = "pooled", "average_incremental", "anytime"
+_FURTHER = *_OVERALL, "forgetting", "generalization", "backward_transfer"
+_CSV_METRICS = *_OVERALL, "forgetting", "backward_transfer", "forward_transfer", "generalization"
+"""New columns go last, for programs that read the file by position."""
 _SIDE_BY_SIDE = 6
 """The most columns of scores in one table. Beyond it, each scenario gets its own."""
 
@@ -129,7 +132,7 @@ class _Sheet:
         shown = {label: float(rounded(sum(v) / len(v), metric)) for label, v in found.items()}
         # Errors enter forgetting and the transfers negated, so those keep their direction.
         maximise = field.endswith("transfer") or (field != "forgetting" and metric == "accuracy")
-        best = (max if maximise else min)(shown.values()) if len(shown) > 1 else None
+        best = (max if maximise else min)(shown.values()) if len(set(shown.values())) > 1 else None
 
         def cell(entry: Entry) -> str:
             if not entry.runs and counted:
@@ -328,6 +331,6 @@ def csv_rows(
             "chosen": names.settings_text(entry.chosen),
             "stored_bytes": entry.costs.get("stored_bytes"),
         }
-        for field in (*_FURTHER, "forward_transfer"):
+        for field in _CSV_METRICS:
             row[field], row[f"{field}_error"] = _estimate(entry.values(field), errors)
         yield row

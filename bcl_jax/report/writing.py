@@ -128,8 +128,9 @@ def write_report(
         labels: new labels for methods, rows, scenarios or benchmarks, by their names.
         order: the methods or rows that come first, in tables and legends.
         columns: those of the table of scores, in place of the usual tables. They are "final",
-            "pooled", "average_incremental", "anytime", "forgetting", "backward_transfer",
-            "forward_transfer", "stored_examples", "stored_bytes", "updates" and "train_seconds".
+            "pooled", "average_incremental", "anytime", "forgetting", "generalization",
+            "backward_transfer", "forward_transfer", "stored_examples", "stored_bytes", "updates"
+            and "train_seconds".
 
     Returns:
         The tables in Markdown.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from bcl_jax.data.hold_out import TEST_FRACTION
 from bcl_jax.learning.optimizers import WARMUP
 
-METHOD, MODEL = "method.name", "model.name"
+METHOD, MODEL, PLAYER = "method.name", "model.name", "method.player"
 RADII = "method.relative_radius", "method.radius"
 
 
@@ -90,6 +90,10 @@ KEYS = {
     "stream.classes_per_task": Key(None, Role.TASKS, int | None),
     "stream.blur": Key(0.0, Role.TASKS),
     "stream.degrees": Key(180.0, Role.TASKS),
+    "stream.time": Key(None, Role.DATA, str | None),
+    "stream.every": Key(None, Role.DATA, str | None),
+    "stream.history": Key(1, Role.DATA),
+    "stream.horizon": Key(0, Role.DATA),
     MODEL: Key("mlp", Role.NETWORK),
     "model.weights": Key(None, Role.NETWORK, str | None),
     "train.epochs": Key(None, Role.BUDGET, int | None),
@@ -126,6 +130,8 @@ def role(key: str) -> Role:
     """The role of a dotted key. One that nobody declared separates runs, and cannot be swept."""
     if key in KEYS:
         return KEYS[key].role
+    if key == PLAYER:
+        return Role.ALGORITHM
     return _SECTIONS.get(key.partition(".")[0], Role.PROVENANCE)
 
 

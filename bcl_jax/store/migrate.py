@@ -42,6 +42,7 @@ _CONFIG = _BOTH | {
     "data.bounds": "none",
     "data.test_fraction": 0.2,
 }
+_PERIODS = {"time": None, "every": None, "history": 1, "horizon": 0}
 _RESERVOIR = {"balanced": False, "updates_per_batch": 1, "every_epoch": True}
 _GAME = {"balanced": False, "task_free": False, "layer": None, "relative_radius": None}
 _METHODS: dict[str, dict[str, Any]] = {
@@ -125,6 +126,16 @@ def results(stored: dict[str, Any], workdir: Path) -> dict[str, Any]:
     request = stored.get("request", stored["config"])
     for config in stored["config"], request, *stored["method_configs"].values():
         _fill_reading(config, "mse" in stored["metrics"])
+        if "program" not in config:
+            for key, value in _PERIODS.items():
+                config["stream"].setdefault(key, value)
+            if config["method"]["name"] in ("bcl", "bcl_plus"):
+                config["method"].setdefault("player", "ascent")
+    for run in stored["runs"] + stored["trials"]:
+        if "generalization" not in run:
+            ahead = [row[task + 1] for task, row in enumerate(run["scores"][:-1])]
+            defined = ahead and None not in ahead and len(set(stored["metrics"])) == 1
+            run["generalization"] = float(np.mean(ahead)) if defined else None
     return stored
 
 

@@ -33,6 +33,7 @@ class RunRecord(TypedDict):
     initial_scores: list[float | None]
     final: float | None
     forgetting: float | None
+    generalization: float | None
     backward_transfer: float | None
     forward_transfer: float | None
     validation: float | None

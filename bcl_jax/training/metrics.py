@@ -191,6 +191,29 @@ def forgetting(scores: ArrayLike, metrics: _Metrics = None) -> np.ndarray:
     return (best - r[..., -1, :-1]).mean(axis=-1)
 
 
+def generalization(scores: ArrayLike) -> np.ndarray:
+    """The score on the next task, before it is learned. It is an accuracy or an error, as R is.
+
+        the mean over t < T of  R[t, t + 1]
+
+    BCL weighs this against `forgetting` (Raghavan & Balaprakash 2021). It says something where
+    tasks share their classes, as periods of time do.
+
+    Args:
+        scores: R, where `scores[..., t, j]` is the score on task j after learning task t.
+
+    Returns:
+        The mean for each index of the leading axes, or NaN if R has one row.
+
+    Examples:
+        >>> import bcl_jax
+        >>> bcl_jax.generalization([[1.0, 0.75], [0.5, 1.0]]).item()
+        0.75
+    """
+    r = _matrix(scores)
+    return _undefined(r) if r.shape[-2] < 2 else r.diagonal(1, -2, -1).mean(axis=-1)
+
+
 def forward_transfer(
     scores: ArrayLike, initial_scores: ArrayLike, metrics: _Metrics = None
 ) -> np.ndarray:

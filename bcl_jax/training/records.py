@@ -76,6 +76,7 @@ def _records(batch: RunBatch, rows: Sequence[int], environment: int) -> list[Run
             average_incremental=pooled(metrics.average_incremental_accuracy(scores, sizes)),
             anytime=pooled(anytime[row]),
             forgetting=plain_numbers(metrics.forgetting(scores, names)),
+            generalization=pooled(metrics.generalization(scores)),
             backward_transfer=plain_numbers(metrics.backward_transfer(scores, names)),
             forward_transfer=plain_numbers(metrics.forward_transfer(scores, initial, names)),
             validation=plain_numbers(metrics.as_gains(validation, names).mean()),

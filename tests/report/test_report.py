@@ -333,6 +333,7 @@ def test_the_usual_tables_hold_the_metrics_and_the_bytes(folder, cells, tmp_path
         "Average incremental": "72.00",
         "Anytime": "53.00",
         "Forgetting": "19.00",
+        "Generalization": "0.00",
         "Backward transfer": "-14.00",
     }
 
@@ -517,7 +518,7 @@ def test_released_results_keep_the_released_columns_of_the_csv(cells, tmp_path):
     ]
     finals = [100 * run["final"] for run in bj.read_results(workdir)["runs"]]
     assert float(row["mean"]) == pytest.approx(np.mean(finals))
-    assert grids(tmp_path)[1][0] == ["Method", "Forgetting", "Backward transfer"]
+    assert grids(tmp_path)[1][0] == ["Method", "Forgetting", "Generalization", "Backward transfer"]
 
 
 def test_seeds_are_counted_in_the_first_column_that_has_values(folder, cells, tmp_path):
