@@ -12,6 +12,7 @@ from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.reproduction import reproduction_table
 from benchmarks.defaults.scores import table
 from benchmarks.plus.__main__ import STUDIES
+from benchmarks.tradeoff.tables import tables as tradeoff_tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("benchmarks/*/README.md"))]
@@ -27,7 +28,7 @@ def recorded_tables() -> dict[str, str]:
         tables[benchmark] = reproduction_table(comparisons)
     for name in STUDIES.keys() - {"cifar100"}:  # That one has no recorded run.
         tables |= STUDIES[name].tables(ROOT / "benchmarks/plus/results")
-    return tables
+    return tables | tradeoff_tables(ROOT / "benchmarks/tradeoff/scores")
 
 
 def with_tables(text: str, tables: dict[str, str]) -> str:

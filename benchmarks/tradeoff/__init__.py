@@ -1,0 +1,1 @@
+"""Player 1 off, random and ascending: generalization against forgetting."""

@@ -1,0 +1,35 @@
+"""python -m benchmarks.tradeoff FOLDER [--streams gas ett] [--out FOLDER]"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from bcl_jax.cli.commands import exit_code
+from bcl_jax.cli.startup import use_compilation_cache
+from benchmarks.tradeoff.streams import CASES
+from benchmarks.tradeoff.study import Study, cifar_short
+from benchmarks.tradeoff.tables import tables
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.tradeoff")
+    parser.add_argument("folder", type=Path, help="holds drift/, mnist/, banking77/ and cifar100/")
+    parser.add_argument("--streams", nargs="+", choices=[*CASES, "cifar100"], default=list(CASES))
+    parser.add_argument("--out", type=Path, default=Path("runs/tradeoff"), help="%(default)s")
+    arguments = parser.parse_args()
+    use_compilation_cache()
+    for name in arguments.streams:
+        path = arguments.out / f"{name}.json"
+        if name == "cifar100":
+            cifar_short(arguments.folder, path)
+            continue
+        study = Study(CASES[name], arguments.folder, path)
+        study.timing()
+        study.validation()
+        study.test()
+    print(*tables(arguments.out).values(), sep="\n\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code(main))
