@@ -13,6 +13,7 @@ nav:
   - Learn from your data:
       - training.md
       - data.md
+      - drift.md
       - pretrained.md
       - models.md
       - defaults.md
@@ -24,6 +25,7 @@ nav:
       - hardware.md
   - Study and change it:
       - game.md
+      - tradeoff.md
       - accuracy.md
       - architecture.md
       - reference.md
