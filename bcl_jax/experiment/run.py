@@ -77,6 +77,8 @@ def make_experiment(
         if swept := [key for key in config.sweep if key.startswith("stream.")]:
             raise UserError(f"Periods are cut once, so give each {swept[0]} its own workdir.")
         config.stream.tasks = len(data := load_data(config))
+        if data[0].head.regression and config.scenario == "class":
+            config.scenario = "domain"  # As a `Recipe` takes it, since there are no classes.
     by_method = by_method or method_configs(config)
     groups = sweep_groups(config, by_method, "trials" if trials else "runs")
     callbacks = [

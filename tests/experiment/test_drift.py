@@ -34,6 +34,15 @@ def test_a_config_takes_its_number_of_tasks_from_the_files(tmp_path):
         make_experiment(small(**settings))
 
 
+def test_a_dated_table_of_numbers_needs_only_its_label(tmp_path):
+    rows = (f"2024-{1 + n // 20:02}-{1 + n % 20:02},{n % 7},{n / 8}" for n in range(60))
+    (table := tmp_path / "log.csv").write_text("\n".join(["day,x,load", *rows]))
+    settings = {"data.source": str(table), "data.label": "load", "stream.every": "month"}
+    update(config := bj.load_config("periods"), settings | {"sweep": {"method": ["bcl", "er"]}})
+    groups = make_experiment(config).groups
+    assert [(own.scenario, own.stream.tasks) for own, _ in groups] == [("domain", 3)] * 2
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
