@@ -9,12 +9,7 @@ from ml_collections import ConfigDict
 
 from bcl_jax import make_config
 
-SETTINGS = {
-    "name": "periods",
-    "data.source": "weather_sample",
-    "data.label": "rain",
-    "stream.kind": "periods",
-}
+SETTINGS = {"name": "periods", "data.source": "weather_sample", "stream.kind": "periods"}
 QUICK: dict[str, object] = {"model.width": 64, "train.steps": 100}
 
 

@@ -19,5 +19,5 @@ def towards_rival(
     # The squared distances, less each row's own squared length, which changes no row's choice.
     distances = jnp.square(rows).sum(axis=1)[None] - 2 * rows @ rows.T
     nearest = jnp.where(is_rival, distances, jnp.inf).argmin(axis=1)
-    share = jnp.where(is_rival.any(axis=1), 0.5 if relative_radius is None else relative_radius, 0)
-    return (share[:, None] * (rows[nearest] - rows)).reshape(x.shape)
+    delta = jnp.where(is_rival.any(axis=1, keepdims=True), rows[nearest] - rows, 0).reshape(x.shape)
+    return (0.5 if relative_radius is None else relative_radius) * delta

@@ -33,17 +33,26 @@ def windows(dataset: ArrayDataset, order: np.ndarray, history: int, horizon: int
     """A forecast: each row's label, from the `history` rows that end `horizon` rows before it.
 
     The inputs are those rows side by side, oldest first, each with its own values of a regression's
-    target if the horizon is not 0. The first `history + horizon − 1` rows are no examples.
+    target if the horizon is not 0. A column `a` gives the inputs `a_0` for the latest row, `a_1`
+    and so on, as `DataFrame.shift` names them. The first rows, which lack a window, are dropped.
     """
     x, y = (column[order] for column in dataset.train)
     check_count("history", history, 1, len(y) // 2)
     check_count("horizon", horizon, 0, len(y) // 4)
     x = x.reshape(len(x), -1)
-    x = np.hstack([x, y]) if horizon and dataset.head.regression else x
+    names, source = dataset.columns.inputs, dataset.columns.source
+    if horizon and dataset.head.regression:
+        x, names = np.hstack([x, y]), (*names, *filter(None, [source.label]))
     check_count("history × the table's cells", history * x.size, 1, MAX_WINDOW_ENTRIES)
+    columns = Columns()
+    if len(names) == x.shape[1]:
+        parts = [name.partition(EQUALS) for name in names]
+        lagged = tuple(f"{a}_{lag}{b}{c}" for lag in range(history)[::-1] for a, b, c in parts)
+        read = tuple(dict.fromkeys(name.partition(EQUALS)[0] for name in lagged))
+        columns = Columns(lagged, source=source._replace(inputs=read))
     y = y[history + horizon - 1 :]
     x = x[np.arange(len(y))[:, None] + np.arange(history)].reshape(len(y), -1)
-    return ArrayDataset({"training": Split(x, y)}, dataset.head, Columns())
+    return ArrayDataset({"training": Split(x, y)}, dataset.head, columns)
 
 
 def _between_times(times: np.ndarray, place: int, slack: float) -> int:

@@ -82,7 +82,9 @@ def _noise(position: Position) -> PyTree:
 def _own_move(player: Player, position: Position) -> PyTree:
     """The Δx of a user's player, checked against x and held to a Euclidean radius."""
     cost, params, x, game, _, targets, mask, key = position
-    offered = {"relative_radius": game.relative_radius, "mask": mask}
+    if (radius := game.relative_radius) is not None and jnp.ndim(radius):  # One for each example.
+        radius = jnp.expand_dims(radius, range(1, jax.tree.leaves(floats(x))[0].ndim))
+    offered = {"relative_radius": radius, "mask": mask}
     signature = inspect.signature(player)
     keywords = {name: value for name, value in offered.items() if name in signature.parameters}
     try:

@@ -1,6 +1,7 @@
 """One round of the game, as a gradient or as a step of an optimiser, and its diagnostics."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -107,8 +108,8 @@ def value_and_grad(
     Returns:
         `f(params, x, ..., targets=None, mask=None, key=None, step=0)`, which gives `(J, ∇_θ H)`,
             or `((J, aux), ∇_θ H)` with the aux of the clean pass. `targets`, `mask` and `key` are
-            as in `saddle_step`, and `step` is for a schedule in `game.ascent_rate`. Any other
-            argument goes to the cost.
+            as in `saddle_step`, and `step` is for a schedule in `game.ascent_rate`. The cost gets
+            those of them that it has a parameter for, and all other arguments.
 
     Examples:
         >>> import bcl_jax, jax.numpy as jnp
@@ -130,13 +131,17 @@ def value_and_grad(
         targets: PyTree = None,
         mask: jax.Array | None = None,
         key: jax.Array | None = None,
-        step: chex.Numeric = 0,
+        step: chex.Numeric | None = None,
         **kwargs: Any,
     ) -> tuple[Any, PyTree]:
+        shared = {"targets": targets, "mask": mask, "key": key, "step": step}
+        unfilled = list(inspect.signature(cost).parameters)[2 + len(args) :]
+        kwargs |= {name: shared[name] for name in unfilled if shared.get(name) is not None}
+
         def bound(params: PyTree, x: PyTree) -> Any:
             return cost(params, x, *args, **kwargs)
 
-        position = Position(bound, params, x, game, step, targets, mask, key)
+        position = Position(bound, params, x, game, 0 if step is None else step, targets, mask, key)
         gradient, _, info, aux = _play(position, None, has_aux)
         return (info.clean_cost, aux) if has_aux else info.clean_cost, gradient
 

@@ -186,6 +186,8 @@ def _check_fits(what: str, room: PyTree, batch: PyTree) -> None:
             f"The reservoir has room for the {what} {described(room)}, but was given a batch of "
             f"{described(batch)}. `empty` takes one example, and `add` a batch of them."
         )
+    if len(counts := {len(leaf) for leaf in jax.tree.leaves(batch)}) > 1:
+        raise UserError(f"The arrays of a batch of {what} have different lengths: {counts}.")
 
 
 class Reservoir(NamedTuple):

@@ -217,7 +217,7 @@ class Scenario:
         """For `saddle_step`: each example's output or values, or for several heads both."""
         if not self.regressions.any():
             return self.units(batch)
-        if self.regressions.all() and not np.any(self.starts):
+        if self.kind == "domain":
             return batch.y
         regression = jnp.asarray(self.regressions)[batch.task]
         groups = jnp.where(regression, jnp.asarray(self.starts)[batch.task], self.units(batch))

@@ -19,7 +19,7 @@ from bcl_jax.sources.tables import is_table
 
 SAMPLE = "mnist_sample"
 SAMPLE_FOLDER = Path(__file__).parents[1] / "data" / SAMPLE
-TABLE_SAMPLE = "weather_sample"
+TABLE_SAMPLE, TABLE_SAMPLE_LABEL = "weather_sample", "rain"
 TABLE_SAMPLE_FILE = SAMPLE_FOLDER.with_name(TABLE_SAMPLE) / "weather.csv.gz"
 # Each TFDS name, with the folder that torchvision gives the same files.
 IDX_FOLDERS = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "kmnist": "KMNIST"}

@@ -12,21 +12,22 @@ import numpy as np
 from bcl_jax.common.errors import UserError, check_choice
 from bcl_jax.data import periods
 from bcl_jax.data.columns import listing
-from bcl_jax.data.dataset import ArrayDataset
+from bcl_jax.data.dataset import ArrayDataset, Split
 from bcl_jax.data.hold_out import TEST_FRACTION, check_fraction
 from bcl_jax.data.labels import column_key, name_of
 from bcl_jax.data.streams import Stream
 from bcl_jax.sources.cells import holds_dates
 from bcl_jax.sources.dataset import Dataset, as_dataset
-from bcl_jax.sources.dates import PERIODS, read_times
+from bcl_jax.sources.dates import PERIODS, are_years, ends_in_years, joined, read_times
 from bcl_jax.sources.folders import is_table_file, tables_below
-from bcl_jax.sources.loading import TABLE_SAMPLE, TABLE_SAMPLE_FILE, is_path
+from bcl_jax.sources.loading import TABLE_SAMPLE, TABLE_SAMPLE_FILE, TABLE_SAMPLE_LABEL, is_path
 from bcl_jax.sources.pairs import LABEL, TableFiles, column_places
 from bcl_jax.sources.streams import task_stream
 from bcl_jax.sources.tables import Table, as_table, is_table, read_table
 
 TASKS = 5
 """The equal periods of one table, unless it is told how to cut it."""
+_TIME_NAMES = "date", "datetime", "timestamp"
 
 
 def natural_order(paths: Sequence[Path]) -> list[Path] | None:
@@ -44,11 +45,14 @@ def natural_order(paths: Sequence[Path]) -> list[Path] | None:
     ordered = sorted(paths, key=keys.__getitem__)
     for one, other in itertools.pairwise(map(keys.__getitem__, ordered)):
         changes = [a for a, b in zip(one, other, strict=False) if a != b]
-        years = [type(part) is int and 1900 <= part <= 2100 for part in changes]
-        # A year after the month, as in 12-2023 and 01-2024, would give another order.
-        if not changes or isinstance(changes[0], str) or (any(years) and not years[0]):
+        if not changes or isinstance(changes[0], str):
             return None
-    return ordered
+    # Several numbers, as in 12-23 and 01-24, may be a date in any order, unless a year leads.
+    numbers = list(zip(*(key[1::2] for key in keys.values()), strict=False))
+    varying = [place for place, own in enumerate(numbers) if len(set(own)) > 1]
+    if len(varying) > 1 and not any(map(are_years, numbers[: varying[0] + 1])):
+        return None
+    return None if any(ends_in_years(numbers[place]) for place in varying) else ordered
 
 
 def _parts(source: Any) -> tuple[list[Any], bool]:
@@ -85,6 +89,7 @@ def _time_columns(table: Table, time: str | Sequence[str] | None, label: str) ->
         return [time] if isinstance(time, str) else list(map(name_of, time))
     columns = zip(table.names, table.columns, strict=True)
     found = [n for n, cells in columns if holds_dates(cells) and column_key(n) != column_key(label)]
+    found = found or [name for name in table.names if name.lower() in _TIME_NAMES and name != label]
     if len(found) > 1:
         raise UserError(
             f"The columns {listing(found)} all hold dates or times. Name one as `time`, or a "
@@ -96,20 +101,33 @@ def _time_columns(table: Table, time: str | Sequence[str] | None, label: str) ->
 def _split_off_times(table: Table, names: Sequence[str]) -> tuple[Table, np.ndarray]:
     """The table without these columns, and their cells joined."""
     places = column_places(table, names, f"table {table.file}")
-    cells, *more = (table.columns[place] for place in places)
-    for clock in more:
-        days = (str(day).removesuffix(" 00:00:00") for day in cells)
-        cells = np.array([f"{day} {time}" for day, time in zip(days, clock, strict=True)], object)
+    cells = joined([table.columns[place] for place in places])
     kept = [place for place in range(len(table.names)) if place not in places]
     others = {"names": tuple(table.names[p] for p in kept)}
     return table._replace(**others, columns=[table.columns[p] for p in kept]), cells  # type: ignore[arg-type]
 
 
+def _labels_alone(tables: Sequence[Table], options: dict[str, Any]) -> ArrayDataset:
+    """A series whose only inputs will be its own past. The reader needs one, so it gets zeros."""
+    tables = [
+        table._replace(
+            names=(*table.names, "zero"), columns=[*table.columns, np.zeros(len(table.rows))]
+        )
+        for table in tables
+    ]
+    options = options | {"regression": True}
+    dataset = Dataset(TableFiles(tables), **options)
+    (x, y), columns = dataset.train, dataset.columns._replace(inputs=())
+    return ArrayDataset({"training": Split(x[:, :0], y)}, dataset.head, columns)
+
+
 def _read_tables(
-    source: Any, time: Any, every: str | None, options: dict[str, Any]
+    source: Any, time: Any, every: str | None, forecast: bool, options: dict[str, Any]
 ) -> tuple[ArrayDataset, np.ndarray | None, np.ndarray | None, np.ndarray]:
     """All rows as one data set, and each row's time, calendar period and file."""
     parts, ordered = _parts(source)
+    if parts[0] is TABLE_SAMPLE_FILE:
+        options = options | {"label": options.get("label") or TABLE_SAMPLE_LABEL}
     label = name_of(options.get("label") or LABEL)
     tables = [_read(part, number, label) for number, part in enumerate(parts, 1)]
     files = np.repeat(np.arange(len(tables)), [len(table.rows) for table in tables])
@@ -126,7 +144,9 @@ def _read_tables(
             "Number them, with any year first, or name their column of dates as `time`. In "
             "Python, a list of such files keeps its order."
         )
-    return Dataset(TableFiles(tables), **options), times, calendar, files
+    alone = forecast and len(tables[0].names) == 1
+    dataset = _labels_alone(tables, options) if alone else Dataset(TableFiles(tables), **options)
+    return dataset, times, calendar, files
 
 
 def read_periods(
@@ -158,14 +178,14 @@ def read_periods(
         if len(dataset.splits) > 1 or time is not None:
             raise UserError("Give all examples as one pair (x, y) in order of time, or as a table.")
     else:
-        dataset, times, calendar, files = _read_tables(source, time, every, options)
+        dataset, times, calendar, files = _read_tables(source, time, every, horizon != 0, options)
     if every and times is None:
         raise UserError(f"To cut by {every}, name the table's column of dates as `time`.")
     dated, times = times is not None, np.zeros_like(files) if times is None else times
+    if (windowed := (history, horizon) != (1, 0)) and dated and times.max() < len(times):
+        raise UserError("history and horizon count rows, so no two rows may have one time.")
     order = periods.time_order(dataset, times)
-    if (history, horizon) != (1, 0):
-        if dated and times.max() < len(times):
-            raise UserError("history and horizon count rows, so no two rows may have one time.")
+    if windowed:
         dataset = periods.windows(dataset, order, history, horizon)
         kept, order = order[history + horizon - 1 :], np.arange(len(dataset.train.y))
         # Windows overlap, so they are in order of time even where they have no dates.
@@ -202,7 +222,7 @@ def period_stream(
         source: a table, a list or a folder of tables, the bundled "weather_sample", or `(x, y)`.
             Files go by their dates, or else by the numbers in their names.
         label: the column of classes, or of numbers to predict.
-        time: the column of dates or times, in any order, or one of dates and one of times of day.
+        time: the column of dates or times, in any order, or the columns of their parts.
             By default it is the table's column of dates. Without one, the rows are in order.
         every: "day", "week", "month", "quarter" or "year".
         tasks: cuts all rows into this many equal periods instead.
@@ -221,7 +241,7 @@ def period_stream(
 
     Examples:
         >>> import bcl_jax
-        >>> stream = bcl_jax.period_stream("weather_sample", label="rain", tasks=2)
+        >>> stream = bcl_jax.period_stream("weather_sample", tasks=2)
         >>> stream.sizes, stream.test_sizes
         ((1460, 1460), (365, 365))
     """

@@ -44,7 +44,8 @@ def chosen(record: Record, names: Sequence[str], drifts: bool) -> str:
     def merit(row: str) -> float:
         own = rows[row]
         sign = -1 if own["metric"] == "mse" else 1
-        return sign * float(np.mean(own["final"] + own["generalization"] * drifts))
+        measures = ["final", "generalization"] if drifts else ["final"]
+        return sign * float(np.mean([own[measure] for measure in measures]))
 
     return max(rows, key=merit)
 

@@ -40,7 +40,15 @@ BY_MONTH = [
     "spelling",
     [
         *("%Y-%m-%d", "%Y/%m/%d %H:%M", "%Y-%m-%dT%H:%M:%SZ", "%Y-%m-%d %H:%M:%S+02:00", "%Y%m%d"),
-        *("%d/%m/%Y", "%m/%d/%Y %I:%M %p", "%m/%d/%y", "%d.%m.%Y", "%d-%b-%y", "%B %d, %Y"),
+        *(
+            "%d/%m/%Y",
+            "%m/%d/%Y %I:%M %p",
+            "%m/%d/%y",
+            "%d.%m.%Y",
+            "%d.%m.%y",
+            "%d-%b-%y",
+            "%B %d, %Y",
+        ),
         "%a, %d %b %Y %H:%M:%S -0500",
     ],
 )
@@ -57,6 +65,7 @@ def test_dates_in_any_spelling_and_order_give_the_same_months(spelling, tmp_path
         table().set_index("date"),
         table(DAYS.tz_localize("Asia/Tokyo")),
         table(DAYS.date),
+        table(DAYS.strftime("%Y%m%d").astype(int)),
     ],
 )
 def test_a_frames_dates_are_found_without_a_name(frame):
@@ -70,6 +79,16 @@ def test_unix_times_and_a_separate_time_of_day():
     frame = table(hours.strftime("%d/%m/%Y")).assign(clock=hours.strftime("%H:%M"))[::-1]
     _, (_, test) = rows(read_periods(frame, time=["date", "clock"], every="day"))
     assert test == list(range(43, 48))
+    parts = {name: getattr(hours, name)[::-1] for name in ("year", "month", "day", "hour")}
+    for time in ["date", "hour"], list(parts):
+        own = frame.assign(**parts)[[*time, "x", "label"]]
+        assert rows(read_periods(own, time=time, every="day"))[1][1] == test
+
+
+@pytest.mark.parametrize("start", ["1965", "1995"])
+def test_years_of_two_digits_stay_in_order(start):
+    dates = pd.date_range(start, periods=100, freq="ME").strftime("%m/%d/%y")
+    assert rows(read_periods(table(dates), tasks=1)) == [[list(range(80)), list(range(80, 100))]]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +115,8 @@ def test_a_last_period_of_one_row_joins_the_one_before():
         (["12:30", "12:45"], "no date"),
         (["Jan-24", "Feb-24"], "no date"),
         ([45000, 45001], "tell no month"),
+        ([31012024, 1022024], "end in a year"),
+        ([12.2023, 1.2024], "end in a year"),
     ],
 )
 def test_doubtful_dates_are_refused(dates, message):
@@ -133,7 +154,7 @@ def test_files_go_in_natural_order(names, tmp_path):
     assert rows(read_periods(tmp_path)) == rows(read_periods(paths[::-1])) == BY_MONTH
 
 
-@pytest.mark.parametrize("spelling", ["%b", "%m-%Y"])
+@pytest.mark.parametrize("spelling", ["%b", "%m-%Y", "%m-%y", "%d%m%Y"])
 def test_names_that_tell_no_order_need_dates_or_a_list(spelling, tmp_path):
     months = [table()[MONTHS[n] : MONTHS[n + 1]] for n in range(4)]
     paths = [saved(m, tmp_path / f"{m['date'].iloc[0]:{spelling}}.csv") for m in months]
@@ -165,9 +186,10 @@ def test_classes_come_and_go_even_within_a_test():
     assert [head.labels for head in stream.heads] == [("old",), ("mid", "new"), ("new",), ("new",)]
 
 
-def test_later_rows_change_nothing_of_the_earlier_periods():
+@pytest.mark.parametrize("history", [1, 2])
+def test_later_rows_change_nothing_of_the_earlier_periods(history):
     frame = table().assign(site=np.where(np.arange(121) < 70, ["a", "b"] * 60 + ["a"], "c"))
-    whole, early = read_periods(frame, every="month"), read_periods(frame[:61], every="month")
+    whole, early = (read_periods(f, every="month", history=history) for f in (frame, frame[:61]))
     for one, other in zip(whole, early, strict=False):
         assert (one.head, one.columns) == (other.head, other.columns)
         np.testing.assert_array_equal(one.train.x, other.train.x)
@@ -179,6 +201,25 @@ def test_a_forecast_sees_only_the_past_and_trains_on_no_label_after_its_first_te
     assert first.train.x[0].tolist() == [0.5, 0.25, 1.5, 1.25, 2.5, 2.25]
     assert first.train.y[0] == 6.25
     assert first.train.y.max() == first.test.x[0, -1] == first.test.y[0] - 4
+
+
+def test_a_series_is_forecast_from_its_own_past():
+    (period,) = read_periods(table()[["date", "x"]], label="x", tasks=1, history=2, horizon=1)
+    assert (period.train.x[0].tolist(), period.train.y[0]) == ([0.5, 1.5], 2.5)
+
+
+def test_a_forecaster_reads_shifted_frames_by_name_and_learns_later_periods():
+    frame = table().assign(label=np.arange(121) / 8, site=["a", "b"] * 60 + ["a"])
+    options = {"tasks": 1, "history": 2, "horizon": 1}
+    trained = bj.Recipe(lambda n: bj.MLP(n, width=4), steps=2).fit(
+        bj.period_stream(frame[:60], **options)
+    )
+    windows = frame.shift(range(2)).dropna()[:3]
+    expected = trained.predict(read_periods(frame, **options)[0].train.x[:3])
+    np.testing.assert_array_equal(trained.predict(windows[windows.columns[::-1]]), expected)
+    with pytest.raises(bj.UserError, match="x_1"):
+        trained.predict(frame)
+    assert trained.learn(bj.period_stream(frame[60:], **options)).scores.shape[-1] == 2
 
 
 @pytest.mark.parametrize(

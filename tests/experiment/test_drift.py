@@ -62,10 +62,10 @@ def test_mistakes_are_refused_before_training(settings, message):
 def test_a_player_gets_the_labels_and_a_new_key_and_changes_no_other_draw(method):
     keys = []
 
-    def still(cost, params, x, targets, key):
+    def still(cost, params, x, targets, key, relative_radius):
         assert targets.shape == x.shape[:1]
         jax.debug.callback(lambda data: keys.append(tuple(data.tolist())), jax.random.key_data(key))
-        return 0 * x
+        return 0 * relative_radius * x
 
     def weights(**fields):
         own = functools.partial(method, memory_size=20, **fields)

@@ -68,6 +68,16 @@ def test_without_the_game_it_is_jaxs_with_further_arguments_and_aux():
         np.testing.assert_array_equal(one, other)
 
 
+def test_a_cost_gets_the_keywords_that_it_shares_with_the_game():
+    def masked(w, x, targets, mask=None):
+        return jnp.square(x @ w - targets).mean(where=mask)
+
+    ours, mask = bj.value_and_grad(masked), np.arange(len(X)) < 10
+    expected = pytest.approx(float(masked(W, X[:10], Y[:10])))
+    assert float(ours(W, X, targets=Y, mask=mask)[0]) == expected
+    assert float(ours(W, X, Y, targets=Y, mask=mask)[0]) == expected
+
+
 def test_it_runs_under_vmap_of_radii_and_scan_of_keys():
     def train(radius):
         f = bj.value_and_grad(cost, bj.Game(player="random", relative_radius=radius))

@@ -199,3 +199,9 @@ def test_a_sample_of_a_pytree_is_never_unused_room():
 def test_a_reservoir_refuses_a_batch_unlike_its_example(example):
     with pytest.raises(bj.UserError, match="`empty` takes one example"):
         bj.Reservoir.empty(example, 10).add((np.ones((4, 2)), np.full(4, 0.5)), jax.random.key(0))
+
+
+def test_a_batch_whose_arrays_differ_in_length_is_refused():
+    memory = bj.Reservoir.empty((np.zeros(2), 0), 5)
+    with pytest.raises(bj.UserError, match="different lengths"):
+        memory.add((np.zeros((3, 2)), np.zeros(1, int)), jax.random.key(0))
