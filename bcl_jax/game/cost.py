@@ -71,12 +71,17 @@ def _is_limited(game: Game) -> bool:
     return game.lookahead_steps > 0 and game.lookahead_rate is None
 
 
-def _share(clean: PyTree, change: PyTree) -> jax.Array:
+def _share(clean: PyTree, perturbed: PyTree, change: PyTree, game: Game) -> jax.Array:
     """The factor that holds the forgetting term's gradient, `change`, to a tenth of ‖∇J‖.
 
     That gradient is about −ζ·rate·∇²J·∇J, so where J is sharp it would turn the update uphill.
+    The term rewards a steep J(θ; x), which only J(θ; x + Δx) holds down. A player other than
+    the ascent may fail to, so its factor is 0 where the clean gradient is over twice the perturbed.
     """
-    most, size = LOOKAHEAD_LIMIT * optax.tree.norm(clean), optax.tree.norm(change)
+    slope, size = optax.tree.norm(clean), optax.tree.norm(change)
+    most = LOOKAHEAD_LIMIT * slope
+    if game.player != "ascent":
+        most = jnp.where(slope > 2 * optax.tree.norm(perturbed), 0, most)
     return jax.lax.stop_gradient(jnp.where(size > most, most, 1) / jnp.where(size > most, size, 1))
 
 
@@ -118,9 +123,9 @@ def hamiltonian_terms(
             ahead = jax.tree.map(lambda a, p: p + jax.lax.stop_gradient(a - p), ahead, params)
         forgetting = cost(ahead, x) - clean
         if _is_limited(game):
-            gradient = jax.grad(cost)(params, x)
+            gradient, perturbed = (jax.grad(cost)(params, own) for own in (x, perturb(x, delta_x)))
             change = optax.tree.sub(_gradient_ahead(cost, params, x, gradient, game), gradient)
-            forgetting *= _share(gradient, change)
+            forgetting *= _share(gradient, perturbed, change, game)
         return Terms(game.beta * clean, forgetting, cost(params, perturb(x, delta_x)) - clean)
 
 
@@ -238,7 +243,7 @@ def gradient_of_h(
     ahead = _gradient_ahead(cost, params, x, clean, game)
     if _is_limited(game):
         change = optax.tree.sub(ahead, clean)
-        ahead = optax.tree.add_scale(clean, _share(clean, change), change)
+        ahead = optax.tree.add_scale(clean, _share(clean, perturbed, change, game), change)
     return optax.tree.add_scale(optax.tree.add(ahead, perturbed), game.beta - 2, clean)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import bcl_jax
-from bcl_jax.common.files import write_json
+from bcl_jax.common.files import plain_numbers, write_json
 from bcl_jax.experiment.build import make_recipe, make_stream
 from bcl_jax.experiment.config import Settings, update
 from benchmarks.tradeoff.leads import LEADS
@@ -40,6 +40,7 @@ def read_record(path: Path) -> Record:
 def chosen(record: Record, names: Sequence[str], drifts: bool) -> str:
     """The best validation row of these: by its final score and, under drift, its generalization."""
     rows = {row: own for row, own in record["validation"].items() if row.split()[0] in names}
+    rows = {row: own for row, own in rows.items() if None not in own["final"]}  # Diverged.
 
     def merit(row: str) -> float:
         own = rows[row]
@@ -62,7 +63,7 @@ class Study:
             "forgetting": bcl_jax.forgetting(scores, metrics),
             "generalization": bcl_jax.generalization(scores),
         }
-        rounded = {name: values.round(5).tolist() for name, values in measures.items()}
+        rounded = {name: plain_numbers(values.round(5)) for name, values in measures.items()}
         self.record.setdefault(stage, {})[row] = {"metric": metrics[0], **rounded, **more}
         write_json(self.path, self.record)
 

@@ -78,6 +78,16 @@ def test_a_cost_gets_the_keywords_that_it_shares_with_the_game():
     assert float(ours(W, X, Y, targets=Y, mask=mask)[0]) == expected
 
 
+def test_the_look_ahead_cannot_raise_a_clean_cost_that_a_player_hides():
+    def square(w, x):
+        return jnp.square(w * x).sum()
+
+    x, game = jnp.ones((1, 1)), bj.Game(player=lambda cost, params, x, targets, key: -x)
+    assert float(bj.value_and_grad(square, game)(3.0, x)[1]) == 0
+    assert float(jax.grad(bj.hamiltonian, 1)(square, 3.0, x, -x, game)) == 0
+    assert float(bj.params_gradient(square, 3.0, x, -x)) < 0  # The term alone leads uphill.
+
+
 def test_it_runs_under_vmap_of_radii_and_scan_of_keys():
     def train(radius):
         f = bj.value_and_grad(cost, bj.Game(player="random", relative_radius=radius))
