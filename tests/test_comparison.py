@@ -10,6 +10,7 @@ import bcl_jax as bj
 from bcl_jax.experiment.config import checked, config_values
 from benchmarks.plus import cells, fair, online, pretrained, search, targets
 from benchmarks.plus.__main__ import main
+from benchmarks.tradeoff.study import chosen, read_record
 
 ROOT = Path(__file__).parents[1]
 BENCHMARKS = ROOT / "benchmarks"
@@ -98,12 +99,13 @@ def test_the_readme_shows_the_recorded_accuracies(benchmark, title, bcl, release
 
 
 @pytest.mark.parametrize(
-    ("study", "size", "words"),
-    [("fair", 500, "points to `bcl_plus` with 500"), ("retuned", 16_000, "with 16,000")],
+    ("measure", "words"), [("final", "final accuracy"), ("generalization", "next period")]
 )
-def test_the_readme_shows_the_recorded_gain_of_the_game(study, size, words):
-    folders = (RECORDED / f"{study}-{name}-{size}" for name in ("bcl_plus", "bcl_plus_no_game"))
-    assert f"{paired(*folders)} {words}" in readme()
+def test_the_readme_shows_the_recorded_gain_of_the_game(measure, words):
+    record = read_record(BENCHMARKS / "tradeoff/scores/gas.json")
+    rows = chosen(record, ["ascent"], drifts=True), "off 0.0"
+    on, off = (statistics.mean(record["test"][row][measure]) for row in rows)
+    assert f"{words} by {100 * (on - off):.1f}" in readme()
 
 
 @pytest.mark.parametrize("name", ["ranpac", "bcl_plus"])
