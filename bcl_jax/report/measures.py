@@ -46,6 +46,7 @@ COSTS = {
     "train_seconds": Measure("Time (s)", "Time is that of training one run."),
 }
 COLUMNS = (*METRICS, *COSTS)
+OVERALL = "pooled", "average_incremental", "anytime"
 ABSENT = "–"
 """Stands for a figure that a run did not record."""
 

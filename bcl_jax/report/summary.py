@@ -8,13 +8,12 @@ from rich.console import Group
 from bcl_jax.report import names
 from bcl_jax.report.comparisons import differing
 from bcl_jax.report.markup import Bold, Table, paragraph
-from bcl_jax.report.measures import ABSENT, METRICS, mean_text
+from bcl_jax.report.measures import ABSENT, METRICS, OVERALL, mean_text
 from bcl_jax.store.results import Results, RunRecord, run_identity
 from bcl_jax.store.selection import by_overrides, candidates, is_validated
 
 END_TASKS = 10
 """How many tasks of a long stream are shown from each end."""
-_OVERALL = "pooled", "average_incremental", "anytime"
 _TRADE_OFF = "forgetting", "generalization"
 _TRANSFER = "backward_transfer", "forward_transfer"
 _TUNED_FOR_PLUS = "smnist_icl", "smnist_idl", "smnist_itl", "pmnist_icl", "pmnist_idl"
@@ -91,7 +90,7 @@ def _task_table(results: Results) -> Table:
     if metric == "mixed":  # A mean of accuracies and errors says nothing.
         return Table(header, rows)
     average = "Average accuracy" if metric == "accuracy" else "Average error"
-    fields = {"final": average} | _headings(results, *_OVERALL, *_TRADE_OFF, *_TRANSFER)
+    fields = {"final": average} | _headings(results, *OVERALL, *_TRADE_OFF, *_TRANSFER)
     if any(run["validation"] is not None for run in results["runs"]):
         fields["validation"] = "On validation data"
     rows.append([""] * len(header))
@@ -104,7 +103,7 @@ def _task_table(results: Results) -> Table:
 def _sweep_table(results: Results) -> Table:
     """One row per point. Where validation data chooses, test scores are for the winners alone."""
     keys, metric, rows = list(results["config"]["sweep"]), _metric(results), []
-    fields = {"final": f"Test {_UNITS[metric]}"} | _headings(results, *_TRADE_OFF, *_OVERALL)
+    fields = {"final": f"Test {_UNITS[metric]}"} | _headings(results, *_TRADE_OFF, *OVERALL)
     if is_validated(results):
         fields = {"validation": f"Validation {_UNITS[metric]}"}
     for point in by_overrides(candidates(results)):
@@ -128,7 +127,7 @@ def _selection_notes(results: Results) -> Iterator[str]:
         own = [run for run in _ok(results["runs"]) if run["overrides"] == choice["overrides"]]
         for words, runs in _pools(own, results).items():
             fields = {"final": names.qualified(f"Its test {_UNITS[metric]}", words)}
-            for field, heading in (fields | _headings(results, *_OVERALL, *_TRADE_OFF)).items():
+            for field, heading in (fields | _headings(results, *OVERALL, *_TRADE_OFF)).items():
                 yield f"- {heading}: {_field_mean(runs, field, metric)}"
         for key in choice["edges"]:
             yield f"- Warning: its {key} lies on the grid's edge. Try values beyond it."

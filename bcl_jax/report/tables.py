@@ -16,6 +16,7 @@ from bcl_jax.report.measures import (
     COSTS,
     ERRORS,
     METRICS,
+    OVERALL,
     mean_and_error,
     mean_text,
     rounded,
@@ -23,9 +24,8 @@ from bcl_jax.report.measures import (
 from bcl_jax.store.keys import Role, role
 from bcl_jax.store.results import grouped
 
-_OVERALL = "pooled", "average_incremental", "anytime"
-_FURTHER = *_OVERALL, "forgetting", "generalization", "backward_transfer"
-_CSV_METRICS = *_OVERALL, "forgetting", "backward_transfer", "forward_transfer", "generalization"
+_FURTHER = *OVERALL, "forgetting", "generalization", "backward_transfer"
+_CSV_METRICS = *OVERALL, "forgetting", "backward_transfer", "forward_transfer", "generalization"
 """New columns go last, for programs that read the file by position."""
 _SIDE_BY_SIDE = 6
 """The most columns of scores in one table. Beyond it, each scenario gets its own."""

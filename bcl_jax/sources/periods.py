@@ -62,7 +62,8 @@ def _parts(source: Any) -> tuple[list[Any], bool]:
     if is_path(source) and (folder := Path(source).expanduser()).is_dir():
         if not (files := tables_below(folder)):
             raise UserError(f"{folder} holds no .csv, .tsv, .xlsx or .parquet file.")
-        return natural_order(files) or files, natural_order(files) is not None
+        ordered = natural_order(files)
+        return ordered or files, ordered is not None
     parts = [source] if is_path(source) or is_table(source) else list(source)
     if not parts or not all(is_table(p) or (is_path(p) and is_table_file(p)) for p in parts):
         raise UserError(
@@ -103,8 +104,8 @@ def _split_off_times(table: Table, names: Sequence[str]) -> tuple[Table, np.ndar
     places = column_places(table, names, f"table {table.file}")
     cells = joined([table.columns[place] for place in places])
     kept = [place for place in range(len(table.names)) if place not in places]
-    others = {"names": tuple(table.names[p] for p in kept)}
-    return table._replace(**others, columns=[table.columns[p] for p in kept]), cells  # type: ignore[arg-type]
+    others = tuple(table.names[place] for place in kept)
+    return table._replace(names=others, columns=[table.columns[place] for place in kept]), cells
 
 
 def _labels_alone(tables: Sequence[Table], options: dict[str, Any]) -> ArrayDataset:

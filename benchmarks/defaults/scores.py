@@ -34,7 +34,10 @@ def _cells(name: str, matrices: Sequence[Any] | None) -> list[str]:
         return ["", ""]
     metric, unit = ("mse", 1) if name == "ett" else ("accuracy", 100)
     scores = unit * np.array(matrices)
-    final, ahead = scores[:, -1].mean(axis=1), scores.diagonal(1, 1, 2).mean(axis=1)
+    final, ahead = (
+        bcl_jax.average_accuracy(scores).tolist(),
+        bcl_jax.generalization(scores).tolist(),
+    )
     return [mean_text(final, metric), mean_text(ahead, metric) if CASES[name].drifts else ""]
 
 
