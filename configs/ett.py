@@ -2,7 +2,7 @@
 
 bcl-jax run --config ett --config.data.source=ETTh1.csv
 
-Scores are mean squared errors in °C². docs/drift.md names the file's source, and has the results.
+Scores are mean squared errors in °C². docs/drift.md names the file's source.
 `quick` forecasts the next day's temperature in the weather sample.
 """
 

@@ -2,8 +2,8 @@
 
 bcl-jax run --config gas --config.data.source=FOLDER
 
-docs/drift.md names the files' source, and has the results. No gas data is bundled, so `quick` runs
-on the weather sample.
+docs/drift.md names the files' source. No gas data is bundled, so `quick` runs on the weather
+sample.
 """
 
 from bcl_jax.configs.weather import QUICK

@@ -2,7 +2,7 @@
 
 bcl-jax run --config weather --config.data.source=weather.csv
 
-docs/drift.md names the file's source, and has the results.
+docs/drift.md names the file's source.
 """
 
 from ml_collections import ConfigDict
