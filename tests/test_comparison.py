@@ -103,7 +103,7 @@ def test_the_readme_shows_the_recorded_accuracies(benchmark, title, bcl, release
 )
 def test_the_readme_shows_the_recorded_gain_of_the_game(measure, words):
     record = read_record(BENCHMARKS / "tradeoff/scores/gas.json")
-    rows = chosen(record, ["ascent"], drifts=True), "off 0.0"
+    rows = "{} {}".format(*chosen(record, ["ascent"], drifts=True)), "off 0.0"
     on, off = (statistics.mean(record["test"][row][measure]) for row in rows)
     assert f"{words} by {100 * (on - off):.1f}" in readme()
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from bcl_jax.cli.commands import exit_code
 from bcl_jax.cli.startup import use_compilation_cache
+from benchmarks.tradeoff import cifar
 from benchmarks.tradeoff.streams import CASES
-from benchmarks.tradeoff.study import Study, cifar_short
+from benchmarks.tradeoff.study import Study
 from benchmarks.tradeoff.tables import tables
 
 
@@ -19,11 +20,10 @@ def main() -> int:
     arguments = parser.parse_args()
     use_compilation_cache()
     for name in arguments.streams:
-        path = arguments.out / f"{name}.json"
         if name == "cifar100":
-            cifar_short(arguments.folder, path)
+            cifar.run(arguments.folder, arguments.out)
             continue
-        study = Study(CASES[name], arguments.folder, path)
+        study = Study(CASES[name], arguments.folder, arguments.out / f"{name}.json")
         study.timing()
         study.validation()
         study.test()

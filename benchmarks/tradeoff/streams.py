@@ -8,7 +8,6 @@ from ml_collections import ConfigDict
 import bcl_jax
 from bcl_jax.experiment.build import Data, load_data
 from bcl_jax.experiment.config import Settings, update
-from benchmarks.plus.online import SHORT
 
 VALIDATION_FRACTION = 0.2
 
@@ -41,7 +40,6 @@ CASES = {
     "mnist": Case(None, "bcl_plus", "mnist", drifts=False),
     "banking77": Case("banking77", "bcl_plus", "banking77", drifts=False),
 }
-CIFAR_SHORT = Case("scifar100_online", "bcl_plus", "cifar100", SHORT, drifts=False)
 
 
 def data_of(config: ConfigDict, validate: bool) -> Data:

@@ -18,16 +18,15 @@ from bcl_jax.experiment.build import make_recipe, make_stream
 from bcl_jax.experiment.config import Settings, update
 from benchmarks.tradeoff.leads import LEADS
 from benchmarks.tradeoff.linear import PENALTIES, linear_scores
-from benchmarks.tradeoff.streams import CIFAR_SHORT, Case, data_of
+from benchmarks.tradeoff.streams import Case, data_of
 
 SEEDS = {"timing": (100, 101), "validation": (100, 101), "test": tuple(range(10))}
 PLAYERS, RADII = ("ascent", "random"), (0.1, 0.2, 0.4, 0.8, 1.6)
 LEAD_NAMES = tuple(lead.__name__ for lead in LEADS)
 BASELINES, RATES = ("er", "adam"), (0.0001, 0.0003, 0.001, 0.003)
-LONGER = "random, longer"
-LAYERS = {"inputs": None, "last hidden layer": "_BasicBlock_7"}
-CIFAR_RADII = 0.1, 0.4
+LONGER, NO_GROWTH = "random, longer", "random, no growth"
 RADIUS, RATE, OFF = "method.relative_radius", "optimizer.learning_rate", {"method.ascent_steps": 0}
+EQUAL_NOISE = {"method.player": "random", "method.growth": 0.0}
 
 Rows = dict[str, dict[str, Any]]
 Record = dict[str, Rows]
@@ -37,9 +36,9 @@ def read_record(path: Path) -> Record:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def chosen(record: Record, names: Sequence[str], drifts: bool) -> str:
-    """The best validation row of these: by its final score and, under drift, its generalization."""
-    rows = {row: own for row, own in record["validation"].items() if row.split()[0] in names}
+def chosen(record: Record, names: Sequence[str], drifts: bool) -> tuple[str, float]:
+    """The name and value of the best of these rows, by the validation scores that matter."""
+    rows = {r: own for r, own in record["validation"].items() if r.rpartition(" ")[0] in names}
     rows = {row: own for row, own in rows.items() if None not in own["final"]}  # Diverged.
 
     def merit(row: str) -> float:
@@ -48,7 +47,8 @@ def chosen(record: Record, names: Sequence[str], drifts: bool) -> str:
         measures = ["final", "generalization"] if drifts else ["final"]
         return sign * float(np.mean([own[measure] for measure in measures]))
 
-    return max(rows, key=merit)
+    name, value = max(rows, key=merit).rsplit(" ", 1)
+    return name, float(value)
 
 
 class Study:
@@ -110,27 +110,21 @@ class Study:
         for name in BASELINES:
             self.run("validation", name, RATES)
         self.run("validation", "linear", PENALTIES)
+        if self.case.method == "bcl_plus":
+            self.run("validation", NO_GROWTH, RADII, EQUAL_NOISE)
 
     def test(self) -> None:
         self.run("test", "off", [0.0], OFF)
         for name in PLAYERS:
             self.run("test", name, RADII)
         for names in LEAD_NAMES, *([name] for name in (*BASELINES, "linear")):
-            name, value = chosen(self.record, names, self.case.drifts).split()
-            self.run("test", name, [float(value)])
+            name, value = chosen(self.record, names, self.case.drifts)
+            self.run("test", name, [value])
+        if self.case.method == "bcl_plus":
+            _, radius = chosen(self.record, [NO_GROWTH], self.case.drifts)
+            self.run("test", NO_GROWTH, [radius], EQUAL_NOISE)
         # Noise can save no more time than switching player 1 off does.
         ascent, off = (self.record["timing"][row] for row in ("ascent 0.2", "off 0.0"))
         steps = round(off["updates"] / off["tasks"] * ascent["seconds"] / off["seconds"])
-        radius = float(chosen(self.record, ["random"], self.case.drifts).split()[1])
+        _, radius = chosen(self.record, ["random"], self.case.drifts)
         self.run("test", LONGER, [radius], {"method.player": "random", "train.steps": steps})
-
-
-def cifar_short(folder: Path, path: Path) -> None:
-    """Both players at the inputs and at the last hidden layer, on validation data alone."""
-    study = Study(CIFAR_SHORT, folder, path)
-    study.run("validation", "off", [0.0], OFF)
-    for place, layer in LAYERS.items():
-        for player in PLAYERS:
-            for radius in CIFAR_RADII:
-                settings = {"method.player": player, "method.layer": layer}
-                study.run("validation", f"{player}, {place}", [radius], settings)

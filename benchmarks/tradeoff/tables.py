@@ -8,11 +8,13 @@ import numpy as np
 
 from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.measures import mean_and_error
+from benchmarks.tradeoff import cifar
 from benchmarks.tradeoff.streams import CASES
 from benchmarks.tradeoff.study import (
     BASELINES,
     LEAD_NAMES,
     LONGER,
+    NO_GROWTH,
     PLAYERS,
     RADII,
     Record,
@@ -45,13 +47,18 @@ def _measures(name: str) -> tuple[str, ...]:
     return ("final", "generalization") if CASES[name].drifts else ("final",)
 
 
+def _best(name: str, record: Record, *rows: str) -> str:
+    return "{} {}".format(*chosen(record, rows, CASES[name].drifts))
+
+
 def _winners(name: str, record: Record) -> dict[str, str]:
     """The test row that validation data chose for each player, for the leads and each baseline."""
-    groups = {own: [own] for own in PLAYERS} | {"lead": list(LEAD_NAMES)}
-    groups |= {own: [own] for own in (*BASELINES, "linear")}
-    rows = {group: chosen(record, names, CASES[name].drifts) for group, names in groups.items()}
-    longer = f"{LONGER} {rows['random'].split()[1]}"
-    return {"off": "off 0.0"} | {own: rows.pop(own) for own in PLAYERS} | {LONGER: longer} | rows
+    rows = {"off": "off 0.0"} | {own: _best(name, record, own) for own in PLAYERS}
+    rows[LONGER] = rows["random"].replace("random", LONGER)
+    if any(row.startswith(NO_GROWTH) for row in record["test"]):
+        rows[NO_GROWTH] = _best(name, record, NO_GROWTH)
+    rows["lead"] = _best(name, record, *LEAD_NAMES)
+    return rows | {own: _best(name, record, own) for own in (*BASELINES, "linear")}
 
 
 def _scores(name: str, record: Record) -> Lines:
@@ -79,7 +86,7 @@ def _radii(name: str, record: Record) -> Lines:
 
 
 def _leads(name: str, record: Record) -> Lines:
-    rows = [chosen(record, [own], CASES[name].drifts) for own in (*PLAYERS, *LEAD_NAMES)]
+    rows = [_best(name, record, own) for own in (*PLAYERS, *LEAD_NAMES)]
     for measure in _measures(name):
         means = [_values(record["validation"][row], measure).mean() for row in rows]
         cells = (f"{mean:.2f} at {row.split()[1]}" for mean, row in zip(means, rows, strict=True))
@@ -113,9 +120,5 @@ def tables(folder: Path) -> dict[str, str]:
         marker: [["Stream", *header], *(row for own in records.items() for row in lines(*own))]
         for marker, (lines, header) in _TABLES.items()
     }
-    grids["cifar"] = [["Player 1", "Radius", "Validation accuracy", "Seed 100", "Seed 101"]]
-    for row, own in read_record(folder / "cifar100.json").get("validation", {}).items():
-        label, _, radius = row.rpartition(" ")
-        finals = _values(own, "final")
-        grids["cifar"].append([label, radius, *map("{:.2f}".format, (finals.mean(), *finals))])
-    return {f"tradeoff_{marker}": markdown_grid(rows) for marker, rows in grids.items()}
+    made = {f"tradeoff_{marker}": markdown_grid(rows) for marker, rows in grids.items()}
+    return made | {"tradeoff_cifar": cifar.table(folder)}
