@@ -14,6 +14,9 @@ from bcl_jax.store.results import grouped
 _ANGLES = np.linspace(0, 2 * np.pi, 12, endpoint=False)
 _OFFSETS = np.column_stack([11 * np.cos(_ANGLES), 7 * np.sin(_ANGLES)])
 """Where a point's label may stand, in printer's points."""
+_FAR_OFFSETS = 2.4 * _OFFSETS[np.abs(_OFFSETS[:, 1]) > 4]
+"""In a crowd it stands further off, at the end of a line. A level one would read as a minus."""
+_LEAST_ROOM = 5.5
 
 
 def _points(panel: Panel, entry: Entry) -> tuple[list[Any], np.ndarray, np.ndarray]:
@@ -34,13 +37,21 @@ def _label_points(axes: Axes, labels: dict[Any, str], curves: Sequence[np.ndarra
 
     lines = [np.linspace(own[:-1], own[1:], 30).reshape(-1, 2) for own in curves]
     taken = on_paper(np.concatenate([*curves, *lines]))
+
+    def best_offset(point: Any, offsets: np.ndarray) -> tuple[np.ndarray, float]:
+        gaps = (on_paper(point) + offsets)[:, None] - taken[None]
+        room = np.linalg.norm(gaps / [1.6, 1], axis=2).min(axis=1)  # A label is wider than high.
+        return offsets[room.argmax()], room.max()
+
     for (text, *point), color in labels.items():
-        spots = on_paper(point) + _OFFSETS
-        # A label is wider than it is high.
-        room = np.linalg.norm((spots[:, None] - taken[None]) / [1.6, 1], axis=2).min(axis=1)
-        look = {"color": color, "size": 6.5, "ha": "center", "va": "center"}
-        axes.annotate(text, point, _OFFSETS[room.argmax()], textcoords="offset points", **look)
-        taken = np.vstack([taken, spots[room.argmax()] + [[-4, 0], [0, 0], [4, 0]]])
+        look: dict[str, Any] = {"color": color, "size": 6.5, "ha": "center", "va": "center"}
+        offset, room = best_offset(point, _OFFSETS)
+        if room < _LEAST_ROOM:
+            offset, _ = best_offset(point, _FAR_OFFSETS)
+            look["arrowprops"] = {"arrowstyle": "-", "color": "0.3", "lw": 0.4, "shrinkA": 0}
+            look["bbox"] = {"pad": 0.5, "visible": False}
+        axes.annotate(text, point, offset, textcoords="offset points", **look)
+        taken = np.vstack([taken, on_paper(point) + offset + [[-4, 0], [0, 0], [4, 0]]])
 
 
 def trade_off(panel: Panel, figure: Figure) -> str:
