@@ -73,6 +73,7 @@ from bcl_jax.sources.streams import (
 from bcl_jax.store.results import read_results
 from bcl_jax.training.builtin_callbacks import Checkpoints, Curves, ProgressBar, TensorBoard
 from bcl_jax.training.callbacks import Callback, Event, Progress
+from bcl_jax.training.loading import load
 from bcl_jax.training.metrics import (
     anytime_accuracy,
     average_accuracy,
@@ -171,6 +172,7 @@ __all__ = [
     "hamiltonian_terms",
     "icarl",
     "l2",
+    "load",
     "load_config",
     "load_dataset",
     "load_run",

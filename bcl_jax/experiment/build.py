@@ -12,16 +12,10 @@ from bcl_jax.common.errors import UserError, check_choice, check_count
 from bcl_jax.data.hold_out import DRAWS, check_fraction
 from bcl_jax.data.streams import Stream
 from bcl_jax.data.transforms import crop_and_flip, random_crop
-from bcl_jax.experiment.registry import (
-    MODELS,
-    OPTIMIZERS,
-    find_method,
-    is_reference,
-    look_up,
-    make_optimizer,
-    resolve,
-)
+from bcl_jax.experiment.registry import MODELS, find_method, is_reference, look_up, resolve
 from bcl_jax.experiment.values import list_entries
+from bcl_jax.learning.named_optimizers import OPTIMIZERS, SCHEDULES, make_optimizer
+from bcl_jax.learning.optimizers import is_optimizer
 from bcl_jax.models.network import sized
 from bcl_jax.sources.dataset import Dataset, as_dataset, load_dataset, refuse_test_fraction
 from bcl_jax.sources.encoders import Encoder
@@ -234,6 +228,28 @@ def _section(section: ConfigDict, *leaving: str) -> dict[str, Any]:
     return {key: value for key, value in section.items() if key not in leaving}
 
 
+def _own_optimizer(reference: str, factory: Any, rate: float) -> Any:
+    wanted = f"optimizer.name must be a function rate → optax optimiser, which {reference} is not"
+    try:
+        optimizer = factory(rate)
+    except TypeError as error:
+        raise UserError(f"{wanted}: {error}.") from None
+    if not is_optimizer(optimizer):
+        raise UserError(f"{wanted}.")
+    return optimizer
+
+
+def _optimizer(section: ConfigDict) -> functools.partial:
+    """`make_optimizer` with the section's settings, and any of the user's code resolved."""
+    settings = _section(section, "head_start", "trainable")
+    if section.name not in OPTIMIZERS:
+        factory = look_up("optimizer.name", section.name, OPTIMIZERS)
+        settings["name"] = functools.partial(_own_optimizer, section.name, factory)
+    if section.schedule not in SCHEDULES:
+        settings["schedule"] = look_up("optimizer.schedule", section.schedule, SCHEDULES)
+    return functools.partial(make_optimizer, **settings)
+
+
 def make_recipe(config: ConfigDict) -> Recipe:
     """The recipe that a config describes."""
     method, optimizer, data = config.method, config.optimizer, config.data
@@ -251,12 +267,12 @@ def make_recipe(config: ConfigDict) -> Recipe:
     if is_reference(settings.get("player")):
         settings["player"] = resolve(method.player)
     return Recipe(
-        lambda outputs: sized(model, outputs, **sizes),
+        functools.partial(model, **sizes)
+        if config.model.name in MODELS
+        else lambda outputs: sized(model, outputs, **sizes),
         scenario=config.scenario,
         method=find_method(method.name).bind(settings),
-        optimizer=functools.partial(
-            make_optimizer, **_section(optimizer, "head_start", "trainable")
-        ),
+        optimizer=_optimizer(optimizer),
         head_start=optimizer.head_start,
         # A user's model may lack our output layer, and their optimiser may couple the weights.
         count_idle_steps=config.model.name not in MODELS or optimizer.name not in OPTIMIZERS,

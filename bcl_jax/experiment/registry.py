@@ -10,22 +10,11 @@ import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import chex
-import jax
-import jax.numpy as jnp
-import optax
-
-from bcl_jax.common.errors import UserError, check_choice, check_positive, check_range, unknown
-from bcl_jax.learning.optimizers import (
-    is_optimizer,
-    scale_by_task_progress,
-    with_extra_args,
-    with_weight_decay,
-)
+from bcl_jax.common.errors import UserError, check_choice, unknown
 from bcl_jax.methods.settings import Setting, settings_of
 from bcl_jax.methods.table import METHODS, Method
 from bcl_jax.models.backbone import Backbone
@@ -149,17 +138,6 @@ MODELS = {
     "slim_resnet": SlimResNet,
     "backbone": Backbone,
 }
-OPTIMIZERS: dict[str, Callable[[float], optax.GradientTransformation]] = {
-    "sgd": optax.sgd,
-    "adam": optax.adam,
-    # PyTorch's Adagrad, which the published figures used, starts its sum at 0 rather than 0.1.
-    "adagrad": lambda rate: optax.adagrad(rate, initial_accumulator_value=0.0, eps=1e-20),
-}
-SCHEDULES: dict[str, Callable[[jax.Array], Any]] = {
-    "constant": lambda progress: 1.0,
-    "linear": lambda progress: 1 - progress,
-    "steps": lambda progress: jnp.select([progress < 0.5, progress < 0.75], [1.0, 0.1], 0.01),
-}
 
 
 def find_method(name: str) -> Method:
@@ -178,26 +156,3 @@ def model_settings(name: str) -> dict[str, Setting]:
     # A mode that defaults to None is for the library to set, at each pass.
     modes = [mode for mode in mode_arguments(settings, True) if settings[mode].default is None]
     return {k: v for k, v in settings.items() if k not in ("weights", *modes)}
-
-
-def make_optimizer(
-    name: str,
-    learning_rate: chex.Numeric,
-    schedule: str,
-    warmup: chex.Numeric,
-    weight_decay: chex.Numeric,
-) -> list[optax.GradientTransformation]:
-    """The optimiser and the schedule that the keys of a config's `optimizer` section describe."""
-    check_positive("optimizer.learning_rate", learning_rate)
-    check_range("optimizer.weight_decay", weight_decay)
-    factory = look_up("optimizer.name", name, OPTIMIZERS)
-    wanted = f"optimizer.name must be a function rate → optax optimiser, which {name} is not"
-    try:
-        optimizer = factory(learning_rate)
-    except TypeError as error:
-        raise UserError(f"{wanted}: {error}.") from None
-    if not is_optimizer(optimizer):
-        raise UserError(f"{wanted}.")
-    decayed = with_weight_decay(with_extra_args(optimizer), learning_rate * weight_decay)
-    progress = look_up("optimizer.schedule", schedule, SCHEDULES)
-    return [decayed, scale_by_task_progress(progress, warmup=warmup)]

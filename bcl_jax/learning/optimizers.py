@@ -260,6 +260,12 @@ def scale_by_task_progress(
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 
 
+class DefaultOptimizer(optax.GradientTransformationExtraArgs):
+    """What `default_optimizer` gives. It keeps its argument, for a saved learner to hold."""
+
+    learning_rate: chex.Numeric
+
+
 def default_optimizer(learning_rate: chex.Numeric = 0.001) -> optax.GradientTransformation:
     """A `Recipe`'s optimiser: Adam, rising over the first tenth of each task, then falling to 0.
 
@@ -274,7 +280,10 @@ def default_optimizer(learning_rate: chex.Numeric = 0.001) -> optax.GradientTran
         >>> recipe = bcl_jax.Recipe(optimizer=bcl_jax.default_optimizer(0.003))
     """
     schedule = scale_by_task_progress(lambda progress: 1 - progress, warmup=WARMUP)
-    return optax.chain(optax.scale_by_adam(), optax.scale_by_learning_rate(learning_rate), schedule)
+    steps = optax.scale_by_adam(), optax.scale_by_learning_rate(learning_rate), schedule
+    optimizer = DefaultOptimizer(*optax.chain(*steps))
+    optimizer.learning_rate = learning_rate
+    return optimizer
 
 
 def with_late_heads(

@@ -21,7 +21,7 @@ from bcl_jax.sources.encoders import Encoder, as_encoder, encoder_of
 from bcl_jax.store import migrate
 from bcl_jax.store.snapshots import as_one_run
 
-FORMAT = 3
+FORMAT = 4
 
 
 class SavedLearner(NamedTuple):
@@ -37,6 +37,8 @@ class SavedLearner(NamedTuple):
     past: PastTasks
     seed: int
     padding: int
+    recipe: dict[str, Any] | None
+    """The fields of its `Recipe` as data, if it had one."""
 
     @property
     def memory_size(self) -> int | None:
@@ -53,6 +55,7 @@ def write_learner(
     past: PastTasks,
     seed: int,
     padding: int,
+    recipe: Mapping[str, Any] | None,
 ) -> None:
     problem, encoder = learner.problem, encoder_of(past.columns)
     about = {
@@ -71,6 +74,7 @@ def write_learner(
         "seed": seed,
         "compress": problem.compress,
         "target_scales": past.target_scales,
+        "recipe": recipe,
     }
     fields = {
         "format": FORMAT,
@@ -109,7 +113,7 @@ def _past(about: Mapping[str, Any], encoder: Encoder | None) -> PastTasks:
     return PastTasks(heads, tuple(about["sizes"]), columns, scales)
 
 
-def read_learner(path: Path, softmax: str, encoder: str | None = None) -> SavedLearner:
+def read_learner(path: Path, encoder: str | None = None) -> SavedLearner:
     """What `write_learner` wrote. `encoder` replaces the source of the learner's encoder."""
     try:
         fields = unpack(read_bytes(path))
@@ -126,7 +130,7 @@ def read_learner(path: Path, softmax: str, encoder: str | None = None) -> SavedL
     heads, shared = _heads(about["heads"]), about["shared_labels"]
     kind, spare = about["scenario"], Spare(*about["spare"])
     return SavedLearner(
-        scenario=Scenario(kind, heads, shared_labels=shared, softmax=softmax, spare=spare),
+        scenario=Scenario(kind, heads, shared_labels=shared, spare=spare),
         example=jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"])),
         normalization=(fields["mean"], fields["std"], about["compress"]),
         leaves=fields["leaves"],
@@ -135,4 +139,5 @@ def read_learner(path: Path, softmax: str, encoder: str | None = None) -> SavedL
         past=_past(about, _encoder(about["encoder"], encoder)),
         seed=about["seed"],
         padding=about["padding"],
+        recipe=about["recipe"],
     )

@@ -208,8 +208,8 @@ def orbax_shard(store: Path) -> dict[str, Any]:
 
 
 def learner(stored: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a saved learner, in format 3."""
-    if stored["format"] >= 3:
+    """The fields of a saved learner, in format 4."""
+    if stored["format"] >= 4:
         return stored
     about = json.loads(stored["about"])
     tasks = len(about["learned"])
@@ -221,5 +221,6 @@ def learner(stored: dict[str, Any]) -> dict[str, Any]:
         "encoder": None,
         "compress": False,
         "target_scales": [[[], []]] * tasks,
+        "recipe": None,
     }
-    return stored | {"format": 3, "about": json.dumps(absent | about)}
+    return stored | {"format": 4, "about": json.dumps(absent | about)}

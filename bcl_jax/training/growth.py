@@ -6,7 +6,8 @@ which output reaches them as an argument.
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +36,15 @@ class LearnerFactory(NamedTuple):
     """`(outputs) → model`"""
     learner: Callable[..., Learner]
     """`(problem, **settings) → learner`"""
+    recipe: Callable[..., dict[str, Any] | None] = lambda **settings: None
+    """`(**settings) → data`, from which `load` makes that code again"""
+
+    def at(self, settings: Mapping[str, float]) -> "LearnerFactory":
+        """The factory at one point of a grid."""
+        return self._replace(
+            learner=functools.partial(self.learner, **settings),
+            recipe=functools.partial(self.recipe, **settings),
+        )
 
 
 @dataclasses.dataclass(eq=False)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,13 +31,14 @@ from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Model, Weights, sized
 from bcl_jax.sources.encoders import Encoder, encoder_of
 from bcl_jax.sources.streams import normalization
-from bcl_jax.store.learner_file import read_learner
+from bcl_jax.store.learner_file import SavedLearner, read_learner
 from bcl_jax.store.snapshots import of_run, restored
 from bcl_jax.store.workdir import Grid, Group
 from bcl_jax.training.callbacks import Callback
 from bcl_jax.training.description import plain_settings
 from bcl_jax.training.growth import LearnerFactory
 from bcl_jax.training.job import Job, TrainingOptions, checked_grid, make_job
+from bcl_jax.training.parts import as_data
 from bcl_jax.training.train import Outcome, train_job
 from bcl_jax.training.trained import Tasks, Trained, as_stream
 
@@ -46,7 +48,7 @@ HEAD_STARTS = {"own_task": MAX_TASKS, "second_task": 1, "first_task": 0}
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How to learn, apart from the data. Files hold no code, so the recipe also loads them.
+    """How to learn, apart from the data.
 
     Examples:
         >>> import functools, bcl_jax
@@ -130,7 +132,16 @@ class Recipe:
         return matched_backbone(sized(self.model, outputs), encoder)
 
     def _factory(self, encoder: Encoder | None) -> LearnerFactory:
-        return LearnerFactory(functools.partial(self._model, encoder), self._learner)
+        return LearnerFactory(functools.partial(self._model, encoder), self._learner, self._as_data)
+
+    def _as_data(self, **settings: float) -> dict[str, Any]:
+        """The fields at one point of a grid, as a saved learner holds them."""
+        fields = dict(vars(self))
+        if changes := _section(settings, "method."):
+            fields["method"] = Method(self.method).bind(changes)
+        if changes := _section(settings, "optimizer."):
+            fields["optimizer"] = functools.partial(self.optimizer, **changes)
+        return {name: as_data(value) for name, value in fields.items()}
 
     def _problem(
         self,
@@ -360,7 +371,7 @@ class Recipe:
         return outcome.trained(0)
 
     def load(self, path: str | os.PathLike[str], *, encoder: str | None = None) -> Trained:
-        """Opens what `Trained.save` wrote.
+        """Opens what `Trained.save` wrote, with this recipe in place of the file's. See `load`.
 
         Args:
             path: the file. This recipe's model, method and optimiser must have the same state. A
@@ -371,20 +382,23 @@ class Recipe:
             The learner, which goes on with this recipe's settings.
         """
         path = user_path(path, "the file")
-        saved = read_learner(path, self.softmax, encoder)
-        if saved.scenario.kind != self._scenario(saved.past.heads):
-            raise UserError(f"{path} needs a recipe with scenario={saved.scenario.kind!r}.")
-        own = encoder_of(saved.past.columns)
-        problem = self._problem(own, saved.scenario, saved.example, *saved.normalization)
-        if saved.weights:
-            whole = restored(dataclasses.replace(problem, trainable=None).init, saved.weights)
-            problem = dataclasses.replace(problem, initial=of_run(whole, 0))
-        recipe = self._with_memory_size(saved.memory_size)
-        learner, options = recipe._learner(problem), self._options(saved.padding)
-        state = of_run(restored(learner.init, saved.leaves), 0)
-        return Trained(
-            learner, state, saved.scores, saved.past, saved.seed, options, recipe._factory(own)
-        )
+        return restored_learner(self, read_learner(path, encoder), path)
+
+
+def restored_learner(recipe: Recipe, saved: SavedLearner, path: Path) -> Trained:
+    """The learner that was read from `path`, on the code of a recipe."""
+    if saved.scenario.kind != recipe._scenario(saved.past.heads):
+        raise UserError(f"{path} needs a recipe with scenario={saved.scenario.kind!r}.")
+    scenario = dataclasses.replace(saved.scenario, softmax=recipe.softmax)
+    encoder = encoder_of(saved.past.columns)
+    problem = recipe._problem(encoder, scenario, saved.example, *saved.normalization)
+    if saved.weights:
+        whole = restored(dataclasses.replace(problem, trainable=None).init, saved.weights)
+        problem = dataclasses.replace(problem, initial=of_run(whole, 0))
+    recipe = recipe._with_memory_size(saved.memory_size)
+    learner, options = recipe._learner(problem), recipe._options(saved.padding)
+    state, factory = of_run(restored(learner.init, saved.leaves), 0), recipe._factory(encoder)
+    return Trained(learner, state, saved.scores, saved.past, saved.seed, options, factory)
 
 
 def recipe_job(

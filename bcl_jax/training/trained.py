@@ -60,7 +60,7 @@ class Evaluation(NamedTuple):
 class Trained:
     """A learner with what it has learned.
 
-    Made by `Recipe.fit`, `Recipe.load`, `Outcome.trained` or `load_run`.
+    Made by `Recipe.fit`, `load`, `Outcome.trained` or `load_run`.
 
     Examples:
         >>> import bcl_jax, optax
@@ -356,13 +356,14 @@ class Trained:
         return Evaluation(float(confusion.trace() / len(y)), labels, per_class, confusion)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file, atomically, for `Recipe.load`. It holds any stored examples too.
+        """Writes one file, atomically, for `load`. It holds any stored training examples too.
 
         Args:
             path: the file.
         """
         path, padding = user_path(path, "the file"), self._options.padding
-        write_learner(path, self.learner, self.state, self.scores, self._past, self._seed, padding)
+        learned = self.learner, self.state, self.scores, self._past, self._seed
+        write_learner(path, *learned, padding, self._factory.recipe() if self._factory else None)
 
 
 class _EarlierTests(Callback):
@@ -440,7 +441,6 @@ def trained_run(
         stream.past.target_scales + stream.target_scales[: len(heads)],
     )
     learner = job.make_learner(**spec.settings) if spec.settings else job.learner
-    if factory := job.factory:
-        factory = factory._replace(learner=functools.partial(factory.learner, **spec.settings))
+    factory = job.factory and job.factory.at(spec.settings)
     state, programs = of_run(states, run), programs or ProgramCache()
     return Trained(learner, state, whole, past, spec.seed, job.options, factory, programs)
