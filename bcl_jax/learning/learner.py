@@ -129,6 +129,8 @@ class Learner(NamedTuple):
         before_evaluation: `(state, task, key) → state`, a step before each evaluation, such as
             fitting a head to the replay buffer. `task` is the latest task's index. Training goes on
             from the state as it was.
+        after_drop: `(state, key) → state`, which rids the state of the classes in
+            `problem.scenario.dropped`. `Trained.drop` has cleared the built-in replay buffers.
 
     Examples:
         Fine-tuning, written out:
@@ -159,6 +161,7 @@ class Learner(NamedTuple):
     position: Callable[[State, Batch, Clock, jax.Array], Position] | None = None
     predict: Callable[[State, jax.Array], jax.Array] | None = None
     before_evaluation: Callable[[State, jax.Array, jax.Array], State] | None = None
+    after_drop: Callable[[State, jax.Array], State] | None = None
 
     def ready(self, state: State, task: jax.Array, key: jax.Array) -> State:
         """The state to evaluate: that after `before_evaluation`, if the method has such a step."""

@@ -89,6 +89,7 @@ class Scenario:
         softmax: in the class scenario, whether the training loss has the classes "seen" so far, or
             "all" outputs from the start.
         spare: the room to grow that `Trained.learn` has made beyond `heads`.
+        dropped: the outputs of classes that `Trained.drop` has taken out. No softmax has them.
         traced_layout: a `padded_layout` that a compiled program has as an argument, so that it
             serves any labels. By default the layout follows from `heads`.
 
@@ -108,6 +109,7 @@ class Scenario:
     shared_labels: bool
     softmax: str
     spare: Spare = dataclasses.field(repr=False)
+    dropped: tuple[int, ...] = dataclasses.field(repr=False)
     traced_layout: Layout | None = dataclasses.field(repr=False, compare=False)
 
     def __init__(
@@ -118,6 +120,7 @@ class Scenario:
         shared_labels: bool = False,
         softmax: str = "seen",
         spare: Spare = NO_SPARE,
+        dropped: Iterable[int] = (),
         traced_layout: Layout | None = None,
     ) -> None:
         check_choice("scenario", kind, ("task", "domain", "class"))
@@ -127,9 +130,8 @@ class Scenario:
         for head in listed:
             check_count("A head's size", head.size)
         vars(self).update(kind=kind, heads=listed, softmax=softmax, spare=spare)
-        vars(self).update(
-            shared_labels=shared_labels and kind == "class", traced_layout=traced_layout
-        )
+        vars(self).update(shared_labels=shared_labels and kind == "class")
+        vars(self).update(dropped=tuple(sorted(map(int, dropped))), traced_layout=traced_layout)
         if kind == "class" and self.regressions.any():
             raise UserError('Regression has no classes. Use the scenario "task" or "domain".')
         if kind == "domain" and self.regressions.any() and len(set(listed)) > 1:
@@ -177,6 +179,11 @@ class Scenario:
     def owners(self) -> np.ndarray:
         """For each output, the task that brings it into use."""
         return self._layout.owners
+
+    @property
+    def live(self) -> np.ndarray:
+        """For each output, whether it is not `dropped`."""
+        return ~np.isin(np.arange(self.outputs), self.dropped)
 
     def check(self, heads: Sequence[Head]) -> None:
         """Refuses tasks for which there is no room, or whose labels would be confused."""
@@ -230,7 +237,8 @@ class Scenario:
         """
         chex.assert_rank(origins, 1)
         owners = jnp.broadcast_to(self.owners, (len(origins), self.outputs))
-        return owners == origins[:, None] if self.kind == "task" else owners <= task
+        mask = owners == origins[:, None] if self.kind == "task" else owners <= task
+        return mask & self.live[None] if self.dropped else mask
 
     def either(
         self, batch: Batch, classes: jax.Array, values: Callable[[], jax.Array]

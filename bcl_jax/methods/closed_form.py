@@ -181,6 +181,14 @@ def _closed_form(
         state = jax.lax.fori_loop(0, -(-task.size // size), add, state)
         return solve(state, jax.random.fold_in(key, 0))
 
+    def after_drop(state: ClosedFormState, key: jax.Array) -> ClosedFormState:
+        counts, means, total = state.moments
+        kept = jnp.where(scenario.live, counts, 0)
+        # S cannot be split by class. Scaled, it is right if all classes have one covariance.
+        total = total * (kept.sum() / counts.sum()) if scatter else None
+        moments = Moments(kept, jnp.where(scenario.live[:, None], means, 0), total)
+        return solve(state._replace(moments=moments), key)
+
     def predict(state: ClosedFormState, inputs: jax.Array) -> jax.Array:
         own = _projected(features(state.weights, inputs), state.projection)
         head, means, seen = state.head, state.moments.means, state.moments.counts > 0
@@ -198,6 +206,7 @@ def _closed_form(
         end_task=end_task,
         updates_per_batch=0,
         predict=predict,
+        after_drop=after_drop,
     )
 
 
@@ -386,7 +395,7 @@ def ranpac(
             inputs = _features(problem, from_model, weights, problem.inputs(batch.x))
             ranks = jnp.argsort(shuffled(key, reservoir.size, held_out))
             count = jnp.minimum(_HELD_OUT_SHARE * reservoir.offered, reservoir.size)
-            held = (ranks + 1 <= count).astype(float)
+            held = (ranks + 1 <= count).astype(float) * batch.weight
             classes = problem.scenario.units(batch)
             chosen = _best_ridge(moments, _projected(inputs, projection), classes, held)
         return state._replace(

@@ -138,10 +138,10 @@ def _slot_gradients(
     def add_block(index: jax.Array, stacked: PyTree) -> PyTree:
         slot, block = jnp.divmod(index, blocks)
         ranks, count = block * size + jnp.arange(size), memory.counts[slot]
-        batch = rows(memory.examples, starts[slot] + ranks % count)
+        batch = rows(memory.examples, starts[slot] + ranks % jnp.maximum(count, 1))
         batch = batch._replace(weight=(ranks < count).astype(jnp.float32))
         _, gradient = problem.gradient(weights, batch, task, jax.random.fold_in(key, index))
-        share = batch.weight.sum() / count.astype(jnp.float32)
+        share = batch.weight.sum() / jnp.maximum(count, 1).astype(jnp.float32)
 
         def add(stack: jax.Array, g: jax.Array) -> jax.Array:
             # Checking the bounds would take two more passes over the row.

@@ -11,6 +11,7 @@ import optax
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
+from bcl_jax.learning.dropping import compacted, surviving
 from bcl_jax.learning.learner import Clock, Epoch, Learner
 from bcl_jax.learning.losses import unit_rows
 from bcl_jax.learning.memory import MEMORY_SIZE, empty_batch, rows
@@ -198,9 +199,16 @@ def icarl(
         distances = 2 - 2 * _features(problem, state.train.weights, inputs) @ means.T
         return -jnp.where(jnp.any(means != 0, axis=1)[None], distances, _FARTHEST)
 
+    def after_drop(state: ReplayState, key: jax.Array) -> ReplayState:
+        examples, ranks, means, teacher = state.memory
+        kept = compacted(surviving(scenario, examples), examples, ranks)
+        means = jnp.where(scenario.live[:, None], means, 0)
+        return state._replace(memory=Exemplars(*kept, means, teacher))
+
     policy = MemoryPolicy(
         empty,
         after_task=lambda state, task, key: _after_task(problem, state, task),
         epoch=_epoch(memory_size),
     )
-    return loss_learner(problem, optimizer, loss, policy)._replace(predict=predict)
+    learner = loss_learner(problem, optimizer, loss, policy)
+    return learner._replace(predict=predict, after_drop=after_drop)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +39,8 @@ class SavedLearner(NamedTuple):
     padding: int
     recipe: dict[str, Any] | None
     """The fields of its `Recipe` as data, if it had one."""
+    confidences: Sequence[Any]
+    """The sums that set the temperature of its probabilities."""
 
     @property
     def memory_size(self) -> int | None:
@@ -56,6 +58,7 @@ def write_learner(
     seed: int,
     padding: int,
     recipe: Mapping[str, Any] | None,
+    confidences: Sequence[Any],
 ) -> None:
     problem, encoder = learner.problem, encoder_of(past.columns)
     about = {
@@ -75,6 +78,8 @@ def write_learner(
         "compress": problem.compress,
         "target_scales": past.target_scales,
         "recipe": recipe,
+        "dropped": problem.scenario.dropped,
+        "confidences": [np.asarray(sums).tolist() for sums in confidences],
     }
     fields = {
         "format": FORMAT,
@@ -128,9 +133,9 @@ def read_learner(path: Path, encoder: str | None = None) -> SavedLearner:
     fields = migrate.learner(fields)
     about = json.loads(fields["about"])
     heads, shared = _heads(about["heads"]), about["shared_labels"]
-    kind, spare = about["scenario"], Spare(*about["spare"])
+    kind, spare, dropped = about["scenario"], Spare(*about["spare"]), about["dropped"]
     return SavedLearner(
-        scenario=Scenario(kind, heads, shared_labels=shared, spare=spare),
+        scenario=Scenario(kind, heads, shared_labels=shared, spare=spare, dropped=dropped),
         example=jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"])),
         normalization=(fields["mean"], fields["std"], about["compress"]),
         leaves=fields["leaves"],
@@ -140,4 +145,5 @@ def read_learner(path: Path, encoder: str | None = None) -> SavedLearner:
         seed=about["seed"],
         padding=about["padding"],
         recipe=about["recipe"],
+        confidences=about["confidences"],
     )

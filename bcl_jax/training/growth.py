@@ -19,7 +19,7 @@ from bcl_jax.data.labels import Head, labels_recur
 from bcl_jax.data.streams import MAX_TASKS, Stream, classes_recur, is_transformed
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.scenario import Layout, Scenario, Spare, padded_layout
+from bcl_jax.learning.scenario import NO_SPARE, Layout, Scenario, Spare, padded_layout
 from bcl_jax.models.network import Model
 from bcl_jax.store.snapshots import named_leaves, with_leaves
 from bcl_jax.training.compiling import compile_hoisted
@@ -96,8 +96,8 @@ def extended_scenario(scenario: Scenario, stream: Stream) -> Scenario:
             )
     # A task may have been given more outputs than it has classes.
     heads = [head._replace(size=own.size) for head, own in zip(past, scenario.heads, strict=False)]
-    return Scenario(
-        scenario.kind, (*heads, *stream.heads), shared_labels=shared, softmax=scenario.softmax
+    return dataclasses.replace(
+        scenario, heads=(*heads, *stream.heads), shared_labels=shared, spare=NO_SPARE
     )
 
 
@@ -174,7 +174,7 @@ def copy_into_corners(old: PyTree, fresh: PyTree) -> PyTree:
     return jax.device_put(with_leaves(leaves, fresh))
 
 
-def _run(function: Callable[..., Any], *arguments: PyTree) -> Any:
+def run_once(function: Callable[..., Any], *arguments: PyTree) -> Any:
     return compile_hoisted(function, arguments)(*arguments)
 
 
@@ -192,8 +192,8 @@ def _resized(
             "of the number of outputs, in place of the module."
         ) from None
     if problem.frozen:  # The state lacks them, so they go into the problem.
-        whole = _run(dataclasses.replace(larger, trainable=None).init, key)
-        kept = problem.complete(_run(problem.init, key))
+        whole = run_once(dataclasses.replace(larger, trainable=None).init, key)
+        kept = problem.complete(run_once(problem.init, key))
         larger = dataclasses.replace(larger, initial=copy_into_corners(kept, whole))
     learner = factory.learner(larger)
     jax.eval_shape(learner.init, key)  # A memory checks its size here.
@@ -205,7 +205,7 @@ def _check_unchanged(sizes: Sequence[tuple[Learner, State]], x: np.ndarray, used
 
     def logits(learner: Learner, state: State) -> np.ndarray:
         problem = learner.problem
-        outputs = _run(
+        outputs = run_once(
             lambda w, x: problem.predict(w, problem.inputs(x)), learner.weights(state), x
         )
         return np.asarray(outputs)[:, :used]
@@ -242,7 +242,7 @@ def grow(
             continue
     else:
         larger = _resized(factory, learner.problem, tightest, key)
-    larger_state = copy_into_corners(state, _run(larger.init, key))
+    larger_state = copy_into_corners(state, run_once(larger.init, key))
     if larger.problem.scenario.outputs != old.outputs:
         used = int((old.owners < len(past)).sum())
         _check_unchanged([(learner, state), (larger, larger_state)], x, used)

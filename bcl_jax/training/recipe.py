@@ -34,6 +34,7 @@ from bcl_jax.sources.streams import normalization
 from bcl_jax.store.learner_file import SavedLearner, read_learner
 from bcl_jax.store.snapshots import of_run, restored
 from bcl_jax.store.workdir import Grid, Group
+from bcl_jax.training.calibration import Confidences, Deferred
 from bcl_jax.training.callbacks import Callback
 from bcl_jax.training.description import plain_settings
 from bcl_jax.training.growth import LearnerFactory
@@ -398,7 +399,8 @@ def restored_learner(recipe: Recipe, saved: SavedLearner, path: Path) -> Trained
     recipe = recipe._with_memory_size(saved.memory_size)
     learner, options = recipe._learner(problem), recipe._options(saved.padding)
     state, factory = of_run(restored(learner.init, saved.leaves), 0), recipe._factory(encoder)
-    return Trained(learner, state, saved.scores, saved.past, saved.seed, options, factory)
+    learned = learner, state, saved.scores, saved.past, saved.seed, options, factory
+    return Trained(*learned, _confidences=Deferred(Confidences(*saved.confidences)))
 
 
 def recipe_job(

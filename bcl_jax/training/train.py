@@ -131,7 +131,8 @@ def train_job(
             order += batch.specs
             updates = max(updates, batch.updates)
             timing.update(batch.timing)
-    job.compiled.clear()  # The outcome keeps the job, but needs none of its device memory.
+    if len(specs) > 1:  # The twin that calibrates a single run takes these programs again.
+        job.compiled.clear()
     places = {spec: row for row, spec in enumerate(order)}
     rows, names = [places[spec] for spec in specs], {name for own, _ in recorded for name in own}
     state, scores, learned = _gather(parts, rows)

@@ -20,7 +20,7 @@ from bcl_jax.data.labels import Label
 from bcl_jax.data.preparation import pad_stream
 from bcl_jax.data.streams import PastTasks, Stream, first_inputs, is_transformed
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.learning.scenario import Layout, outputs_of
+from bcl_jax.learning.scenario import Layout, Scenario, outputs_of
 from bcl_jax.models.network import Weights
 from bcl_jax.sources.arrays import clean_targets
 from bcl_jax.sources.dataset import Pair
@@ -31,7 +31,8 @@ from bcl_jax.sources.pairs import Reading
 from bcl_jax.sources.streams import task_stream
 from bcl_jax.store.learner_file import write_learner
 from bcl_jax.store.snapshots import RunSpec, Scores, Snapshot, as_one_run, of_run
-from bcl_jax.training import growth
+from bcl_jax.training import calibration, corrections, growth
+from bcl_jax.training.calibration import Confidences, Deferred
 from bcl_jax.training.callbacks import Callback, Event, checked_callbacks
 from bcl_jax.training.compiling import compile_hoisted
 from bcl_jax.training.growth import LearnerFactory, ProgramCache
@@ -89,6 +90,7 @@ class Trained:
     _options: TrainingOptions
     _factory: LearnerFactory | None = None
     _programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
+    _confidences: Deferred = dataclasses.field(default_factory=Deferred)
 
     @property
     def weights(self) -> Weights:
@@ -134,15 +136,63 @@ class Trained:
         scorer, earlier = _EarlierTests(self, earlier_tests), self.scores.copy()
         earlier[-1] = np.where(np.isnan(earlier[-1]), scorer.row(self), earlier[-1])
         larger, stream = self._grown_for(append_to_past(tasks, self._past, self._options.padding))
+        larger = larger._dropping(corrections.still_dropped(larger._scenario, stream))
         job, spec = larger._job(stream), RunSpec(self._seed, {})
-        start = Snapshot(0, 0, as_one_run(larger.state), Scores.blank(1, stream))
-        later_run = functools.partial(trained_run, earlier=earlier, programs=larger._programs)
+        before, start = dataclasses.replace(larger, scores=earlier), larger._start(stream)
+        later_run = functools.partial(trained_run, before=before)
         for batch in run_sweep([(job, [spec])], later_run, [scorer, *callbacks], start=start):
             scores = learned_scores(batch.scores, 0, batch.task)
             trained = later_run(job, spec, batch.state(), 0, scores)
         for task, row in enumerate(scorer.rows, len(earlier)):
             trained.scores[task, : len(row)] = row
+        trained._confidences()  # Deferred, they would keep every earlier learner in memory.
         return trained
+
+    @property
+    def _scenario(self) -> Scenario:
+        return self.learner.problem.scenario
+
+    def _start(self, stream: Stream) -> Snapshot:
+        return Snapshot(0, 0, as_one_run(self.state), Scores.blank(1, stream))
+
+    def _dropping(self, outputs: Iterable[int]) -> "Trained":
+        """This learner with just these outputs out of use."""
+        scenario = dataclasses.replace(self._scenario, dropped=tuple(outputs))
+        if scenario == self._scenario:
+            return self
+        if self._factory is None:
+            raise UserError("Only a learner from a Recipe or a config can drop a class.")
+        learner = self._factory.learner(growth.on_scenario(self.learner.problem, scenario))
+        return dataclasses.replace(self, learner=learner, _programs=ProgramCache())
+
+    def drop(self, label: Label) -> "Trained":
+        """Takes a class out of all tasks, with its stored examples. `learn` can teach it anew.
+
+        What a network has learned from it stays in the weights. docs/classifiers.md has the rest.
+
+        Args:
+            label: the class.
+
+        Returns:
+            The learner without it. This one stays as it is.
+        """
+        smaller = self._dropping(corrections.dropped_with(self._scenario, self._past, label))
+        state = corrections.cleared(smaller.learner, self.state, seed_key(self._seed, "end_task"))
+        return dataclasses.replace(smaller, state=state)
+
+    def rename(self, label: Label, new: Label) -> "Trained":
+        """Gives a class another label, in all tasks.
+
+        Args:
+            label: the class.
+            new: a label that no other class has.
+
+        Returns:
+            The learner with the new label. This one stays as it is.
+        """
+        scenario, past = corrections.renamed(self._scenario, self._past, label, new)
+        learner = self.learner._replace(problem=growth.on_scenario(self.learner.problem, scenario))
+        return dataclasses.replace(self, learner=learner, _past=past)
 
     def _reading(self, task: int | None = None) -> Reading:
         """How to read further data, with the labels of one task or of all."""
@@ -208,11 +258,15 @@ class Trained:
         task = np.int32(len(self._past.heads) - 1)
         return self._call("ready", self.state, task, seed_key(self._seed, "evaluate", task))
 
-    def _logits(self, x: np.ndarray) -> np.ndarray:
-        # A few sizes serve any number of examples.
-        size = next(size for size in (1, 8, 64, EVALUATION_BATCH) if size >= len(x))
-        padded = x[np.arange(size) % len(x)]
-        return np.asarray(self._call("logits", self._ready, padded))[: len(x)]
+    def _logits(self, x: np.ndarray, sizes: Sequence[int] = (1, 8, 64)) -> np.ndarray:
+        """Those of stored inputs. Batches of a few `sizes` serve any number of examples."""
+        parts = []
+        for start in range(0, len(x), EVALUATION_BATCH):
+            part = x[start : start + EVALUATION_BATCH]
+            size = next(size for size in (*sizes, EVALUATION_BATCH) if size >= len(part))
+            padded = part[np.arange(size) % len(part)]
+            parts.append(np.asarray(self._call("logits", self._ready, padded))[: len(part)])
+        return np.concatenate(parts)
 
     def outputs(self, x: Any) -> np.ndarray:
         """All of the network's outputs, or those of the method's own prediction rule.
@@ -226,8 +280,7 @@ class Trained:
         """
         problem = self.learner.problem
         x = read_inputs(x, self._past, problem.example, self._options.padding)
-        starts = range(0, len(x), EVALUATION_BATCH)
-        raw = np.concatenate([self._logits(x[i : i + EVALUATION_BATCH]) for i in starts])
+        raw = self._logits(x)
         outputs = raw.copy()
         for task, scale in enumerate(self._past.target_scales):
             if scale.std:
@@ -256,6 +309,7 @@ class Trained:
         units = np.concatenate([outputs_of(scenario, t, heads[t]) for t in tasks])
         labels = [label for t in tasks for label in heads[t].labels]
         firsts = np.sort(np.unique(units, return_index=True)[1])  # Tasks may share outputs.
+        firsts = firsts[scenario.live[units[firsts]]]
         return units[firsts], [labels[first] for first in firsts] if labels else []
 
     def _classes(self, task: int | None) -> tuple[np.ndarray, np.ndarray, tuple[Label, ...]]:
@@ -274,7 +328,7 @@ class Trained:
                 their labels.
 
         Returns:
-            One label per output, and None for an output that is reserved or a regression's.
+            One label per output, and None for one that is reserved, dropped or a regression's.
         """
         scenario, every = self.learner.problem.scenario, range(len(self._past.heads))
         named: dict[int, Label] = {}
@@ -314,7 +368,10 @@ class Trained:
         return np.array(labels, object if mixed else None)[outputs.argmax(axis=1)]
 
     def probabilities(self, x: Any, task: int | None = None) -> np.ndarray:
-        """The softmax over the classes learned so far. Outputs that share a label are added up.
+        """Calibrated probabilities of the classes learned so far.
+
+        They are the softmax of `outputs` at a temperature, added up over outputs that share a
+        label. After `fit`, the first call takes up to as long again to find that temperature.
 
         Args:
             x: as in `predict`.
@@ -324,7 +381,7 @@ class Trained:
             `[examples, classes]`, in the order of `labels(task)`. Each row sums to 1.
         """
         units, classes, labels = self._classes(task)
-        shares = np.asarray(jax.nn.softmax(self.outputs(x)[:, units]))
+        shares = calibration.softmax(self.outputs(x)[:, units], self._confidences().temperature)
         totals = np.zeros((len(labels), len(shares)), shares.dtype)
         np.add.at(totals, classes, shares.T)
         return totals.T
@@ -363,7 +420,8 @@ class Trained:
         """
         path, padding = user_path(path, "the file"), self._options.padding
         learned = self.learner, self.state, self.scores, self._past, self._seed
-        write_learner(path, *learned, padding, self._factory.recipe() if self._factory else None)
+        recipe = self._factory.recipe() if self._factory else None
+        write_learner(path, *learned, padding, recipe, self._confidences())
 
 
 class _EarlierTests(Callback):
@@ -417,20 +475,45 @@ def learned_scores(scores: Scores, run: int, tasks: int) -> np.ndarray:
     return scores.test[run, :tasks]
 
 
+def _confidences(
+    trained: Trained, job: Job, spec: RunSpec, tasks: int, before: Trained | None
+) -> Confidences:
+    """Those of the learner `before` the job, and those on examples held out of its first tasks."""
+    sums, scenario = before._confidences() if before else Confidences(), trained._scenario
+    # One process of several cannot train alone, as it would if it alone saves.
+    if not tasks or scenario.regressions.all() or jax.process_count() > 1:
+        return sums
+    sums = sums.recent()
+    if job.stream.has_validation:
+        held = job.stream.first(job.stream.heads_after(tasks))._splits["validation"]
+    else:
+        job, held = calibration.twin_job(job, tasks)
+        start = before._start(job.stream) if before else None
+        for batch in run_sweep([(job, [spec])], trained_run, start=start):
+            trained = dataclasses.replace(trained, state=of_run(batch.state(), 0))
+    for task, x, y in calibration.held_examples(job.stream, held, spec.seed):
+        units = trained._classes(None if scenario.kind == "class" else task)[0]
+        logits = trained._logits(x, sizes=())[:, units]
+        true = outputs_of(scenario, task, trained._past.heads[task])[y]
+        if np.isfinite(logits).all():  # A twin may have diverged.
+            sums = sums.add(logits, units[logits.argmax(axis=1)] == true)
+    return sums
+
+
 def trained_run(
     job: Job,
     spec: RunSpec,
     states: State,
     run: int,
     scores: np.ndarray,
-    earlier: np.ndarray | None = None,
-    programs: ProgramCache | None = None,
+    before: Trained | None = None,
 ) -> Trained:
     """Row `run` of a job's `states`, which has learned one task for each row of `scores`.
 
-    A job of `Trained.learn` also has the `earlier` tasks' scores, and compiled `programs`.
+    A job of `Trained.learn` goes on from the learner `before` it.
     """
-    stream, (rows, columns) = job.stream, (0, 0) if earlier is None else earlier.shape
+    stream, earlier = job.stream, before.scores if before else np.zeros((0, 0))
+    rows, columns = earlier.shape
     heads = stream.heads[: stream.heads_after(len(scores))]
     whole = np.pad(scores[:, : len(heads)], ((rows, 0), (columns, 0)), constant_values=np.nan)
     whole[:rows, :columns] = earlier
@@ -442,5 +525,7 @@ def trained_run(
     )
     learner = job.make_learner(**spec.settings) if spec.settings else job.learner
     factory = job.factory and job.factory.at(spec.settings)
-    state, programs = of_run(states, run), programs or ProgramCache()
-    return Trained(learner, state, whole, past, spec.seed, job.options, factory, programs)
+    state, programs = of_run(states, run), before._programs if before else ProgramCache()
+    trained = Trained(learner, state, whole, past, spec.seed, job.options, factory, programs)
+    measure = functools.partial(_confidences, trained, job, spec, len(scores), before)
+    return dataclasses.replace(trained, _confidences=Deferred(measure))

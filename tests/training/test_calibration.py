@@ -1,0 +1,92 @@
+"""Probabilities mean what they say."""
+
+import functools
+
+import chex
+import numpy as np
+import pytest
+import toys
+
+import bcl_jax as bj
+from bcl_jax.training.calibration import Confidences, twin_job
+from bcl_jax.training.recipe import Group, recipe_job
+
+
+def overlapping(count, seed):
+    """Four normal classes of unit variance, of which at best 74% can be told apart."""
+    rng = np.random.default_rng(seed)
+    y = rng.permutation(count) % 4
+    return (1.7 * np.eye(4)[y] + rng.normal(size=(count, 4))).astype(np.float32), y
+
+
+(X, Y), TEST = overlapping(4000, 0), overlapping(4000, 1)
+TASKS = [(X[Y < 2], Y[Y < 2]), (X[Y >= 2], Y[Y >= 2])]
+RANPAC = functools.partial(bj.ranpac, width=32)
+
+
+def gap(trained):
+    """The mean confidence less the accuracy. Sampling alone moves it by about 0.02."""
+    return trained.probabilities(TEST[0]).max(axis=1).mean() - trained.evaluate(*TEST).accuracy
+
+
+@pytest.mark.parametrize("method", toys.first_tier(RANPAC, bj.ncm, bj.slda, bj.icarl, bj.finetune))
+def test_confidence_is_the_accuracy(method):
+    trained = bj.Recipe(toys.SmallMLP, method=method).fit(TASKS)
+    assert abs(gap(trained)) < 0.05
+    shares = trained.probabilities(TEST[0])
+    np.testing.assert_array_equal(shares.argmax(axis=1), trained.outputs(TEST[0]).argmax(axis=1))
+    np.testing.assert_allclose(shares.sum(axis=1), 1)
+
+
+def test_the_temperature_follows_learn_and_is_saved(tmp_path):
+    first = bj.Recipe(method=bj.ncm, normalize=False).fit([(X[:8], Y[:8])])
+    state, later = toys.host(first.state), first.learn([(X[8:], Y[8:])])
+    assert abs(gap(later)) < 0.05
+    assert (first._confidences().examples, later._confidences().examples) == (3, 3 + 799)
+    chex.assert_trees_all_equal(first.state, state)
+    assert later.state.moments.counts.sum() == 4000  # The learner itself holds nothing out.
+    later.save(tmp_path / "a")
+    assert gap(bj.load(tmp_path / "a")) == gap(later)
+
+
+def test_test_examples_do_not_move_the_temperature():
+    recipe, tests = bj.Recipe(method=bj.ncm), (TEST, (TEST[0], 3 - TEST[1]))
+    shares = [recipe.fit([(X, Y, *test)]).probabilities(X[:5]) for test in tests]
+    np.testing.assert_array_equal(*shares)
+
+
+def test_validation_examples_need_no_twin():
+    data = bj.Dataset((X, Y)).with_validation(0.25)
+    trained = bj.Recipe(method=bj.ncm).fit(bj.split_stream(data, 2))
+    sums = trained._confidences()
+    assert (sums.examples, sums.hits) == (1000, 1000 * trained.evaluate(*data.validation).accuracy)
+
+
+def test_a_twin_sees_no_held_out_example_and_a_long_one_is_shortened():
+    recipe, stream = bj.Recipe(toys.SmallMLP, epochs=1000), bj.task_stream(TASKS)
+    job = recipe_job(recipe, recipe.problem(stream), stream, Group(), None, check=False)
+    twin, held = twin_job(job, 2)
+    for kept, out in zip(twin.stream._splits["training"].tasks, held.tasks, strict=True):
+        assert (len(set(kept.rows)), len(set(out.rows) - set(kept.rows))) == (1600, 400)
+    assert twin.counts.task_steps == (2000, 2000)
+
+
+def test_the_twin_of_a_network_compiles_only_its_logits():
+    trained = bj.Recipe(toys.SmallMLP, method=bj.er, steps=3).fit(TASKS)
+    trained.predict(TEST[0][:500])
+    with toys.compilations(clear=False) as compiled:
+        trained.probabilities(TEST[0][:500])
+    assert not compiled
+
+
+def test_permuted_tasks_are_held_out_as_the_run_sees_them():
+    stream = bj.permuted_stream(toys.blobs(), 2, permute_first=True)
+    trained = bj.Recipe(method=bj.ncm, scenario="task").fit(stream, seed=1)
+    assert trained._confidences()[:2] == (96, 96)
+
+
+def test_the_temperature_of_a_written_out_case():
+    # By Laplace's rule 8 of 10 are 3/4, which a logit that leads by 2 gives at 2/T = log 3.
+    sums = Confidences().add(np.array([[2.0, 0.0]] * 10), np.arange(10) < 8)
+    assert sums.temperature == pytest.approx(2 / np.log(3), rel=0.01)
+    assert Confidences().add(np.ones((5, 1)), np.ones(5, bool)).temperature == 1
