@@ -3,6 +3,8 @@
 The names below are the public API. The modules that define them may move.
 """
 
+import importlib
+
 from bcl_jax.cli.commands import VERSION as __version__
 from bcl_jax.common.errors import Stopped, StorageError, UserError
 from bcl_jax.data.dataset import Split
@@ -217,3 +219,10 @@ __all__ = [
     "write_balance",
     "write_report",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Imports `bcl_jax.sklearn` at its first use, since it needs an extra."""
+    if name != "sklearn":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("bcl_jax.sklearn")

@@ -29,6 +29,8 @@ MOST_EPOCHS = 20
 
 class _Continual(BaseEstimator):
     _run: endless.Run
+    _first: tuple[np.ndarray, ...]
+    """All rows and targets so far, while they are fewer than `SCALING_ROWS`."""
 
     def __init__(
         self,
@@ -82,7 +84,7 @@ class _Continual(BaseEstimator):
         new._learn(x, y, fresh, whole, **options)
         few = fresh and not whole and len(x) < SCALING_ROWS
         new._first = (x.copy(), np.copy(y)) if few else ()
-        self.__dict__ = vars(new)
+        self.__dict__ = new.__dict__
         return self
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
@@ -123,6 +125,8 @@ class ContinualClassifier(ClassifierMixin, _Continual):
     """
 
     classes_: np.ndarray
+    _arrived: list[Any]
+    """The label of each output."""
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None) -> Self:
         """Learns further rows, of known or new classes. `classes` may announce some early."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.pytrees import difference
@@ -131,6 +132,8 @@ class Learner(NamedTuple):
             from the state as it was.
         after_drop: `(state, key) → state`, which rids the state of the classes in
             `problem.scenario.dropped`. `Trained.drop` has cleared the built-in replay buffers.
+        link: `(logits) → logits`, a rising function in NumPy that `Trained.probabilities` applies
+            before its softmax, for a `predict` whose scores are not on the scale of log-odds.
 
     Examples:
         Fine-tuning, written out:
@@ -162,6 +165,7 @@ class Learner(NamedTuple):
     predict: Callable[[State, jax.Array], jax.Array] | None = None
     before_evaluation: Callable[[State, jax.Array, jax.Array], State] | None = None
     after_drop: Callable[[State, jax.Array], State] | None = None
+    link: Callable[[np.ndarray], np.ndarray] = np.asarray
 
     def ready(self, state: State, task: jax.Array, key: jax.Array) -> State:
         """The state to evaluate: that after `before_evaluation`, if the method has such a step."""

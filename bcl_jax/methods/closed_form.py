@@ -403,4 +403,6 @@ def ranpac(
             projection=projection._replace(ridge=jnp.asarray(chosen, float)),
         )
 
-    return _closed_form("ranpac", problem, from_model, solve, project=project)
+    learner = _closed_form("ranpac", problem, from_model, solve, project=project)
+    # The scores estimate probabilities. This is their logarithm, continued through 0.
+    return learner._replace(link=lambda scores: np.arcsinh(10 * scores))

@@ -5,7 +5,6 @@ A `Run` is plain data, so it can be pickled. Its programs follow from its `Setti
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +22,7 @@ from bcl_jax.models.mlp import MLP
 from bcl_jax.training.growth import LEAST_ROOM, copy_into_corners
 from bcl_jax.training.recipe import Recipe
 
-TASK_FREE = "bcl", "bcl_plus", "er", "er_ace", "derpp"
+TASK_FREE = "bcl_plus", "bcl", "er", "er_ace", "derpp"
 
 
 class Settings(NamedTuple):
@@ -53,7 +52,7 @@ def _learner(settings: Settings, used: Any) -> Learner:
     outputs, regression = settings.outputs, settings.regression
     units = np.arange(outputs, dtype=np.int32)
     # The outputs that are not in use belong to a second task, which never comes.
-    layout = Layout(units[None], np.int32([outputs]), units[:1], (units >= used).astype(int))
+    layout = Layout(units[None], np.array([outputs]), units[:1], (units >= used).astype(int))
     kind, head = "domain" if regression else "class", Head(outputs, regression)
     method = METHODS[settings.method]
     wanted = {"memory_size": settings.memory_size, "task_free": True, "balanced": not regression}

@@ -381,7 +381,8 @@ class Trained:
             `[examples, classes]`, in the order of `labels(task)`. Each row sums to 1.
         """
         units, classes, labels = self._classes(task)
-        shares = calibration.softmax(self.outputs(x)[:, units], self._confidences().temperature)
+        logits = self.learner.link(self.outputs(x)[:, units])
+        shares = calibration.softmax(logits, self._confidences().temperature)
         totals = np.zeros((len(labels), len(shares)), shares.dtype)
         np.add.at(totals, classes, shares.T)
         return totals.T
@@ -493,7 +494,7 @@ def _confidences(
             trained = dataclasses.replace(trained, state=of_run(batch.state(), 0))
     for task, x, y in calibration.held_examples(job.stream, held, spec.seed):
         units = trained._classes(None if scenario.kind == "class" else task)[0]
-        logits = trained._logits(x, sizes=())[:, units]
+        logits = trained.learner.link(trained._logits(x, sizes=())[:, units])
         true = outputs_of(scenario, task, trained._past.heads[task])[y]
         if np.isfinite(logits).all():  # A twin may have diverged.
             sums = sums.add(logits, units[logits.argmax(axis=1)] == true)

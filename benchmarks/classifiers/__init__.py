@@ -1,0 +1,1 @@
+"""Calibration on Banking77, and the scikit-learn estimators beside their peers."""
