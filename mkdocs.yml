@@ -15,6 +15,8 @@ nav:
       - data.md
       - drift.md
       - pretrained.md
+      - classifiers.md
+      - sklearn.md
       - models.md
       - defaults.md
       - methods.md

@@ -51,9 +51,8 @@ def get_config(variant: str = "") -> ConfigDict:
 
 if __name__ == "__main__":
     *known, later = measurements()
-    recipe = bcl_jax.Recipe(Network)
     with tempfile.TemporaryDirectory() as folder:
-        recipe.fit(known).save(Path(folder, "trees.bcl"))
-        trained = recipe.load(Path(folder, "trees.bcl")).learn([later])
+        bcl_jax.Recipe(Network).fit(known).save(Path(folder, "trees.bcl"))
+        trained = bcl_jax.load(Path(folder, "trees.bcl"), model=Network).learn([later])
     hits = [trained.predict(x_test) == y_test for _, _, x_test, y_test in measurements()]
     print(f"Accuracy: {np.mean(hits):.3f}")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bcl_jax.experiment import reproduction
 from bcl_jax.experiment.reproduction import reproduction_table
+from benchmarks.classifiers.tables import tables as classifier_tables
 from benchmarks.defaults.scores import table
 from benchmarks.plus.__main__ import STUDIES
 from benchmarks.tradeoff.tables import tables as tradeoff_tables
@@ -28,6 +29,9 @@ def recorded_tables() -> dict[str, str]:
         tables[benchmark] = reproduction_table(comparisons)
     for name in STUDIES.keys() - {"cifar100"}:  # That one has no recorded run.
         tables |= STUDIES[name].tables(ROOT / "benchmarks/plus/results")
+    tables |= classifier_tables(
+        json.loads((ROOT / "benchmarks/classifiers/figures.json").read_bytes())
+    )
     return tables | tradeoff_tables(ROOT / "benchmarks/tradeoff/scores")
 
 

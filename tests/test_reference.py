@@ -59,7 +59,8 @@ def undescribed_fields(cls):
 
 def test_the_reference_has_every_public_name_once():
     page = (Path(__file__).parents[1] / "docs/reference.md").read_text(encoding="utf-8")
-    assert sorted(re.findall(r"^::: bcl_jax\.(\S+)$", page, re.MULTILINE)) == sorted(PUBLIC)
+    names = [*PUBLIC, "sklearn.ContinualClassifier", "sklearn.ContinualRegressor"]
+    assert sorted(re.findall(r"^::: bcl_jax\.(\S+)$", page, re.MULTILINE)) == sorted(names)
 
 
 def test_the_exempt_names_are_public_classes():
