@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.seeds import MAX_SEED
-from bcl_jax.data.scaling import TargetScale, robust_moments
+from bcl_jax.data.scaling import LateScale, moments, robust_moments
 from bcl_jax.learning.memory import MEMORY_SIZE
 from bcl_jax.training import calibration, endless
 from bcl_jax.training.job import LEAST_EPOCHS, LEAST_UPDATES
@@ -55,46 +55,48 @@ class _Continual(BaseEstimator):
         sizes = self.memory_size, self.width, self.depth, self.learning_rate, self.batch_size
         settings = endless.Settings(self.method, *sizes, x.shape[1], outputs, regression)
         self._run = endless.start(settings, check_random_state(self.random_state).randint(MAX_SEED))
-        self._moments = robust_moments(x)
+        self._inputs = LateScale.of(x, *robust_moments(x))
 
-    def _scaled(self, x: np.ndarray) -> np.ndarray:
-        return np.clip((x - self._moments[0]) / self._moments[1], -1e30, 1e30).astype(np.float32)
-
-    def _trained(self, x: np.ndarray, y: np.ndarray, whole: bool) -> endless.Run:
+    def _run_after(self, x: np.ndarray, y: np.ndarray, from_fit: bool) -> endless.Run:
+        """The run after these rows, which is not yet the estimator's."""
         size = self._run.settings.batch_size
         batches = math.ceil(len(x) / size)
         steps = max(LEAST_UPDATES, LEAST_EPOCHS * batches)
         if self.epochs is not None:
             check_count("epochs", self.epochs)
             steps = self.epochs * batches
-        elif not whole:
+        elif not from_fit:
             steps = min(steps, math.ceil(MOST_EPOCHS * len(x) / size))
-        return endless.learn(self._run, self._scaled(x), y, steps)
+        return endless.learn(self._run, self._inputs.scaled(x), y, steps)
 
-    def _fit(self, X: ArrayLike, y: ArrayLike, whole: bool, **options: Any) -> Self:
+    def _fit(self, X: ArrayLike, y: ArrayLike, from_fit: bool, **options: Any) -> Self:
         """Learns on a copy, so that a call that fails changes nothing."""
-        new, fresh = copy.copy(self), whole or not self.__sklearn_is_fitted__()
+        new, fresh = copy.copy(self), from_fit or not self.__sklearn_is_fitted__()
         regression = isinstance(self, RegressorMixin)
         x, y = validate_data(
             new, X, y, reset=fresh, dtype=float, multi_output=regression, y_numeric=regression
         )
         if not fresh and self._first:
+            if not regression:
+                unique_labels(self._first[1], y)  # Refuses a mix, which NumPy would make texts of.
             x, y = (np.concatenate(both) for both in zip(self._first, (x, y), strict=True))
             fresh = True
-        new._learn(x, y, fresh, whole, **options)
-        few = fresh and not whole and len(x) < SCALING_ROWS
+        if not fresh:
+            new._inputs = self._inputs.after(x)
+        new._learn(x, y, fresh, from_fit, **options)
+        few = fresh and not from_fit and len(x) < SCALING_ROWS
         new._first = (x.copy(), np.copy(y)) if few else ()
         self.__dict__ = new.__dict__
         return self
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Forgets all, and learns these rows. `partial_fit` can go on from there."""
-        return self._fit(X, y, whole=True)
+        return self._fit(X, y, from_fit=True)
 
     def _outputs(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         x = validate_data(self, X, reset=False, dtype=float)
-        return endless.outputs(self._run, self._scaled(x))
+        return endless.outputs(self._run, self._inputs.scaled(x))
 
 
 class ContinualClassifier(ClassifierMixin, _Continual):
@@ -125,48 +127,50 @@ class ContinualClassifier(ClassifierMixin, _Continual):
     """
 
     classes_: np.ndarray
-    _arrived: list[Any]
-    """The label of each output."""
+    _counts: dict[Any, int]
+    """The rows so far of each label, in the order of the outputs."""
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None) -> Self:
         """Learns further rows, of known or new classes. `classes` may announce some early."""
-        return self._fit(X, y, whole=False, classes=classes)
+        return self._fit(X, y, from_fit=False, classes=classes)
 
     def _learn(
-        self, x: np.ndarray, y: np.ndarray, fresh: bool, whole: bool, classes: Any = None
+        self, x: np.ndarray, y: np.ndarray, fresh: bool, from_fit: bool, classes: Any = None
     ) -> None:
-        known = () if whole else getattr(self, "classes_", ())
-        self.classes_ = unique_labels(
-            y, *(own for own in (known, classes) if np.any(np.shape(own)))
-        )
-        arrived = [] if fresh else self._arrived
-        self._arrived = list(dict.fromkeys([*arrived, *self.classes_.tolist()]))
+        known = () if from_fit else getattr(self, "classes_", ())
+        others = [list(own) for own in (known, () if classes is None else classes) if len(own)]
+        self.classes_ = unique_labels(y, *others)
+        earlier = {} if fresh else self._counts
+        self._counts = earlier | {k: 0 for k in self.classes_.tolist() if k not in earlier}
         units = self._units[np.searchsorted(self.classes_, y)]
         if fresh:
             self._start(x, len(self.classes_), regression=False)
-            self._confidences = calibration.Confidences()
-        self._run = judge = endless.with_outputs(self._run, len(self.classes_))
-        # Rows are held out of the run as it stands. Where they bring a class, a twin learns it.
-        held = np.ones(len(y), bool)
-        if units.max() >= len(arrived):
+            self._confidences, self._least_temperature = calibration.Confidences(), 0
+        self._run = tested = endless.with_outputs(self._run, len(self.classes_))
+        learned = np.array(list(self._counts.values()))
+        brought = np.bincount(units, minlength=len(learned))
+        if (brought > learned).any():  # The run hardly knows a class, so a twin learns it first.
             held = calibration.held_out(units, calibration.HELD_OUT_SHARE)
-            judge = self._trained(x[~held], units[~held], whole) if held.any() else judge
+            tested = self._run_after(x[~held], units[~held], from_fit) if held.any() else tested
+        else:  # Rows like the last ones are all predicted right, which says nothing of the others.
+            held, self._least_temperature = np.ones(len(y), bool), 1
         if len(rows := np.flatnonzero(held)[-calibration.MOST_HELD_OUT :]):
-            logits = endless.outputs(judge, self._scaled(x[rows]))
+            logits = endless.outputs(tested, self._inputs.scaled(x[rows]))
             right = logits.argmax(axis=1) == units[rows]
             self._confidences = self._confidences.recent().add(logits, right)
-        self._run = self._trained(x, units, whole)
+        self._counts = dict(zip(self._counts, (learned + brought).tolist(), strict=True))
+        self._run = self._run_after(x, units, from_fit)
 
     @property
     def _units(self) -> np.ndarray:
         """The output of each of `classes_`."""
-        return np.argsort(self._arrived).astype(np.int32)
+        return np.argsort(list(self._counts)).astype(np.int32)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """`[rows, classes]`: calibrated probabilities, in the order of `classes_`."""
         logits = self._outputs(X)[:, self._units]
-        # A run of rows of one class is all predicted right, which says nothing of other classes.
-        return calibration.softmax(logits, max(self._confidences.temperature, 1))
+        temperature = max(self._confidences.temperature, self._least_temperature)
+        return calibration.softmax(logits, temperature)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Each row's label."""
@@ -187,18 +191,20 @@ class ContinualRegressor(MultiOutputMixin, RegressorMixin, _Continual):
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Learns further rows."""
-        return self._fit(X, y, whole=False)
+        return self._fit(X, y, from_fit=False)
 
-    def _learn(self, x: np.ndarray, y: np.ndarray, fresh: bool, whole: bool) -> None:
+    def _learn(self, x: np.ndarray, y: np.ndarray, fresh: bool, from_fit: bool) -> None:
         targets = y.reshape(len(y), -1).astype(float)
         if fresh:
             self._start(x, targets.shape[1], regression=True)
-            self._scale, self._shape = TargetScale.of(targets), y.shape[1:]
+            self._targets = LateScale.of(targets, *moments(targets, per_channel=True))
+            self._shape = y.shape[1:]
         if targets.shape[1] != self._run.used:
             raise UserError(f"y has {targets.shape[1]} targets, but had {self._run.used} before.")
-        self._run = self._trained(x, self._scale.scaled(targets).astype(np.float32), whole)
+        self._targets = self._targets.after(targets)
+        self._run = self._run_after(x, self._targets.scaled(targets), from_fit)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Each row's value, or its row of values."""
-        outputs = self._outputs(X)
-        return self._scale.unscaled(outputs).reshape(len(outputs), *self._shape)
+        values = self._outputs(X) * self._targets.std + self._targets.mean
+        return values.reshape(len(values), *self._shape)

@@ -88,6 +88,27 @@ def test_confidence_is_near_the_accuracy_where_labels_are_noise():
     assert Classifier().fit(x[:200], y[:200]).predict_proba(x[200:]).max(axis=1).mean() < 0.65
 
 
+@pytest.mark.parametrize("first", [1, 0])
+def test_a_class_that_was_announced_or_hardly_seen_leaves_the_confidence_right(first):
+    model = Classifier().partial_fit(X[Y < 3], Y[Y < 3], classes=set(range(6)))
+    assert len(model.classes_) == 6
+    for label in range(3, 6):
+        for part in np.split(X[label == Y], [1] * first):
+            model.partial_fit(part, [label] * len(part))
+    assert model.predict_proba(TEST.x).max(axis=1).mean() > model.score(*TEST) - 0.15
+
+
+def test_columns_and_targets_that_start_constant_get_their_scale_later():
+    x = np.random.default_rng(0).normal(size=(1000, 1))
+    model = Regressor().partial_fit(np.zeros((100, 1)), np.zeros(100))
+    assert model.partial_fit(1e-4 * x, 1e4 * x[:, 0]).score(1e-4 * x, 1e4 * x[:, 0]) > 0.9
+
+
+def test_first_labels_of_two_types_are_refused():
+    with pytest.raises(ValueError, match="Mix of"):
+        Classifier().partial_fit(X[:1], ["a"]).partial_fit(X[:1], [1])
+
+
 @pytest.mark.parametrize(
     "rows", [(X[:2, :5], Y[:2]), (X[:2] * np.nan, Y[:2]), (X[:2], ["a", "b"]), (X[:2], [0.5, 7])]
 )

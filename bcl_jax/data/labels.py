@@ -11,6 +11,8 @@ import numpy as np
 from bcl_jax.common.errors import UserError
 
 Label = int | float | str
+DROPPED = "\0dropped "
+"""With a number after it, the label of a dropped class, which stays so that no output moves."""
 RECURRING_REMEDY = (
     "this scenario gives each task outputs of its own. Make it with shared_labels=True, or by "
     "Recipe.problem, so that one label is one output."
@@ -43,6 +45,10 @@ class Head(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.size} {'values to predict' if self.regression else 'classes'}"
+
+
+def is_dropped(label: Label) -> bool:
+    return isinstance(label, str) and label.startswith(DROPPED)
 
 
 def name_of(column: object) -> str:

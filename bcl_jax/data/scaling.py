@@ -84,6 +84,30 @@ def robust_moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return median, np.where(high - low > rounding, (high - low) / _DECILES_APART, rare)
 
 
+class LateScale(NamedTuple):
+    """Scales columns that come in parts. One that is constant so far has a `std` of 0.
+
+    Its values so far are 0 in any unit, so the first part in which it varies can still set that.
+    """
+
+    mean: np.ndarray
+    std: np.ndarray
+
+    @classmethod
+    def of(cls, x: np.ndarray, mean: np.ndarray, std: np.ndarray) -> "LateScale":
+        varies = np.ptp(x, axis=0) > 0
+        return cls(np.where(varies, mean, x[0]), np.where(varies, std, 0))
+
+    def after(self, x: np.ndarray) -> "LateScale":
+        gaps = np.abs(x - self.mean)
+        spread = gaps.sum(axis=0) / np.maximum(np.count_nonzero(gaps, axis=0), 1)
+        return self._replace(std=np.where(self.std > 0, self.std, spread))
+
+    def scaled(self, x: np.ndarray) -> np.ndarray:
+        z = (x - self.mean) / np.where(self.std > 0, self.std, np.inf)
+        return z.clip(-1e30, 1e30).astype(np.float32)
+
+
 class TargetScale(NamedTuple):
     """A head's standardisation of its targets, (y − mean) / std. The empty one leaves y."""
 

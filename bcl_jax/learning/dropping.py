@@ -11,7 +11,7 @@ from bcl_jax.learning.memory import BalancedReservoir, Reservoir, TaskMemory, ro
 from bcl_jax.learning.scenario import Scenario
 
 
-def surviving(scenario: Scenario, examples: Batch) -> jax.Array:
+def kept_rows(scenario: Scenario, examples: Batch) -> jax.Array:
     """Whether each row is a stored example of a class that is not dropped."""
     is_class = ~jnp.asarray(scenario.regressions)[examples.task]
     dropped = is_class & ~jnp.asarray(scenario.live)[scenario.units(examples)]
@@ -31,18 +31,19 @@ def compacted(kept: jax.Array, examples: Batch, extras: PyTree) -> tuple[Batch, 
 def _without_dropped(scenario: Scenario, memory: Any) -> Any:
     match memory:
         case TaskMemory(examples, counts):
-            kept = surviving(scenario, examples)
+            kept = kept_rows(scenario, examples)
             owners = jnp.searchsorted(counts.cumsum(), jnp.arange(len(kept)), side="right")
             counts = jnp.zeros_like(counts).at[owners].add(kept.astype(counts.dtype), mode="drop")
             return TaskMemory(compacted(kept, examples, None)[0], counts)
         case Reservoir(Batch() as examples, extras, offered):
-            # Copies stand in the freed places, so that the past keeps its share of a full buffer.
-            kept = surviving(scenario, examples)
+            # The copies are replayed until they are replaced. Free places would go to the next
+            # examples alone, and the past would lose its share of the buffer.
+            kept = kept_rows(scenario, examples)
             share = kept.sum() / jnp.maximum(examples.weight.sum(), 1)
             offered = jnp.round(share * offered.astype(float)).astype(offered.dtype)
             return Reservoir(*compacted(kept, examples, extras), offered)
         case BalancedReservoir(store, classes, offered):
-            kept = surviving(scenario, store.examples)
+            kept = kept_rows(scenario, store.examples)
             examples, (extras, classes) = compacted(kept, store.examples, (store.extras, classes))
             offered = jnp.where(scenario.live & kept.any(), offered, 0)
             store = Reservoir(examples, extras, offered.sum())
@@ -51,7 +52,7 @@ def _without_dropped(scenario: Scenario, memory: Any) -> Any:
 
 
 def without_dropped(scenario: Scenario, state: PyTree) -> PyTree:
-    """`state`, with no example of `scenario.dropped` in any of its built-in buffers."""
+    """`state`, with no example of a dropped class in any of its built-in buffers."""
     return jax.tree.map(
         lambda node: _without_dropped(scenario, node),
         state,

@@ -130,8 +130,8 @@ class Learner(NamedTuple):
         before_evaluation: `(state, task, key) → state`, a step before each evaluation, such as
             fitting a head to the replay buffer. `task` is the latest task's index. Training goes on
             from the state as it was.
-        after_drop: `(state, key) → state`, which rids the state of the classes in
-            `problem.scenario.dropped`. `Trained.drop` has cleared the built-in replay buffers.
+        after_drop: `(state, key) → state`, which rids the state of the outputs that are not
+            `problem.scenario.live`. `Trained.drop` has cleared the built-in replay buffers.
         link: `(logits) → logits`, a rising function in NumPy that `Trained.probabilities` applies
             before its softmax, for a `predict` whose scores are not on the scale of log-odds.
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bcl_jax.common.errors import UserError, check_choice, check_count
-from bcl_jax.data.labels import Head, Label, check_recurring_labels
+from bcl_jax.data.labels import Head, Label, check_recurring_labels, is_dropped
 from bcl_jax.data.streams import MAX_TASKS
 from bcl_jax.data.tasks import Batch
 
@@ -89,7 +89,6 @@ class Scenario:
         softmax: in the class scenario, whether the training loss has the classes "seen" so far, or
             "all" outputs from the start.
         spare: the room to grow that `Trained.learn` has made beyond `heads`.
-        dropped: the outputs of classes that `Trained.drop` has taken out. No softmax has them.
         traced_layout: a `padded_layout` that a compiled program has as an argument, so that it
             serves any labels. By default the layout follows from `heads`.
 
@@ -109,7 +108,6 @@ class Scenario:
     shared_labels: bool
     softmax: str
     spare: Spare = dataclasses.field(repr=False)
-    dropped: tuple[int, ...] = dataclasses.field(repr=False)
     traced_layout: Layout | None = dataclasses.field(repr=False, compare=False)
 
     def __init__(
@@ -120,7 +118,6 @@ class Scenario:
         shared_labels: bool = False,
         softmax: str = "seen",
         spare: Spare = NO_SPARE,
-        dropped: Iterable[int] = (),
         traced_layout: Layout | None = None,
     ) -> None:
         check_choice("scenario", kind, ("task", "domain", "class"))
@@ -130,8 +127,9 @@ class Scenario:
         for head in listed:
             check_count("A head's size", head.size)
         vars(self).update(kind=kind, heads=listed, softmax=softmax, spare=spare)
-        vars(self).update(shared_labels=shared_labels and kind == "class")
-        vars(self).update(dropped=tuple(sorted(map(int, dropped))), traced_layout=traced_layout)
+        vars(self).update(
+            shared_labels=shared_labels and kind == "class", traced_layout=traced_layout
+        )
         if kind == "class" and self.regressions.any():
             raise UserError('Regression has no classes. Use the scenario "task" or "domain".')
         if kind == "domain" and self.regressions.any() and len(set(listed)) > 1:
@@ -180,10 +178,15 @@ class Scenario:
         """For each output, the task that brings it into use."""
         return self._layout.owners
 
-    @property
+    @functools.cached_property
     def live(self) -> np.ndarray:
-        """For each output, whether it is not `dropped`."""
-        return ~np.isin(np.arange(self.outputs), self.dropped)
+        """For each output, False if only dropped classes have it. No softmax then does."""
+        units = _layout(self.kind, self.heads, self.shared_labels, 0).units
+        dropped, kept = np.zeros((2, self.outputs), bool)
+        for head, own in zip(self.heads, units, strict=True):
+            for label, unit in zip(head.labels, own, strict=False):
+                (dropped if is_dropped(label) else kept)[unit] = True
+        return kept | ~dropped
 
     def check(self, heads: Sequence[Head]) -> None:
         """Refuses tasks for which there is no room, or whose labels would be confused."""
@@ -238,7 +241,7 @@ class Scenario:
         chex.assert_rank(origins, 1)
         owners = jnp.broadcast_to(self.owners, (len(origins), self.outputs))
         mask = owners == origins[:, None] if self.kind == "task" else owners <= task
-        return mask & self.live[None] if self.dropped else mask
+        return mask if self.live.all() else mask & self.live[None]
 
     def either(
         self, batch: Batch, classes: jax.Array, values: Callable[[], jax.Array]

@@ -11,7 +11,7 @@ import optax
 from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.data.tasks import Batch, Task
-from bcl_jax.learning.dropping import compacted, surviving
+from bcl_jax.learning.dropping import compacted, kept_rows
 from bcl_jax.learning.learner import Clock, Epoch, Learner
 from bcl_jax.learning.losses import unit_rows
 from bcl_jax.learning.memory import MEMORY_SIZE, empty_batch, rows
@@ -201,7 +201,7 @@ def icarl(
 
     def after_drop(state: ReplayState, key: jax.Array) -> ReplayState:
         examples, ranks, means, teacher = state.memory
-        kept = compacted(surviving(scenario, examples), examples, ranks)
+        kept = compacted(kept_rows(scenario, examples), examples, ranks)
         means = jnp.where(scenario.live[:, None], means, 0)
         return state._replace(memory=Exemplars(*kept, means, teacher))
 

@@ -12,7 +12,7 @@ from bcl_jax.common.errors import UserError, check_count, errors_in
 from bcl_jax.data.arrays import TOKENS, conform, pad_images
 from bcl_jax.data.columns import Columns, align_columns, first_names, source_of
 from bcl_jax.data.dataset import ArrayDataset, Split
-from bcl_jax.data.labels import Head
+from bcl_jax.data.labels import Head, is_dropped
 from bcl_jax.data.streams import MAX_TASKS, PastTasks
 from bcl_jax.sources.dataset import as_dataset
 from bcl_jax.sources.encoders import encoder_of
@@ -31,7 +31,7 @@ def reading_after(heads: Sequence[Head], columns: Sequence[Columns], example: An
         Columns(first_names(own.inputs for own in columns), (), encoder, source),
         tokens=example.dtype == TOKENS and not encoder,
         regression=all(head.regression for head in heads) or None,
-        known=tuple(dict.fromkeys(label for head in heads for label in head.labels)),
+        known=tuple(dict.fromkeys(k for head in heads for k in head.labels if not is_dropped(k))),
         later=True,
     )
 

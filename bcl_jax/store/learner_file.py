@@ -78,7 +78,6 @@ def write_learner(
         "compress": problem.compress,
         "target_scales": past.target_scales,
         "recipe": recipe,
-        "dropped": problem.scenario.dropped,
         "confidences": [np.asarray(sums).tolist() for sums in confidences],
     }
     fields = {
@@ -133,9 +132,9 @@ def read_learner(path: Path, encoder: str | None = None) -> SavedLearner:
     fields = migrate.learner(fields)
     about = json.loads(fields["about"])
     heads, shared = _heads(about["heads"]), about["shared_labels"]
-    kind, spare, dropped = about["scenario"], Spare(*about["spare"]), about["dropped"]
+    kind, spare = about["scenario"], Spare(*about["spare"])
     return SavedLearner(
-        scenario=Scenario(kind, heads, shared_labels=shared, spare=spare, dropped=dropped),
+        scenario=Scenario(kind, heads, shared_labels=shared, spare=spare),
         example=jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"])),
         normalization=(fields["mean"], fields["std"], about["compress"]),
         leaves=fields["leaves"],

@@ -222,7 +222,6 @@ def learner(stored: dict[str, Any]) -> dict[str, Any]:
         "compress": False,
         "target_scales": [[[], []]] * tasks,
         "recipe": None,
-        "dropped": [],
         "confidences": [],
     }
     return stored | {"format": 4, "about": json.dumps(absent | about)}

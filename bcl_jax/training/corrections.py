@@ -7,8 +7,8 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.data.columns import listing
-from bcl_jax.data.labels import Head, Label, match_labels
-from bcl_jax.data.streams import PastTasks, Stream
+from bcl_jax.data.labels import DROPPED, Label, is_dropped, match_labels
+from bcl_jax.data.streams import PastTasks
 from bcl_jax.learning.dropping import without_dropped
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.scenario import Scenario, outputs_of
@@ -20,7 +20,7 @@ def _outputs_by_label(scenario: Scenario, past: PastTasks) -> dict[Label, set[in
     found: dict[Label, set[int]] = {}
     for task, head in enumerate(past.heads):
         for label, unit in zip(head.labels, outputs_of(scenario, task, head), strict=False):
-            if unit not in scenario.dropped:
+            if not is_dropped(label):
                 found.setdefault(label, set()).add(int(unit))
     return found
 
@@ -31,36 +31,17 @@ def _known(label: Label, outputs: dict[Label, set[int]]) -> Label:
     return own
 
 
-def dropped_with(scenario: Scenario, past: PastTasks, label: Label) -> set[int]:
-    """The outputs that are out of use once this class is dropped too."""
-    outputs = _outputs_by_label(scenario, past)
-    own = outputs.pop(_known(label, outputs))
-    if sharing := [other for other, units in outputs.items() if units & own]:
-        raise UserError(f"{label!r} shares its output with {listing(sharing)}, so it must stay.")
-    dropped = own | set(scenario.dropped)
-    heads = [set(outputs_of(scenario, t, head).tolist()) for t, head in enumerate(past.heads)]
-    if not outputs or (scenario.kind != "class" and any(head <= dropped for head in heads)):
-        raise UserError(f"{label!r} is the last class of its task, so it must stay.")
-    return dropped
-
-
-def still_dropped(scenario: Scenario, stream: Stream) -> set[int]:
-    """The dropped outputs for which the stream brings no examples."""
-    dropped, first = set(scenario.dropped), len(stream.past.heads)
-    for task, (_, y) in enumerate(stream._splits["training"].tasks):
-        if not (head := stream.heads[task]).regression:
-            dropped -= set(outputs_of(scenario, first + task, head)[np.unique(y)].tolist())
-    return dropped
-
-
-def cleared(learner: Learner, state: State, key: jax.Array) -> State:
-    """`state` without what it holds of the learner's dropped classes."""
-
-    def clear(state: State, key: jax.Array) -> State:
-        state = without_dropped(learner.problem.scenario, state)
-        return learner.after_drop(state, key) if learner.after_drop else state
-
-    return run_once(clear, state, key)
+def _relabelled(
+    scenario: Scenario, past: PastTasks, label: Label, new: Label
+) -> tuple[Scenario, PastTasks]:
+    labels = [tuple(new if own == label else own for own in head.labels) for head in past.heads]
+    # The scenario may have reserved further heads, and larger ones.
+    learned, reserved = (
+        tuple(head._replace(labels=own) for head, own in zip(heads, labels, strict=False))
+        for heads in (past.heads, scenario.heads)
+    )
+    heads = reserved + scenario.heads[len(learned) :]
+    return dataclasses.replace(scenario, heads=heads), past._replace(heads=learned)
 
 
 def renamed(
@@ -75,10 +56,27 @@ def renamed(
         raise UserError(f"There is a class {other!r} already. Drop one of the two.")
     if any(own.labels and head.labels for own, head in zip(past.columns, past.heads, strict=True)):
         raise UserError("These classes are the numbers of one-hot columns, and keep them.")
-    swap = {new: label, label: new}  # A dropped class may have had the new label.
+    return _relabelled(scenario, past, label, new)
 
-    def relabelled(heads: tuple[Head, ...]) -> tuple[Head, ...]:
-        return tuple(h._replace(labels=tuple(swap.get(k, k) for k in h.labels)) for h in heads)
 
-    scenario = dataclasses.replace(scenario, heads=relabelled(scenario.heads))
-    return scenario, past._replace(heads=relabelled(past.heads))
+def dropped(scenario: Scenario, past: PastTasks, label: Label) -> tuple[Scenario, PastTasks]:
+    """The scenario and the past, with `label` marked as dropped."""
+    outputs = _outputs_by_label(scenario, past)
+    units = outputs.pop(label := _known(label, outputs))
+    if sharing := [other for other, own in outputs.items() if own & units]:
+        raise UserError(f"{label!r} shares its output with {listing(sharing)}, so it must stay.")
+    emptied = any(label in h.labels and outputs.keys().isdisjoint(h.labels) for h in past.heads)
+    if not outputs or (emptied and scenario.kind != "class"):
+        raise UserError(f"{label!r} is the last class of its task, so it must stay.")
+    earlier = {own for head in past.heads for own in head.labels if is_dropped(own)}
+    return _relabelled(scenario, past, label, f"{DROPPED}{len(earlier)}")
+
+
+def state_after_drop(learner: Learner, state: State, key: jax.Array) -> State:
+    """`state` without what it holds of the learner's dropped classes."""
+
+    def clear(state: State, key: jax.Array) -> State:
+        state = without_dropped(learner.problem.scenario, state)
+        return learner.after_drop(state, key) if learner.after_drop else state
+
+    return run_once(clear, state, key)

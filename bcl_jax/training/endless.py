@@ -91,10 +91,11 @@ def _room(settings: Settings, used: int) -> Settings:
 def start(settings: Settings, seed: int) -> Run:
     """A run that has learned nothing, with `settings.outputs` in use."""
     check_choice("method", settings.method, TASK_FREE)
-    check_count("batch_size", settings.batch_size, 1, 2**15)
+    for name, least in ("memory_size", 1), ("width", 1), ("depth", 0), ("batch_size", 1):
+        check_count(name, getattr(settings, name), least)
     check_positive("learning_rate", settings.learning_rate)
-    spacious = _room(settings, settings.outputs)
-    return Run(spacious, seed, _init(spacious, seed), settings.outputs)
+    larger = _room(settings, settings.outputs)
+    return Run(larger, seed, _init(larger, seed), settings.outputs)
 
 
 def with_outputs(run: Run, used: int) -> Run:

@@ -19,7 +19,7 @@ from bcl_jax.data.labels import Head, labels_recur
 from bcl_jax.data.streams import MAX_TASKS, Stream, classes_recur, is_transformed
 from bcl_jax.learning.learner import Learner, State
 from bcl_jax.learning.problem import Problem
-from bcl_jax.learning.scenario import NO_SPARE, Layout, Scenario, Spare, padded_layout
+from bcl_jax.learning.scenario import Layout, Scenario, Spare, padded_layout
 from bcl_jax.models.network import Model
 from bcl_jax.store.snapshots import named_leaves, with_leaves
 from bcl_jax.training.compiling import compile_hoisted
@@ -76,6 +76,8 @@ def fits_reserved_heads(scenario: Scenario, stream: Stream) -> bool:
     """Whether the heads that `Recipe.fit` reserved take these tasks as they are."""
     if scenario.kind == "class" and _brings_known_labels(scenario, stream):
         return False
+    if scenario.kind == "domain" and not scenario.live.all():  # They may take those outputs.
+        return False
     try:
         scenario.check(stream.past.heads + stream.heads)
     except UserError:
@@ -96,8 +98,8 @@ def extended_scenario(scenario: Scenario, stream: Stream) -> Scenario:
             )
     # A task may have been given more outputs than it has classes.
     heads = [head._replace(size=own.size) for head, own in zip(past, scenario.heads, strict=False)]
-    return dataclasses.replace(
-        scenario, heads=(*heads, *stream.heads), shared_labels=shared, spare=NO_SPARE
+    return Scenario(
+        scenario.kind, (*heads, *stream.heads), shared_labels=shared, softmax=scenario.softmax
     )
 
 
@@ -109,7 +111,7 @@ def _filled_to(scenario: Scenario, tasks: int, outputs: int) -> Scenario:
 def _compiled_shapes(scenario: Scenario) -> Any:
     """All of a scenario that its compiled programs depend on."""
     heads = scenario.sizes.tolist() if scenario.kind == "task" else ()
-    return scenario.tasks, scenario.outputs, scenario.regressions.tolist(), heads
+    return scenario.tasks, scenario.live.tolist(), scenario.regressions.tolist(), heads
 
 
 def in_same_shapes(old: Scenario, needed: Scenario) -> Scenario | None:

@@ -16,7 +16,7 @@ from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data.arrays import conform
 from bcl_jax.data.building import append_to_past, join_datasets, with_earlier_labels
-from bcl_jax.data.labels import Label
+from bcl_jax.data.labels import Label, is_dropped
 from bcl_jax.data.preparation import pad_stream
 from bcl_jax.data.streams import PastTasks, Stream, first_inputs, is_transformed
 from bcl_jax.learning.learner import Learner, State
@@ -136,7 +136,6 @@ class Trained:
         scorer, earlier = _EarlierTests(self, earlier_tests), self.scores.copy()
         earlier[-1] = np.where(np.isnan(earlier[-1]), scorer.row(self), earlier[-1])
         larger, stream = self._grown_for(append_to_past(tasks, self._past, self._options.padding))
-        larger = larger._dropping(corrections.still_dropped(larger._scenario, stream))
         job, spec = larger._job(stream), RunSpec(self._seed, {})
         before, start = dataclasses.replace(larger, scores=earlier), larger._start(stream)
         later_run = functools.partial(trained_run, before=before)
@@ -155,16 +154,6 @@ class Trained:
     def _start(self, stream: Stream) -> Snapshot:
         return Snapshot(0, 0, as_one_run(self.state), Scores.blank(1, stream))
 
-    def _dropping(self, outputs: Iterable[int]) -> "Trained":
-        """This learner with just these outputs out of use."""
-        scenario = dataclasses.replace(self._scenario, dropped=tuple(outputs))
-        if scenario == self._scenario:
-            return self
-        if self._factory is None:
-            raise UserError("Only a learner from a Recipe or a config can drop a class.")
-        learner = self._factory.learner(growth.on_scenario(self.learner.problem, scenario))
-        return dataclasses.replace(self, learner=learner, _programs=ProgramCache())
-
     def drop(self, label: Label) -> "Trained":
         """Takes a class out of all tasks, with its stored examples. `learn` can teach it anew.
 
@@ -176,9 +165,14 @@ class Trained:
         Returns:
             The learner without it. This one stays as it is.
         """
-        smaller = self._dropping(corrections.dropped_with(self._scenario, self._past, label))
-        state = corrections.cleared(smaller.learner, self.state, seed_key(self._seed, "end_task"))
-        return dataclasses.replace(smaller, state=state)
+        if self._factory is None:
+            raise UserError("Only a learner from a Recipe or a config can drop a class.")
+        scenario, past = corrections.dropped(self._scenario, self._past, label)
+        learner = self._factory.learner(growth.on_scenario(self.learner.problem, scenario))
+        state = corrections.state_after_drop(learner, self.state, seed_key(self._seed, "end_task"))
+        return dataclasses.replace(
+            self, learner=learner, state=state, _past=past, _programs=ProgramCache()
+        )
 
     def rename(self, label: Label, new: Label) -> "Trained":
         """Gives a class another label, in all tasks.
@@ -259,7 +253,7 @@ class Trained:
         return self._call("ready", self.state, task, seed_key(self._seed, "evaluate", task))
 
     def _logits(self, x: np.ndarray, sizes: Sequence[int] = (1, 8, 64)) -> np.ndarray:
-        """Those of stored inputs. Batches of a few `sizes` serve any number of examples."""
+        """The logits of stored inputs. Batches of a few `sizes` serve any number of examples."""
         parts = []
         for start in range(0, len(x), EVALUATION_BATCH):
             part = x[start : start + EVALUATION_BATCH]
@@ -293,6 +287,8 @@ class Trained:
         kind, heads = self.learner.problem.scenario.kind, self._past.heads
         if task is not None:
             check_count("task", task, 0, len(heads) - 1)
+            if heads[task].labels and all(map(is_dropped, heads[task].labels)):
+                raise UserError(f"All classes of task {task} have been dropped.")
             return [task]
         if kind == "class":
             return list(range(len(heads)))
@@ -309,7 +305,7 @@ class Trained:
         units = np.concatenate([outputs_of(scenario, t, heads[t]) for t in tasks])
         labels = [label for t in tasks for label in heads[t].labels]
         firsts = np.sort(np.unique(units, return_index=True)[1])  # Tasks may share outputs.
-        firsts = firsts[scenario.live[units[firsts]]]
+        firsts = firsts[[not (labels and is_dropped(labels[first])) for first in firsts]]
         return units[firsts], [labels[first] for first in firsts] if labels else []
 
     def _classes(self, task: int | None) -> tuple[np.ndarray, np.ndarray, tuple[Label, ...]]:
@@ -476,10 +472,10 @@ def learned_scores(scores: Scores, run: int, tasks: int) -> np.ndarray:
     return scores.test[run, :tasks]
 
 
-def _confidences(
+def _measure_confidences(
     trained: Trained, job: Job, spec: RunSpec, tasks: int, before: Trained | None
 ) -> Confidences:
-    """Those of the learner `before` the job, and those on examples held out of its first tasks."""
+    """Adds examples held out of the job's first tasks to the sums of the learner `before` it."""
     sums, scenario = before._confidences() if before else Confidences(), trained._scenario
     # One process of several cannot train alone, as it would if it alone saves.
     if not tasks or scenario.regressions.all() or jax.process_count() > 1:
@@ -489,6 +485,8 @@ def _confidences(
         held = job.stream.first(job.stream.heads_after(tasks))._splits["validation"]
     else:
         job, held = calibration.twin_job(job, tasks)
+        if not any(len(rows) for rows, _ in held.tasks):
+            return sums
         start = before._start(job.stream) if before else None
         for batch in run_sweep([(job, [spec])], trained_run, start=start):
             trained = dataclasses.replace(trained, state=of_run(batch.state(), 0))
@@ -528,5 +526,5 @@ def trained_run(
     factory = job.factory and job.factory.at(spec.settings)
     state, programs = of_run(states, run), before._programs if before else ProgramCache()
     trained = Trained(learner, state, whole, past, spec.seed, job.options, factory, programs)
-    measure = functools.partial(_confidences, trained, job, spec, len(scores), before)
+    measure = functools.partial(_measure_confidences, trained, job, spec, len(scores), before)
     return dataclasses.replace(trained, _confidences=Deferred(measure))

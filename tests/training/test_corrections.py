@@ -46,8 +46,29 @@ def test_ncm_without_a_class_is_ncm_that_never_had_it(trained, tmp_path):
     np.testing.assert_allclose(dropped.outputs(X)[:, [0, 1, 2, 4]], never.outputs(X), atol=1e-6)
     assert dropped.output_labels()[3] is None
     again = dropped.learn([(task("fox")[0], ["dog"] * 40)])
-    assert again.labels() == trained.labels()
-    np.testing.assert_allclose(again.state.moments.means[3], task("fox")[0].mean(0) / 255, 1e-5)
+    assert again.labels() == ("ant", "bee", "cat", "eel", "dog")
+    assert b"dog" not in (tmp_path / "a").read_bytes()
+    np.testing.assert_allclose(again.state.moments.means[5], task("fox")[0].mean(0) / 255, 1e-5)
+
+
+def test_a_new_class_on_a_dropped_output_does_not_bring_the_old_one_back():
+    recipe = bj.Recipe(method=bj.ncm, scenario="domain")
+    for reserve in [], [2]:
+        first = recipe.fit([task("ant", "bee", "cat")], reserve=reserve)
+        later = first.drop("ant").learn([task("dog", "eel") * 2])
+        assert (later.labels(0), later.labels(1)) == (("bee", "cat"), ("dog", "eel"))
+        assert later.scores[1, 1] == 1
+
+
+def test_a_class_in_reserved_outputs_is_dropped():
+    later = NCM.fit(TASKS[:1], reserve=[3]).learn(TASKS[2:]).drop("dog")
+    assert later.learner.problem.scenario.live.tolist() == [True, True, False, True, True]
+
+
+def test_numbers_in_a_later_file_are_still_numbers(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b,label\n" + "1,0,1\n0,1,2\n1,1,3\n" * 3)
+    later = NCM.fit([tmp_path / "a.csv"]).drop(2).learn([tmp_path / "a.csv"])
+    assert later.predict([[1, 0], [0, 1]]).tolist() == [1, 2]
 
 
 def test_a_class_can_take_the_label_of_a_dropped_one(trained):
@@ -119,6 +140,7 @@ def test_a_dropped_class_does_not_compete_in_later_scores():
         (lambda t: t.drop("gnu"), "no class 'gnu'"),
         (lambda t: t.drop(["ant"]), "no class"),
         (lambda t: t.drop("ant").drop("ant"), "no class 'ant'"),
+        (lambda t: t.drop("cat").predict(X, task=1), "have been dropped"),
         (lambda t: t.rename("ant", "Bee"), "a class 'bee' already"),
         (lambda t: t.rename("ant", None), "a text or a number"),
         (lambda t: NCM.fit([task("ant")]).drop("ant"), "last class"),
