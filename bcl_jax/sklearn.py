@@ -157,7 +157,8 @@ class ContinualClassifier(ClassifierMixin, _Continual):
         if len(rows := np.flatnonzero(held)[-calibration.MOST_HELD_OUT :]):
             logits = endless.outputs(tested, self._inputs.scaled(x[rows]))
             right = logits.argmax(axis=1) == units[rows]
-            self._confidences = self._confidences.recent().add(logits, right)
+            most, sums = calibration.MOST_HELD_OUT, self._confidences
+            self._confidences = sums.discounted(most / max(sums.examples, most)).add(logits, right)
         self._counts = dict(zip(self._counts, (learned + brought).tolist(), strict=True))
         self._run = self._run_after(x, units, from_fit)
 

@@ -42,9 +42,8 @@ class Confidences(NamedTuple):
         hits = self.hits + float(right.sum())
         return Confidences(self.examples + len(right), hits, np.add(self.top, top))
 
-    def recent(self) -> "Confidences":
-        """Scaled down to `MOST_HELD_OUT` examples, so that later ones still count."""
-        share = MOST_HELD_OUT / max(self.examples, MOST_HELD_OUT)
+    def discounted(self, share: float) -> "Confidences":
+        """With each example counted by this share."""
         return Confidences(share * self.examples, share * self.hits, share * np.asarray(self.top))
 
     @property

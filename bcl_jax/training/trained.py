@@ -480,7 +480,8 @@ def _measure_confidences(
     # One process of several cannot train alone, as it would if it alone saves.
     if not tasks or scenario.regressions.all() or jax.process_count() > 1:
         return sums
-    sums = sums.recent()
+    # A learner that had seen fewer examples needed another temperature.
+    sums = sums.discounted((sum(job.stream.past.sizes) / sum(trained._past.sizes)) ** 2)
     if job.stream.has_validation:
         held = job.stream.first(job.stream.heads_after(tasks))._splits["validation"]
     else:

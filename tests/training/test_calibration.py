@@ -42,7 +42,8 @@ def test_the_temperature_follows_learn_and_is_saved(tmp_path):
     first = bj.Recipe(method=bj.ncm, normalize=False).fit([(X[:8], Y[:8])])
     state, later = toys.host(first.state), first.learn([(X[8:], Y[8:])])
     assert abs(gap(later)) < 0.05
-    assert (first._confidences().examples, later._confidences().examples) == (3, 3 + 799)
+    assert first._confidences().examples == 3
+    assert later._confidences().examples == pytest.approx(3 * (8 / 4000) ** 2 + 799, abs=1e-9)
     chex.assert_trees_all_equal(first.state, state)
     assert later.state.moments.counts.sum() == 4000  # The learner itself holds nothing out.
     later.save(tmp_path / "a")
