@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shutil
 
 import jax
 import numpy as np
@@ -170,6 +171,10 @@ def test_bcl_plus_trains_adapters_on_texts_and_the_saved_learner_takes_them(mode
     assert recipe.load(tmp_path / "pets.bcl").evaluate(TEXTS, LABELS).accuracy == pytest.approx(
         trained.scores[-1].mean()
     )
+    moved = shutil.copytree(model("bert"), tmp_path / "moved")
+    loaded = bj.load(tmp_path / "pets.bcl", encoder=str(moved))
+    assert loaded.learner.problem.model.encoder.source == str(moved)
+    np.testing.assert_array_equal(loaded.probabilities(TEXTS), trained.probabilities(TEXTS))
     other = set_up(tiny_models.write(tmp_path / "other", "bert", seed=1), rank=4, blocks=1)[0].model
     with pytest.raises(bj.UserError, match="encoded the data"):
         dataclasses.replace(recipe, model=other).load(tmp_path / "pets.bcl")
