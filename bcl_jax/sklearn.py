@@ -111,7 +111,7 @@ class ContinualClassifier(ClassifierMixin, _Continual):
         depth: the number of hidden layers.
         learning_rate: that of `default_optimizer`, whose schedule starts anew in each call.
         epochs: the passes over each call's rows. By default `fit` takes a `Recipe`'s, and
-            `partial_fit` at most one update for every three rows.
+            `partial_fit` at most 20 updates for each full batch of rows.
         batch_size: the examples in one batch.
         random_state: fixes the initial weights, batches and buffer.
 
