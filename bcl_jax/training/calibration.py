@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 
 from bcl_jax.data.arrays import is_mapped
 from bcl_jax.data.hold_out import position_ranks, stratified_mask
@@ -52,7 +51,7 @@ class Confidences(NamedTuple):
         if not self.examples:
             return 1.0
         accuracy = (self.hits + 1) / (self.examples + 2)
-        # Above chance, so that the classes keep their order in float32.
+        # Above chance, so that the classes keep their order.
         wanted = max(accuracy * self.examples, 1.01 * self.top[0])
         return 2 ** float(np.interp(wanted, self.top, _LOG2_TEMPERATURES))
 
@@ -70,7 +69,10 @@ class Deferred:
 
 
 def softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
-    return scipy.special.softmax(logits.astype(float) / temperature, axis=1)
+    # SciPy's would add a tenth of a second to every import of the package.
+    scaled = logits.astype(float) / temperature
+    weights = np.exp(scaled - scaled.max(axis=1, keepdims=True))
+    return weights / weights.sum(axis=1, keepdims=True)
 
 
 def held_out(classes: np.ndarray, share: float) -> np.ndarray:

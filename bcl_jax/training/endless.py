@@ -21,6 +21,7 @@ from bcl_jax.methods.table import METHODS
 from bcl_jax.models.mlp import MLP
 from bcl_jax.training.growth import LEAST_ROOM, copy_into_corners
 from bcl_jax.training.recipe import Recipe
+from bcl_jax.training.trained import DIVERGED
 
 TASK_FREE = "bcl_plus", "bcl", "er", "er_ace", "derpp"
 
@@ -119,7 +120,7 @@ def learn(run: Run, x: np.ndarray, y: np.ndarray, steps: int) -> Run:
         counts = run.used, run.seed, (run.updates + step) % 2**31, 0, step, steps, epoch
         state, info = _update(run.settings, state, batch, np.array(counts, np.int32))
     if not np.isfinite(info["loss"]):
-        raise UserError("Training diverged: the loss is not finite. Lower the learning rate.")
+        raise UserError(DIVERGED)
     return run._replace(state=state, updates=run.updates + steps)
 
 

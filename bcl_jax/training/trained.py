@@ -42,6 +42,7 @@ from bcl_jax.training.loop import run_sweep
 
 Tasks = Stream | Iterable[Any]
 """A stream, or what `task_stream` takes."""
+DIVERGED = "Training diverged: the loss is not finite. Lower the learning rate."
 
 
 class Evaluation(NamedTuple):
@@ -130,7 +131,7 @@ class Trained:
         """
         callbacks = checked_callbacks(callbacks, None)
         if not isinstance(tasks, Stream):
-            one_head = self.learner.problem.scenario.kind == "domain"
+            one_head = self._scenario.kind == "domain"
             tasks = join_datasets(read_tasks(tasks, self._reading(), one_head))
         encoder_of(self._past.columns + tasks.columns)  # Refuses tasks of different encoders.
         scorer, earlier = _EarlierTests(self, earlier_tests), self.scores.copy()
@@ -284,7 +285,7 @@ class Trained:
 
     def _tasks(self, task: int | None) -> list[int]:
         """The tasks whose outputs compete."""
-        kind, heads = self.learner.problem.scenario.kind, self._past.heads
+        kind, heads = self._scenario.kind, self._past.heads
         if task is not None:
             check_count("task", task, 0, len(heads) - 1)
             if heads[task].labels and all(map(is_dropped, heads[task].labels)):
@@ -301,7 +302,7 @@ class Trained:
 
     def _columns(self, tasks: list[int]) -> tuple[np.ndarray, list[Label]]:
         """The outputs of some tasks, and their labels. A regression has none."""
-        scenario, heads = self.learner.problem.scenario, self._past.heads
+        scenario, heads = self._scenario, self._past.heads
         units = np.concatenate([outputs_of(scenario, t, heads[t]) for t in tasks])
         labels = [label for t in tasks for label in heads[t].labels]
         firsts = np.sort(np.unique(units, return_index=True)[1])  # Tasks may share outputs.
@@ -326,7 +327,7 @@ class Trained:
         Returns:
             One label per output, and None for one that is reserved, dropped or a regression's.
         """
-        scenario, every = self.learner.problem.scenario, range(len(self._past.heads))
+        scenario, every = self._scenario, range(len(self._past.heads))
         named: dict[int, Label] = {}
         for t in every if task is None and scenario.kind == "task" else self._tasks(task):
             named.update(zip(*self._columns([t]), strict=False))
@@ -448,7 +449,7 @@ class _EarlierTests(Callback):
 def _score(trained: Trained, task: int, test: Pair | None) -> float:
     if test is None:
         return np.nan
-    (x, y), scenario = test, trained.learner.problem.scenario
+    (x, y), scenario = test, trained._scenario
     with errors_in(f"earlier_tests[{task}]"):
         if not scenario.regressions[task]:
             return trained.evaluate(x, y, None if scenario.kind == "class" else task).accuracy
@@ -468,7 +469,7 @@ def as_stream(tasks: Tasks) -> Stream:
 def learned_scores(scores: Scores, run: int, tasks: int) -> np.ndarray:
     """A run's row of test scores for each of the `tasks` that it has learned."""
     if not scores.healthy[run]:
-        raise UserError("Training diverged: the loss is not finite. Lower the learning rate.")
+        raise UserError(DIVERGED)
     return scores.test[run, :tasks]
 
 
