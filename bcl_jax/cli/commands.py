@@ -17,7 +17,6 @@ from bcl_jax.cli.startup import (
     collect_garbage_rarely,
     join_hosts,
     surviving_lost_output,
-    use_compilation_cache,
 )
 from bcl_jax.common.errors import Stopped, StorageError, UserError
 from bcl_jax.common.files import user_path
@@ -270,7 +269,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.flags = flags
     logging.basicConfig(format="%(message)s")
     logging.getLogger("bcl_jax").setLevel(logging.INFO)
-    use_compilation_cache(several_hosts=bool(vars(args).get("distributed")))
     collect_garbage_rarely()
     return exit_code(lambda: args.command(args))
 

@@ -6,58 +6,14 @@ import gc
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 import jax
-import platformdirs
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import valid_text
-
-
-def _drop_entries(folder: str, only_empty: bool) -> None:
-    with contextlib.suppress(OSError):  # Another process may be at it too.
-        for entry in Path(folder).glob("*-cache"):
-            if not (only_empty and entry.stat().st_size):
-                entry.unlink(missing_ok=True)
-
-
-def _is_writable(folder: Path) -> bool:
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return os.access(folder, os.W_OK)
-
-
-def use_compilation_cache(several_hosts: bool = False) -> None:
-    """Keeps compiled programs on disk, unless JAX's own settings have put the cache elsewhere.
-
-    A full disk leaves entries empty or cut short, and JAX never replaces one.
-    """
-    # XLA dies if it cannot write its own caches there, as in a home that is read-only.
-    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
-        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = str(platformdirs.user_cache_path("bcl_jax") / "compiled")
-        # Only process 0 writes the cache. Without a shared home, it alone would then skip
-        # compiling, while the others wait for its share of the autotuning.
-        if several_hosts or not _is_writable(Path(folder)):
-            return
-        show = warnings.showwarning
-        jax.config.update("jax_compilation_cache_dir", folder)
-        # A run compiles several programs of under a second, which JAX would not keep.
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-        def start_anew(message: Warning | str, *place: Any) -> None:
-            if str(message).startswith("Error reading persistent compilation cache"):
-                _drop_entries(folder, only_empty=False)  # JAX does not say which file it is.
-            else:
-                show(message, *place)
-
-        warnings.showwarning = start_anew  # type: ignore[assignment]
-    _drop_entries(jax.config.values["jax_compilation_cache_dir"], only_empty=True)
 
 
 class _Output:

@@ -301,8 +301,5 @@ def config_job(config: ConfigDict, data: Data, seed: int = 0, group: Group = Gro
     if group.stage == "trials":
         check_count("validation.first_tasks", config.validation.first_tasks, 1, len(stream.heads))
         stream = stream.first(config.validation.first_tasks)
-    own_method = any(map(is_reference, config.method.values()))
     padding = _padding(config.data, data)
-    return recipe_job(
-        recipe, problem, stream, group, config.runs_at_once, check=own_method, padding=padding
-    )
+    return recipe_job(recipe, problem, stream, group, config.runs_at_once, padding)

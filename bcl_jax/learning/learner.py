@@ -75,6 +75,11 @@ def check_same_diagnostics(first: Iterable[str], later: Iterable[str]) -> None:
         )
 
 
+def check_same_state(state: State, after: State, step: str) -> None:
+    if fault := difference(state, after, "after init", f"after {step}"):
+        raise UserError(f"The state must keep its shapes and types, but state{fault}.")
+
+
 class Epoch(NamedTuple):
     """The examples of one epoch. The loop shuffles their positions and cuts them into batches.
 
@@ -225,8 +230,7 @@ def check_learner(learner: Learner, stream: Stream, *, batch_size: int = 7) -> N
             "before_evaluation": learner.ready(state, task.index, key),
         }
         for name, after in states.items():
-            if fault := difference(state, after, "after init", f"after {name}"):
-                raise UserError(f"The state must keep its shapes and types, but state{fault}.")
+            check_same_state(state, after, name)
         if fault := difference(learner.weights(state), problem.init(key), "there", "in the model"):
             raise UserError(f"weights(state) must give the model's Weights, but weights{fault}.")
         wanted = batch_size, problem.scenario.outputs

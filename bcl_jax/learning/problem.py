@@ -292,10 +292,10 @@ class Problem:
     def has_features(self) -> bool:
         """Whether the model sows hidden features, so that `features` can be called."""
 
-        def sown(key: jax.Array) -> tuple[jax.Array, ...]:
-            return self._apply(self.init(key), self.blank_inputs(), None, features=True)[2]
+        def sown(weights: Weights) -> tuple[jax.Array, ...]:
+            return self._apply(weights, self.blank_inputs(), None, features=True)[2]
 
-        return bool(jax.eval_shape(sown, jax.random.key(0)))
+        return bool(jax.eval_shape(sown, weight_shapes(self)))
 
     def loss(
         self, params: PyTree, stats: PyTree, batch: Batch, task: chex.Numeric, key: jax.Array
@@ -332,10 +332,6 @@ def layer_outputs(problem: Problem, weights: Weights, inputs: jax.Array) -> dict
     return outputs
 
 
-def weight_shapes(problem: Problem) -> Weights:
-    return jax.eval_shape(lambda: problem.init(jax.random.key(0)))
-
-
 def once_per_problem(function: Callable[..., T]) -> Callable[..., T]:
     """Caches a function that traces the network, since each program builds its learner anew."""
 
@@ -346,3 +342,8 @@ def once_per_problem(function: Callable[..., T]) -> Callable[..., T]:
         return problem._traced[key]
 
     return cached
+
+
+@once_per_problem
+def weight_shapes(problem: Problem) -> Weights:
+    return jax.eval_shape(lambda: problem.init(jax.random.key(0)))

@@ -252,10 +252,10 @@ def _repeat(
     key: jax.Array,
 ) -> Any:
     """The last result of `step(memory, train, key)`, taken `count` times for each of `phases`."""
+    if len(phases) == 1 and phases[0][1] == 1:
+        return step(phases[0][0], train, jax.random.fold_in(key, 0))
     # `eval_shape` and the loops share these traces.
     steps = [jax.jit(functools.partial(step, memory), inline=True) for memory, _ in phases]
-    if len(phases) == 1 and phases[0][1] == 1:
-        return steps[0](train, jax.random.fold_in(key, 0))
     shapes = [jax.eval_shape(once, train, key)[1:] for once in steps]
     check_same_diagnostics(shapes[0][0], shapes[-1][0])
     results = (train, *optax.tree.zeros_like(shapes[0]))

@@ -61,11 +61,20 @@ class Deferred:
     """`Confidences` that are measured at their first use, which frees the data that they need."""
 
     _value: Confidences | Callable[[], Confidences] = Confidences()  # noqa: RUF009
+    _earlier: "Deferred | None" = None
+    """Those that these add to."""
 
     def __call__(self) -> Confidences:
         if callable(self._value):
-            self._value = self._value()
+            self._value, self._earlier = self._value(), None
         return self._value
+
+    def catch_up(self, waiting: int = 2) -> None:
+        """Measures all but the last few, since each that waits keeps a learner and its data."""
+        if not waiting:
+            self()
+        elif self._earlier:
+            self._earlier.catch_up(waiting - 1)
 
 
 def softmax(logits: np.ndarray, temperature: float) -> np.ndarray:

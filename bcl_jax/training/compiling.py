@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ import jax.numpy as jnp
 
 from bcl_jax.common.pytrees import PyTree
 from bcl_jax.models.cpu_convolutions import with_fast_convolutions
+from bcl_jax.training.cache import compilation_cache
 
+_LEVEL = "xla_backend_optimization_level"
 _COMPILERS = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="bcl_jax_compiler")
 
 
@@ -66,17 +69,19 @@ def trace(
 
 
 def start_compiling(
-    traced: Traced, optimize_less: bool
+    traced: Traced, platform: str
 ) -> concurrent.futures.Future[jax.stages.Compiled]:
-    """Compiles in another thread, so that the caller can trace the next program.
-
-    `optimize_less` saves 40% of the time that LLVM takes for a CPU's program.
-    """
-    options: Any = {"xla_backend_optimization_level": 1} if optimize_less else None
+    """Compiles in another thread, so that the caller can trace the next program."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    chosen = _LEVEL in flags or jax.config.values["jax_disable_most_optimizations"]
+    # A CPU's time goes into matmul libraries. LLVM's higher levels only take longer to compile.
+    options: Any = {_LEVEL: 1} if platform == "cpu" and not chosen else None
     return _COMPILERS.submit(traced.program.lower().compile, options)
 
 
 def compile_hoisted(function: Callable[..., Any], arguments: Sequence[PyTree]) -> Any:
     """`function` as `trace` has it, compiled for the default device."""
-    program, weights = trace(function, arguments, jax.default_backend())
-    return functools.partial(program.lower().compile(), jax.device_put(weights))
+    traced = trace(function, arguments, platform := jax.default_backend())
+    with compilation_cache():
+        compiled = start_compiling(traced, platform).result()
+    return functools.partial(compiled, jax.device_put(traced.weights))

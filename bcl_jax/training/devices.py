@@ -49,6 +49,19 @@ def spread(runs: int, devices: int | None = None) -> DeviceLayout:
     )
 
 
+def _for_each_run(
+    function: Callable[..., Any], axes: Sequence[int | None], arguments: Sequence[PyTree]
+) -> PyTree:
+    """`vmap`, except of a single run, for which it would only trace every loop several times."""
+    if len(jax.tree.leaves(arguments[0])[0]) > 1:
+        return jax.vmap(function, axes)(*arguments)
+    own = [
+        argument if axis is None else jax.tree.map(lambda leaf: leaf[0], argument)
+        for argument, axis in zip(arguments, axes, strict=True)
+    ]
+    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), function(*own))
+
+
 class Call(NamedTuple):
     """`program(job, *per_run, *shared)` for each run. The arguments may be shapes alone."""
 
@@ -57,8 +70,6 @@ class Call(NamedTuple):
     shared: tuple[Any, ...] = ()
     donate: bool = False
     """Whether the first argument is overwritten."""
-    rare: bool = False
-    """Whether it runs so seldom that compiling it takes longer."""
 
 
 class Program(NamedTuple):
@@ -169,11 +180,12 @@ class Devices:
 
     def trace(self, call: Call) -> Traced:
         """The program for all runs. It also gives a token, which is ready when it has ended."""
-        program, per_run, shared, donate, _ = call
+        program, per_run, shared, donate = call
 
         def for_runs(*arguments: PyTree) -> tuple[PyTree, jax.Array]:
             axes = (0,) * len(per_run) + (None,) * len(shared)
-            return jax.vmap(functools.partial(program, self.job), axes)(*arguments), jnp.zeros(1)
+            function = functools.partial(program, self.job)
+            return _for_each_run(function, axes, arguments), jnp.zeros(1)
 
         # Unlike automatic sharding, this never makes one run wait for another's loop.
         sharded = jax.shard_map(
@@ -199,9 +211,7 @@ class Devices:
         sizes = tuple(leaf.shape for leaf in jax.tree.leaves((call.per_run, call.shared)))
         if (key := (call.program, self._mesh, sizes)) not in self.job.compiled:
             start, traced = time.perf_counter(), self.trace(call)
-            self.job.compiled[key] = Program(
-                traced, start_compiling(traced, call.rare and self._platform == "cpu")
-            )
+            self.job.compiled[key] = Program(traced, start_compiling(traced, self._platform))
             self.job.compile_seconds.append(time.perf_counter() - start)
         return self.job.compiled[key]
 

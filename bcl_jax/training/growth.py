@@ -15,12 +15,13 @@ import numpy as np
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.pytrees import PyTree, tree_bytes
+from bcl_jax.common.seeds import seed_key
 from bcl_jax.data.labels import Head, labels_recur
 from bcl_jax.data.streams import MAX_TASKS, Stream, classes_recur, is_transformed
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.learning.problem import Problem
+from bcl_jax.learning.problem import Problem, weight_shapes
 from bcl_jax.learning.scenario import Layout, Scenario, Spare, padded_layout
-from bcl_jax.models.network import Model
+from bcl_jax.models.network import Model, Weights
 from bcl_jax.store.snapshots import named_leaves, with_leaves
 from bcl_jax.training.compiling import compile_hoisted
 
@@ -180,13 +181,23 @@ def run_once(function: Callable[..., Any], *arguments: PyTree) -> Any:
     return compile_hoisted(function, arguments)(*arguments)
 
 
-def _resized(
-    factory: LearnerFactory, problem: Problem, scenario: Scenario, key: jax.Array
-) -> Learner:
+def _enlarged(old: PyTree, init: Callable[[jax.Array], PyTree], seed: int) -> PyTree:
+    """`old` in the corners of what `init` gives. Only leaves of another shape are drawn."""
+
+    def fresh(seed: jax.Array, kept: dict[str, jax.Array]) -> PyTree:
+        whole = init(seed_key(seed, "init"))
+        leaves = named_leaves(whole)
+        same = [name for name in leaves if name in kept and kept[name].shape == leaves[name].shape]
+        return with_leaves(leaves | {n: kept[n].astype(leaves[n].dtype) for n in same}, whole)
+
+    return copy_into_corners(old, run_once(fresh, np.int32(seed), named_leaves(old)))
+
+
+def _resized(factory: LearnerFactory, problem: Problem, scenario: Scenario, seed: int) -> Learner:
     model = factory.model(scenario.outputs)
     larger = dataclasses.replace(problem, model=model, scenario=scenario, initial=None)
     try:
-        jax.eval_shape(larger.init, key)
+        weight_shapes(larger)
     except UserError:
         raise UserError(
             f"These tasks need {scenario.outputs} outputs, but the model has "
@@ -194,25 +205,22 @@ def _resized(
             "of the number of outputs, in place of the module."
         ) from None
     if problem.frozen:  # The state lacks them, so they go into the problem.
-        whole = run_once(dataclasses.replace(larger, trainable=None).init, key)
-        kept = problem.complete(run_once(problem.init, key))
-        larger = dataclasses.replace(larger, initial=copy_into_corners(kept, whole))
+        kept = problem.complete(run_once(problem.init, seed_key(seed, "init")))
+        whole = _enlarged(kept, dataclasses.replace(larger, trainable=None).init, seed)
+        larger = dataclasses.replace(larger, initial=whole)
     learner = factory.learner(larger)
-    jax.eval_shape(learner.init, key)  # A memory checks its size here.
+    jax.eval_shape(lambda: learner.init(jax.random.key(0)))  # A memory checks its size here.
     return learner
 
 
 def _check_unchanged(sizes: Sequence[tuple[Learner, State]], x: np.ndarray, used: int) -> None:
     """Refuses a model in which more than the output layer depends on the number of outputs."""
 
-    def logits(learner: Learner, state: State) -> np.ndarray:
-        problem = learner.problem
-        outputs = run_once(
-            lambda w, x: problem.predict(w, problem.inputs(x)), learner.weights(state), x
-        )
-        return np.asarray(outputs)[:, :used]
+    def logits(weights: Sequence[Weights], x: jax.Array) -> list[jax.Array]:
+        problems = [learner.problem for learner, _ in sizes]
+        return [p.predict(w, p.inputs(x))[:, :used] for p, w in zip(problems, weights, strict=True)]
 
-    before, after = (logits(*size) for size in sizes)
+    before, after = jax.device_get(run_once(logits, [own.weights(s) for own, s in sizes], x))
     # Other shapes round otherwise, most of all in bfloat16.
     if np.abs(after - before).max() > 0.03 * np.abs(before).max():
         raise UserError(
@@ -227,10 +235,10 @@ def grow(
     state: State,
     needed: Scenario,
     past: Sequence[Head],
-    key: jax.Array,
+    seed: int,
     x: np.ndarray,
 ) -> tuple[Learner, State]:
-    """The learner with room for `needed` and more. What is new starts as `init(key)` has it.
+    """The learner with room for `needed` and more. What is new starts as the seed has it.
 
     The outputs of the `past` tasks must stay as they are, which is checked on the inputs `x`.
     """
@@ -238,13 +246,13 @@ def grow(
     *spacious, tightest = _larger_scenarios(old, needed)
     for scenario in spacious:
         try:
-            larger = _resized(factory, learner.problem, scenario, key)
+            larger = _resized(factory, learner.problem, scenario, seed)
             break
         except UserError:
             continue
     else:
-        larger = _resized(factory, learner.problem, tightest, key)
-    larger_state = copy_into_corners(state, run_once(larger.init, key))
+        larger = _resized(factory, learner.problem, tightest, seed)
+    larger_state = _enlarged(state, larger.init, seed)
     if larger.problem.scenario.outputs != old.outputs:
         used = int((old.owners < len(past)).sum())
         _check_unchanged([(learner, state), (larger, larger_state)], x, used)

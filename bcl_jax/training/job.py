@@ -1,6 +1,7 @@
 """A job: all that runs have in common when they share compiled programs."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,7 @@ from bcl_jax.data.preparation import (
     with_target_scales,
 )
 from bcl_jax.data.streams import Stream, padded_size
-from bcl_jax.learning.learner import Learner
+from bcl_jax.learning.learner import Learner, State
 from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.store.workdir import Grid, Group
 from bcl_jax.training.growth import LearnerFactory
@@ -104,6 +105,11 @@ class Job:
     shared_settings: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
     compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
     compile_seconds: list[float] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def state_shapes(self) -> State:
+        """The shapes of one run's state."""
+        return jax.eval_shape(lambda: self.learner.init(jax.random.key(0)))
 
     def last_competing(self, latest: Any) -> Any:
         """The last task whose classes compete in any test, once the task `latest` has arrived."""

@@ -14,9 +14,10 @@ from bcl_jax.common.errors import UserError, check_count
 from bcl_jax.common.hosts import largest, processes_on_host
 from bcl_jax.common.pytrees import tree_bytes
 from bcl_jax.data.streams import resident_bytes
+from bcl_jax.learning.problem import weight_shapes
 from bcl_jax.training.devices import Devices, spread
 from bcl_jax.training.job import Job
-from bcl_jax.training.programs import prepare, state_shapes
+from bcl_jax.training.programs import prepare
 
 USABLE = 0.8
 SNAPSHOTS = 2
@@ -116,7 +117,7 @@ def measure_footprint(devices: Devices, curve_examples: int = 0) -> Footprint:
 
 def _least_footprint(job: Job) -> tuple[Footprint, int]:
     """What shapes alone say of one run's footprint, and the bytes of its network."""
-    state, weights = map(tree_bytes, state_shapes(job))
+    state, weights = map(tree_bytes, (job.state_shapes, weight_shapes(job.learner.problem)))
     frozen = tree_bytes(job.learner.problem.frozen)
     return Footprint(resident_bytes(job.stream) + frozen, state, 0), weights + frozen
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data.streams import (
     sampled_task,
@@ -25,8 +24,10 @@ from bcl_jax.learning.learner import (
     PhasedUpdate,
     State,
     check_same_diagnostics,
+    check_same_state,
 )
 from bcl_jax.store.snapshots import RunSpec
+from bcl_jax.training.cache import compilation_cache
 from bcl_jax.training.devices import Call, Devices, Program
 from bcl_jax.training.held_out import EVALUATION_BATCH, HeldOut
 from bcl_jax.training.job import Job
@@ -67,13 +68,9 @@ class StepRange(NamedTuple):
 
 def init(job: Job, seed: jax.Array, settings: dict[str, jax.Array]) -> Run:
     state = job.make_learner(**settings).init(seed_key(seed, "init"))
+    if job.stream.past.heads:  # A learned state takes its place, so no draw need be compiled.
+        state = jax.tree.map(jnp.zeros_like, state)
     return Run(seed, settings, job.stream.transform(seed), state)
-
-
-def state_shapes(job: Job) -> tuple[State, PyTree]:
-    """The shapes of one run's state, and of the weights that it trains."""
-    learner, key = job.learner, jax.eval_shape(lambda: jax.random.key(0))
-    return jax.eval_shape(lambda key: (learner.init(key), learner.problem.init(key)), key)
 
 
 def shuffle(job: Job, seed: jax.Array, task: Task, span: StepRange) -> jax.Array:
@@ -93,7 +90,7 @@ def advance(
         learner = learner._replace(update=phased.first if first else phased.later)
     task, batch_size = run.view(task), job.options.batch_size
 
-    @functools.partial(jax.jit, inline=True)  # So that `eval_shape` and the loop share a trace.
+    @jax.jit  # So that `eval_shape` and the loop share a trace.
     def update(state: State, step: jax.Array) -> tuple[State, Info]:
         places = (step - span.epoch_start) * batch_size + jnp.arange(batch_size)
         # The short last batch wraps around to real examples, which batch norm needs.
@@ -106,7 +103,9 @@ def advance(
         state, info = update(carry[0], step)
         return state, optax.tree.add(carry[1], info), optax.tree.cast(info, float)
 
-    zeros = optax.tree.zeros_like(jax.eval_shape(update, run.state, span.start)[1], float)
+    updated, info = update.eval_shape(run.state, span.start)
+    check_same_state(run.state, updated, "update")
+    zeros = optax.tree.zeros_like(info, float)
     state, totals, last = jax.lax.fori_loop(span.start, span.stop, add, (run.state, zeros, zeros))
     return run._replace(state=state), totals, last
 
@@ -205,22 +204,20 @@ def first_call(devices: Devices) -> Call:
     """The call that makes the runs."""
     seeds = np.zeros(len(devices.rows), np.int32)
     settings = devices.job.traced_settings([RunSpec(0, {})] * len(seeds))
-    return Call(init, (seeds, settings), rare=True)
+    return Call(init, (seeds, settings))
 
 
 def later_calls(devices: Devices, runs: Run, curve_examples: int) -> dict[str, Call]:
-    """The other calls, given the shapes of the runs. The slowest to compile come first."""
+    """The other calls, given the shapes of the runs. One compiles while the next is traced."""
     job, stream, latest = devices.job, devices.job.stream, np.int32(0)
     task, span = next(stream.train_tasks(put=lambda arrays: arrays)), StepRange.of(job, [0] * 6)
     order = np.broadcast_to(latest, (len(devices.rows), job.counts.capacity))
-    calls = {
-        name: Call(advance_in(job, index), (runs, order), (task, span), donate=True)
-        for name, index in (("last task", len(stream) - 1), ("first task", 0))
-    }
+    calls = {"end task": Call(end_task, (runs,), (task,), donate=True)}
+    for name, index in ("last task", len(stream) - 1), ("first task", 0):
+        calls[name] = Call(advance_in(job, index), (runs, order), (task, span), donate=True)
     if curve_examples:
         shared = task, span, sampled_task(stream, curve_examples)
-        calls["observe"] = Call(observe, (runs, order), shared, rare=True)
-    calls["end task"] = Call(end_task, (runs,), (task,), donate=True)
+        calls["observe"] = Call(observe, (runs, order), shared)
     if job.learner.before_evaluation is not None:
         calls["before evaluation"] = Call(before_evaluation, (runs,), (latest,))
     for name in ("test", "validation") if stream.has_validation else ("test",):
@@ -230,9 +227,12 @@ def later_calls(devices: Devices, runs: Run, curve_examples: int) -> dict[str, C
 
 
 def prepare(devices: Devices, curve_examples: int) -> dict[str, Program]:
-    """Starts to compile all of a job's programs at once, from shapes alone."""
-    prepared = {"init": devices.prepare(first_call(devices))}
-    for name, call in later_calls(devices, prepared["init"].results, curve_examples).items():
-        prepared[name] = devices.prepare(call)
-    check_same_diagnostics(prepared["first task"].results[1], prepared["last task"].results[1])
+    """Compiles all of a job's programs side by side, from shapes alone."""
+    with compilation_cache():
+        prepared = {"init": devices.prepare(first_call(devices))}
+        for name, call in later_calls(devices, prepared["init"].results, curve_examples).items():
+            prepared[name] = devices.prepare(call)
+        check_same_diagnostics(*(prepared[f"{n} task"].results[1] for n in ("first", "last")))
+        for program in prepared.values():
+            devices.executable(program)
     return prepared

@@ -45,6 +45,7 @@ from bcl_jax.training.trained import Tasks, Trained, as_stream
 
 HEAD_STARTS = {"own_task": MAX_TASKS, "second_task": 1, "first_task": 0}
 """The latest task, counted from 0, at which a head's count of steps starts."""
+_FACTORIES = [method.factory for method in METHODS.values()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -267,12 +268,12 @@ class Recipe:
         """What results.json says of this recipe, by dotted key, beyond what its job shows."""
         call, defaults = functools.partial(self.method), Method(self.method).settings()
         name = getattr(call.func, "__name__", "")
-        built_in = any(call.func is method.factory for method in METHODS.values())
         method = {key: None for key in defaults if defaults[key] is None} | plain_settings(defaults)
-        if not built_in or call.args or "base" in call.keywords:
+        if not _is_built_in(call):
             method.setdefault("memory_size", None)  # What such a method stores is unknown.
         if name.isidentifier():  # A report must not take a user's function for a built-in one.
-            method["name"] = f"own:{name}" if name in METHODS and not built_in else name
+            own = name in METHODS and call.func not in _FACTORIES
+            method["name"] = f"own:{name}" if own else name
         if self.optimizer is Recipe.optimizer:
             method["default_optimizer"] = True
         by_first = self.normalize and by_first_task(stream, self.normalize_by)
@@ -324,7 +325,7 @@ class Recipe:
         """
         stream, group = as_stream(tasks), Group(self._checked_grid(grid or {}))
         problem = self.problem(stream, reserve=reserve, initial=initial)
-        job = recipe_job(self, problem, stream, group, runs_at_once, check=True)
+        job = recipe_job(self, problem, stream, group, runs_at_once)
         settings = (
             {} if workdir is None else self._settings(stream) | {"same_code": bool(same_code)}
         )
@@ -409,16 +410,22 @@ def recipe_job(
     stream: Stream,
     group: Group,
     runs_at_once: int | None,
-    *,
-    check: bool,
     padding: int = 0,
 ) -> Job:
-    """The job that trains a group of a recipe's runs. With `check`, the method is checked first."""
+    """The job that trains a group of a recipe's runs. A user's method is checked first."""
     make_learner, options = functools.partial(recipe._learner, problem), recipe._options(padding)
-    if check:
+    if not _is_built_in(recipe.method):
         check_learner(make_learner(**group.specs([0])[0].settings), stream)
     fields = {"runs_at_once": runs_at_once, "factory": recipe._factory(encoder_of(stream.columns))}
     return make_job(make_learner, stream, options, group, **fields)
+
+
+def _is_built_in(method: Callable[..., Learner]) -> bool:
+    """Whether the method is one of the library's, and wraps no other."""
+    call = functools.partial(method) if callable(method) else None
+    return (
+        call is not None and call.func in _FACTORIES and not (call.args or "base" in call.keywords)
+    )
 
 
 def _section(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 from bcl_jax.common.files import plain_numbers
 from bcl_jax.common.pytrees import PyTree, tree_bytes
 from bcl_jax.data.streams import tested_tasks
+from bcl_jax.learning.problem import weight_shapes
 from bcl_jax.learning.scenario import outputs_of
 from bcl_jax.store.arrays import Confusion, write_confusion, write_images
 from bcl_jax.store.checkpoints import CheckpointFolder, find_checkpoint_folders
@@ -16,7 +17,6 @@ from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.store.workdir import Workdir, environment
 from bcl_jax.training import metrics
 from bcl_jax.training.job import Job
-from bcl_jax.training.programs import state_shapes
 from bcl_jax.training.run_batch import RunBatch
 
 
@@ -32,7 +32,7 @@ def _bytes_outside_optax(node: PyTree, counted: bool = True) -> int:
 
 def stored_bytes(job: Job) -> int:
     """What a run keeps of the past: its state, less one network and the optimisers' own."""
-    state, weights = state_shapes(job)
+    state, weights = job.state_shapes, weight_shapes(job.learner.problem)
     merged = len(job.stream) < len(job.stream.heads)
     data = merged * job.stream.sizes[0] * tree_bytes(job.learner.problem.example)
     return data + max(_bytes_outside_optax(state) - tree_bytes(weights), 0)

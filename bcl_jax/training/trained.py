@@ -145,7 +145,7 @@ class Trained:
             trained = later_run(job, spec, batch.state(), 0, scores)
         for task, row in enumerate(scorer.rows, len(earlier)):
             trained.scores[task, : len(row)] = row
-        trained._confidences()  # Deferred, they would keep every earlier learner in memory.
+        trained._confidences.catch_up()
         return trained
 
     @property
@@ -210,9 +210,8 @@ class Trained:
             learner = factory.learner(growth.on_scenario(problem, scenario))
             return dataclasses.replace(self, learner=learner), stream
         x = conform(first_inputs(stream, 8), "inputs", problem.example.shape, problem.example.dtype)
-        key = seed_key(self._seed, "init")
         learner, state = growth.grow(
-            factory, self.learner, self.state, needed, self._past.heads, key, x
+            factory, self.learner, self.state, needed, self._past.heads, self._seed, x
         )
         return dataclasses.replace(
             self, learner=learner, state=state, _programs=ProgramCache()
@@ -529,4 +528,6 @@ def trained_run(
     state, programs = of_run(states, run), before._programs if before else ProgramCache()
     trained = Trained(learner, state, whole, past, spec.seed, job.options, factory, programs)
     measure = functools.partial(_measure_confidences, trained, job, spec, len(scores), before)
-    return dataclasses.replace(trained, _confidences=Deferred(measure))
+    return dataclasses.replace(
+        trained, _confidences=Deferred(measure, before and before._confidences)
+    )

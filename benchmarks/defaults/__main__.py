@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from bcl_jax.cli.commands import exit_code
-from bcl_jax.cli.startup import use_compilation_cache
 from bcl_jax.common.files import write_json
 from benchmarks.defaults.scores import TEST_SEEDS, VALIDATION_SEEDS, recipes, table
 from benchmarks.defaults.streams import CASES
@@ -20,7 +19,6 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("runs/defaults.json"), help="%(default)s")
     arguments = parser.parse_args()
     seeds = VALIDATION_SEEDS if arguments.validation else TEST_SEEDS
-    use_compilation_cache()
     scores: dict[str, dict[str, Any]] = {}
     for name in arguments.streams:
         stream = CASES[name].stream(arguments.folder, arguments.validation)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from bcl_jax.cli.commands import exit_code
-from bcl_jax.cli.startup import use_compilation_cache
 from benchmarks.plus import cells, fair, online, pretrained, search, targets
 
 STUDIES: dict[str, Any] = {"search": search, "targets": targets, "fair": fair, "online": online}
@@ -26,7 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     study, workdir = STUDIES[arguments.study], arguments.workdir
     if arguments.no_train and not workdir.is_dir():
         parser.error(f"there is no folder {workdir}")
-    use_compilation_cache()
 
     def run() -> int:
         for folder, config in () if arguments.no_train else study.plan(workdir):

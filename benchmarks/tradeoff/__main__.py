@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from bcl_jax.cli.commands import exit_code
-from bcl_jax.cli.startup import use_compilation_cache
 from benchmarks.tradeoff import cifar
 from benchmarks.tradeoff.streams import CASES
 from benchmarks.tradeoff.study import Study
@@ -18,7 +17,6 @@ def main() -> int:
     parser.add_argument("--streams", nargs="+", choices=[*CASES, "cifar100"], default=list(CASES))
     parser.add_argument("--out", type=Path, default=Path("runs/tradeoff"), help="%(default)s")
     arguments = parser.parse_args()
-    use_compilation_cache()
     for name in arguments.streams:
         if name == "cifar100":
             cifar.run(arguments.folder, arguments.out)

@@ -65,7 +65,7 @@ def test_validation_examples_need_no_twin():
 
 def test_a_twin_sees_no_held_out_example_and_a_long_one_is_shortened():
     recipe, stream = bj.Recipe(toys.SmallMLP, epochs=1000), bj.task_stream(TASKS)
-    job = recipe_job(recipe, recipe.problem(stream), stream, Group(), None, check=False)
+    job = recipe_job(recipe, recipe.problem(stream), stream, Group(), None)
     twin, held = twin_job(job, 2)
     for kept, out in zip(twin.stream._splits["training"].tasks, held.tasks, strict=True):
         assert (len(set(kept.rows)), len(set(out.rows) - set(kept.rows))) == (1600, 400)
