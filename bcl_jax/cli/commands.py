@@ -16,6 +16,7 @@ from bcl_jax.cli.flags import apply_flags
 from bcl_jax.cli.startup import (
     collect_garbage_rarely,
     join_hosts,
+    keep_freed_memory,
     surviving_lost_output,
 )
 from bcl_jax.common.errors import Stopped, StorageError, UserError
@@ -270,6 +271,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("bcl_jax").setLevel(logging.INFO)
     collect_garbage_rarely()
+    keep_freed_memory()
     return exit_code(lambda: args.command(args))
 
 

@@ -2,8 +2,10 @@
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import os
+import platform
 import re
 import sys
 from collections.abc import Iterator
@@ -14,6 +16,8 @@ import jax
 
 from bcl_jax.common.errors import UserError
 from bcl_jax.common.files import valid_text
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 class _Output:
@@ -49,6 +53,14 @@ def collect_garbage_rarely() -> None:
     """Tracing and drawing make millions of lasting objects, which each collection would scan."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+
+
+def keep_freed_memory() -> None:
+    """glibc would give each program's scratch space back to the system, and map it anew."""
+    # A single arena would keep larger blocks too, but its lock makes compiling half as slow again.
+    if platform.libc_ver()[0] == "glibc":
+        for setting in (_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**30), (_M_TOP_PAD, 2**26):
+            ctypes.CDLL(None).mallopt(*setting)
 
 
 def join_hosts(cluster: str) -> None:

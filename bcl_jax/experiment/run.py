@@ -20,7 +20,7 @@ from bcl_jax.experiment.registry import code_hashes
 from bcl_jax.experiment.sweep import method_configs, sweep_groups, sweep_values
 from bcl_jax.game.settings import NEEDS_RADIUS
 from bcl_jax.report.plotting import load_in_background
-from bcl_jax.report.writing import write_main_figures
+from bcl_jax.report.writing import write_main_figure
 from bcl_jax.store.identity import check_settings, config_identity, stored_results
 from bcl_jax.store.keys import METHOD
 from bcl_jax.store.results import (
@@ -227,7 +227,7 @@ def fill_workdir(experiment: Experiment, path: Path, callbacks: Sequence[Callbac
             groups = [_group_at(experiment, choice["overrides"]) for choice in own_winners()]
         runs = _complete(experiment, groups, workdir, callbacks)
     if draws:
-        write_main_figures(path)
+        write_main_figure(path)
     selection, results = own_winners(), workdir.results
     best = [choice["overrides"] for choice in selection]
     runs += [run for run in results["runs"] if run["overrides"] in best and run not in runs]

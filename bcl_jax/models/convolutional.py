@@ -30,9 +30,11 @@ def _conv(features: int, size: int = 3, stride: int = 1, bias: bool = False) -> 
     )
 
 
-def _xla_conv(features: int, stride: int = 1) -> nn.Conv:
-    """XLA's own 3×3 convolution, for 20 channels or more, whose patches outgrow a CPU's cache."""
-    return nn.Conv(features, (3, 3), stride, 1, use_bias=False, kernel_init=_PYTORCH_INIT)
+def _slim_conv(x: jax.Array, features: int, stride: int = 1) -> jax.Array:
+    """A 3×3 convolution. At stride 1 on larger images, patches would outgrow a CPU's cache."""
+    if stride > 1 or x.shape[1] <= 4:
+        return _conv(features, 3, stride)(x)
+    return nn.Conv(features, (3, 3), 1, 1, use_bias=False, kernel_init=_PYTORCH_INIT)(x)
 
 
 def _batch_norm(x: jax.Array, train: bool) -> jax.Array:
@@ -134,8 +136,8 @@ class _BasicBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        residual = _activate(_xla_conv(self.features, self.stride)(x), train)
-        residual = _batch_norm(_xla_conv(self.features)(residual), train)
+        residual = _activate(_slim_conv(x, self.features, self.stride), train)
+        residual = _batch_norm(_slim_conv(residual, self.features), train)
         if residual.shape != x.shape:
             x = _batch_norm(_conv(self.features, 1, self.stride)(x), train)
         return nn.relu(residual + x)

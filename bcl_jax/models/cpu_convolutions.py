@@ -62,12 +62,12 @@ def _is_narrow_kernel_gradient(images: jax.Array, kernel: jax.Array, settings: A
         and settings["feature_group_count"] == settings["batch_group_count"] == 1
         and settings["preferred_element_type"] in (None, images.dtype)
     )
-    narrow = 8 <= len(images) <= 32 and kernel.shape[-1] <= 32
+    narrow = 8 <= len(images) <= 48 and kernel.shape[-1] <= 48
     return plain and narrow and images.shape[1:3] == kernel.shape[:2] and kernel.shape[0] >= 16
 
 
 def _narrow_kernel_gradient(images: jax.Array, kernel: jax.Array, precision: Any) -> jax.Array:
-    """A narrow kernel's gradient as one matmul of 3 shifts by 3. XLA's takes thrice as long."""
+    """A narrow kernel's gradient as one matmul of 3 shifts by 3. XLA's is up to thrice as slow."""
     x, gradient = images.transpose(3, 1, 2, 0), kernel.transpose(2, 0, 1, 3)
     padded, width = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), x.shape[2]
     columns = jnp.concatenate([padded[:, :, j : j + width] for j in range(3)], axis=-1)

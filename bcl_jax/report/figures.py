@@ -37,7 +37,7 @@ def _word(text: str) -> str:
     return word if word == text else f"{word}_{digest(text)[:4]}"
 
 
-def _panel_figures(panel: Panel, prefix: str, main: bool) -> Iterator[Picture]:
+def _panel_figures(panel: Panel, prefix: str) -> Iterator[Picture]:
     yield panel.picture(f"{prefix}tasks", score_figures.over_tasks)
     yield panel.picture(f"{prefix}matrix", score_figures.matrices)
     entries = panel.entries
@@ -45,7 +45,7 @@ def _panel_figures(panel: Panel, prefix: str, main: bool) -> Iterator[Picture]:
         ("forgetting", score_figures.forgetting, [e for e in entries if e.values("forgetting")]),
         ("switches", curve_figures.switches, list(filter(curve_figures.switch_curves, entries))),
     ):
-        if able and not main:
+        if able:
             yield panel._replace(entries=able).picture(prefix + name, draw)
     confused = [e for e in entries if e.metric == "accuracy" and any(r.confusion for r in e.runs)]
     recorded = list(filter(curve_figures.curves_of, entries))
@@ -57,21 +57,19 @@ def _panel_figures(panel: Panel, prefix: str, main: bool) -> Iterator[Picture]:
         ("game", curve_figures.game, playing, MAX_DETAILED),
         ("perturbed", curve_figures.perturbed, with_images, MAX_DETAILED),
     ):
-        for entry in _best(able, 1 if main else most):
+        for entry in _best(able, most):
             word = f"{_word(entry.key)}-" if len(entries) > 1 else ""
             yield panel._replace(entries=[entry]).picture(prefix + word + name, draw)
 
 
-def column_figures(
-    comparison: Comparison, prefix: str, look: Look, main: bool = False
-) -> Iterator[Picture]:
-    """The figures of each column of a table. With `main`, only the few that a workdir keeps."""
+def column_figures(comparison: Comparison, prefix: str, look: Look) -> Iterator[Picture]:
+    """The figures of each column of a table."""
     for column in comparison.columns:
         if healthy := [entry for entry in column.entries if entry.runs]:
             cut = f"best {MAX_LINES} of {len(healthy)}" if len(healthy) > MAX_LINES else ""
             word = f"{_word(column.key.lower())}-" if len(comparison.columns) > 1 else ""
             panel = Panel(comparison, column, _best(healthy, MAX_LINES), look, cut)
-            yield from _panel_figures(panel, prefix + word, main)
+            yield from _panel_figures(panel, prefix + word)
 
 
 def sweeps(workdirs: Sequence[RunFolder]) -> list[Sweep]:

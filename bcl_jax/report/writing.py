@@ -21,8 +21,6 @@ from bcl_jax.report.measures import COLUMNS, ERRORS, Errors
 from bcl_jax.report.plotting import Look, line_indices, replace_all
 from bcl_jax.report.tables import csv_rows, tables
 
-MAX_MAIN_FIGURES = 8
-
 
 class Report(NamedTuple):
     """Why any scores are withheld, and a report's tables. A rich console can print it."""
@@ -40,14 +38,14 @@ def _with_prefixes(comparisons: Sequence[Comparison]) -> list[tuple[Comparison, 
     return [(one, f"table{n}-" if several else "") for n, one in enumerate(comparisons, 1)]
 
 
-def write_main_figures(workdir: Path) -> None:
-    """Draws the few figures that every run leaves in `figures/`."""
+def write_main_figure(workdir: Path) -> None:
+    """Draws a report's first figure in `figures/`: a sweep's, or the score after each task."""
     (folder,) = open_workdirs(workdir)
     found, swept = compare(folder.reported), sweeps([folder])
     look = Look("std", line_indices([*found, *(one for _, one in swept)]), titled=True)
-    own = (column_figures(one, prefix, look, main=True) for one, prefix in _with_prefixes(found))
+    own = (column_figures(one, prefix, look) for one, prefix in _with_prefixes(found))
     pictures = itertools.chain(sweep_figures(swept, look), *own)
-    replace_all(list(itertools.islice(pictures, MAX_MAIN_FIGURES)), workdir / "figures")
+    replace_all(list(itertools.islice(pictures, 1)), workdir / "figures")
 
 
 def _labelled(found: Sequence[Comparison], grids: Sequence[Sequence[Table]]) -> list[Table]:
