@@ -47,7 +47,7 @@ from bcl_jax.learning.scenario import Scenario
 from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.bcl_plus import PLUS_GAME, bcl_plus
 from bcl_jax.methods.bcl_released import bcl_released, dpmcl
-from bcl_jax.methods.closed_form import ncm, ranpac, slda
+from bcl_jax.methods.closed_form import ncm, slda
 from bcl_jax.methods.experience_replay import clser, derpp, er, er_ace, mer
 from bcl_jax.methods.finetune import finetune, gdumb, naive_rehearsal
 from bcl_jax.methods.gem import agem, gem, gem_projection
@@ -56,6 +56,7 @@ from bcl_jax.methods.icarl import icarl
 from bcl_jax.methods.importance import fisher, mas_importance
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.penalties import Penalty, PenaltyState, ewc, l2, mas, online_ewc, penalized, si
+from bcl_jax.methods.ranpac import ranpac
 from bcl_jax.models.backbone import Backbone
 from bcl_jax.models.convolutional import ConvNet, SlimResNet, WideResNet
 from bcl_jax.models.mlp import MLP

@@ -5,6 +5,7 @@ nothing.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bcl_jax.common.errors import UserError, check_count, check_positive, check_range
-from bcl_jax.data.tasks import Batch, Task, shuffled
+from bcl_jax.common.errors import UserError, check_positive, check_range
+from bcl_jax.data.tasks import Batch, Task
 from bcl_jax.learning.learner import Clock, Info, Learner
 from bcl_jax.learning.losses import unit_rows
 from bcl_jax.learning.memory import Reservoir
@@ -24,15 +25,13 @@ from bcl_jax.models.backbone import Backbone
 from bcl_jax.models.network import Weights
 
 _CHUNK = 512
+_LEAST_BLOCK, _MOST_BLOCKS = 512, 5
 _UNSEEN = -1e30
 """The logit of a class without examples."""
-_RIDGES = 10.0 ** np.arange(1, -5, -1)
-"""As multiples of the mean of G's diagonal. Below the last, float32's rounding would take over."""
-_HELD_OUT_SHARE = 0.2
 _MOST_CANCELLED = 1e4
 """How many times a sum's terms may exceed the differences that matter, in float32's 7 digits."""
 
-_matmul = functools.partial(jnp.matmul, precision="highest")
+matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 class Moments(NamedTuple):
@@ -49,14 +48,14 @@ class Moments(NamedTuple):
     """S = Σ (h − μ_c)(h − μ_c)ᵀ over all examples, or None if the method needs none."""
 
     def add(self, features: jax.Array, classes: jax.Array, weight: jax.Array) -> "Moments":
-        """Merges examples in (Chan et al. 1979). A weight of −1 takes them out again."""
+        """Merges examples into moments `in_blocks` (Chan et al. 1979). A weight of −1 removes."""
         chex.assert_rank([features, classes, weight], [2, 1, 1])
         members = jax.nn.one_hot(classes, len(self.counts)).T * weight[None]
         added = members.sum(axis=1)
         counts = self.counts + added
         # Measured from one member, a constant feature has an exact mean and no spread.
         firsts = features[jnp.abs(members).argmax(axis=1)]
-        sums = _matmul(members, features - firsts[classes])
+        sums = matmul(members, features - firsts[classes])
         own_means = firsts + sums / jnp.where(added == 0, 1, added)[:, None]
         share, gaps = added / jnp.maximum(counts, 1), own_means - self.means
         means = jnp.where(counts[:, None] > 0, self.means + share[:, None] * gaps, 0)
@@ -64,7 +63,31 @@ class Moments(NamedTuple):
             return Moments(counts, means, None)
         rows = jnp.concatenate([features - own_means[classes], gaps])
         weights = jnp.concatenate([weight, jnp.where(counts > 0, self.counts * share, 0)])
-        return Moments(counts, means, self.scatter + _matmul(rows.T * weights[None], rows))
+        weighted, blocks = rows.T * weights[None], []
+        for block in self.scatter:
+            height, stop = block.shape
+            blocks.append(block + matmul(weighted[stop - height : stop], rows[:, :stop]))
+        return Moments(counts, means, blocks)
+
+    def in_blocks(self) -> "Moments":
+        """With S as blocks of rows that end at its diagonal, which saves 40% of `add`'s work."""
+        if self.scatter is None:
+            return self
+        width = len(self.scatter)
+        ends = np.linspace(0, width, 1 + min(1 + width // _LEAST_BLOCK, _MOST_BLOCKS), dtype=int)
+        return self._replace(scatter=[self.scatter[a:b, :b] for a, b in itertools.pairwise(ends)])
+
+    def whole(self) -> "Moments":
+        """The inverse of `in_blocks`. S is then exactly symmetric."""
+        if self.scatter is None:
+            return self
+        halves = []
+        for block in self.scatter:
+            height, stop = block.shape
+            shares = np.repeat(np.float32([[1, 0.5]]), [stop - height, height], axis=1)
+            halves.append(jnp.pad(block * shares, ((0, 0), (0, self.means.shape[1] - stop))))
+        lower = jnp.concatenate(halves)
+        return self._replace(scatter=lower + lower.T)
 
 
 class LinearHead(NamedTuple):
@@ -93,15 +116,17 @@ class ClosedFormState(NamedTuple):
     projection: Projection | None = None
 
 
-def _features(problem: Problem, from_model: bool, weights: Weights, inputs: jax.Array) -> jax.Array:
+def fixed_features(
+    problem: Problem, from_model: bool, weights: Weights, inputs: jax.Array
+) -> jax.Array:
     """f: the inputs, or what the model's output layer reads."""
     if from_model:
         inputs = problem.features(weights, inputs)[2][-1]
     return inputs.reshape(len(inputs), -1)
 
 
-def _projected(features: jax.Array, projection: Projection | None) -> jax.Array:
-    return features if projection is None else jax.nn.relu(_matmul(features, projection.matrix))
+def projected(features: jax.Array, projection: Projection | None) -> jax.Array:
+    return features if projection is None else jax.nn.relu(matmul(features, projection.matrix))
 
 
 def _nearest_mean_logits(
@@ -114,7 +139,7 @@ def _nearest_mean_logits(
     """
 
     def linear(rows: jax.Array) -> jax.Array:
-        return jnp.where(seen[None], _matmul(rows, head.kernel.T) + head.bias[None], _UNSEEN)
+        return jnp.where(seen[None], matmul(rows, head.kernel.T) + head.bias[None], _UNSEEN)
 
     logits, at_means = linear(points), linear(means)
     margins = at_means.diagonal()[:, None] - at_means
@@ -134,23 +159,26 @@ def _nearest_mean_logits(
     return jax.lax.fori_loop(0, jnp.where(rounded, len(means), 0), relative, logits)
 
 
-def _closed_form(
+def closed_form_learner(
     name: str,
     problem: Problem,
     from_model: bool,
-    solve: Callable[[ClosedFormState, jax.Array], ClosedFormState],
+    solve: Callable[[ClosedFormState, Moments, jax.Array], ClosedFormState],
     *,
     scatter: bool = True,
     project: Callable[[jax.Array, int], Projection] | None = None,
     unit_length: bool = False,
 ) -> Learner:
-    """A learner that adds each task to its moments, and then lets `solve` fit the head."""
+    """A learner that adds each task to its moments, and solves for its head.
+
+    `solve(state, earlier, key)` also gets the moments of the head that it replaces.
+    """
     scenario = problem.scenario
     scenario.need_classes(name)
     if not from_model and (problem.tokens or isinstance(problem.model, Backbone)):
         given = "token ids" if problem.tokens else "a backbone's pixels"
         raise UserError(f"{name} needs features, not {given}. Set from_model=True.")
-    features = functools.partial(_features, problem, from_model)
+    features = functools.partial(fixed_features, problem, from_model)
 
     def init(key: jax.Array) -> ClosedFormState:
         weights = problem.init(key)
@@ -171,15 +199,17 @@ def _closed_form(
 
         def add(chunk: jax.Array, state: ClosedFormState) -> ClosedFormState:
             batch, projection = task.take(chunk * size + jnp.arange(size)), state.projection
-            own = _projected(features(state.weights, problem.inputs(batch.x)), projection)
+            own = projected(features(state.weights, problem.inputs(batch.x)), projection)
             if projection and projection.held_out:
                 held_out = projection.held_out.add(batch, jax.random.fold_in(key, chunk + 1))
                 projection = projection._replace(held_out=held_out)
             moments = state.moments.add(own, scenario.units(batch), batch.weight)
             return state._replace(moments=moments, projection=projection)
 
-        state = jax.lax.fori_loop(0, -(-task.size // size), add, state)
-        return solve(state, jax.random.fold_in(key, 0))
+        added = state._replace(moments=state.moments.in_blocks())
+        added = jax.lax.fori_loop(0, -(-task.size // size), add, added)
+        added = added._replace(moments=added.moments.whole())
+        return solve(added, state.moments, jax.random.fold_in(key, 0))
 
     def after_drop(state: ClosedFormState, key: jax.Array) -> ClosedFormState:
         counts, means, total = state.moments
@@ -187,13 +217,13 @@ def _closed_form(
         # S cannot be split by class. Scaled, it is right if all classes have one covariance.
         total = total * (kept.sum() / counts.sum()) if scatter else None
         moments = Moments(kept, jnp.where(scenario.live[:, None], means, 0), total)
-        return solve(state._replace(moments=moments), key)
+        return solve(state._replace(moments=moments), state.moments, key)
 
     def predict(state: ClosedFormState, inputs: jax.Array) -> jax.Array:
-        own = _projected(features(state.weights, inputs), state.projection)
+        own = projected(features(state.weights, inputs), state.projection)
         head, means, seen = state.head, state.moments.means, state.moments.counts > 0
         if project:
-            return jnp.where(seen[None], _matmul(own, head.kernel.T) + head.bias[None], _UNSEEN)
+            return jnp.where(seen[None], matmul(own, head.kernel.T) + head.bias[None], _UNSEEN)
         if unit_length:
             own, means = unit_rows(own), head.kernel
         return _nearest_mean_logits(own, means, head, seen)
@@ -240,10 +270,10 @@ def ncm(
         [[0.6, 0.8]]
     """
 
-    def solve(state: ClosedFormState, key: jax.Array) -> ClosedFormState:
+    def solve(state: ClosedFormState, earlier: Moments, key: jax.Array) -> ClosedFormState:
         return state._replace(head=state.head._replace(kernel=unit_rows(state.moments.means)))
 
-    return _closed_form("ncm", problem, from_model, solve, scatter=False, unit_length=True)
+    return closed_form_learner("ncm", problem, from_model, solve, scatter=False, unit_length=True)
 
 
 def slda(
@@ -284,7 +314,7 @@ def slda(
     check_positive("shrinkage", shrinkage)
     check_range("shrinkage", shrinkage, 0, 1)
 
-    def solve(state: ClosedFormState, key: jax.Array) -> ClosedFormState:
+    def solve(state: ClosedFormState, earlier: Moments, key: jax.Array) -> ClosedFormState:
         counts, means, scatter = state.moments
         # Unlike a Cholesky factor, this survives eigenvalues that rounding took below 0.
         variances, axes = jnp.linalg.eigh(scatter / counts.sum())
@@ -293,116 +323,9 @@ def slda(
         shrunk = (1 - shrinkage) * jnp.maximum(variances, 0) + shrinkage * scale
         # Any origin gives the same probabilities, but a distant one would cost the kernel digits.
         origin = means[counts.argmax()][None]
-        origin *= jnp.sum(jnp.square(_matmul(origin, axes)) / shrunk[None]) > _MOST_CANCELLED
-        kernel = _matmul(_matmul(means - origin, axes) / shrunk[None], axes.T)
+        origin *= jnp.sum(jnp.square(matmul(origin, axes)) / shrunk[None]) > _MOST_CANCELLED
+        kernel = matmul(matmul(means - origin, axes) / shrunk[None], axes.T)
         bias = -0.5 * jnp.sum(kernel * (means + origin), axis=1)
         return state._replace(head=LinearHead(kernel, bias))
 
-    return _closed_form("slda", problem, from_model, solve)
-
-
-def ridge_head(moments: Moments, ridge: chex.Numeric) -> jax.Array:
-    """((G + λI)⁻¹Q)ᵀ, without forming G, whose condition float32 cannot take.
-
-    Let B have the rows √n_c·(μ_c − μ), and a last row √n·μ that alone holds the features' offset.
-    Then G = S + BᵀB, and Q = BᵀR where R is diag(√n_c) above a row n_c/√n. So for A = S + λI,
-    Woodbury's identity gives (G + λI)⁻¹Q = A⁻¹Bᵀ(I + BA⁻¹Bᵀ)⁻¹R.
-    """
-    counts, means, scatter = moments
-    roots, total = jnp.sqrt(counts), jnp.maximum(counts.sum(), 1)
-    origin = means[counts.argmax()][None]
-    shift = _matmul(counts[None] / total, means - origin)
-    rows = jnp.vstack([roots[:, None] * (means - origin - shift), total**0.5 * (origin + shift)])
-    factor = jax.scipy.linalg.cho_factor(scatter + ridge * jnp.eye(means.shape[1]), lower=True)
-    solved = jax.scipy.linalg.cho_solve(factor, rows.T)
-    inner = jax.scipy.linalg.cho_factor(jnp.eye(len(rows)) + _matmul(rows, solved), lower=True)
-    targets = jnp.vstack([jnp.diag(roots), counts[None] / total**0.5])
-    return _matmul(solved, jax.scipy.linalg.cho_solve(inner, targets)).T
-
-
-def _best_ridge(
-    moments: Moments, features: jax.Array, classes: jax.Array, held: jax.Array
-) -> jax.Array:
-    """The λ with the least squared error on the `held` examples, of a head fitted without them."""
-    counts, means, scatter = moments
-    diagonal = jnp.diagonal(scatter) + _matmul(counts, jnp.square(means))
-    ridges = _RIDGES * jnp.maximum(diagonal.mean(), 1e-12)
-    rest, targets = moments.add(features, classes, -held), jax.nn.one_hot(classes, len(counts))
-
-    def error(ridge: jax.Array) -> jax.Array:
-        gaps = _matmul(features, ridge_head(rest, ridge).T) - targets
-        return _matmul(held, jnp.square(gaps).sum(axis=1))
-
-    # One at a time, since each takes a matrix of G's size. A failed factorisation gives NaN.
-    return ridges[jnp.nanargmin(jax.lax.map(error, ridges))]
-
-
-def ranpac(
-    problem: Problem,
-    optimizer: optax.GradientTransformation,
-    *,
-    width: int = 5000,
-    ridge: float | None = None,
-    held_out: int = 1000,
-    from_model: bool = False,
-) -> Learner:
-    """Ridge regression on random features, RanPAC (McDonnell et al. 2023, arXiv:2307.02251).
-
-        h      = relu(f·W),  W normal and fixed
-        logits = hᵀ(G + λI)⁻¹Q,  G = Σhhᵀ,  Q = Σhyᵀ
-
-    The sums run over all examples so far, and y is one-hot. After each task λ is chosen among six
-    powers of ten, by the squared error on a held-out fifth of the training examples, or on
-    `held_out` of them if that is less. The head is then fitted to all. The authors hold out of the
-    latest task alone, which a small task would mislead, and adapt the backbone on the first.
-
-    Args:
-        problem: the scenario and the normalisation, as from `Recipe.problem`.
-        optimizer: not used.
-        width: the number of random features. G takes 4·width² bytes: 100 MB by default.
-        ridge: a fixed λ. No example is then stored. Scale the inputs, since float32 loses a λ
-            below about a millionth of the features' summed squared deviations.
-        held_out: the capacity of the reservoir whose examples choose λ.
-        from_model: as in `ncm`.
-
-    Returns:
-        The learner. Its state holds `moments`, from which G and Q follow, and as `projection` the
-            `matrix` W and the `ridge` λ.
-
-    Raises:
-        UserError: if a task is a regression.
-
-    Examples:
-        >>> import functools, bcl_jax
-        >>> xor = [[0, 0], [0, 1], [1, 0], [1, 1]], ["even", "odd", "odd", "even"]
-        >>> method = functools.partial(bcl_jax.ranpac, width=64, ridge=0.1)
-        >>> bcl_jax.Recipe(method=method).fit([(xor, xor)]).scores.tolist()
-        [[1.0]]
-    """
-    check_count("width", width)
-    check_count("held_out", held_out)
-    check_positive("ridge", ridge)
-
-    def project(key: jax.Array, features: int) -> Projection:
-        reservoir = Reservoir.empty(problem, held_out) if ridge is None else None
-        return Projection(jax.random.normal(key, (features, width)), reservoir, jnp.zeros(()))
-
-    def solve(state: Any, key: jax.Array) -> ClosedFormState:
-        weights, moments, head, projection = state
-        chosen: chex.Numeric | None = ridge
-        if chosen is None:
-            reservoir, batch = projection.held_out, projection.held_out.examples
-            inputs = _features(problem, from_model, weights, problem.inputs(batch.x))
-            ranks = jnp.argsort(shuffled(key, reservoir.size, held_out))
-            count = jnp.minimum(_HELD_OUT_SHARE * reservoir.offered, reservoir.size)
-            held = (ranks + 1 <= count).astype(float) * batch.weight
-            classes = problem.scenario.units(batch)
-            chosen = _best_ridge(moments, _projected(inputs, projection), classes, held)
-        return state._replace(
-            head=head._replace(kernel=ridge_head(moments, chosen)),
-            projection=projection._replace(ridge=jnp.asarray(chosen, float)),
-        )
-
-    learner = _closed_form("ranpac", problem, from_model, solve, project=project)
-    # The scores estimate probabilities. This is their logarithm, continued through 0.
-    return learner._replace(link=lambda scores: np.arcsinh(10 * scores))
+    return closed_form_learner("slda", problem, from_model, solve)

@@ -11,7 +11,7 @@ from bcl_jax.learning.learner import Learner
 from bcl_jax.methods.bcl import bcl
 from bcl_jax.methods.bcl_plus import bcl_plus
 from bcl_jax.methods.bcl_released import bcl_released, dpmcl
-from bcl_jax.methods.closed_form import ncm, ranpac, slda
+from bcl_jax.methods.closed_form import ncm, slda
 from bcl_jax.methods.experience_replay import clser, derpp, er, er_ace, mer
 from bcl_jax.methods.finetune import finetune, gdumb, naive_rehearsal
 from bcl_jax.methods.gem import agem, gem
@@ -19,6 +19,7 @@ from bcl_jax.methods.generative import dgr, dgr_distill, rtf
 from bcl_jax.methods.icarl import icarl
 from bcl_jax.methods.lwf import lwf
 from bcl_jax.methods.penalties import ewc, l2, mas, online_ewc, si
+from bcl_jax.methods.ranpac import ranpac
 from bcl_jax.methods.settings import Setting, setting, settings_of
 from bcl_jax.models.network import arguments_of
 

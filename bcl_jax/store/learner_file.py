@@ -21,7 +21,7 @@ from bcl_jax.sources.encoders import Encoder, as_encoder, encoder_of
 from bcl_jax.store import migrate
 from bcl_jax.store.snapshots import as_one_run
 
-FORMAT = 4
+FORMAT = 5
 
 
 class SavedLearner(NamedTuple):
@@ -47,6 +47,22 @@ class SavedLearner(NamedTuple):
         """The capacity of the state's replay buffer, if it has one."""
         labels = (leaf for name, leaf in self.leaves.items() if name.endswith(".examples.y"))
         return next((leaf.shape[1] for leaf in labels), None)
+
+
+def _folded(leaf: np.ndarray) -> Any:
+    """A symmetric matrix, such as a scatter, as its lower triangle. Other leaves stay."""
+    if leaf.ndim != 3 or not np.array_equal(leaf, leaf.swapaxes(1, 2)):
+        return leaf
+    return {"size": leaf.shape[1], "lower": leaf[0][np.tri(leaf.shape[1], dtype=bool)]}
+
+
+def _unfolded(leaf: Any) -> np.ndarray:
+    if not isinstance(leaf, dict):
+        return leaf
+    lower = np.tri(leaf["size"], dtype=bool)
+    matrix = np.empty(lower.shape, leaf["lower"].dtype)
+    matrix[lower] = matrix.T[lower] = leaf["lower"]
+    return matrix[None]
 
 
 def write_learner(
@@ -86,7 +102,7 @@ def write_learner(
         "mean": np.asarray(problem.mean, float),
         "std": np.asarray(problem.std, float),
         "scores": scores,
-        "leaves": as_one_run(state),
+        "leaves": {name: _folded(leaf) for name, leaf in as_one_run(state).items()},
     }
     if problem.frozen:  # The state lacks them.
         fields["weights"] = as_one_run(problem.complete(learner.weights(state)))
@@ -137,7 +153,7 @@ def read_learner(path: Path, encoder: str | None = None) -> SavedLearner:
         scenario=Scenario(kind, heads, shared_labels=shared, spare=spare),
         example=jax.ShapeDtypeStruct(tuple(about["shape"]), np.dtype(about["dtype"])),
         normalization=(fields["mean"], fields["std"], about["compress"]),
-        leaves=fields["leaves"],
+        leaves={name: _unfolded(leaf) for name, leaf in fields["leaves"].items()},
         weights=fields.get("weights"),
         scores=fields["scores"],
         past=_past(about, _encoder(about["encoder"], encoder)),

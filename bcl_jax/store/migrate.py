@@ -208,7 +208,7 @@ def orbax_shard(store: Path) -> dict[str, Any]:
 
 
 def learner(stored: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a saved learner, in format 4."""
+    """The fields of a saved learner, in format 5, of which format 4 is a special case."""
     if stored["format"] >= 4:
         return stored
     about = json.loads(stored["about"])
@@ -224,4 +224,4 @@ def learner(stored: dict[str, Any]) -> dict[str, Any]:
         "recipe": None,
         "confidences": [],
     }
-    return stored | {"format": 4, "about": json.dumps(absent | about)}
+    return stored | {"format": 5, "about": json.dumps(absent | about)}

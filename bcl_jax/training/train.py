@@ -92,6 +92,8 @@ class Outcome:
 
 def _gather(parts: Sequence[Any], rows: Sequence[int]) -> Any:
     """Joins the batches' arrays along the run axis, and puts the runs in order."""
+    if len(parts) == 1 and list(rows) == list(range(len(rows))):
+        return parts[0]
 
     def join(*leaves: np.ndarray) -> np.ndarray | jax.Array:
         # Random keys are the one kind of leaf that NumPy cannot hold.

@@ -10,6 +10,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.methods import closed_form
+from bcl_jax.methods.ranpac import best_power
 
 RNG = np.random.default_rng(0)
 # Class 0 spans two chunks. The offset makes G as badly conditioned as real features do.
@@ -140,11 +141,44 @@ def test_the_ridge_is_the_best_on_examples_that_its_head_never_saw():
     assert 0 < np.argmin(errors) < 5
 
     @jax.jit
-    def chosen(h):
+    def chosen(h, start):
         empty = closed_form.Moments(np.zeros(4), np.zeros((4, 400)), np.zeros((400, 400)))
-        return closed_form._best_ridge(empty.add(h, Y, np.ones(len(Y))), h, Y, held.astype(float))
+        moments = empty.in_blocks().add(h, Y, np.ones(len(Y))).whole()
+        return best_power(moments, h, Y, held.astype(float), start)
 
-    assert chosen(h) == pytest.approx(ridges[np.argmin(errors)], rel=1e-4)
+    assert {float(chosen(h, start)) for start in range(-4, 2)} == {np.argmin(errors) - 4}
+    assert list(jax.vmap(chosen, (None, 0))(h, np.array([-4, 1]))) == [np.argmin(errors) - 4] * 2
+
+
+def test_the_ridge_keeps_its_power_until_the_examples_reach_a_power_of_four():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1100, 3))
+    y = np.where(np.arange(len(x)) < 260, x[:, 0] > 0, rng.random(len(x)) < 0.5).astype(int)
+    powers = []
+
+    class Powers(bj.Callback):
+        def on_task_end(self, event):
+            state = event.trained().state
+            h = hidden(event.trained(), x[: int(state.moments.counts.sum())])
+            powers.append(np.log10(state.projection.ridge / np.square(h).sum(0).mean()))
+
+    tasks = list(zip(np.split(x, [260, 1000]), np.split(y, [260, 1000]), strict=True))
+    recipe = bj.Recipe(method=RANPAC, scenario="domain", normalize=False)
+    recipe.fit(tasks, callbacks=[Powers()])
+    # The later labels are noise, which asks for a larger ridge.
+    assert powers[1] == pytest.approx(powers[0], abs=1e-3)
+    assert powers[2] > powers[0] + 0.9
+
+
+def test_a_scatter_of_several_blocks_is_whole_and_takes_half_its_size_in_a_file(tmp_path):
+    method = functools.partial(bj.ranpac, width=1100, ridge=1.0)
+    trained = bj.Recipe(toys.SmallMLP, method=method, normalize=False).fit([(X, Y)])
+    h, scatter = hidden(trained, X), np.asarray(trained.state.moments.scatter)
+    residuals = h - (HOT.T @ h / HOT.sum(0)[:, None])[Y]
+    np.testing.assert_allclose(scatter, residuals.T @ residuals, atol=1e-5 * scatter.max())
+    trained.save(path := tmp_path / "learner")
+    assert path.stat().st_size < 0.55 * scatter.nbytes
+    np.testing.assert_array_equal(bj.load(path, model=toys.SmallMLP).state.moments.scatter, scatter)
 
 
 def test_from_model_reads_the_last_hidden_layer():
