@@ -287,6 +287,7 @@ def make_recipe(config: ConfigDict) -> Recipe:
         trainable=list_entries(optimizer.trainable) or None,
         bounds=_bounds(data.bounds),
         scoring=config.scoring,
+        score_ahead=config.score_ahead,
         softmax=config.softmax,
     )
 
@@ -301,5 +302,8 @@ def config_job(config: ConfigDict, data: Data, seed: int = 0, group: Group = Gro
     if group.stage == "trials":
         check_count("validation.first_tasks", config.validation.first_tasks, 1, len(stream.heads))
         stream = stream.first(config.validation.first_tasks)
+    own_method = any(map(is_reference, config.method.values()))
     padding = _padding(config.data, data)
-    return recipe_job(recipe, problem, stream, group, config.runs_at_once, padding)
+    return recipe_job(
+        recipe, problem, stream, group, config.runs_at_once, check=own_method, padding=padding
+    )

@@ -84,7 +84,7 @@ class Moments(NamedTuple):
         halves = []
         for block in self.scatter:
             height, stop = block.shape
-            shares = np.repeat(np.float32([[1, 0.5]]), [stop - height, height], axis=1)
+            shares = np.repeat(np.array([[1, 0.5]], np.float32), [stop - height, height], axis=1)
             halves.append(jnp.pad(block * shares, ((0, 0), (0, self.means.shape[1] - stop))))
         lower = jnp.concatenate(halves)
         return self._replace(scatter=lower + lower.T)

@@ -79,7 +79,8 @@ def best_power(
         return best, least, jnp.where(rises, power + 1, jnp.where(falls, best - 1, -jnp.inf))
 
     first = jnp.asarray(start, float)
-    search = first, jnp.full_like(first, jnp.inf), jnp.where(held.any(), first, -jnp.inf)
+    tried = jnp.where(held.any(), first, -jnp.inf)
+    search: tuple[jax.Array, ...] = first, jnp.full_like(first, jnp.inf), tried
     return jax.lax.while_loop(lambda search: search[2] >= _LOWEST, walk, search)[0]
 
 

@@ -43,7 +43,7 @@ def matrices(panel: Panel, figure: Figure) -> str:
     rows = -(-len(panel.entries) // columns)
     figure.set_figheight(0.6 + rows * (2.0 / columns + 0.3))
     means = [entry.scores.mean(axis=0) for entry in panel.entries]
-    top = 100 if panel.comparison.metric == "accuracy" else max(mean.max() for mean in means)
+    top = 100 if panel.comparison.metric == "accuracy" else max(map(np.nanmax, means))
     grid = [figure.add_subplot(rows, columns, place + 1) for place in range(len(means))]
     for axes, entry, mean in zip(grid, panel.entries, means, strict=True):
         total = len(entry.runs[0].metrics)

@@ -15,6 +15,7 @@ from bcl_jax.learning.optimizers import WARMUP
 
 METHOD, MODEL, PLAYER = "method.name", "model.name", "method.player"
 RADII = "method.relative_radius", "method.radius"
+SCORE_AHEAD = 10
 
 
 class Role(enum.Enum):
@@ -61,6 +62,7 @@ KEYS = {
     "compute_dtype": Key("float32", Role.NETWORK),
     "scenario": Key("class", Role.PROTOCOL),
     "scoring": Key("seen", Role.PROTOCOL),
+    "score_ahead": Key(SCORE_AHEAD, Role.FREE),
     "softmax": Key("seen", Role.HYPERPARAMETER),
     "data.source": Key("mnist", Role.DATA),
     "data.dir": Key(None, Role.FREE, str | None),

@@ -64,17 +64,21 @@ class Deferred:
     _earlier: "Deferred | None" = None
     """Those that these add to."""
 
+    @property
+    def waiting(self) -> bool:
+        return callable(self._value)
+
     def __call__(self) -> Confidences:
         if callable(self._value):
             self._value, self._earlier = self._value(), None
         return self._value
 
-    def catch_up(self, waiting: int = 2) -> None:
+    def catch_up(self, spared: int = 2) -> None:
         """Measures all but the last few, since each that waits keeps a learner and its data."""
-        if not waiting:
+        if not spared:
             self()
         elif self._earlier:
-            self._earlier.catch_up(waiting - 1)
+            self._earlier.catch_up(spared - 1)
 
 
 def softmax(logits: np.ndarray, temperature: float) -> np.ndarray:

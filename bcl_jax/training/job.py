@@ -20,8 +20,9 @@ from bcl_jax.data.preparation import (
     with_lazy_inputs,
     with_target_scales,
 )
-from bcl_jax.data.streams import Stream, padded_size
+from bcl_jax.data.streams import MAX_TASKS, Stream, padded_size
 from bcl_jax.learning.learner import Learner, State
+from bcl_jax.store.keys import SCORE_AHEAD
 from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.store.workdir import Grid, Group
 from bcl_jax.training.growth import LearnerFactory
@@ -41,6 +42,7 @@ class TrainingOptions(NamedTuple):
     scoring: str = "seen"
     scale_targets: bool = False
     padding: int = 0
+    score_ahead: int = SCORE_AHEAD
 
 
 class StepCounts(NamedTuple):
@@ -147,6 +149,7 @@ def make_job(
 ) -> Job:
     """Checks that the learner and the stream fit. `fields` are further ones of `Job`."""
     check_choice("scoring", options.scoring, ("seen", "all"))
+    check_count("score_ahead", options.score_ahead, 1, MAX_TASKS)
     first = {name: values[0] for name, values in group.grid.items()}
     learner = make_learner(**first)
     # A method cannot check the range of a traced value, so it sees each one as a number first.

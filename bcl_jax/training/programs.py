@@ -157,15 +157,23 @@ def _test(
     )
 
 
-def evaluate(job: Job, run: Run, tests: HeldOut, latest: jax.Array) -> TestResult:
-    """Tests on all tasks. `latest` is the last task that has arrived, or −1."""
+def evaluate(job: Job, run: Run, tests: HeldOut, latest: jax.Array, until: jax.Array) -> TestResult:
+    """Tests on the tasks up to `until`. `latest` is the last task that has arrived, or −1."""
     learner, examples = job.make_learner(**run.settings), run.view(tests.examples)
 
     def test(places: jax.Array) -> TestResult:
         row = _test(job, learner, run.state, examples, places, latest)
         return row._replace(sums=row.sums.sum())
 
-    return jax.lax.map(test, tests.batches)
+    if len(job.stream.heads) <= job.options.score_ahead + 1:  # Then no task is ever left out.
+        return jax.lax.map(test, tests.batches)
+    blank = optax.tree.ones_like(jax.eval_shape(test, tests.batches[0]))
+
+    def test_if_due(places: jax.Array) -> TestResult:
+        due = examples.origins[places[0] % examples.size] <= until
+        return jax.lax.cond(due, test, lambda places: blank, places)
+
+    return jax.lax.map(test_if_due, tests.batches)
 
 
 def observe(
@@ -222,7 +230,7 @@ def later_calls(devices: Devices, runs: Run, curve_examples: int) -> dict[str, C
         calls["before evaluation"] = Call(before_evaluation, (runs,), (latest,))
     for name in ("test", "validation") if stream.has_validation else ("test",):
         part = next(HeldOut.of(stream, name).parts(stream))
-        calls[name] = Call(evaluate, (runs,), (part, latest))
+        calls[name] = Call(evaluate, (runs,), (part, latest, latest))
     return calls | {"shuffle": Call(shuffle, (runs.seed,), (task, span))}
 
 

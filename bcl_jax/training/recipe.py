@@ -31,6 +31,7 @@ from bcl_jax.models.mlp import MLP
 from bcl_jax.models.network import Model, Weights, sized
 from bcl_jax.sources.encoders import Encoder, encoder_of
 from bcl_jax.sources.streams import normalization
+from bcl_jax.store.keys import SCORE_AHEAD
 from bcl_jax.store.learner_file import SavedLearner, read_learner
 from bcl_jax.store.snapshots import of_run, restored
 from bcl_jax.store.workdir import Grid, Group
@@ -96,6 +97,8 @@ class Recipe:
         scoring: which classes compete in a test of the class scenario. With "seen", task j is
             scored after task t among those of the tasks up to max(t, j). "all" is the rule of Hsu
             et al. 2018, under which the untrained outputs of all later tasks compete too.
+        score_ahead: how many of the tasks to come are tested after each task, beside all so far.
+            The scores of the others are NaN. The metrics need only the next.
         softmax: whether the class scenario trains the classes "seen" so far, or "all" outputs.
     """
 
@@ -120,6 +123,7 @@ class Recipe:
     trainable: str | Sequence[str] | None = None
     bounds: tuple[float, float] | None = None
     scoring: str = "seen"
+    score_ahead: int = SCORE_AHEAD
     softmax: str = "seen"
 
     def _scenario(self, heads: Sequence[Head]) -> str:
@@ -127,8 +131,8 @@ class Recipe:
         return usual if self.scenario is None else self.scenario
 
     def _options(self, padding: int = 0) -> TrainingOptions:
-        counts = self.epochs, self.batch_size, self.steps
-        return TrainingOptions(*counts, self.shuffle, self.scoring, self.scale_targets, padding)
+        own = {name: getattr(self, name) for name in TrainingOptions._fields if name != "padding"}
+        return TrainingOptions(**own, padding=padding)
 
     def _model(self, encoder: Encoder | None, outputs: int) -> Model:
         return matched_backbone(sized(self.model, outputs), encoder)
@@ -325,7 +329,9 @@ class Recipe:
         """
         stream, group = as_stream(tasks), Group(self._checked_grid(grid or {}))
         problem = self.problem(stream, reserve=reserve, initial=initial)
-        job = recipe_job(self, problem, stream, group, runs_at_once)
+        job = recipe_job(
+            self, problem, stream, group, runs_at_once, check=not _is_built_in(self.method)
+        )
         settings = (
             {} if workdir is None else self._settings(stream) | {"same_code": bool(same_code)}
         )
@@ -410,11 +416,13 @@ def recipe_job(
     stream: Stream,
     group: Group,
     runs_at_once: int | None,
+    *,
+    check: bool,
     padding: int = 0,
 ) -> Job:
-    """The job that trains a group of a recipe's runs. A user's method is checked first."""
+    """The job that trains a group of a recipe's runs. With `check`, the method is checked first."""
     make_learner, options = functools.partial(recipe._learner, problem), recipe._options(padding)
-    if not _is_built_in(recipe.method):
+    if check:
         check_learner(make_learner(**group.specs([0])[0].settings), stream)
     fields = {"runs_at_once": runs_at_once, "factory": recipe._factory(encoder_of(stream.columns))}
     return make_job(make_learner, stream, options, group, **fields)

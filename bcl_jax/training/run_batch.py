@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from bcl_jax.common.hosts import largest
-from bcl_jax.data.streams import sampled_task, tested_tasks
+from bcl_jax.data.streams import MAX_TASKS, sampled_task, tested_tasks
 from bcl_jax.learning.learner import Info, State
 from bcl_jax.store import curves
 from bcl_jax.store.migrate import MIXED
@@ -245,19 +245,21 @@ class RunBatch:
             self.points.append(info | figures | point)
 
     def end_task(self) -> None:
-        """Lets the method end the current task, tests on all tasks, and turns to the next."""
+        """Lets the method end the current task, tests the runs, and turns to the next."""
         stream, (_, test, validation, healthy) = self.job.stream, self.scores
         self._runs = self._devices.queue(
             Call(programs.end_task, (self._runs,), (self._task,), donate=True)
         )
         ready = self._before_evaluation(self._runs, self.task + 1)
-        self._tested = self._test(ready, "test", self.task + 1)
+        scored = stream.heads_after(self.task + 1) + self.job.options.score_ahead
+        self._tested = self._test(ready, "test", self.task + 1, scored)
         row = self._means(self._tested, "test")
         if self.task + 1 < len(stream):
             del self._task  # Or two tasks would be on the devices.
             self._task = next(self._tasks)
         healthy &= np.isfinite(row).all(axis=1)
         test[healthy, self.task] = np.where(tested_tasks(stream), row[healthy], np.nan)
+        test[:, self.task, scored:] = np.nan
         self.skipped += self.job.counts.task_steps[self.task] - self.step
         self.task, self.step, self._cut_short = self.task + 1, 0, False
         if programs.advance_in(self.job, self.task) != programs.advance_in(self.job, self.task - 1):
@@ -293,14 +295,17 @@ class RunBatch:
         call = Call(programs.before_evaluation, (runs,), (self._last_head(arrived),))
         return self._devices.queue(call, "evaluate_seconds")
 
-    def _test(self, runs: programs.Run, split: str, arrived: int) -> list[programs.TestResult]:
-        """Queues the tests. If they go to the devices in parts, it waits for all but the last."""
+    def _test(
+        self, runs: programs.Run, split: str, arrived: int, tasks: int = MAX_TASKS
+    ) -> list[programs.TestResult]:
+        """Queues the first tasks' tests. If they come in parts, it waits for all but the last."""
+        until = np.int32(len(self.job.stream.past.heads) + tasks - 1)
         devices, (tests, resident) = self._devices, self._held_out(split)
         found: list[programs.TestResult] = []
         for part in [resident] if resident else tests.parts(self.job.stream):
             if found:
                 jax.block_until_ready(found[-1])
-            shared = resident or devices.share(part), self._last_head(arrived)
+            shared = resident or devices.share(part), self._last_head(arrived), until
             found.append(
                 devices.queue(Call(programs.evaluate, (runs,), shared), "evaluate_seconds")
             )

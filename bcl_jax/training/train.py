@@ -17,7 +17,7 @@ from bcl_jax.common.files import user_path
 from bcl_jax.common.seeds import MAX_SEED
 from bcl_jax.data.streams import Stream
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.store.keys import METHOD
+from bcl_jax.store.keys import METHOD, SCORE_AHEAD
 from bcl_jax.store.snapshots import RunSpec, of_run
 from bcl_jax.store.workdir import Group, open_workdir
 from bcl_jax.training.callbacks import Callback, checked_callbacks
@@ -40,7 +40,8 @@ class Outcome:
         state: the learner's final state.
         scores: `scores[r, t, j]` is the test score on task j after learning task t: an accuracy
             from 0 to 1, or a mean squared error. It is NaN from the task at which a run diverged,
-            for tasks that a callback kept it from, and for those without test examples.
+            for tasks that a callback kept it from, for those without test examples, and for those
+            more than `score_ahead` tasks after t.
         initial_scores: `initial_scores[r, j]` is that of the untrained network.
         validation_scores: `validation_scores[r, j]` is the final score on task j's validation
             examples, and NaN if the data set has none.
@@ -165,12 +166,13 @@ def train(
     steps: int | None = None,
     shuffle: bool = True,
     scoring: str = "seen",
+    score_ahead: int = SCORE_AHEAD,
     runs_at_once: int | None = None,
     callbacks: Iterable[Callback] = (),
     workdir: str | os.PathLike[str] | None = None,
     same_code: bool = False,
 ) -> Outcome:
-    """Learns the stream's tasks in turn and tests on all of them after each, on every device.
+    """Learns the stream's tasks in turn and tests after each, on every device.
 
     It is `Recipe.sweep` for a learner that you have built yourself. Its `Problem` scales the
     inputs, and a regression's targets stay as they are.
@@ -195,6 +197,7 @@ def train(
         steps: if given, each task gets this many full batches instead of `epochs`.
         shuffle: False trains on each task's examples in the order in which they were given.
         scoring: which classes compete in a test of the class scenario, as in `Recipe`.
+        score_ahead: how many of the tasks to come are tested after each task.
         runs_at_once: the most runs that train side by side. By default, as many as fit.
         callbacks: hear of training as it goes, and may stop it.
         workdir: a folder or a bucket's URL for checkpoints, curves and results. The same call goes
@@ -214,7 +217,7 @@ def train(
         inspect.signature(make_learner).bind(**grid or {})
     except TypeError as error:
         raise UserError(f"The grid must name the learner function's arguments: {error}.") from None
-    options = TrainingOptions(epochs, batch_size, steps, shuffle, scoring)
+    options = TrainingOptions(epochs, batch_size, steps, shuffle, scoring, score_ahead=score_ahead)
     group = Group(checked_grid(grid or {}))
     job = make_job(make_learner, as_stream(stream), options, group, runs_at_once=runs_at_once)
     settings = {"method.memory_size": None, "same_code": bool(same_code)}

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from bcl_jax.common.errors import UserError, check_count, errors_in
 from bcl_jax.common.files import user_path
-from bcl_jax.common.pytrees import PyTree
 from bcl_jax.common.seeds import seed_key
 from bcl_jax.data.arrays import conform
 from bcl_jax.data.building import append_to_past, join_datasets, with_earlier_labels
@@ -20,7 +19,7 @@ from bcl_jax.data.labels import Label, is_dropped
 from bcl_jax.data.preparation import pad_stream
 from bcl_jax.data.streams import PastTasks, Stream, first_inputs, is_transformed
 from bcl_jax.learning.learner import Learner, State
-from bcl_jax.learning.scenario import Layout, Scenario, outputs_of
+from bcl_jax.learning.scenario import Scenario, outputs_of
 from bcl_jax.models.network import Weights
 from bcl_jax.sources.arrays import clean_targets
 from bcl_jax.sources.dataset import Pair
@@ -34,9 +33,8 @@ from bcl_jax.store.snapshots import RunSpec, Scores, Snapshot, as_one_run, of_ru
 from bcl_jax.training import calibration, corrections, growth
 from bcl_jax.training.calibration import Confidences, Deferred
 from bcl_jax.training.callbacks import Callback, Event, checked_callbacks
-from bcl_jax.training.compiling import compile_hoisted
 from bcl_jax.training.growth import LearnerFactory, ProgramCache
-from bcl_jax.training.held_out import EVALUATION_BATCH
+from bcl_jax.training.inference import Inference
 from bcl_jax.training.job import Job, TrainingOptions, make_job
 from bcl_jax.training.loop import run_sweep
 
@@ -96,7 +94,7 @@ class Trained:
     @property
     def weights(self) -> Weights:
         """The network's parameters, the frozen ones included, and its statistics."""
-        return self.learner.problem.complete(self.learner.weights(self._ready))
+        return self.learner.problem.complete(self.learner.weights(self._inference.ready))
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -146,6 +144,9 @@ class Trained:
         for task, row in enumerate(scorer.rows, len(earlier)):
             trained.scores[task, : len(row)] = row
         trained._confidences.catch_up()
+        for own in self, trained:  # Or the later call in which its twin trains would compile.
+            if own._confidences.waiting:
+                own._inference.compile()
         return trained
 
     @property
@@ -218,11 +219,13 @@ class Trained:
         ), stream
 
     @functools.cached_property
-    def _traced(self) -> growth.TracedLearner:
-        return growth.traced_learner(self._factory, self.learner)
+    def _inference(self) -> Inference:
+        traced, last = growth.traced_learner(self._factory, self.learner), len(self._past.heads) - 1
+        return Inference(traced, self.state, self._seed, last, self._programs)
 
     def _job(self, stream: Stream) -> Job:
-        (make_learner, settings, built_in), example = self._traced, self.learner.problem.example
+        make_learner, settings, built_in = self._inference.traced
+        example = self.learner.problem.example
         padded = pad_stream(stream, functools.partial(self._programs.padded_size, example))
         job = make_job(
             make_learner, padded, self._options, factory=self._factory, shared_settings=settings
@@ -231,36 +234,6 @@ class Trained:
             return job
         fixed = job.counts.capacity, job.last_competing(None), built_in
         return dataclasses.replace(job, compiled=self._programs.compiled.setdefault(fixed, {}))
-
-    def _call(self, method: str, *arguments: PyTree) -> Any:
-        """One of the learner's methods, compiled once for arguments of these shapes."""
-        make_learner, settings, built_in = self._traced
-
-        def program(settings: dict[str, Layout], *arguments: PyTree) -> Any:
-            return getattr(make_learner(**settings), method)(*arguments)
-
-        key, compiled = (method, arguments[-1].shape, built_in), self._programs.compiled
-        if key not in compiled:
-            compiled[key] = compile_hoisted(program, (settings, *arguments))
-        return compiled[key](settings, *arguments)
-
-    @functools.cached_property
-    def _ready(self) -> State:
-        """The state after the method's step before evaluation, as the scores had it."""
-        if self.learner.before_evaluation is None:
-            return self.state
-        task = np.int32(len(self._past.heads) - 1)
-        return self._call("ready", self.state, task, seed_key(self._seed, "evaluate", task))
-
-    def _logits(self, x: np.ndarray, sizes: Sequence[int] = (1, 8, 64)) -> np.ndarray:
-        """The logits of stored inputs. Batches of a few `sizes` serve any number of examples."""
-        parts = []
-        for start in range(0, len(x), EVALUATION_BATCH):
-            part = x[start : start + EVALUATION_BATCH]
-            size = next(size for size in (*sizes, EVALUATION_BATCH) if size >= len(part))
-            padded = part[np.arange(size) % len(part)]
-            parts.append(np.asarray(self._call("logits", self._ready, padded))[: len(part)])
-        return np.concatenate(parts)
 
     def outputs(self, x: Any) -> np.ndarray:
         """All of the network's outputs, or those of the method's own prediction rule.
@@ -274,7 +247,7 @@ class Trained:
         """
         problem = self.learner.problem
         x = read_inputs(x, self._past, problem.example, self._options.padding)
-        raw = self._logits(x)
+        raw = self._inference.logits(x)
         outputs = raw.copy()
         for task, scale in enumerate(self._past.target_scales):
             if scale.std:
@@ -367,7 +340,7 @@ class Trained:
         """Calibrated probabilities of the classes learned so far.
 
         They are the softmax of `outputs` at a temperature, added up over outputs that share a
-        label. After `fit`, the first call takes up to as long again to find that temperature.
+        label. The first call after training takes up to as long again to find that temperature.
 
         Args:
             x: as in `predict`.
@@ -493,7 +466,7 @@ def _measure_confidences(
             trained = dataclasses.replace(trained, state=of_run(batch.state(), 0))
     for task, x, y in calibration.held_examples(job.stream, held, spec.seed):
         units = trained._classes(None if scenario.kind == "class" else task)[0]
-        logits = trained.learner.link(trained._logits(x, sizes=())[:, units])
+        logits = trained.learner.link(trained._inference.logits(x, sizes=())[:, units])
         true = outputs_of(scenario, task, trained._past.heads[task])[y]
         if np.isfinite(logits).all():  # A twin may have diverged.
             sums = sums.add(logits, units[logits.argmax(axis=1)] == true)
@@ -529,5 +502,5 @@ def trained_run(
     trained = Trained(learner, state, whole, past, spec.seed, job.options, factory, programs)
     measure = functools.partial(_measure_confidences, trained, job, spec, len(scores), before)
     return dataclasses.replace(
-        trained, _confidences=Deferred(measure, before and before._confidences)
+        trained, _confidences=Deferred(measure, before._confidences if before else None)
     )

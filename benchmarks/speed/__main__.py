@@ -4,6 +4,7 @@ python -m benchmarks.speed --avalanche PATH/TO/python
 python -m benchmarks.speed --against CHECKOUT
 python -m benchmarks.speed --convolutions
 python -m benchmarks.speed --online
+python -m benchmarks.speed --ranpac
 python -m benchmarks.speed --later-tasks
 python -m benchmarks.speed --memory
 """
@@ -28,20 +29,21 @@ if __name__ == "__main__":
         "--against",
         type=Path,
         metavar="CHECKOUT",
-        help="only compare a full run with that of another commit",
+        help="only compare a small job and a full run with those of another commit",
     )
     parser.add_argument(
         "--convolutions", action="store_true", help="only compare a ResNet's steps with bare jit's"
     )
     parser.add_argument("--online", action="store_true", help="only time online CIFAR's updates")
+    parser.add_argument("--ranpac", action="store_true", help="only compare it with NumPy")
     parser.add_argument("--later-tasks", action="store_true", help="only time Trained.learn")
     parser.add_argument("--memory", action="store_true", help="only measure it, on mapped data")
     arguments = parser.parse_args()
     # The imports come only now, so that only the comparison with PyTorch needs it.
     if arguments.against:
-        from benchmarks.speed.full_run import full_run_table
+        from benchmarks.speed.waiting import full_run_table, small_job_table
 
-        print(full_run_table(arguments.against))
+        print(f"{small_job_table(arguments.against)}\n\n{full_run_table(arguments.against)}")
     elif arguments.convolutions:
         from benchmarks.speed.convolutions import convolution_table
 
@@ -50,6 +52,10 @@ if __name__ == "__main__":
         from benchmarks.speed.online import online_table
 
         print(online_table())
+    elif arguments.ranpac:
+        from benchmarks.speed.ridge import ridge_table
+
+        print(ridge_table())
     elif arguments.later_tasks:
         from benchmarks.speed.later_tasks import later_tasks_table
 

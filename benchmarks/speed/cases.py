@@ -18,6 +18,8 @@ class Case(NamedTuple):
     seeds: int = 1
     precision: str = "float32"
     runs_at_once: int | None = None
+    ellipsoid: bool = False
+    """Whether the default player 1 takes the place of the config's Euclidean one."""
 
 
 class ShortRun(NamedTuple):

@@ -15,7 +15,7 @@ from bcl_jax.store.snapshots import RunSpec
 from bcl_jax.training.job import Job, TrainingOptions, make_job
 from bcl_jax.training.run_batch import RunBatch
 
-BATCH, STEPS, ROUNDS = 20, 15, 7
+BATCH, STEPS, ROUNDS = 20, 10, 5
 
 
 class SlimResNet(nn.Module):
@@ -70,25 +70,25 @@ def _ours(x: np.ndarray, y: np.ndarray) -> Callable[[], float]:
 
 
 def batch_timer(job: Job) -> Callable[[], float]:
-    """A function that trains on, and gives the seconds that a batch took."""
+    """A function that trains for a chunk, and gives the seconds that a batch took."""
     runs = RunBatch(job, [RunSpec(0, {})])
+    runs.advance()  # The first chunk is one batch, which sets the length of the others.
 
     def seconds() -> float:
         first, start = runs.step, time.perf_counter()
-        while runs.step < first + STEPS:
-            runs.advance()
+        runs.advance()
         return (time.perf_counter() - start) / (runs.step - first)
 
     return seconds
 
 
 def interleaved(timers: Sequence[Callable[[], float]]) -> np.ndarray:
-    """`[rounds, timers]`, after one round that compiles."""
+    """`[rounds, timers]`, after one round that warms up."""
     return np.array([[timer() for timer in timers] for _ in range(ROUNDS + 1)])[1:]
 
 
 def convolution_table() -> str:
-    x = np.random.default_rng(0).integers(0, 256, (BATCH * STEPS, 32, 32, 3), np.uint8)
+    x = np.random.default_rng(0).integers(0, 256, (100 * BATCH, 32, 32, 3), np.uint8)
     rounds = interleaved([make(x, np.arange(len(x)) % 10) for make in (_bare, _ours)])
     times, ratios = np.median(rounds, axis=0), np.median(rounds / rounds[:, :1], axis=0)
     rows = zip(("one jit call per step", "bcl_jax"), times, ratios, strict=True)

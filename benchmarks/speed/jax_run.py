@@ -21,6 +21,8 @@ def shortened(case: Case) -> ConfigDict:
     config = bcl_jax.load_config(f"{CONFIGS[case.network]}:{case.method}")
     config.data.source, config.stream.tasks = "mnist_sample", TASKS
     config.optimizer.warmup = 0.0  # The PyTorch baseline has none.
+    if case.ellipsoid:
+        config.method.radius, config.method.relative_radius = None, bcl_jax.Game().relative_radius
     return config
 
 

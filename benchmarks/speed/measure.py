@@ -15,9 +15,9 @@ import torch
 from bcl_jax.report.markup import markdown_grid
 from benchmarks.speed import agreement
 from benchmarks.speed.cases import BASELINE, BATCH, Case, gflop
-from benchmarks.speed.full_run import full_run_table
 from benchmarks.speed.jax_run import job_of, shortened
 from benchmarks.speed.timing import Result, time_cases
+from benchmarks.speed.waiting import full_run_table, small_job_table
 
 MATMUL_SIZE = 2048
 HEADER = (
@@ -47,6 +47,7 @@ def _variants(first: Case) -> Iterator[Case]:
     yield from (first, first._replace(framework=BASELINE))
     if first.method != "bcl":
         return
+    yield first._replace(ellipsoid=True)
     if jax.default_backend() == "cpu":
         yield from (first._replace(seeds=seeds) for seeds in (4, 16))
         yield first._replace(seeds=16, runs_at_once=16)
@@ -59,7 +60,7 @@ def _row(result: Result, work: float) -> tuple[str, ...]:
     case, short_run = result.case, result.short_run
     return (
         case.network,
-        case.method,
+        case.method + ", ellipsoid" * case.ellipsoid,
         case.framework + f", {case.precision}" * (case.precision != "float32"),
         str(case.seeds) + f", {short_run.at_once} at once" * (case.seeds > 1),
         f"{1000 * result.seconds:#.3g}".rstrip("."),
@@ -88,7 +89,7 @@ def measure(networks: Sequence[str], methods: Sequence[str], *, full_run: bool) 
     start = time.perf_counter()
     # First, since a missing data set should not end the benchmark after minutes.
     if full_run:
-        print(f"\n{full_run_table()}\n")
+        print(f"\n{full_run_table()}\n\n{small_job_table()}\n")
     _check(networks, methods)
     time_matmul, rows, throughputs = _matmul_timer(), [], []
     with tempfile.TemporaryDirectory() as name:

@@ -28,7 +28,7 @@ def _tasks() -> list[tuple[Pair, Pair]]:
     return [(examples(np.tile(own, 130)), examples(np.tile(own, 40))) for own in classes]
 
 
-def _numpy(tasks: Sequence[tuple[Pair, Pair]], dtype: type, multiple: float) -> float:
+def _numpy(tasks: Sequence[tuple[Pair, Pair]], dtype: np.dtype, multiple: float) -> float:
     """The final accuracy. λ is given, as a multiple of the mean of G's diagonal."""
     matrix = np.random.default_rng(0).normal(size=(FEATURES, WIDTH)).astype(dtype)
     gram, sums = np.zeros((WIDTH, WIDTH), dtype), np.zeros((WIDTH, CLASSES), dtype)
@@ -46,6 +46,8 @@ def _numpy(tasks: Sequence[tuple[Pair, Pair]], dtype: type, multiple: float) -> 
 
 
 def ridge_table() -> str:
+    """Each of ranpac's rounds compiles anew."""
+    jax.config.update("jax_enable_compilation_cache", False)
     tasks, seconds, accuracies = _tasks(), np.zeros((ROUNDS, 3)), np.zeros(3)
     for row in seconds:
         jax.clear_caches()
@@ -55,7 +57,7 @@ def ridge_table() -> str:
         multiple = float(
             trained.state.projection.ridge / (scatter.diagonal() + counts @ means**2).mean()
         )
-        for column, dtype in enumerate((np.float64, np.float32), 1):
+        for column, dtype in enumerate(map(np.dtype, ("float64", "float32")), 1):
             start, accuracies[column] = time.perf_counter(), _numpy(tasks, dtype, multiple)
             row[column] = time.perf_counter() - start
     with tempfile.TemporaryDirectory() as folder:

@@ -3,17 +3,14 @@ import re
 import subprocess
 import sys
 import tomllib
-import types
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import toys
 
 import bcl_jax as bj
 from bcl_jax import cli
-from bcl_jax.cli import startup
 from bcl_jax.methods.table import METHODS
 from bcl_jax.report.measures import mean_text
 
@@ -198,28 +195,3 @@ def test_the_version_stands_alike_everywhere(capsys):
     version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
     assert (capsys.readouterr().out, bj.__version__) == (f"bcl-jax {version}\n", version)
     assert f"\nversion: {version}\n" in (ROOT / "CITATION.cff").read_text("utf-8")
-
-
-def test_empty_entries_leave_the_compilation_cache():
-    folder = Path(jax.config.values["jax_compilation_cache_dir"])
-    folder.mkdir(exist_ok=True)
-    (folder / "empty-cache").touch()
-    (folder / "whole-cache").write_text("program")
-    cli.main(["methods"])
-    assert ((folder / "empty-cache").exists(), (folder / "whole-cache").exists()) == (False, True)
-
-
-@pytest.mark.parametrize(
-    ("hosts", "home", "used"), [(1, "a", True), (2, "a", False), (1, "file", False)]
-)
-def test_the_compilation_cache_needs_one_host_and_a_home_to_write_to(
-    hosts, home, used, tmp_path, monkeypatch
-):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / home))
-    settings = {"jax_compilation_cache_dir": None}
-    config = types.SimpleNamespace(values=settings, update=settings.__setitem__)
-    monkeypatch.setattr(startup, "jax", types.SimpleNamespace(config=config))
-    startup.use_compilation_cache(several_hosts=hosts > 1)
-    assert bool(settings["jax_compilation_cache_dir"]) == used
-    assert settings["jax_persistent_cache_enable_xla_caches"] == "none"

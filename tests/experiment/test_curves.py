@@ -77,10 +77,13 @@ def test_the_curves_of_bcl(workdir):
 @pytest.mark.integration
 def test_the_figures_of_a_run_and_of_its_report(workdir, tmp_path):
     bj.write_report(workdir, tmp_path)
-    for folder, more in (workdir, set()), (tmp_path, {"forgetting", "switches"}):
-        kinds = {path.stem.rpartition("-")[2] for path in folder.glob("figures/*.png")}
-        main = {"tasks", "matrix", "confusion", "training", "game", "perturbed", "method_beta"}
-        assert kinds == main | more
+    own, reported = (
+        {path.stem.rpartition("-")[2] for path in folder.glob("figures/*.png")}
+        for folder in (workdir, tmp_path)
+    )
+    assert own == {"method_beta"}
+    scores = {"tasks", "matrix", "confusion", "forgetting"}
+    assert reported == own | scores | {"training", "game", "perturbed", "switches"}
 
 
 @pytest.mark.integration

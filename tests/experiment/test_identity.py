@@ -17,6 +17,7 @@ from bcl_jax.store.results import empty_results, run_identity
 CONFIG = bj.make_config("bcl", {})
 NAMES = {"method.name": "bcl_plus", "model.name": "convnet"}
 FREE = {"origin", "seeds", "first_seed", "runs_at_once", "same_code", "data.dir", "figures"}
+FREE |= {"score_ahead"}
 
 
 def other_value(key):

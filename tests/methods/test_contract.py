@@ -192,7 +192,7 @@ def test_it_grows_and_then_takes_the_layout_of_its_labels_as_an_argument(name):
     small, (_, _, third) = factory.learner(toys.problem_for(STREAM.first(2))), STREAM
     state, x = jax.jit(small.init)(KEY), toys.blobs().test.x
     needed = bj.Scenario("class", STREAM.heads)
-    learner, grown = growth.grow(factory, small, state, needed, STREAM.heads[:2], KEY, x)
+    learner, grown = growth.grow(factory, small, state, needed, STREAM.heads[:2], 0, x)
     before, after = (
         own.params["head"]["kernel"] for own in (small.weights(state), learner.weights(grown))
     )

@@ -50,6 +50,22 @@ def test_the_temperature_follows_learn_and_is_saved(tmp_path):
     assert gap(bj.load(tmp_path / "a")) == gap(later)
 
 
+def test_twins_wait_for_two_calls_and_it_changes_nothing_when_they_train():
+    def confidences(eager):
+        x, y = X[:200].copy(), Y[:200].copy()
+        chain = [bj.Recipe(method=bj.ncm, normalize=False).fit([(x, y)])]
+        for start in (200, 400):
+            if eager:
+                chain[-1].probabilities(x)
+            x[:], y[:] = X[start : start + 200], Y[start : start + 200]  # The user's one buffer.
+            chain.append(chain[-1].learn([(x, y)]))
+        assert [own._confidences.waiting for own in chain] == [False, not eager, True]
+        x[:] = 0 if not eager else x
+        return chain[-1]._confidences()
+
+    chex.assert_trees_all_equal(confidences(eager=False), confidences(eager=True))
+
+
 def test_test_examples_do_not_move_the_temperature():
     recipe, tests = bj.Recipe(method=bj.ncm), (TEST, (TEST[0], 3 - TEST[1]))
     shares = [recipe.fit([(X, Y, *test)]).probabilities(X[:5]) for test in tests]
@@ -65,7 +81,7 @@ def test_validation_examples_need_no_twin():
 
 def test_a_twin_sees_no_held_out_example_and_a_long_one_is_shortened():
     recipe, stream = bj.Recipe(toys.SmallMLP, epochs=1000), bj.task_stream(TASKS)
-    job = recipe_job(recipe, recipe.problem(stream), stream, Group(), None)
+    job = recipe_job(recipe, recipe.problem(stream), stream, Group(), None, check=False)
     twin, held = twin_job(job, 2)
     for kept, out in zip(twin.stream._splits["training"].tasks, held.tasks, strict=True):
         assert (len(set(kept.rows)), len(set(out.rows) - set(kept.rows))) == (1600, 400)

@@ -158,3 +158,16 @@ def test_a_diverged_seed_is_marked_while_the_other_finishes():
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(bj.UserError, match="must"):
         run(**arguments)
+
+
+def test_tasks_far_ahead_are_not_scored_and_no_metric_misses_them(tmp_path):
+    stream, found = bj.task_stream(bj.sine_tasks(4, examples=16)), {}
+    for ahead in (1, 3):
+        recipe = bj.Recipe(toys.SmallMLP, method=bj.finetune, steps=2, score_ahead=ahead)
+        outcome = recipe.sweep(stream, seeds=[0, 1], workdir=tmp_path / str(ahead))
+        run = bj.read_results(tmp_path / str(ahead))["runs"][0]
+        found[ahead] = outcome.scores, {k: v for k, v in run.items() if k != "scores"}
+    scored = np.tri(4, k=1, dtype=bool)
+    assert np.isfinite(found[3][0]).all()
+    np.testing.assert_array_equal(found[1][0], np.where(scored, found[3][0], np.nan))
+    assert found[1][1] == found[3][1]
