@@ -90,7 +90,7 @@ def advance(
         learner = learner._replace(update=phased.first if first else phased.later)
     task, batch_size = run.view(task), job.options.batch_size
 
-    @jax.jit  # So that `eval_shape` and the loop share a trace.
+    @functools.partial(jax.jit, inline=True)  # So that `eval_shape` and the loop share a trace.
     def update(state: State, step: jax.Array) -> tuple[State, Info]:
         places = (step - span.epoch_start) * batch_size + jnp.arange(batch_size)
         # The short last batch wraps around to real examples, which batch norm needs.

@@ -17,7 +17,7 @@ import numpy as np
 
 import bcl_jax
 from bcl_jax.report.markup import markdown_grid
-from benchmarks.speed.full_run import HERE
+from benchmarks.speed.waiting import HERE
 
 CONFIG, ROUNDS = "smnist_icl:er", 3
 FLAGS = ("--config.figures=False", "--config.curves.every=0")
