@@ -164,9 +164,15 @@ def from_rows(rows: jax.Array, like: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
+def _first_members(same: jax.Array) -> jax.Array:
+    """`same.argmax(axis=1)`, which on a CPU would take several times as long."""
+    count = len(same)
+    return jnp.where(same, jnp.arange(count)[None], count).min(axis=1) % count
+
+
 def _less_group_means(rows: jax.Array, same: jax.Array) -> jax.Array:
     """Each row less its group's mean. `same[i, j]` joins two real rows, and others become 0."""
-    first, sizes = same.argmax(axis=1), same.sum(axis=1, keepdims=True).astype(rows.dtype)
+    first, sizes = _first_members(same), same.sum(axis=1, keepdims=True).astype(rows.dtype)
     # Relative to a group's first member a constant column is exactly 0, and a large mean is gone.
     rows = jnp.where(sizes > 0, rows - rows[first], 0)
     means = jax.ops.segment_sum(rows, first, len(rows))[first] / jnp.maximum(sizes, 1)
@@ -199,7 +205,7 @@ def deviations(x: PyTree, targets: PyTree = None, mask: jax.Array | None = None)
     for leaf in jax.tree.leaves(targets):
         if not jnp.issubdtype(leaf.dtype, jnp.inexact):
             same &= (leaf[:, None] == leaf[None]).reshape(count, count, -1).all(axis=2)
-    freedom = jnp.sum(real & (same.argmax(axis=1) != jnp.arange(count)))
+    freedom = jnp.sum(real & (_first_members(same) != jnp.arange(count)))
     if values:
         basis = _basis(_less_group_means(as_rows(values), same)).astype(rows.dtype)
         freedom -= basis.any(axis=0).sum()
