@@ -45,7 +45,7 @@ class Moments(NamedTuple):
     means: jax.Array
     """μ_c: `[outputs, features]`."""
     scatter: Any
-    """S = Σ (h − μ_c)(h − μ_c)ᵀ over all examples, or None if the method needs none."""
+    """S = Σ (h − μ_c)(h − μ_c)ᵀ over all examples, a list while `in_blocks`, or None if unused."""
 
     def add(self, features: jax.Array, classes: jax.Array, weight: jax.Array) -> "Moments":
         """Merges examples into moments `in_blocks` (Chan et al. 1979). A weight of −1 removes."""

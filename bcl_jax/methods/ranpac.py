@@ -26,8 +26,6 @@ from bcl_jax.methods.closed_form import (
 _LOWEST, _FIRST, _HIGHEST = -4, -1, 1
 """The powers of ten by which λ may exceed the mean of G's diagonal. Below, rounding takes over."""
 _HELD_OUT_SHARE = 0.2
-_GROWTH = 4
-"""λ is chosen anew whenever the number of examples reaches a power of this."""
 
 
 def ridge_head(moments: Moments, ridge: chex.Numeric) -> jax.Array:
@@ -57,6 +55,16 @@ def _mean_diagonal(moments: Moments) -> jax.Array:
     return jnp.maximum((jnp.diagonal(scatter) + matmul(counts, jnp.square(means))).mean(), 1e-12)
 
 
+def _search_is_due(power: jax.Array, before: jax.Array, now: jax.Array) -> jax.Array:
+    """Whether to choose λ anew, as the examples go from `before` to `now`.
+
+    The usual power is kept for a while, since it is never far off. A lower one, as a clean task
+    asks for, would fit the noise of the next.
+    """
+    marks = 4.0 ** np.arange(32)
+    return (power != _FIRST) | (now > 2 * before) | ((before < marks) & (marks <= now)).any()
+
+
 def best_power(
     moments: Moments, features: jax.Array, classes: jax.Array, held: jax.Array, start: chex.Numeric
 ) -> jax.Array:
@@ -68,7 +76,7 @@ def best_power(
     targets = jax.nn.one_hot(classes, len(moments.counts))
 
     def walk(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        best, least, power = search
+        best, least, power = search  # A `power` below the lowest ends the search.
         gaps = matmul(features, ridge_head(rest, 10**power * unit).T) - targets
         # A factorisation that rounding has spoiled gives NaN, which any larger λ must beat.
         error = jnp.nan_to_num(matmul(held, jnp.square(gaps).sum(axis=1)), nan=jnp.inf)
@@ -99,10 +107,11 @@ def ranpac(
         logits = hᵀ(G + λI)⁻¹Q,  G = Σhhᵀ,  Q = Σhyᵀ
 
     The sums run over all examples so far, and y is one-hot. λ is one of six powers of ten, times
-    the mean of G's diagonal. The power is chosen after the first task, and whenever the number of
-    examples reaches a power of four. It has the least squared error on a held-out fifth of them, or
-    on `held_out` if that is less. The head is then fitted to all. The authors hold out of the
-    latest task alone, which a small task would mislead, and adapt the backbone on the first.
+    the mean of G's diagonal. After each task the power is chosen by the squared error on a held-out
+    fifth of the examples, or on `held_out` of them if that is less. The head is then fitted to all.
+    The usual choice, 0.1, is kept until a task more than doubles the examples, or they reach a
+    power of four. The authors hold out of the latest task alone, which a small task would mislead,
+    and adapt the backbone on the first.
 
     Args:
         problem: the scenario and the normalisation, as from `Recipe.problem`.
@@ -151,8 +160,7 @@ def ranpac(
             before, now = earlier.counts.sum(), state.moments.counts.sum()
             last = jnp.round(jnp.log10(state.projection.ridge / _mean_diagonal(earlier)))
             power = jnp.where(before > 0, last.clip(_LOWEST, _HIGHEST), _FIRST)
-            marks = float(_GROWTH) ** np.arange(32)
-            due = ((before < marks) & (marks <= now)).any()
+            due = _search_is_due(power, before, now)
             power = jax.lax.cond(due, lambda: choose(state, power, due, key), lambda: power)
             chosen = 10**power * _mean_diagonal(state.moments)
         return state._replace(

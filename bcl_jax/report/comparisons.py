@@ -209,7 +209,9 @@ def _each_seed_once(runs: Sequence[Run], across: str | None) -> list[Run]:
     kept = []
     for first, *copies in grouped(runs, lambda r: (r.record["seed"], r.settings.get(across or ""))):
         for copy in copies:
-            if copy.record["scores"][-1] != first.record["scores"][-1]:
+            ours, theirs = (np.array(run.record["scores"], float) for run in (first, copy))
+            # They may have been scored for other numbers of tasks ahead.
+            if first.record["status"] != copy.record["status"] or (np.abs(ours - theirs) > 0).any():
                 raise UserError(
                     f"{first.workdir.path} and {copy.workdir.path} both hold seed "
                     f"{first.record['seed']} of the same settings, with different scores. "

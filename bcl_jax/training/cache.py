@@ -14,7 +14,7 @@ import platformdirs
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 MOST_BYTES = 2**30
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "jax_persistent_cache_min_compile_time_secs": 0.0,  # Most programs take under JAX's second.
     "jax_persistent_cache_enable_xla_caches": "none",  # XLA dies if it cannot write those.
 }
@@ -47,7 +47,7 @@ def _configure(settings: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def compilation_cache() -> Iterator[None]:
-    """Turns JAX's cache on for the block, unless the user has set it up or turned it off."""
+    """Turns JAX's cache on for the block, unless the user has named a folder or turned it off."""
     folder, show = platformdirs.user_cache_path("bcl_jax") / "compiled", warnings.showwarning
 
     def start_anew(message: Warning | str, *place: Any) -> None:
@@ -62,7 +62,8 @@ def compilation_cache() -> Iterator[None]:
         # Only process 0 writes the cache. Without a shared home, it alone would then skip
         # compiling, while the others wait for its share of the autotuning.
         if unset and jax.process_count() == 1 and _is_usable(folder):
-            settings = _SETTINGS | {"jax_compilation_cache_dir": str(folder)}
+            settings = {k: v for k, v in _SETTINGS.items() if k.upper() not in os.environ}
+            settings["jax_compilation_cache_dir"] = str(folder)
             stack.callback(_configure, {name: own[name] for name in settings})
             stack.callback(setattr, warnings, "showwarning", warnings.showwarning)
             _configure(settings)

@@ -81,6 +81,11 @@ class Deferred:
             self._earlier.catch_up(spared - 1)
 
 
+def is_on_disk(stream: Stream) -> bool:
+    """Whether it maps files. Those may be overwritten, so no measurement can wait for them."""
+    return any(is_mapped(split.inputs) for split in stream._splits.values())
+
+
 def softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
     # SciPy's would add a tenth of a second to every import of the package.
     scaled = logits.astype(float) / temperature

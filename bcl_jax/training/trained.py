@@ -143,6 +143,8 @@ class Trained:
             trained = later_run(job, spec, batch.state(), 0, scores)
         for task, row in enumerate(scorer.rows, len(earlier)):
             trained.scores[task, : len(row)] = row
+        if calibration.is_on_disk(stream):
+            trained._confidences()
         trained._confidences.catch_up()
         for own in self, trained:  # Or the later call in which its twin trains would compile.
             if own._confidences.waiting:

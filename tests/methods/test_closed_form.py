@@ -10,7 +10,7 @@ import toys
 
 import bcl_jax as bj
 from bcl_jax.methods import closed_form
-from bcl_jax.methods.ranpac import best_power
+from bcl_jax.methods.ranpac import _search_is_due, best_power
 
 RNG = np.random.default_rng(0)
 # Class 0 spans two chunks. The offset makes G as badly conditioned as real features do.
@@ -150,24 +150,23 @@ def test_the_ridge_is_the_best_on_examples_that_its_head_never_saw():
     assert list(jax.vmap(chosen, (None, 0))(h, np.array([-4, 1]))) == [np.argmin(errors) - 4] * 2
 
 
-def test_the_ridge_keeps_its_power_until_the_examples_reach_a_power_of_four():
+def test_the_ridge_of_a_clean_task_does_not_stay_for_a_noisy_one():
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(1100, 3))
-    y = np.where(np.arange(len(x)) < 260, x[:, 0] > 0, rng.random(len(x)) < 0.5).astype(int)
-    powers = []
+    x = rng.normal(size=(500, 3))
+    y = np.where(np.arange(len(x)) < 300, x[:, 0] > 0, rng.random(len(x)) < 0.5).astype(int)
+    x[:300, 0] = 4 * y[:300] - 2  # A linear fit is then exact.
+    first = bj.Recipe(method=RANPAC, scenario="domain", normalize=False).fit([(x[:300], y[:300])])
+    before, after = (
+        np.log10(own.state.projection.ridge / np.square(hidden(own, seen)).sum(0).mean())
+        for own, seen in ((first, x[:300]), (first.learn([(x[300:], y[300:])]), x))
+    )
+    assert before < -1.9 and after > before + 0.9
 
-    class Powers(bj.Callback):
-        def on_task_end(self, event):
-            state = event.trained().state
-            h = hidden(event.trained(), x[: int(state.moments.counts.sum())])
-            powers.append(np.log10(state.projection.ridge / np.square(h).sum(0).mean()))
 
-    tasks = list(zip(np.split(x, [260, 1000]), np.split(y, [260, 1000]), strict=True))
-    recipe = bj.Recipe(method=RANPAC, scenario="domain", normalize=False)
-    recipe.fit(tasks, callbacks=[Powers()])
-    # The later labels are noise, which asks for a larger ridge.
-    assert powers[1] == pytest.approx(powers[0], abs=1e-3)
-    assert powers[2] > powers[0] + 0.9
+def test_the_usual_ridge_stays_until_the_examples_more_than_double_or_reach_a_power_of_four():
+    counts = np.array([[0, 3], [300, 600], [300, 601], [1000, 1024], [1024, 2000]], np.float32)
+    due = jax.vmap(_search_is_due, (None, 0, 0))(-1.0, *counts.T)
+    assert due.tolist() == [True, False, True, True, False]
 
 
 def test_a_scatter_of_several_blocks_is_whole_and_takes_half_its_size_in_a_file(tmp_path):

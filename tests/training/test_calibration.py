@@ -66,6 +66,21 @@ def test_twins_wait_for_two_calls_and_it_changes_nothing_when_they_train():
     chex.assert_trees_all_equal(confidences(eager=False), confidences(eager=True))
 
 
+def test_a_mapped_file_may_be_overwritten_after_fit_and_after_learn(tmp_path):
+    def temperature(overwrite):
+        x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (1000, 4))
+        x[:] = X[:1000]
+        trained = bj.Recipe(method=bj.ncm, normalize=False).fit([(x, Y[:1000])])
+        if not overwrite:
+            trained.probabilities(X[:1])
+        x[:] = X[1000:2000]
+        trained = trained.learn([(x, Y[1000:2000])])
+        x[:] = 0 if overwrite else x
+        return trained._confidences().temperature
+
+    assert temperature(overwrite=True) == temperature(overwrite=False)
+
+
 def test_test_examples_do_not_move_the_temperature():
     recipe, tests = bj.Recipe(method=bj.ncm), (TEST, (TEST[0], 3 - TEST[1]))
     shares = [recipe.fit([(X, Y, *test)]).probabilities(X[:5]) for test in tests]
