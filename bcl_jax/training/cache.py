@@ -18,6 +18,7 @@ _SETTINGS: dict[str, Any] = {
     "jax_persistent_cache_min_compile_time_secs": 0.0,  # Most programs take under JAX's second.
     "jax_persistent_cache_enable_xla_caches": "none",  # XLA dies if it cannot write those.
 }
+_DAMAGED = "Error reading persistent compilation cache"
 _LOCK = threading.RLock()
 
 
@@ -51,7 +52,7 @@ def compilation_cache() -> Iterator[None]:
     folder, show = platformdirs.user_cache_path("bcl_jax") / "compiled", warnings.showwarning
 
     def start_anew(message: Warning | str, *place: Any) -> None:
-        if str(message).startswith("Error reading persistent compilation cache"):
+        if str(message).startswith(_DAMAGED):
             prune(folder, 0)  # JAX never replaces a damaged entry, nor says which it is.
         else:
             show(message, *place)
@@ -65,7 +66,10 @@ def compilation_cache() -> Iterator[None]:
             settings = {k: v for k, v in _SETTINGS.items() if k.upper() not in os.environ}
             settings["jax_compilation_cache_dir"] = str(folder)
             stack.callback(_configure, {name: own[name] for name in settings})
-            stack.callback(setattr, warnings, "showwarning", warnings.showwarning)
             _configure(settings)
+            # The user has not asked for this cache, so its failures must never stop them.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
+            warnings.filterwarnings("always", _DAMAGED)
             warnings.showwarning = start_anew  # type: ignore[assignment]
         yield

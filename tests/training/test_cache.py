@@ -43,12 +43,14 @@ def test_a_second_fit_reads_what_the_first_compiled_and_jax_is_left_as_it_was(fo
     assert folder.stat().st_mode & 0o077 == 0
 
 
-def test_damaged_entries_are_replaced(folder):
+@pytest.mark.parametrize("action", ["error", "ignore"])
+def test_damaged_entries_are_replaced_whatever_becomes_of_warnings(folder, action):
     first = RECIPE.fit([PETS]).outputs([0.5])
     for entry in entries(folder):
         entry.write_bytes(entry.read_bytes()[:100])
     for _ in range(2):
-        np.testing.assert_array_equal(RECIPE.fit([PETS]).outputs([0.5]), first)
+        with warnings.catch_warnings(action=action, category=UserWarning):
+            np.testing.assert_array_equal(RECIPE.fit([PETS]).outputs([0.5]), first)
     assert min(entry.stat().st_size for entry in entries(folder)) > 100
 
 
