@@ -4,7 +4,7 @@ python -m benchmarks.speed --avalanche PATH/TO/python
 python -m benchmarks.speed --against CHECKOUT
 python -m benchmarks.speed --convolutions
 python -m benchmarks.speed --online
-python -m benchmarks.speed --ranpac
+python -m benchmarks.speed --ranpac [BANKING77]
 python -m benchmarks.speed --later-tasks
 python -m benchmarks.speed --memory
 """
@@ -35,7 +35,9 @@ if __name__ == "__main__":
         "--convolutions", action="store_true", help="only compare a ResNet's steps with bare jit's"
     )
     parser.add_argument("--online", action="store_true", help="only time online CIFAR's updates")
-    parser.add_argument("--ranpac", action="store_true", help="only compare it with NumPy")
+    parser.add_argument(
+        "--ranpac", nargs="?", const="", metavar="BANKING77", help="only compare it with NumPy"
+    )
     parser.add_argument("--later-tasks", action="store_true", help="only time Trained.learn")
     parser.add_argument("--memory", action="store_true", help="only measure it, on mapped data")
     arguments = parser.parse_args()
@@ -52,10 +54,10 @@ if __name__ == "__main__":
         from benchmarks.speed.online import online_table
 
         print(online_table())
-    elif arguments.ranpac:
+    elif arguments.ranpac is not None:
         from benchmarks.speed.ridge import ridge_table
 
-        print(ridge_table())
+        print(ridge_table(arguments.ranpac))
     elif arguments.later_tasks:
         from benchmarks.speed.later_tasks import later_tasks_table
 

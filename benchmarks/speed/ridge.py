@@ -16,7 +16,7 @@ WIDTH, FEATURES, CLASSES, TASKS, ROUNDS = 5000, 384, 77, 7, 3
 Pair = tuple[np.ndarray, np.ndarray]
 
 
-def _tasks() -> list[tuple[Pair, Pair]]:
+def _normal_tasks() -> list[tuple[Pair, Pair]]:
     """Overlapping normal classes, with 130 training and 40 test examples each."""
     rng = np.random.default_rng(0)
     centres = rng.normal(0, 0.22, (CLASSES, FEATURES))
@@ -26,6 +26,18 @@ def _tasks() -> list[tuple[Pair, Pair]]:
 
     classes = np.split(np.arange(CLASSES), TASKS)
     return [(examples(np.tile(own, 130)), examples(np.tile(own, 40))) for own in classes]
+
+
+def _banking77(folder: str) -> list[tuple[Pair, Pair]]:
+    encoder = "sentence-transformers/all-MiniLM-L6-v2"
+    data = bcl_jax.load_dataset(folder, label="category", encoder=encoder)
+
+    def examples(split: bcl_jax.Split, task: int) -> Pair:
+        y = np.unique(split.y, return_inverse=True)[1]
+        own = y * TASKS // CLASSES == task
+        return split.x[own], y[own]
+
+    return [(examples(data.train, task), examples(data.test, task)) for task in range(TASKS)]
 
 
 def _numpy(tasks: Sequence[tuple[Pair, Pair]], dtype: np.dtype, multiple: float) -> float:
@@ -45,13 +57,15 @@ def _numpy(tasks: Sequence[tuple[Pair, Pair]], dtype: np.dtype, multiple: float)
     return float(np.mean(logits.argmax(axis=1) == y_test))
 
 
-def ridge_table() -> str:
-    """Each of ranpac's rounds compiles anew."""
+def ridge_table(banking77: str) -> str:
+    """On Banking77 if its folder is given. Each of ranpac's rounds compiles anew."""
     jax.config.update("jax_enable_compilation_cache", False)
-    tasks, seconds, accuracies = _tasks(), np.zeros((ROUNDS, 3)), np.zeros(3)
+    tasks = _banking77(banking77) if banking77 else _normal_tasks()
+    seconds, accuracies = np.zeros((ROUNDS, 3)), np.zeros(3)
+    recipe = bcl_jax.Recipe(method=bcl_jax.ranpac, normalize=False)
     for row in seconds:
         jax.clear_caches()
-        start, trained = time.perf_counter(), bcl_jax.Recipe(method=bcl_jax.ranpac).fit(tasks)
+        start, trained = time.perf_counter(), recipe.fit(tasks)
         row[0], accuracies[0] = time.perf_counter() - start, trained.scores[-1].mean()
         counts, means, scatter = map(np.asarray, trained.state.moments)
         multiple = float(
