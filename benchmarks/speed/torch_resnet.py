@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,8 @@ def slim_resnet(outputs: int) -> nn.Module:
 def step_timer(batch: int, steps: int) -> Callable[[], float]:
     """A function that takes steps of SGD, and gives the seconds that one took."""
     torch.manual_seed(0)
-    model = slim_resnet(100).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model: Any = slim_resnet(100)
+    model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     x = torch.randn(batch, 3, 32, 32).contiguous(memory_format=torch.channels_last)
     y = torch.arange(batch)
