@@ -68,12 +68,15 @@ def disagreement(ours: np.ndarray, reference: np.ndarray) -> float:
 
 def check(methods: Sequence[str], deadline: float) -> dict[str, float]:
     """The `disagreement` with the CPU of each method that there was time for."""
-    places, found = (jax.devices()[0], jax.devices("cpu")[0]), {}
+    places = jax.devices()[0], jax.devices("cpu")[0]
     with jax.default_matmul_precision("highest"):
-        for method in (method for method in methods if time.monotonic() < deadline):
-            moves = [first_updates(method, device) for device in places]
-            found[method] = disagreement(*(move() for move in moves))
-    return found
+        # All are traced before any runs, so that they compile side by side.
+        moves = {
+            method: [first_updates(method, device) for device in places]
+            for method in methods
+            if time.monotonic() < deadline
+        }
+        return {method: disagreement(*(move() for move in both)) for method, both in moves.items()}
 
 
 def time_sweep(config: str, seeds: int, folder: Path, deadline: float) -> dict[str, Any]:

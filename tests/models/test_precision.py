@@ -46,7 +46,8 @@ def test_the_terms_of_h_are_measured_in_float32():
         learner = bj.bcl(problem, optax.sgd(0.1), memory_size=30)
         return diagnose(learner.position(learner.init(KEY), BATCH, toys.clock(0), KEY))[0]
 
-    np.testing.assert_equal(*(toys.host(jax.jit(figures, static_argnums=0)(p)) for p in both()))
+    # Not under `jit`, where a GPU may sum in another order in each program.
+    np.testing.assert_equal(*(toys.host(figures(p)) for p in both()))
 
 
 def test_a_recipe_learns_in_bfloat16_and_refuses_other_types():
