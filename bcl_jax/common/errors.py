@@ -32,9 +32,14 @@ def errors_in(place: str) -> Iterator[None]:
         raise UserError(f"{place}: {error}") from None
 
 
+def missing_extra(extra: str, what: str) -> UserError:
+    # Unlike ".[extra]", the name needs no clone, and keeps an editable install as it is.
+    return UserError(f'{what} needs an extra: pip install "bcl-jax[{extra}]"')
+
+
 def check_installed(extra: str, package: str) -> None:
     if not importlib.util.find_spec(package):
-        raise UserError(f'{package} is missing. In the clone, run pip install ".[{extra}]"')
+        raise missing_extra(extra, f"Importing {package}")
 
 
 def unknown(what: str, value: object, choices: Iterable[str]) -> str:

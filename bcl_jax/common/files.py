@@ -25,7 +25,7 @@ import numpy as np
 from flax.serialization import msgpack_restore, msgpack_serialize
 from numpy.typing import ArrayLike
 
-from bcl_jax.common.errors import StorageError, UserError
+from bcl_jax.common.errors import StorageError, UserError, missing_extra
 
 EXTRAS = {"gs": "gcs", "s3": "s3"}
 """The extra that each scheme of a bucket needs."""
@@ -56,7 +56,7 @@ def user_path(path: str | os.PathLike[str], what: str) -> Path:
         remote: Any = UPath(name, use_listings_cache=False)
         reached = remote.exists() or remote.fs.exists(bucket)
     except ImportError:
-        raise UserError(f'{name} needs an extra: pip install ".[{EXTRAS[scheme]}]".') from None
+        raise missing_extra(EXTRAS[scheme], name) from None
     except Exception as error:  # Each client has errors of its own, such as for no credentials.
         raise UserError(f"Cannot reach {name}: {error}.") from None
     if not reached:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from bcl_jax.common.errors import UserError
+from bcl_jax.common.errors import UserError, missing_extra
 from bcl_jax.common.files import lock_if_possible
 from bcl_jax.data.dataset import Split
 from bcl_jax.sources.array_files import check_header_size
@@ -23,7 +23,6 @@ from bcl_jax.sources.array_files import check_header_size
 TIMEOUT = 8.0, 30.0
 """The seconds that a server may take to accept a connection, and then between bytes."""
 _HEADERS = {"User-Agent": "bcl-jax"}
-_EXTRA = "which `pip install 'bcl-jax[tensorflow]'` adds"
 
 
 def cached_files(name: str, filenames: Sequence[str]) -> list[Path]:
@@ -77,7 +76,7 @@ def _find_cached(cache: Path, name: str, url: str, info: Any) -> Path | None:
 def _start_tensorflow(reason: str) -> None:
     """Imports TensorFlow with no GPU in sight, since it would take the memory that JAX needs."""
     if find_spec("tensorflow") is None:
-        raise UserError(f"{reason} needs TensorFlow, {_EXTRA}.")
+        raise missing_extra("tensorflow", reason)
     import tensorflow as tf
 
     with contextlib.suppress(RuntimeError):  # The user's program has started it already.
@@ -141,8 +140,9 @@ def read_prepared(name: str, directory: str | os.PathLike[str] | None) -> list[S
     except tfds.core.registered.DatasetNotFoundError:
         return []
     except (ValueError, ImportError) as error:
-        hint = f", {_EXTRA}." if "'tensorflow'" in str(error) else ""
-        raise UserError(f"TFDS cannot open {name}: {error}{hint}") from None
+        if "'tensorflow'" in str(error):
+            raise missing_extra("tensorflow", f"Opening {name}") from None
+        raise UserError(f"TFDS cannot open {name}: {error}") from None
     if not builder.is_prepared():
         _check_supervised(name, builder.info)
         builder = _prepare(name, builder)

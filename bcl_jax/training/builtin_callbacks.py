@@ -4,7 +4,6 @@ import datetime
 import io
 import time
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 import rich.console
 import rich.progress
 
-from bcl_jax.common.errors import UserError, check_count, check_range
+from bcl_jax.common.errors import check_count, check_installed, check_range
 from bcl_jax.common.files import append_bytes, digest, in_bucket, slug, write_bytes
 from bcl_jax.store.curves import Row, run_key
 from bcl_jax.training.callbacks import Callback, Event
@@ -143,8 +142,7 @@ class TensorBoard(Callback):
     needs_state, needs_workdir = False, True
 
     def __init__(self) -> None:
-        if find_spec("tensorboard") is None:
-            raise UserError('curves.tensorboard needs the extra: pip install ".[tensorboard]".')
+        check_installed("tensorboard", "tensorboard")
 
     def on_start(self, event: Event) -> None:
         self._written = [0] * len(event.seeds)

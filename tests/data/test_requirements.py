@@ -27,7 +27,7 @@ def test_a_version_that_fails_is_ruled_out(name, version):
 
 def test_without_the_extra_for_encoders_the_error_names_the_command(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(bj.UserError, match=r'pip install "\.\[pretrained\]"'):
+    with pytest.raises(bj.UserError, match=r'pip install "bcl-jax\[pretrained\]"'):
         bj.Encoder("some/model")(["a cat"])
 
 

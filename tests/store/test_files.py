@@ -147,5 +147,5 @@ def test_a_wrong_url_is_refused_and_makes_no_local_folder(url, message, tmp_path
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "upath", None)
-    with pytest.raises(bj.UserError, match=r'pip install ".\[gcs\]"'):
+    with pytest.raises(bj.UserError, match=r'pip install "bcl-jax\[gcs\]"'):
         bj.read_results("gs://lab/a")
