@@ -44,7 +44,8 @@ def _find(results: Results, seed: int | None, settings: Mapping[str, Any]) -> Ru
         and all(_equal(run["overrides"].get(key), value) for key, value in settings.items())
     ]
     if len(found) != 1:
-        held = [settings_text({"seed": r["seed"]} | r["overrides"]) for r in results["runs"][:20]]
+        offered = (found or results["runs"])[:20]
+        held = [settings_text({"seed": run["seed"]} | run["overrides"]) for run in offered]
         raise UserError(
             f"{len(found)} finished runs fit. Name the seed and the swept values (on the command "
             "line, with --seed and --where) of one of: "

@@ -310,6 +310,7 @@ def reproduction_table(comparisons: Sequence[Comparison]) -> str:
     summary = (
         f"{verdicts.count('ok')} of {len(verdicts) - waiting} compared figures are within tolerance"
     )
+    summary += f"; {waiting} more are not run." if waiting else "."
     cited = {comparison.published.source for comparison in comparisons if comparison.published}
     sources = [f"- {name}: {text}" for name, text in SOURCES.items() if name in cited]
-    return "\n".join([grid, "", *sources, "", f"{summary}; {waiting} more are not run."])
+    return "\n".join([grid, "", *sources, "", summary])

@@ -17,6 +17,7 @@ END_TASKS = 10
 _TRADE_OFF = "forgetting", "generalization"
 _TRANSFER = "backward_transfer", "forward_transfer"
 _TUNED_FOR_PLUS = "smnist_icl", "smnist_idl", "smnist_itl", "pmnist_icl", "pmnist_idl"
+_MNIST = "mnist", "mnist_sample"
 _UNITS = {"accuracy": "accuracy, %", "mse": "squared error", "mixed": "mixed scores"}
 
 
@@ -152,10 +153,10 @@ def _notes(results: Results) -> Iterator[str]:
         yield f"{updates.pop():,} updates per run."
     times = (f"{k.removesuffix('_seconds')} {v:.1f} s" for k, v in results["timing"].items())
     yield f"Workdir's total time: {', '.join(times)}."
-    if _methods(config) == ["bcl"] and config["stream"]["kind"] != "periods":
-        example = config["name"] if config["name"] in _TUNED_FOR_PLUS else "pmnist_icl"
+    on_mnist = config["name"] in _TUNED_FOR_PLUS and config["data"]["source"] in _MNIST
+    if on_mnist and _methods(config) == ["bcl"]:
         yield "bcl follows the paper, and bcl_plus scores higher on MNIST."
-        yield f"Try --config {example}:bcl_plus"
+        yield f"Try --config {config['name']}:bcl_plus"
 
 
 def summary(results: Results) -> Group:

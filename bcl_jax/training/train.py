@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,7 +26,13 @@ from bcl_jax.training.description import describe
 from bcl_jax.training.job import MAX_RUNS, Job, TrainingOptions, checked_grid, make_job
 from bcl_jax.training.loop import run_sweep
 from bcl_jax.training.memory import check_state_fits
-from bcl_jax.training.trained import Trained, as_stream, handed_out, learned_scores, trained_run
+from bcl_jax.training.trained import (
+    Trained,
+    as_stream,
+    learned_scores,
+    train_due_twins,
+    trained_run,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +85,8 @@ class Outcome:
 
     def trained(self, run: int) -> Trained:
         """One run as a learner that predicts, learns further tasks and can be saved.
+
+        With memory-mapped data, this trains the twin that calibrates its probabilities.
 
         Args:
             run: its place in `seeds` and `settings`.
@@ -140,9 +149,11 @@ def train_job(
     rows, names = [places[spec] for spec in specs], {name for own, _ in recorded for name in own}
     state, scores, learned = _gather(parts, rows)
 
+    @functools.lru_cache(1)  # To keep all of them would hold each run's state on the device.
     def trained(run: int) -> Trained:
         own = trained_run(job, specs[run], state, run, learned_scores(scores, run, learned[run]))
-        return handed_out(own, job.stream)
+        train_due_twins(own, job.stream)
+        return own
 
     return Outcome(
         seeds=tuple(spec.seed for spec in specs),

@@ -143,7 +143,7 @@ class Trained:
             trained = later_run(job, spec, batch.state(), 0, scores)
         for task, row in enumerate(scorer.rows, len(earlier)):
             trained.scores[task, : len(row)] = row
-        handed_out(trained, stream)
+        train_due_twins(trained, stream)
         for own in self, trained:  # Or the later call in which its twin trains would compile.
             if own._confidences.waiting:
                 own._inference.compile()
@@ -473,12 +473,11 @@ def _measure_confidences(
     return sums
 
 
-def handed_out(trained: Trained, stream: Stream) -> Trained:
-    """The learner of a finished call, once the twins that cannot wait any longer have trained."""
+def train_due_twins(trained: Trained, stream: Stream) -> None:
+    """Trains the calibration's twins that cannot wait until the caller asks for probabilities."""
     if calibration.is_on_disk(stream):
         trained._confidences()
     trained._confidences.catch_up()
-    return trained
 
 
 def trained_run(

@@ -32,6 +32,17 @@ def test_every_config_plans_every_method(path, tmp_path):
         assert config_job(full, (dataset,)).learner.problem.scenario.kind == kind
 
 
+def test_a_small_table_gets_enough_updates_from_the_config_for_own_data(tmp_path):
+    (table := tmp_path / "t.csv").write_text(
+        "x,label\n" + "".join(f"{n},{n % 4}\n" for n in range(80))
+    )
+    config = bj.load_config("classes")
+    apply_flags(config, [f"--config.data.source={table}", "--config.stream.tasks=2"])
+    config.checkpoint.keep_final = config.figures = False
+    config.method.memory_size, config.model.width = 20, 4
+    assert bj.run_experiment(config, tmp_path / "run")["runs"][0]["updates"] == 2 * 400
+
+
 def test_flags_set_keys_of_every_type_and_unset_ones():
     config = bj.load_config("smnist_icl")
     assert config.data.dir is None

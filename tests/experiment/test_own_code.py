@@ -51,8 +51,9 @@ def test_own_data_model_and_method_sweep_resume_from_moved_code_and_load(tmp_pat
         trained = bj.load_run(tmp_path / "run", run["seed"], run["overrides"])
         assert [np.mean(trained.predict(x) == y) for *_, x, y in tasks] == run["scores"][-1]
     assert trained.weights.params["first"]["kernel"].shape == (6, 16)
-    with pytest.raises(bj.UserError, match=r"2 finished runs .* seed=0 method.rate=1.0"):
+    with pytest.raises(bj.UserError, match=r"2 finished runs .* seed=0 method.rate=1.0") as error:
         bj.load_run(tmp_path / "run", seed=0)
+    assert "seed=1" not in str(error.value)
 
 
 def test_a_named_file_imports_its_neighbours_and_an_edit_is_refused(run, tmp_path):

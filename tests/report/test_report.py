@@ -71,13 +71,17 @@ def closing_table(workdir):
 
 
 @pytest.mark.parametrize(
-    ("spec", "points"),
-    [("smnist_idl", True), ("smnist_idl:bcl_plus", False), ("smnist_idl:er", False)],
+    ("spec", "source", "points"),
+    [
+        ("smnist_idl", "mnist", True),
+        ("smnist_idl", "wine.csv", False),
+        ("smnist_idl:bcl_plus", "mnist", False),
+        ("smnist_idl:er", "mnist", False),
+    ],
 )
-def test_the_closing_table_of_bcl_points_to_bcl_plus(folder, spec, points):
-    assert (
-        "--config smnist_idl:bcl_plus" in " ".join(closing_table(folder(spec, {0: 0.5})).split())
-    ) == points
+def test_the_closing_table_of_bcl_points_to_bcl_plus_on_mnist(folder, spec, source, points):
+    table = closing_table(folder(spec, {0: 0.5}, {"data.source": source}))
+    assert ("--config smnist_idl:bcl_plus" in " ".join(table.split())) == points
 
 
 @pytest.mark.parametrize("errors", ["std", "sem", "ci95"])

@@ -86,6 +86,11 @@ def test_a_mapped_file_may_be_overwritten_once_its_learner_is_handed_out(tmp_pat
     assert temperature(overwrite=True) == temperature(overwrite=False)
 
 
+def test_a_sweep_hands_the_same_run_out_again_without_another_twin():
+    outcome = bj.Recipe(method=bj.ncm).sweep([(X, Y)])
+    assert outcome.trained(0) is outcome.trained(0)
+
+
 def test_test_examples_do_not_move_the_temperature():
     recipe, tests = bj.Recipe(method=bj.ncm), (TEST, (TEST[0], 3 - TEST[1]))
     shares = [recipe.fit([(X, Y, *test)]).probabilities(X[:5]) for test in tests]
