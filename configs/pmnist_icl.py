@@ -78,6 +78,7 @@ OPTIONS: dict[str, dict[str, object]] = {
     },
     # As many tasks as the BCL supplement states. Its authors' logs have ten.
     "hundred_tasks": {"stream.tasks": 100, "method.memory_size": 16_000, "score_ahead": 1},
+    "bcl_plus,hundred_tasks": {"method.features": 30.0},  # Chosen by benchmarks/plus/hundred.py.
     # Player 1 keeps the pixels between black and white.
     "bounded": {"data.bounds": "0,255"},
     "quick": {

@@ -11,32 +11,37 @@ from bcl_jax.report.markup import markdown_grid
 from bcl_jax.report.measures import rounded
 from bcl_jax.store.results import RunRecord
 from benchmarks.plus import cells
-from benchmarks.plus.sweeps import DECAY, TRIAL
+from benchmarks.plus.sweeps import DECAY, FEATURES, GAMMA, GROWTH, MEMORY, RATE, TRIAL
 
 DISCOUNT = "method.discount"
 # A discount of 1 makes the weights equal, so both runs share one program.
-_GAMMAS: Settings = {"method.gamma": "discount", "sweep": {DISCOUNT: [0.9, 1.0]}}
-FULL: dict[str, tuple[str, Settings, Settings]] = {
-    "bcl_plus, γ equal": ("bcl_plus", _GAMMAS, {DISCOUNT: 1.0}),
-    "bcl_plus, γ discounted": ("bcl_plus", _GAMMAS, {DISCOUNT: 0.9}),
-    "naive_rehearsal": ("naive_rehearsal", {}, {}),
+_DISCOUNTS: Settings = {GAMMA: "discount", FEATURES: 10.0, "sweep": {DISCOUNT: [0.9, 1.0]}}
+FULL: dict[str, tuple[str, Settings, list[str]]] = {
+    "discounts": ("bcl_plus", _DISCOUNTS, ["bcl_plus, γ discounted", "bcl_plus, γ equal"]),
+    "bcl_plus": ("bcl_plus", {}, ["bcl_plus, γ half, features 30"]),
+    "naive_rehearsal": ("naive_rehearsal", {}, ["naive_rehearsal"]),
 }
-"""Each row's method, its folder's settings, and its point of that folder's sweep."""
+"""Each folder's method and settings, and the names of its runs."""
 
 # Half of the tasks, which end with 160 stored examples each, as the hundred do.
 NARROW = TRIAL | {
     "model.width": 200,
     "stream.tasks": 50,
-    "method.memory_size": 8000,
-    "method.gamma": "equal",
+    MEMORY: 8000,
+    GAMMA: "equal",
+    FEATURES: 10.0,
 }
 TRIALS: dict[str, Settings] = {
     "γ equal": {},
-    "γ half": {"method.gamma": "half"},
+    "growth 0.35": {GROWTH: 0.35},
+    "features 3": {FEATURES: 3.0},
+    "features 30": {FEATURES: 30.0},
+    "learning rate 0.0005": {RATE: 0.0005},
     "weight decay 0.05": {DECAY: 0.05},
-    "features 3": {"method.features": 3.0},
-    "growth 0.35": {"method.growth": 0.35},
-    "four times the buffer": {"method.memory_size": 32_000},
+    "γ half": {GAMMA: "half"},
+    "γ half, learning rate 0.0005": {GAMMA: "half", RATE: 0.0005},
+    "γ half, features 30": {GAMMA: "half", FEATURES: 30.0},
+    "γ half, features 100": {GAMMA: "half", FEATURES: 100.0},
 }
 
 
@@ -45,23 +50,23 @@ def _trial(workdir: Path, name: str) -> cells.Cell:
     return cells.folder(workdir, "hundred", "trial", name.replace("γ", "gamma")), config
 
 
-def _full(workdir: Path, method: str, settings: Settings) -> cells.Cell:
+def _full(workdir: Path, name: str) -> cells.Cell:
+    method, settings, _ = FULL[name]
     config = cells.configured(f"pmnist_icl:{method},hundred_tasks", settings)
-    return cells.folder(workdir, "hundred", method), config
+    return cells.folder(workdir, "hundred", name), config
 
 
 def plan(workdir: Path) -> Iterator[cells.Cell]:
     yield from (_trial(workdir, name) for name in TRIALS)
-    yield from (_full(workdir, method, settings) for method, settings, _ in FULL.values())
+    yield from (_full(workdir, name) for name in FULL)
 
 
 def _full_runs(workdir: Path) -> dict[str, RunRecord]:
     return {
         name: run
-        for name, (method, settings, point) in FULL.items()
-        if (results := cells.finished(*_full(workdir, method, settings)))
-        for run in results["runs"]
-        if point.items() <= run["overrides"].items()
+        for folder, (*_, names) in FULL.items()
+        if (results := cells.finished(*_full(workdir, folder)))
+        for name, run in zip(names, results["runs"], strict=True)
     }
 
 
@@ -80,7 +85,7 @@ def tables(workdir: Path) -> dict[str, str]:
     header = ["All tasks at the end", "Each task when new", "The last task"]
     runs = _full_runs(workdir)
     full, trials = [["Method", *header]], [["Trial", "Validation accuracy", *header]]
-    for name in FULL:
+    for name in (name for *_, names in FULL.values() for name in names):
         full.append([name, *(_figures(runs[name]) if name in runs else [cells.NOT_RUN, "", ""])])
     for name in TRIALS:
         trials.append([name, cells.NOT_RUN, "", "", ""])
