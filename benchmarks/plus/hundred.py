@@ -16,12 +16,19 @@ from benchmarks.plus.sweeps import DECAY, FEATURES, GAMMA, GROWTH, MEMORY, RATE,
 DISCOUNT = "method.discount"
 # A discount of 1 makes the weights equal, so both runs share one program.
 _DISCOUNTS: Settings = {GAMMA: "discount", FEATURES: 10.0, "sweep": {DISCOUNT: [0.9, 1.0]}}
-FULL: dict[str, tuple[str, Settings, list[str]]] = {
-    "discounts": ("bcl_plus", _DISCOUNTS, ["bcl_plus, γ discounted", "bcl_plus, γ equal"]),
-    "bcl_plus": ("bcl_plus", {}, ["bcl_plus, γ half, features 30"]),
-    "naive_rehearsal": ("naive_rehearsal", {}, ["naive_rehearsal"]),
+FULL: dict[str, tuple[str, Settings]] = {
+    "discounts": ("bcl_plus", _DISCOUNTS),
+    "bcl_plus": ("bcl_plus", {}),
+    "naive_rehearsal": ("naive_rehearsal", {}),
 }
-"""Each folder's method and settings, and the names of its runs."""
+"""Each folder's method and settings."""
+ROWS: dict[str, tuple[str, Settings]] = {
+    "bcl_plus, γ discounted": ("discounts", {DISCOUNT: 0.9}),
+    "bcl_plus, γ equal": ("discounts", {DISCOUNT: 1.0}),
+    "bcl_plus, γ half, features 30": ("bcl_plus", {}),
+    "naive_rehearsal": ("naive_rehearsal", {}),
+}
+"""Each row's folder, and its point of that folder's sweep."""
 
 # Half of the tasks, which end with 160 stored examples each, as the hundred do.
 NARROW = TRIAL | {
@@ -51,7 +58,7 @@ def _trial(workdir: Path, name: str) -> cells.Cell:
 
 
 def _full(workdir: Path, name: str) -> cells.Cell:
-    method, settings, _ = FULL[name]
+    method, settings = FULL[name]
     config = cells.configured(f"pmnist_icl:{method},hundred_tasks", settings)
     return cells.folder(workdir, "hundred", name), config
 
@@ -64,9 +71,10 @@ def plan(workdir: Path) -> Iterator[cells.Cell]:
 def _full_runs(workdir: Path) -> dict[str, RunRecord]:
     return {
         name: run
-        for folder, (*_, names) in FULL.items()
+        for name, (folder, point) in ROWS.items()
         if (results := cells.finished(*_full(workdir, folder)))
-        for name, run in zip(names, results["runs"], strict=True)
+        for run in results["runs"]
+        if point.items() <= run["overrides"].items()
     }
 
 
@@ -85,7 +93,7 @@ def tables(workdir: Path) -> dict[str, str]:
     header = ["All tasks at the end", "Each task when new", "The last task"]
     runs = _full_runs(workdir)
     full, trials = [["Method", *header]], [["Trial", "Validation accuracy", *header]]
-    for name in (name for *_, names in FULL.values() for name in names):
+    for name in ROWS:
         full.append([name, *(_figures(runs[name]) if name in runs else [cells.NOT_RUN, "", ""])])
     for name in TRIALS:
         trials.append([name, cells.NOT_RUN, "", "", ""])
