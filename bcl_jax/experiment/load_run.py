@@ -25,7 +25,7 @@ from bcl_jax.store.identity import CHECKPOINTS
 from bcl_jax.store.results import Results, RunRecord, config_of
 from bcl_jax.store.snapshots import RunSpec, restored
 from bcl_jax.store.workdir import Group
-from bcl_jax.training.trained import Trained, trained_run
+from bcl_jax.training.trained import Trained, train_due_twins, trained_run
 
 
 def _equal(stored: object, given: object) -> bool:
@@ -89,7 +89,9 @@ def load_run(
         >>> trained.predict([0.5, 1.0], task=0).shape
         (2,)
     """
-    return _reopen(workdir, seed, overrides or {}, data_dir)[0]
+    trained, stream, _ = _reopen(workdir, seed, overrides or {}, data_dir)
+    train_due_twins(trained, stream)
+    return trained
 
 
 def _reopen(

@@ -86,6 +86,21 @@ def test_a_mapped_file_may_be_overwritten_once_its_learner_is_handed_out(tmp_pat
     assert temperature(overwrite=True) == temperature(overwrite=False)
 
 
+def test_a_mapped_file_may_be_overwritten_once_its_run_is_loaded(tmp_path):
+    (tmp_path / "data").mkdir()
+    x = np.lib.format.open_memmap(tmp_path / "data/x_train.npy", "w+", np.float32, (1000, 4))
+    x[:] = X[:1000]
+    for name, array in {"y_train": Y[:1000], "x_test": X[-100:], "y_test": Y[-100:]}.items():
+        np.save(tmp_path / "data" / name, array)
+    config = bj.load_config("classes:ncm")
+    config.data.source, config.stream.tasks, config.figures = str(tmp_path / "data"), 2, False
+    bj.run_experiment(config, tmp_path / "run")
+    expected = bj.load_run(tmp_path / "run").probabilities(X[:5])
+    trained = bj.load_run(tmp_path / "run")
+    x[:] = X[1000:2000]
+    np.testing.assert_array_equal(trained.probabilities(X[:5]), expected)
+
+
 def test_a_sweep_hands_the_same_run_out_again_without_another_twin():
     outcome = bj.Recipe(method=bj.ncm).sweep([(X, Y)])
     assert outcome.trained(0) is outcome.trained(0)
