@@ -81,7 +81,9 @@ def test_a_method_that_disagrees_or_diverges_fails_the_check(tmp_path, monkeypat
     assert json.loads((tmp_path / "out.json").read_bytes())["failed"] == ["si", "gem"]
 
 
-def test_a_check_that_had_time_for_no_method_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(on_gpu, "CHECK_SECONDS", -1.0)
+@pytest.mark.parametrize("limit", ["TRACE_SECONDS", "SECONDS"])
+def test_a_check_that_had_time_for_no_method_fails(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(on_gpu, "first_updates", lambda *_: lambda: np.ones(1))
+    monkeypatch.setattr(on_gpu, limit, -1.0)
     assert on_gpu.main(["er"], tmp_path / "out.json", []) == 1
     assert json.loads((tmp_path / "out.json").read_bytes())["not_checked"] == ["er"]

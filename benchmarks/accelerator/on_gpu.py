@@ -21,7 +21,7 @@ from bcl_jax.training import programs
 from bcl_jax.training.devices import Call, Devices
 from bcl_jax.training.programs import first_call, later_calls
 
-SECONDS, CHECK_SECONDS, TOLERANCE = 460.0, 200.0, 1e-3
+SECONDS, TRACE_SECONDS, TOLERANCE = 460.0, 200.0, 1e-3
 """All of it ends within eight minutes. The tolerance is relative to the distance moved."""
 SWEEPS = [
     *(("pmnist_icl:bcl", seeds) for seeds in (5, 5, 1, 64)),  # The second has a warm cache.
@@ -66,17 +66,21 @@ def disagreement(ours: np.ndarray, reference: np.ndarray) -> float:
     return float(np.linalg.norm(ours - reference) / np.linalg.norm(reference))
 
 
-def check(methods: Sequence[str], deadline: float) -> dict[str, float]:
-    """The `disagreement` with the CPU of each method that there was time for."""
+def check(methods: Sequence[str], start: float) -> dict[str, float]:
+    """The `disagreement` with the CPU of each method that there was time for since `start`."""
     places = jax.devices()[0], jax.devices("cpu")[0]
     with jax.default_matmul_precision("highest"):
         # All are traced before any runs, so that they compile side by side.
         moves = {
             method: [first_updates(method, device) for device in places]
             for method in methods
-            if time.monotonic() < deadline
+            if time.monotonic() < start + TRACE_SECONDS
         }
-        return {method: disagreement(*(move() for move in both)) for method, both in moves.items()}
+        return {
+            method: disagreement(*(move() for move in both))
+            for method, both in moves.items()
+            if time.monotonic() < start + SECONDS
+        }
 
 
 def time_sweep(config: str, seeds: int, folder: Path, deadline: float) -> dict[str, Any]:
@@ -99,7 +103,7 @@ def time_sweep(config: str, seeds: int, folder: Path, deadline: float) -> dict[s
 
 def main(methods: Sequence[str], out: Path, sweeps: Sequence[tuple[str, int]] = SWEEPS) -> int:
     start = time.monotonic()
-    found = check(methods, start + CHECK_SECONDS)
+    found = check(methods, start)
     failed = [method for method, distance in found.items() if not distance < TOLERANCE]
     report: dict[str, Any] = environment() | {
         "disagreement": {method: plain_numbers(distance) for method, distance in found.items()},
