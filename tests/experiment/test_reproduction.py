@@ -91,6 +91,13 @@ def test_reproduce_runs_a_cell_once_and_fails_on_a_miss(tmp_path, capsys, monkey
         reproduction.compare(cell, tmp_path)
 
 
+def test_cells_that_have_no_row_are_counted(tmp_path, capsys):
+    command = ["reproduce", "pmnist", "--methods=er,sgd", "--no-train", f"--workdir={tmp_path}"]
+    assert cli.main(command) == 0
+    table = capsys.readouterr().out
+    assert "3 more are not run. Left out, with no published figure and no run yet: 3 cells" in table
+
+
 def test_seeds_of_another_revision_get_their_own_row(tmp_path):
     (cell,) = reproduction.cells("smnist", ["sgd"], ["itl"])
     results = bj.read_results(ROOT / "benchmarks/reproduction" / cell.folder)
