@@ -1,6 +1,6 @@
 """Your own table, images or arrays as tasks of new classes, with the default settings.
 
-bcl-jax run --config classes --config.data.source=wine.csv --config.stream.tasks=3
+bcl-jax run --config classes --config.data.source=fruit.csv --config.data.label=kind
 
 docs/data.md lists the sources. Unless told otherwise, this learns the MNIST sample in five tasks.
 """

@@ -37,6 +37,8 @@ def _equal(stored: object, given: object) -> bool:
 
 def _find(results: Results, seed: int | None, settings: Mapping[str, Any]) -> RunRecord:
     settings = {swept_key(key): value for key, value in settings.items()}
+    if unswept := [key for key in settings if key not in results["config"]["sweep"]]:
+        raise UserError(f"That workdir does not sweep {unswept[0]}, so leave it out.")
     found = [
         run
         for run in results["runs"]
@@ -62,6 +64,7 @@ def load_run(
     overrides: Mapping[str, Any] | None = None,
     *,
     data_dir: str | None = None,
+    source: str | os.PathLike[str] | None = None,
 ) -> Trained:
     """A run of a workdir as it ended. It loads the run's data, and any code that its config names.
 
@@ -70,6 +73,7 @@ def load_run(
         seed: the run's seed, if that is needed to tell it from the others.
         overrides: as many of the run's swept values as are needed for that, by dotted key.
         data_dir: replaces the config's `data.dir`.
+        source: replaces its `data.source`, if that file or folder is now at another path.
 
     Returns:
         The learner, which can predict and go on learning.
@@ -89,7 +93,7 @@ def load_run(
         >>> trained.predict([0.5, 1.0], task=0).shape
         (2,)
     """
-    trained, stream, _ = _reopen(workdir, seed, overrides or {}, data_dir)
+    trained, stream, _ = _reopen(workdir, seed, overrides or {}, data_dir, source)
     train_due_twins(trained, stream)
     return trained
 
@@ -99,13 +103,15 @@ def _reopen(
     seed: int | None,
     overrides: Mapping[str, Any],
     data_dir: str | None,
+    source: str | os.PathLike[str] | None = None,
 ) -> tuple[Trained, Stream, int]:
     """What `load_run` gives, with the stream that the run learned and its seed."""
     workdir = user_path(workdir, "the workdir")
     results = read_config_results(workdir, "Make the same call again to get its learners.")
     run = _find(results, seed, overrides)
     config = checked(config_of(results, run))
-    update(config, run["overrides"] | ({"data.dir": data_dir} if data_dir else {}))
+    places = {"data.dir": data_dir, "data.source": source}
+    update(config, run["overrides"] | {key: str(path) for key, path in places.items() if path})
     traced = {key: value for key, value in run["overrides"].items() if is_traced(key, value)}
     fixed = {key: value for key, value in run["overrides"].items() if key not in traced}
     spec, end = RunSpec(run["seed"], traced), (len(run["scores"]), 0)
@@ -114,7 +120,13 @@ def _reopen(
             break
     else:
         raise UserError(f"{workdir / CHECKPOINTS} lacks that run. See checkpoint.keep_final.")
-    data = load_data(config)
+    try:
+        data = load_data(config)
+    except UserError as error:
+        raise UserError(
+            f"{error}\nA run's data is read again, and a relative path starts at the current "
+            "folder. `load_run` takes a new path as source= or data_dir=."
+        ) from error
     if fingerprint(*data) != results["data_sha256"]:
         raise UserError(f"{config.data.source} is no longer the data that this run learned.")
     job = config_job(config, data, spec.seed)

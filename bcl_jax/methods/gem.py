@@ -131,7 +131,7 @@ def _slot_gradients(
 ) -> PyTree:
     """∇L on all stored examples of each task before `task`, stacked and padded with zero rows."""
     tasks = problem.scenario.tasks
-    # Batch statistics depend on the block, so a network with those has the same on any hardware.
+    # Batch statistics depend on the block, so a network with them always takes a CPU's blocks.
     large = jax.default_backend() != "cpu" and not jax.tree.leaves(weights.stats)
     size = _block_size(memory.capacity, tasks, large)
     # A loop whose bound differs from run to run would copy the stacked gradients in each round.

@@ -32,15 +32,25 @@ def test_every_config_plans_every_method(path, tmp_path):
         assert config_job(full, (dataset,)).learner.problem.scenario.kind == kind
 
 
-def test_a_small_table_gets_enough_updates_from_the_config_for_own_data(tmp_path):
+def test_a_small_table_gets_enough_updates_and_its_run_loads_after_a_move(tmp_path):
     (table := tmp_path / "t.csv").write_text(
         "x,label\n" + "".join(f"{n},{n % 4}\n" for n in range(80))
     )
     config = bj.load_config("classes")
     apply_flags(config, [f"--config.data.source={table}", "--config.stream.tasks=2"])
-    config.checkpoint.keep_final = config.figures = False
-    config.method.memory_size, config.model.width = 20, 4
-    assert bj.run_experiment(config, tmp_path / "run")["runs"][0]["updates"] == 2 * 400
+    config.figures, config.method.memory_size, config.model.width = False, 20, 4
+    (run,) = bj.run_experiment(config, workdir := tmp_path / "run")["runs"]
+    assert run["updates"] == 2 * 400
+
+    moved = table.rename(tmp_path / "moved.csv")
+    with pytest.raises(bj.UserError, match=r"(?s)Cannot read .*t\.csv.*source="):
+        bj.load_run(workdir)
+    assert bj.load_run(workdir, source=moved).scores[-1].tolist() == run["scores"][-1]
+    with pytest.raises(bj.UserError, match=r"does not sweep method\.beta"):
+        bj.load_run(workdir, 0, {"method.beta": 0.5}, source=moved)
+    moved.write_text(moved.read_text().replace("\n79,", "\n97,"))
+    with pytest.raises(bj.UserError, match="no longer the data"):
+        bj.load_run(workdir, source=moved)
 
 
 def test_flags_set_keys_of_every_type_and_unset_ones():
