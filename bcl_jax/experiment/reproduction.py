@@ -310,7 +310,7 @@ def reproduction_table(comparisons: Sequence[Comparison]) -> str:
     summary = (
         f"{verdicts.count('ok')} of {len(verdicts) - waiting} compared figures are within tolerance"
     )
-    summary += f"; {waiting} more are not run." if waiting else "."
+    summary += f"; {waiting} more not run." if waiting else "."
     if blank := len(comparisons) - len(rows):
         summary += f" Left out, with no published figure and no run yet: {count(blank, 'cell')}."
     cited = {comparison.published.source for comparison in comparisons if comparison.published}

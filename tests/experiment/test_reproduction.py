@@ -95,7 +95,7 @@ def test_cells_that_have_no_row_are_counted(tmp_path, capsys):
     command = ["reproduce", "pmnist", "--methods=er,sgd", "--no-train", f"--workdir={tmp_path}"]
     assert cli.main(command) == 0
     table = capsys.readouterr().out
-    assert "3 more are not run. Left out, with no published figure and no run yet: 3 cells" in table
+    assert "3 more not run. Left out, with no published figure and no run yet: 3 cells" in table
 
 
 def test_seeds_of_another_revision_get_their_own_row(tmp_path):
